@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard proto/perdure/v1/*.proto)
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto
+generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
+	$(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $$(grep -l '^service ' $(PROTOS) || echo $(PROTOS))
+
+.PHONY: setup demo test test-all test-live check format proto lock
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-deps -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/perdure demo
+
+test: setup
+	$(BIN)/pytest -q -n 3
+
+test-all: test
+	$(BIN)/pytest -q -m system
+
+test-live: setup
+	$(BIN)/pytest -q -m live --timeout 3600
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against proto/baseline.binpb
+	out=$$(mktemp -d) && $(call generate,$$out) && \
+		diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ $$out/perdure/v1 proto/perdure/v1 \
+		|| { echo "The generated code is out of date: run make proto."; exit 1; }
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+proto: setup
+	$(call generate,proto)
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group dev -o requirements-dev.txt
