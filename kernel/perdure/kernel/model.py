@@ -1,0 +1,53 @@
+"""What goes to a model and what comes back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from perdure.kernel.messages import NO_USAGE, Message, Usage
+from perdure.kernel.text import parse_object
+
+FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "refusal"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as the model sees it. `parameters` is a JSON Schema, as JSON text."""
+
+    name: str
+    description: str
+    parameters: str
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return parse_object(self.parameters)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRequest:
+    """One request to a model.
+
+    `output_schema` is what the final answer must fit, and is for the codec to read.
+    `response_schema` is what the codec asks of the whole reply; a provider that can constrain its
+    output to a schema does so, and any other ignores it.
+    """
+
+    messages: tuple[Message, ...]
+    system: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    stop: tuple[str, ...] = ()
+    output_schema: Mapping[str, Any] | None = None
+    response_schema: Mapping[str, Any] | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelResponse:
+    """A model's whole reply. `model` names the model that answered, as `provider:name`, if known."""
+
+    message: Message
+    usage: Usage = NO_USAGE
+    finish_reason: FinishReason = "stop"
+    model: str = ""
+    id: str = ""

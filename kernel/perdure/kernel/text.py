@@ -1,0 +1,76 @@
+"""The one encoding rule for text and JSON that enter the log.
+
+A lone surrogate becomes U+FFFD, NUL is kept, and NaN and the infinities become the strings
+"NaN", "Infinity" and "-Infinity". JSON travels as text, so big integers and key order survive.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic_core
+
+JSON_DEPTH_MAX = 64
+
+
+def clean_text(text: str) -> str:
+    """Return `text` with each lone surrogate replaced, so that it can be written as UTF-8."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def dump_json(value: object) -> str:
+    """Write any Python value as compact JSON. What JSON cannot hold is written as its `str`."""
+    try:
+        return _to_json(value)
+    except ValueError:  # Lone surrogates, or bytes that are not UTF-8.
+        return _to_json(_cleaned(value, depth=0))
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    """Parse a strict JSON object, such as a call's arguments. Raise `ValueError` with the cause."""
+    try:
+        value = json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a JSON object, got {type(value).__name__}")
+    if "\\u" in text or text.count("{") + text.count("[") > JSON_DEPTH_MAX:
+        cleaned: dict[str, Any] = _cleaned(value, depth=0)
+        return cleaned
+    return value
+
+
+def shorten(text: str, chars_max: int) -> str:
+    """Cut `text` to at most `chars_max` characters, ending in an ellipsis if it was longer."""
+    return text if len(text) <= chars_max else text[: chars_max - 1] + "…"
+
+
+def _to_json(value: object) -> str:
+    return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=str).decode()
+
+
+def _cleaned(value: Any, depth: int) -> Any:
+    if depth > JSON_DEPTH_MAX:
+        raise _too_deep()
+    match value:
+        case str():
+            return clean_text(value)
+        case bytes():
+            return value.decode(errors="replace")
+        case None | bool() | int() | float():
+            return value
+        case Mapping():
+            return {clean_text(str(key)): _cleaned(item, depth + 1) for key, item in value.items()}
+        case list() | tuple() | set() | frozenset():
+            return [_cleaned(item, depth + 1) for item in value]
+    return _cleaned(getattr(value, "__dict__", None) or str(value), depth + 1)
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"JSON is nested more than {JSON_DEPTH_MAX} levels deep")
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not valid JSON")

@@ -1,0 +1,48 @@
+"""A quick estimate of how many tokens a model will count."""
+
+from collections.abc import Iterable
+
+from perdure.kernel.messages import (
+    ContentBlock,
+    ImageBlock,
+    Message,
+    OpaqueBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolCall,
+    ToolResultBlock,
+)
+
+_IMAGE_TOKENS = 1_600
+_FRAMING_TOKENS = 4
+
+
+def estimate_tokens(content: str | Message | Iterable[Message]) -> int:
+    """Estimate the tokens in a text, a message or a conversation.
+
+    Latin text counts 4 characters a token, CJK a token a character, and an image 1,600. A session
+    corrects this by what its provider last reported: see `View.tokens`.
+    """
+    if isinstance(content, str):
+        if content.isascii():
+            return (len(content) + 3) // 4
+        # Each UTF-8 byte past a character's first marks a script that tokenises less densely.
+        extra_bytes = len(content.encode(errors="replace")) - len(content)
+        return (2 * len(content) + 3 * extra_bytes + 7) // 8
+    if isinstance(content, Message):
+        return _FRAMING_TOKENS + sum(map(_block_tokens, content.content))
+    return sum(map(estimate_tokens, content))
+
+
+def _block_tokens(block: ContentBlock) -> int:
+    match block:
+        case ToolResultBlock():
+            return _FRAMING_TOKENS + estimate_tokens(block.content) + _IMAGE_TOKENS * len(block.images)
+        case ToolCall():
+            return _FRAMING_TOKENS + estimate_tokens(block.name) + estimate_tokens(block.arguments)
+        case TextBlock() | ThinkingBlock():
+            return estimate_tokens(block.text)
+        case ImageBlock():
+            return _IMAGE_TOKENS
+        case OpaqueBlock():
+            return estimate_tokens(block.data)

@@ -1,0 +1,103 @@
+"""The model's view of a session: the log's messages, as compactions and rewinds have left them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from perdure.kernel.messages import Message, ToolResultBlock
+from perdure.kernel.tokens import estimate_tokens
+
+Origin: TypeAlias = Literal["user", "model", "tool", "task", "notice", "summary"]
+
+_HIDDEN = "[An operator hid this content.]"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A message in the view, and the event that it came from.
+
+    An entry that stands for many, such as a summary, covers `seq` to `last_seq`. `archive` is set
+    when the message is only a preview, and is the reference under which the whole can be read.
+    """
+
+    message: Message
+    origin: Origin
+    seq: int = 0
+    last_seq: int = 0
+    archive: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Splice:
+    """One change to the view: `entries` take the place of those from index `start` up to `end`."""
+
+    start: int
+    end: int
+    entries: tuple[Entry, ...] = ()
+
+
+@dataclass(slots=True)
+class View:
+    """The entries that the next request will hold, with a running estimate of their size."""
+
+    entries: list[Entry] = field(default_factory=list)
+    working_state: str = ""
+    estimated_tokens: int = 0
+    archived: int = 0  # How many entries point into an archive.
+    scale: float = 1.0  # Tokens that the provider counted, per token estimated, in the last request.
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return tuple([entry.message for entry in self.entries])
+
+    @property
+    def tokens(self) -> int:
+        """The estimate, corrected by the provider's last reported usage."""
+        return round(self.estimated_tokens * self.scale)
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.estimated_tokens += estimate_tokens(entry.message)
+
+    def splice(self, splices: Iterable[Splice]) -> None:
+        """Apply changes whose indexes all refer to the view as it is now."""
+        for change in sorted(splices, key=lambda change: change.start, reverse=True):
+            self.entries[change.start : change.end] = change.entries
+        self.estimated_tokens = estimate_tokens(self.messages)
+        self.archived = sum(1 for entry in self.entries if entry.archive)
+
+    def hide(self, seq: int) -> None:
+        """Blank what event `seq` put here. No index moves, so a compaction under way stays valid."""
+        orphans: set[str] = set()
+        for index, entry in enumerate(self.entries):
+            results = entry.message.tool_results
+            if entry.seq == seq:
+                orphans = {call.id for call in entry.message.tool_calls}
+                blanks = [ToolResultBlock(result.call_id, _HIDDEN, is_error=True) for result in results]
+                message = Message(entry.message.role, tuple(blanks) or Message.user(_HIDDEN).content)
+                self.entries[index] = replace(entry, message=message)
+            elif results and results[0].call_id in orphans:
+                message = Message.user(f"[Result of a hidden tool call]\n{results[0].content}")
+                self.entries[index] = replace(entry, message=message)
+        self.splice(())
+
+
+def changes_between(old: Sequence[Entry], new: Sequence[Entry]) -> tuple[Splice, ...]:
+    """The splices that turn `old` into `new`, holding only the entries that are not in `old`."""
+    places: dict[int, list[int]] = {}
+    for index, entry in enumerate(old):
+        places.setdefault(entry.seq, []).append(index)
+    splices: list[Splice] = []
+    added: list[Entry] = []
+    start = 0
+    for entry in new:
+        kept = next((i for i in places.get(entry.seq, ()) if i >= start and old[i] == entry), None)
+        if kept is None:
+            added.append(entry)
+            continue
+        if added or kept > start:
+            splices.append(Splice(start, kept, tuple(added)))
+        added, start = [], kept + 1
+    if added or start < len(old):
+        splices.append(Splice(start, len(old), tuple(added)))
+    return tuple(splices)
