@@ -11,7 +11,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from perdure.machine import descriptors
@@ -19,6 +19,7 @@ from perdure.machine.errors import SetupError
 
 _WATCHER = 'trap "" HUP INT TERM; read -r _; kill -s "$0" 0'
 _POLL_S = 0.01
+_STDERR = 2
 _LOG_TAIL_BYTES = 8192
 
 
@@ -26,14 +27,15 @@ class Child:
     """A program, started at once, that gets `stop_signal` when `stop` is called or this process dies.
 
     It belongs to no thread or event loop, and Ctrl-C in our terminal does not reach it. Its output replaces
-    the file `log`. `user` is a (uid, gid) to run it as. Raises `SetupError` if it cannot be started.
+    the file `log`, or with None goes to our stderr. `user` is a (uid, gid) to run it as.
+    Raises `SetupError` if it cannot be started.
     """
 
     def __init__(
         self,
         command: Sequence[str | Path],
         *,
-        log: Path,
+        log: Path | None,
         stop_signal: signal.Signals = signal.SIGKILL,
         env: Mapping[str, str] | None = None,
         user: tuple[int, int] | None = None,
@@ -54,7 +56,7 @@ class Child:
                 process_group=0,
             )
         try:
-            with open(log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+            with open(log, "wb", opener=_open_private) if log else nullcontext(_STDERR) as output:
                 self._process = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
@@ -84,6 +86,8 @@ class Child:
 
     def last_output(self) -> list[str]:
         """The last lines that the program wrote, to explain a failure with."""
+        if self._log is None:
+            return []
         with suppress(OSError), self._log.open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             return [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
@@ -112,3 +116,7 @@ class Child:
                 os.killpg(self._watcher.pid, signal.SIGKILL)
             self._watcher.wait()
             descriptors.release(self._lifeline)
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
