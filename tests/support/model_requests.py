@@ -1,0 +1,157 @@
+"""Reads each wire API's requests into one view, and refuses what the real APIs refuse."""
+
+import json
+import re
+
+from tests.support.model_script import Call, SeenMessage, SeenResult, Thinking
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_CACHE_BREAKPOINTS_MAX = 4
+
+
+class Rejected(Exception):
+    """A real API would answer this request with HTTP 400."""
+
+
+def read_request(request):
+    """Fill in the neutral view of `request` from its body, or raise `Rejected`."""
+    _require(request.body.get("stream") is True, "only streaming is scripted")
+    _require(request.body.get("tools") != [], "tools must not be an empty list")
+    try:
+        {"chat": _read_chat, "anthropic": _read_anthropic, "responses": _read_responses}[request.api](request)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise Rejected(f"malformed request: {error!r}") from error
+    _require(request.messages, "messages must not be empty")
+    _require(len(set(request.tool_names)) == len(request.tool_names), "tool names must be unique")
+    calls = [call for message in request.messages for call in message.calls]
+    for name in request.tool_names + [call.name for call in calls]:
+        _require(_NAME.fullmatch(name), f"invalid tool name {name!r}")
+    for call in calls:
+        _require(_CALL_ID.fullmatch(call.id), f"invalid call id {call.id!r}")
+    _require(len({call.id for call in calls}) == len(calls), "call ids must be unique")
+    _check_each_call_has_one_result(request.messages)
+
+
+def _require(condition, problem):
+    if not condition:
+        raise Rejected(problem)
+
+
+def _check_each_call_has_one_result(messages):
+    waiting = set()
+    for message in messages:
+        if message.result:
+            call_id = message.result.call_id
+            _require(call_id in waiting, f"the result for {call_id!r} answers no open call")
+            waiting.remove(call_id)
+        else:
+            _require(not waiting, f"calls without a result: {sorted(waiting)}")
+            waiting = {call.id for call in message.calls}
+    _require(not waiting, f"calls without a result: {sorted(waiting)}")
+
+
+def _content(content):
+    """The text of a string or a list of parts, and the number of images among them."""
+    if content is None or isinstance(content, str):
+        return content or "", 0
+    texts = [part["text"] for part in content if "text" in part]
+    _require(all(text.strip() for text in texts), "text blocks must not be empty")
+    return "".join(texts), sum("image" in part["type"] for part in content)
+
+
+def _call(name, arguments, call_id):
+    try:
+        return Call(name, json.loads(arguments), call_id)
+    except ValueError:
+        raise Rejected(f"the arguments of {call_id!r} are not JSON") from None
+
+
+def _read_chat(request):
+    request.tool_names = [tool["function"]["name"] for tool in request.body.get("tools", [])]
+    for item in request.body["messages"]:
+        text, images = _content(item.get("content"))
+        if item["role"] in ("system", "developer"):
+            request.system += text
+        elif item["role"] == "tool":
+            _require(not images, "only user messages may hold images")
+            request.messages.append(SeenMessage("tool", text, result=SeenResult(item["tool_call_id"], text)))
+        else:
+            calls = [
+                _call(call["function"]["name"], call["function"]["arguments"], call["id"])
+                for call in item.get("tool_calls", [])
+            ]
+            _require(text or images or calls, "messages must not be empty")
+            thinking = [Thinking(item["reasoning_content"], "")] if "reasoning_content" in item else []
+            request.messages.append(SeenMessage(item["role"], text, calls, thinking=thinking, images=images))
+
+
+def _read_anthropic(request):
+    body = request.body
+    _require(body["max_tokens"] > body.get("thinking", {}).get("budget_tokens", 0), "max_tokens is too small")
+    _require(request.raw.count(b'"cache_control":{') <= _CACHE_BREAKPOINTS_MAX, "too many cache breakpoints")
+    _require(body["messages"][0]["role"] == "user", "the first message must be the user's")
+    request.system, _ = _content(body.get("system"))
+    request.tool_names = [tool["name"] for tool in body.get("tools", [])]
+    for item in body["messages"]:
+        blocks = item["content"]
+        _require(blocks, "messages must not be empty")
+        blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
+        if item["role"] == "assistant":
+            request.messages.append(_anthropic_reply(blocks))
+            continue
+        for block in blocks:
+            if block["type"] == "tool_result":
+                text, images = _content(block.get("content"))
+                result = SeenResult(block["tool_use_id"], text, block.get("is_error", False))
+                _require(text or not result.is_error, "an error result must have content")
+                request.messages.append(SeenMessage("tool", text, result=result, images=images))
+            else:
+                text, images = _content([block])
+                request.messages.append(SeenMessage("user", text, images=images))
+
+
+def _anthropic_reply(blocks):
+    message = SeenMessage("assistant", _content(blocks)[0])
+    for block in blocks:
+        if block["type"] == "tool_use":
+            _require(isinstance(block["input"], dict), "tool_use.input must be an object")
+            message.calls.append(Call(block["name"], block["input"], block["id"]))
+        elif block["type"] == "thinking":
+            _require(block["signature"], "invalid signature in thinking block")
+            message.thinking.append(Thinking(block["thinking"], block["signature"]))
+        elif block["type"] == "redacted_thinking":
+            message.thinking.append(Thinking("", block["data"]))
+    _require("thinking" not in blocks[-1]["type"], "a message must not end in thinking")
+    return message
+
+
+def _read_responses(request):
+    request.system = request.body.get("instructions", "")
+    request.tool_names = [tool["name"] for tool in request.body.get("tools", [])]
+    messages = request.messages
+    for item in request.body["input"]:
+        kind = item.get("type", "message")
+        if kind == "function_call_output":
+            text, images = _content(item["output"])
+            messages.append(
+                SeenMessage("tool", text, result=SeenResult(item["call_id"], text), images=images)
+            )
+        elif item.get("role") == "user":
+            text, images = _content(item["content"])
+            _require(text or images, "messages must not be empty")
+            messages.append(SeenMessage("user", text, images=images))
+        else:
+            if not messages or messages[-1].role != "assistant":
+                messages.append(SeenMessage("assistant"))
+            if kind == "function_call":
+                messages[-1].calls.append(_call(item["name"], item["arguments"], item["call_id"]))
+            elif kind == "reasoning":
+                _require(item.get("encrypted_content"), f"item {item.get('id')!r} was not stored")
+                messages[-1].thinking.append(
+                    Thinking(_content(item["summary"])[0], item["encrypted_content"])
+                )
+            else:
+                messages[-1].text += _content(item["content"])[0]
+    for message in messages:
+        _require(message.text or message.calls or not message.thinking, "reasoning lacks its following item")
