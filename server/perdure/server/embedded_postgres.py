@@ -4,10 +4,11 @@ In the data folder:
 
     postgres/        the cluster. It is built as postgres.new, so it is there whole or not at all
     postgres.lock    held by every Postgres process that we start: whoever gets it knows that all are gone
-    postgres.log     the server's output since it last started
+    postgres.log     the server's output since it last started; postgres.log.1 is the time before
     socket/          the only way in, closed to other users
 """
 
+import asyncio
 import os
 import shutil
 import signal
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
+import structlog
+
 from perdure.machine import Child, SetupError, file_lock, make_folder
 from perdure.server import postgres_host
 
@@ -27,13 +30,17 @@ _INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "TZ")
 _START_TIMEOUT_S = 600  # Replaying the write-ahead log after a power cut can take minutes.
 _STOP_TIMEOUT_S = 60
 _POLL_S = 0.01
+_SUPERVISE_EVERY_S = 0.5
+_RETRY_AFTER_S = 5
+
+log = structlog.get_logger()
 
 
 class EmbeddedPostgres:
     """Runs Postgres in `data_dir`, until `stop` or the death of this process.
 
-    Use it as an async context manager, or call `start` and `stop`, from any event loop. `settings` adds to
-    or overrides the server's configuration parameters.
+    Use it as an async context manager, or call `start` and `stop`. While the event loop that started it
+    runs, a server that dies is started again. `settings` adds to or overrides its configuration parameters.
     """
 
     bin_dir: Path
@@ -46,6 +53,7 @@ class EmbeddedPostgres:
         self._settings = {**_SETTINGS, **(settings or {})}
         self._user: postgres_host.User = None
         self._server: Child | None = None
+        self._supervisor: asyncio.Task[None] | None = None
         self.socket_dir = postgres_host.socket_dir_for(self._data_dir)
 
     @property
@@ -64,6 +72,35 @@ class EmbeddedPostgres:
         if self.pid is not None:
             return
         await self.stop()
+        await self._launch()
+        self._supervisor = asyncio.create_task(self._supervise())
+
+    async def stop(self) -> None:
+        """Close the server's connections and shut it down cleanly."""
+        if self._supervisor is not None and self._supervisor.cancel():
+            await asyncio.wait([self._supervisor])
+        await self._shut_down()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def _supervise(self) -> None:
+        while True:
+            await asyncio.sleep(_SUPERVISE_EVERY_S)
+            if self.pid is None:
+                log.warning("postgres is down; starting it again")
+                try:
+                    await self._launch()
+                except SetupError as error:
+                    log.error("postgres could not be started", cause=str(error))
+                    await asyncio.sleep(_RETRY_AFTER_S)
+
+    async def _launch(self) -> None:
+        await self._shut_down()
         try:
             async with file_lock(
                 make_folder(self._data_dir) / "postgres.lock",
@@ -78,20 +115,12 @@ class EmbeddedPostgres:
                 f"Cannot set up Postgres in {self._data_dir}: {error}. Use another --data-dir, or --database."
             ) from error
 
-    async def stop(self) -> None:
-        """Close the server's connections and shut it down cleanly."""
+    async def _shut_down(self) -> None:
         server, self._server = self._server, None
         if server is not None:
             await server.stop(_STOP_TIMEOUT_S)
             with suppress(OSError):
                 self.socket_dir.rmdir()
-
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.stop()
 
     async def _prepare(self, lock: int) -> None:
         self._user = postgres_host.choose_user(self._cluster)
@@ -142,6 +171,8 @@ class EmbeddedPostgres:
     async def _serve(self, lock: int) -> None:
         settings = {**self._settings, "unix_socket_directories": f'"{self.socket_dir}"'}
         options = [f"--{name}={value}" for name, value in settings.items()]
+        with suppress(FileNotFoundError):
+            self._log.replace(f"{self._log}.1")  # It may tell why the last server died.
         # SIGINT is the fast shutdown, which does not wait for clients to leave.
         server = self._run("postgres", ["-D", str(self._cluster), *options], signal.SIGINT, lock)
         deadline = time.monotonic() + _START_TIMEOUT_S

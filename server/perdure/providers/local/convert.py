@@ -96,4 +96,4 @@ def _read_tensor(file: BinaryIO, name: str, shape: list[int], config: dict[str, 
 
 
 def _to_float32(bfloat16_bits: NDArray[Any]) -> NDArray[np.float32]:
-    return (bfloat16_bits.astype("<u4") << 16).view(np.float32)
+    return np.asarray(bfloat16_bits.astype("<u4") << 16).view(np.float32)

@@ -13,7 +13,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars, tqdm
 
 from perdure.machine import SetupError
 from perdure.providers.local import convert
@@ -48,10 +48,10 @@ def download(model: str, scratch: Path, result: Path) -> None:
     kept = f", {_readable(size * convert.SIZE_RATIO)} once converted" if converting else ""
     print(f"Fetching {model} from huggingface.co ({_readable(size)}{kept}). This happens once.", flush=True)
 
-    hub.utils.disable_progress_bars()
+    disable_progress_bars()
     for file in small_files:
         hub.hf_hub_download(repo, file, revision=info.sha, local_dir=scratch)
-    hub.utils.enable_progress_bars()
+    enable_progress_bars()
     hub.hf_hub_download(repo, weights, revision=info.sha, local_dir=scratch, tqdm_class=_Progress)
 
     if converting:
