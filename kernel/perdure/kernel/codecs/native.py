@@ -1,0 +1,74 @@
+"""The codec for a provider's own function calling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from perdure.kernel.codecs import replies
+from perdure.kernel.codecs.markup import MarkupFilter, find_markup, parse_markup
+from perdure.kernel.errors import CodecError
+from perdure.kernel.messages import ImageBlock, Message, ToolCall
+from perdure.kernel.model import ModelRequest, ModelResponse
+
+
+@dataclass(frozen=True, slots=True)
+class NativeCodec:
+    """Leaves tool calls to the provider, and checks what comes back. `native_codec` makes one."""
+
+    text_calls: bool = False
+
+    @property
+    def name(self) -> str:
+        return "native"
+
+    def encode(self, request: ModelRequest) -> ModelRequest:
+        # With tools, a schema for the whole reply would keep many servers from calling any.
+        if request.output_schema is None or request.tools:
+            return request
+        return replace(request, response_schema=request.output_schema)
+
+    def decode(self, response: ModelResponse, request: ModelRequest) -> Message:
+        message = response.message
+        written, calls = message.text, message.tool_calls
+        thinking, text = replies.split_thinking(written)
+        if response.finish_reason == "refusal":
+            return replies.rewrite(message, thinking, text)
+
+        if request.tools and (start := find_markup(text, request)) is not None:
+            if not calls:
+                replies.refuse_cut_off(response, text)
+                if not self.text_calls:
+                    raise CodecError("a tool call was written as plain text", text)
+                calls = parse_markup(text, start)
+            text = text[:start]
+        if calls:
+            replies.refuse_cut_off(response, calls[-1].arguments)
+        elif not text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
+            raise replies.empty_reply(response)
+
+        checked = [replies.checked_call(call) for call in calls]
+        if text != written:
+            return replies.rewrite(message, thinking, text, checked)
+        if checked == calls:
+            return message
+        mended = iter(checked)
+        blocks = [next(mended) if isinstance(block, ToolCall) else block for block in message.content]
+        return Message("assistant", tuple(blocks))
+
+    def text_filter(self, request: ModelRequest) -> Callable[[str], str]:
+        return replies.ThinkingFilter(MarkupFilter(request) if request.tools else str)
+
+    def repair_prompt(self, error: CodecError) -> str:
+        return replies.repair_prompt(
+            error,
+            "Reply again. Either give your answer, or call a tool through function calling, "
+            "with one complete JSON object as its arguments.",
+        )
+
+
+def native_codec(*, text_calls: bool = False) -> NativeCodec:
+    """Use the provider's own function calling. Text streams through.
+
+    Some servers pass a call on as text, such as `<tool_call>{...}</tool_call>`. That is a `CodecError`,
+    unless `text_calls` says to run it. An example in quotes or a code fence is only ever text.
+    """
+    return NativeCodec(text_calls)
