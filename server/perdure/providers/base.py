@@ -1,0 +1,271 @@
+"""What all our providers share: settings, keys, the concurrency limit and the rules for a stream."""
+
+import asyncio
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
+
+from perdure.kernel.errors import ProviderError
+from perdure.kernel.events import Delta
+from perdure.kernel.messages import ContentBlock, Message, ToolCall
+from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.kernel.strategies import ModelProvider
+from perdure.providers.conversation import wire_name
+from perdure.providers.failures import Endpoint
+from perdure.providers.prices import Listing, find_listing
+
+Json: TypeAlias = dict[str, Any]
+CodecName: TypeAlias = Literal["native", "json", "react"]
+
+_CONNECT_TIMEOUT_S = 10.0
+_LOOK_UP_TIMEOUT_S = 10.0
+_EVENTS_PER_REPLY_MAX = 1_000_000
+# The SDKs would look for other credentials if they were given none. This one is never sent.
+NO_KEY = "no-key"
+
+
+class Provider(ModelProvider, Protocol):
+    """A `ModelProvider` that knows which codec suits it, and has connections to close."""
+
+    @property
+    def codec(self) -> CodecName: ...
+
+    @property
+    def context_window(self) -> int | None:
+        """In tokens, if known. `prepare` may learn it."""
+
+    async def prepare(self) -> None:
+        """Get ready for a call, or raise `ProviderError`. It is cheap once it has succeeded."""
+
+    async def aclose(self) -> None:
+        """Close connections, and stop any server that was started."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The arguments of `make_provider`, with the model's name split at its first colon."""
+
+    prefix: str
+    model: str
+    base_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    context_window: int | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    thinking_tokens: int | None = None
+    reasoning_effort: str | None = None
+    idle_timeout_s: float | None = None
+    slots: asyncio.Semaphore | None = None
+
+
+class ReplyReader(Protocol):
+    """Puts one reply together from the events of its stream."""
+
+    def feed(self, event: Json) -> Iterator[Delta]:
+        """Take the next event and yield its deltas. Raise `ReportedError` if it reports a failure."""
+
+    def response(self) -> ModelResponse | None:
+        """The whole reply, or `None` if its end has not come."""
+
+
+class ReportedError(Exception):
+    """An event inside a stream said that the call failed. `body` is the error as the server gave it."""
+
+    def __init__(self, body: object) -> None:
+        self.body = body
+
+
+class SdkProvider(ABC):
+    """A provider that streams through an official SDK, which is imported when first needed.
+
+    Requests and events pass through the SDK as plain dicts: its typed layer would walk the whole
+    conversation for each call, and build a model object for each chunk.
+    """
+
+    codec: CodecName = "native"
+    path: ClassVar[str]
+    default_base_url: ClassVar[str]
+    key_variable: ClassVar[str]
+    base_url_variable: ClassVar[str] = ""
+    vendor: ClassVar[str] = ""
+    """Whose prices apply. A server of the user's own has no vendor, and needs no key."""
+    default_idle_timeout_s: ClassVar[float] = 300.0  # A reasoning model may think for minutes in silence.
+    unreachable_remedy: ClassVar[str] = "Check base_url, and that the server is running."
+    unknown_model_remedy: ClassVar[str] = "Check the model's name and base_url."
+
+    def __init__(self, settings: Settings) -> None:
+        self.id = f"{settings.prefix}:{settings.model}" if settings.model else settings.prefix
+        self.context_window = settings.context_window
+        self._settings = settings
+        base_url = settings.base_url or os.environ.get(self.base_url_variable) or self.default_base_url
+        self._endpoint = Endpoint(
+            model_id=self.id,
+            base_url=base_url.strip().rstrip("/"),
+            key=(settings.api_key or os.environ.get(self.key_variable, "")).strip(),
+            key_source="api_key" if settings.api_key else self.key_variable,
+            unreachable_remedy=self.unreachable_remedy,
+            unknown_model_remedy=self.unknown_model_remedy.format(model=settings.model),
+        )
+        self._idle_timeout_s = settings.idle_timeout_s or self.default_idle_timeout_s
+        self._sdk: Any = None
+        self._client: Any = None
+        self._listing: Listing | None = None
+        self._is_prepared = False
+        self._preparing = asyncio.Lock()
+
+    @abstractmethod
+    def _connect(self) -> tuple[ModuleType, Any]:
+        """Import the SDK and make its client. Runs in a thread."""
+
+    @abstractmethod
+    def _headers(self) -> Json:
+        """The headers that carry the key, or leave it out."""
+
+    @abstractmethod
+    def _body(self, request: ModelRequest) -> Json:
+        """The request in the API's terms. Fields that are `None` are left out."""
+
+    @abstractmethod
+    def _reader(self) -> ReplyReader: ...
+
+    async def _learn_window(self) -> int | None:
+        """The context window that the server reports, if it does."""
+        return None
+
+    async def prepare(self) -> None:
+        if self._is_prepared:
+            return
+        async with self._preparing:
+            if self._is_prepared:
+                return
+            self._endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
+            if self._client is None:
+                await asyncio.to_thread(self._load)
+            # A setting may lower the server's window. It cannot raise it.
+            windows = [
+                window for window in (await self._learn_window(), self._settings.context_window) if window
+            ]
+            self.context_window = min(windows, default=self._listing and self._listing.context_window)
+            self._is_prepared = True
+
+    async def aclose(self) -> None:
+        client, self._client, self._is_prepared = self._client, None, False
+        if client is not None:
+            await client.close()
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
+        await self.prepare()
+        body = {name: value for name, value in self._body(self._filled(request)).items() if value is not None}
+        reader = self._reader()
+        async with self._settings.slots or contextlib.nullcontext():
+            try:
+                async with contextlib.aclosing(self._events(body)) as events:
+                    async for event in events:
+                        for delta in reader.feed(event):
+                            yield delta
+                response = reader.response()
+            except Exception as error:
+                raise self._explain(error) from None  # The SDK's error may quote the key.
+        if response is None:
+            raise self._endpoint.broken("ended its stream before the reply was complete")
+        yield self._finished(response, request)
+
+    @property
+    def _is_default_endpoint(self) -> bool:
+        return self._endpoint.base_url.removesuffix("/v1") == self.default_base_url.removesuffix("/v1")
+
+    def _load(self) -> None:
+        if self.vendor:
+            self._listing = find_listing(self._settings.model, self.vendor, self._endpoint.base_url)
+        self._sdk, client = self._connect()
+        client.timeout = self._sdk.Timeout(None, connect=_CONNECT_TIMEOUT_S)
+        self._client = client
+
+    def _filled(self, request: ModelRequest) -> ModelRequest:
+        return replace(
+            request,
+            max_output_tokens=request.max_output_tokens or self._settings.max_output_tokens,
+            temperature=self._settings.temperature if request.temperature is None else request.temperature,
+        )
+
+    async def _events(self, body: Json) -> AsyncGenerator[Json, None]:
+        # A timeout on the socket would not do: keep-alive comments would put it off for ever.
+        async with asyncio.timeout(self._idle_timeout_s):
+            stream = await self._client.post(
+                self.path,
+                body=body,
+                cast_to=object,
+                options={"headers": self._headers()},
+                stream=True,
+                stream_cls=self._sdk.AsyncStream[object],
+            )
+        async with stream:
+            for _ in range(_EVENTS_PER_REPLY_MAX):
+                async with asyncio.timeout(self._idle_timeout_s):
+                    event = await anext(stream, None)
+                if event is None:
+                    return
+                yield event
+        raise self._endpoint.broken("sent a reply that does not end")
+
+    async def _look_up(
+        self, path: str, body: Json | None = None, timeout_s: float = _LOOK_UP_TIMEOUT_S
+    ) -> Json:
+        """Ask for a JSON page beside `/v1`. It is empty if the server has no such page for us."""
+        url = self._endpoint.base_url.removesuffix("/v1") + path
+        arguments: Json = {"cast_to": object, "options": {"headers": self._headers()}}
+        try:
+            async with asyncio.timeout(timeout_s):
+                if body is None:
+                    page = await self._client.get(url, **arguments)
+                else:
+                    page = await self._client.post(url, body=body, **arguments)
+        except TimeoutError:
+            raise self._endpoint.broken(f"did not answer {path} within {timeout_s:g} s") from None
+        except Exception as error:
+            if 400 <= getattr(error, "status_code", 0) < 500:
+                return {}
+            raise self._explain(error) from None
+        return page if isinstance(page, dict) else {}
+
+    def _explain(self, error: Exception) -> ProviderError:
+        endpoint, sdk = self._endpoint, self._sdk
+        if isinstance(error, ProviderError):
+            return error
+        if isinstance(error, TimeoutError):
+            silence = f"sent nothing for {self._idle_timeout_s:g} s"
+            return endpoint.broken(silence, "If it is only slow, raise idle_timeout_s.")
+        if isinstance(error, sdk.APIConnectionError):
+            # It may come back with another window.
+            self._is_prepared = False
+            return endpoint.unreachable(error)
+        if isinstance(error, sdk.APIStatusError) and error.status_code != 200:
+            return endpoint.refused(error.body, error.status_code, error.response.headers)
+        if isinstance(error, ReportedError | sdk.APIError):
+            return endpoint.refused(error.body)
+        return endpoint.broken(f"sent a stream that cannot be read ({type(error).__name__}: {error})")
+
+    def _finished(self, response: ModelResponse, request: ModelRequest) -> ModelResponse:
+        content = response.message.content
+        finish_reason = response.finish_reason
+        if response.message.tool_calls:
+            content = _with_real_calls(response, request)
+            finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
+        usage = self._listing.priced(response.usage) if self._listing else response.usage
+        return ModelResponse(Message("assistant", content), usage, finish_reason, self.id, response.id)
+
+
+def _with_real_calls(response: ModelResponse, request: ModelRequest) -> tuple[ContentBlock, ...]:
+    real_names = {wire_name(tool.name): tool.name for tool in request.tools}
+    # A call without arguments is whole, unless the reply was cut off before they began.
+    no_arguments = "" if response.finish_reason in ("length", "refusal") else "{}"
+    return tuple(
+        replace(block, name=real_names.get(block.name, block.name), arguments=block.arguments or no_arguments)
+        if isinstance(block, ToolCall)
+        else block
+        for block in response.message.content
+    )

@@ -1,0 +1,135 @@
+"""Turns what went wrong with a model server into a `ProviderError` of one line."""
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from perdure.kernel.errors import ProviderError, ProviderFault
+from perdure.kernel.text import shorten
+
+_QUOTE_CHARS_MAX = 400
+_SECRET_CHARS_MIN = 8  # Anything shorter is a placeholder, and masking it would garble words.
+_URL_USER = re.compile(r"(?<=://)[^/\s]*@")
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|request_too_large|(prompt|input) is too long"
+    r"|maximum (context|prompt|model) length|exceeds? (the )?(available |model's )?context"
+    r"|context (size|window|length) (has been |is |was )?exceeded|context length of only"
+    r"|greater than the context length|exceeds the maximum number of tokens",
+    re.IGNORECASE,
+)
+_QUOTA = re.compile(r"insufficient_quota|billing_|credit balance is too low|API usage limits", re.IGNORECASE)
+# An error inside a stream has no status of its own. One that is not listed stands for 500.
+_STATUS_OF_KIND = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "model_not_found": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Where a model is served, and how to speak of its failures. No message holds the key."""
+
+    model_id: str
+    base_url: str = field(repr=False)
+    key: str = field(repr=False)
+    key_source: str
+    unreachable_remedy: str
+    unknown_model_remedy: str
+
+    def check_key(self, *, is_required: bool) -> None:
+        if is_required and not self.key:
+            raise ProviderError(f"{self.model_id} needs an API key. Set {self.key_source}.")
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise ProviderError(
+                f"The key in {self.key_source} holds characters that no key has. Copy it again."
+            )
+
+    def unreachable(self, error: BaseException) -> ProviderError:
+        cause = str(error)
+        while inner := error.__cause__:
+            error, cause = inner, str(inner) or cause
+        return self.broken(f"could not be reached or hung up ({cause.rstrip('.')})", self.unreachable_remedy)
+
+    def broken(self, what: str, remedy: str = "") -> ProviderError:
+        """The connection failed in the way that `what` says."""
+        return ProviderError(self._line(what, remedy), fault="connection")
+
+    def refused(
+        self, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
+    ) -> ProviderError:
+        """The server reported an error: with an HTTP `status`, or without one inside a stream."""
+        error = _innermost_error(body)
+        message = str(error.get("message") or error.get("detail") or body or "no reason given")
+        what = f"answered {status}" if status else "failed in mid-stream"
+        status = status or _status_in_stream(error)
+        words = f"{error.get('type')} {error.get('code')} {message}"
+        fault: ProviderFault = "response"
+        if status == 402 or _QUOTA.search(words):
+            fault = "quota"
+        elif status == 413 or (status != 429 and _OVERFLOW.search(words)):
+            fault = "overflow"
+        line = self._line(f"{what}: {message}", self._remedy(status, fault, message))
+        return ProviderError(line, status, fault=fault, retry_after_s=_retry_after_s(headers or {}))
+
+    def _remedy(self, status: int, fault: ProviderFault, message: str) -> str:
+        if fault == "quota":
+            return "Add credit to the account or raise its limit."
+        if fault == "overflow":
+            return "Set context_window to the model's real window, or shorten the input."
+        if status in (401, 403):
+            return f"Check the key in {self.key_source}." if self.key else f"Set {self.key_source}."
+        if status == 404:
+            return self.unknown_model_remedy
+        if "does not support tools" in message or "enable-auto-tool-choice" in message:
+            return 'Set codec = "json" for this model.'
+        return ""
+
+    def _line(self, what: str, remedy: str) -> str:
+        if len(self.key) >= _SECRET_CHARS_MIN:
+            what = what.replace(self.key, "[key]")
+        words = "".join(
+            char if char.isprintable() else " " for char in shorten(what, _QUOTE_CHARS_MAX)
+        ).split()
+        url = _URL_USER.sub("", self.base_url).partition("?")[0]
+        return f"{self.model_id} at {url} {' '.join(words).rstrip('.')}. {remedy}".rstrip()
+
+
+def _innermost_error(body: object) -> dict[str, Any]:
+    while isinstance(body, dict) and body.get("error"):
+        if isinstance(body["error"], str) and body.get("message"):
+            break
+        body = body["error"]
+    return body if isinstance(body, dict) else {"message": body}
+
+
+def _status_in_stream(error: dict[str, Any]) -> int:
+    code, kind = str(error.get("code")), str(error.get("type"))
+    if re.fullmatch("[45][0-9][0-9]", code):
+        return int(code)
+    return _STATUS_OF_KIND.get(code) or _STATUS_OF_KIND.get(kind, 500)
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float | None:
+    for name, units_per_s in ("retry-after-ms", 1000), ("retry-after", 1):
+        with contextlib.suppress(KeyError, ValueError):
+            if math.isfinite(wait := float(headers[name])):
+                return max(wait / units_per_s, 0.0)
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0.0)
+    return None

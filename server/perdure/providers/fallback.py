@@ -1,0 +1,108 @@
+"""Turns to a second model while the first is failing."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
+
+from perdure.kernel.errors import ProviderError
+from perdure.kernel.events import Delta
+from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.providers.base import CodecName, Provider
+
+
+def with_fallback(primary: Provider, fallback: Provider, *, rest_s: float = 60.0) -> Provider:
+    """A provider that calls `fallback` for `rest_s` after `primary` was down, overloaded or out of quota.
+
+    A bad key, name or request is reported instead. One attempt never mixes two models: if `primary` has
+    already streamed, the attempt fails with an error that `retry` retries. `ModelResponse.model` names
+    the model that answered.
+    """
+    return _WithFallback(primary, fallback, rest_s)
+
+
+class _WithFallback:
+    def __init__(self, primary: Provider, fallback: Provider, rest_s: float) -> None:
+        self.id = primary.id
+        # Both get the same encoded request, and any model can take a text codec.
+        self.codec: CodecName = fallback.codec if primary.codec == "native" else primary.codec
+        self._primary = primary
+        self._fallback = fallback
+        self._rest_s = rest_s
+        self._rests_until = 0.0
+        self._primary_failure = ""
+
+    @property
+    def context_window(self) -> int | None:
+        return min(filter(None, (self._primary.context_window, self._fallback.context_window)), default=None)
+
+    async def prepare(self) -> None:
+        if not self._is_resting:
+            try:
+                return await self._primary.prepare()
+            except ProviderError as error:
+                self._rest_or_raise(error)
+        try:
+            await self._fallback.prepare()
+        except ProviderError as error:
+            raise self._both_failed(error) from error
+
+    async def aclose(self) -> None:
+        try:
+            await self._primary.aclose()
+        finally:
+            await self._fallback.aclose()
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
+        if not self._is_resting:
+            has_streamed = False
+            try:
+                async with contextlib.aclosing(_attributed(self._primary, request)) as items:
+                    async for item in items:
+                        has_streamed = True
+                        yield item
+                return
+            except ProviderError as error:
+                self._rest_or_raise(error)
+                if has_streamed:
+                    raise ProviderError(f"{error} Turning to {self._fallback.id}.", 503) from error
+        try:
+            async with contextlib.aclosing(_attributed(self._fallback, request)) as items:
+                async for item in items:
+                    yield item
+        except ProviderError as error:
+            raise self._both_failed(error) from error
+
+    @property
+    def _is_resting(self) -> bool:
+        return time.monotonic() < self._rests_until
+
+    def _rest_or_raise(self, error: ProviderError) -> None:
+        if not _is_providers_fault(error):
+            raise error
+        self._rests_until = time.monotonic() + self._rest_s
+        self._primary_failure = str(error)
+
+    def _both_failed(self, error: ProviderError) -> ProviderError:
+        if error.fault != "overflow":  # A shorter request may yet suit the fallback.
+            self._rests_until = 0.0
+        message = f"{error} It was the fallback after this: {self._primary_failure}"
+        return ProviderError(message, error.status, fault=error.fault, retry_after_s=error.retry_after_s)
+
+
+def _is_providers_fault(error: ProviderError) -> bool:
+    if error.fault != "response":
+        return error.fault != "overflow"
+    return error.status is not None and (error.status in (408, 429) or error.status >= 500)
+
+
+async def _attributed(
+    provider: Provider, request: ModelRequest
+) -> AsyncGenerator[Delta | ModelResponse, None]:
+    items = provider.stream(request)
+    try:
+        async for item in items:
+            yield replace(item, model=item.model or provider.id) if isinstance(item, ModelResponse) else item
+    finally:
+        if isinstance(items, AsyncGenerator):
+            await items.aclose()

@@ -1,0 +1,142 @@
+"""Chat Completions servers that people run themselves. Each is asked for its context window."""
+
+import asyncio
+import re
+from dataclasses import replace
+from urllib.parse import quote
+
+from perdure.kernel.errors import ProviderError
+from perdure.machine import SetupError
+from perdure.providers.base import CodecName, Json, Settings
+from perdure.providers.chat_completions import ChatCompletionsProvider
+
+_OLLAMA_SMALLEST_DEFAULT_WINDOW = 2048
+_LM_STUDIO_DEFAULT_WINDOW = 4096
+_LOCAL_OUTPUT_TOKENS = 1024
+
+
+class _SelfHosted(ChatCompletionsProvider):
+    vendor = ""
+    base_url_variable = ""
+    default_idle_timeout_s = 900.0  # Loading a model, or reading a long prompt on a CPU, is silent.
+
+    def _entry(self, page: Json) -> Json:
+        """This model's entry in a list of models."""
+        return next(
+            (entry for entry in page.get("data") or () if entry.get("id") == self._settings.model), {}
+        )
+
+
+class OllamaProvider(_SelfHosted):
+    """`ollama:MODEL`.
+
+    Ollama drops the start of a prompt that is too long, in silence, and this API cannot set its window.
+    That window is often far below the model's own, and is known only once the model is loaded.
+    """
+
+    default_base_url = "http://127.0.0.1:11434/v1"
+    key_variable = "OLLAMA_API_KEY"
+    unreachable_remedy = "Start it with `ollama serve`, or set base_url."
+    unknown_model_remedy = "Fetch the model with `ollama pull {model}`."
+
+    async def _learn_window(self) -> int | None:
+        model = self._settings.model
+        # With no prompt this only loads the model, with the window that our requests will get.
+        loaded = await self._look_up("/api/generate", {"model": model, "stream": False}, self._idle_timeout_s)
+        names = {model.lower(), f"{model.lower()}:latest"}
+        for running in (await self._look_up("/api/ps")).get("models") or ():
+            if str(running.get("name")).lower() in names and running.get("context_length"):
+                return int(running["context_length"])
+        shown = await self._look_up("/api/show", {"model": model})
+        if setting := re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE):
+            return int(setting[1])
+        if model.endswith(("-cloud", ":cloud")):  # These run with their whole window.
+            facts = shown.get("model_info") or {}
+            return next((value for name, value in facts.items() if name.endswith(".context_length")), None)
+        if not (loaded or shown or self._settings.context_window):
+            # Ask again next time: by then the model may have been pulled.
+            raise self._endpoint.refused(f"model {model!r} not found", 404)
+        return self._settings.context_window or _OLLAMA_SMALLEST_DEFAULT_WINDOW
+
+
+class VllmProvider(_SelfHosted):
+    """`vllm:MODEL`. Native calls need flags at the server's start; constrained JSON always works."""
+
+    codec: CodecName = "json"
+    default_base_url = "http://127.0.0.1:8000/v1"
+    key_variable = "VLLM_API_KEY"
+    unreachable_remedy = "Start it with `vllm serve`, or set base_url."
+
+    async def _learn_window(self) -> int | None:
+        return self._entry(await self._look_up("/v1/models")).get("max_model_len")
+
+
+class LmStudioProvider(_SelfHosted):
+    """`lmstudio:MODEL`."""
+
+    default_base_url = "http://127.0.0.1:1234/v1"
+    key_variable = "LM_API_TOKEN"
+    unreachable_remedy = "Start it with `lms server start`, or set base_url."
+    unknown_model_remedy = "Load the model with `lms load {model}`."
+
+    async def _learn_window(self) -> int | None:
+        window: int | None = self._entry(await self._look_up("/api/v0/models")).get("loaded_context_length")
+        # A model that is loaded on demand gets the default window, not its largest.
+        return window or self._settings.context_window or _LM_STUDIO_DEFAULT_WINDOW
+
+
+class LlamaCppProvider(_SelfHosted):
+    """`llamacpp:MODEL`. Many chat templates ignore tools; constrained JSON works with all of them."""
+
+    codec: CodecName = "json"
+    default_base_url = "http://127.0.0.1:8080/v1"
+    key_variable = "LLAMA_API_KEY"
+    unreachable_remedy = "Start `llama-server`, or set base_url."
+
+    async def _learn_window(self) -> int | None:
+        properties = await self._look_up(f"/props?model={quote(self._settings.model, safe='')}")
+        window: int | None = (properties.get("default_generation_settings") or {}).get("n_ctx")
+        return window
+
+
+class LocalProvider(_SelfHosted):
+    """`local` or `local:FILE_OR_REPO`: a llama.cpp server of our own, which `prepare` starts."""
+
+    codec: CodecName = "json"
+    default_base_url = ""
+    key_variable = ""
+    default_idle_timeout_s = 1800.0
+    unreachable_remedy = "It is started again at the next call."
+
+    def __init__(self, settings: Settings) -> None:
+        from perdure.providers.local import LocalServer
+
+        super().__init__(
+            replace(
+                settings,
+                temperature=settings.temperature or 0.0,
+                # A small model can repeat itself until its window is full, which takes it many minutes.
+                max_output_tokens=settings.max_output_tokens or _LOCAL_OUTPUT_TOKENS,
+            )
+        )
+        self._server = LocalServer(settings.model or None)
+        self._moving = asyncio.Lock()
+        self.context_window = self.context_window or self._server.context_window
+
+    async def prepare(self) -> None:
+        try:
+            base_url = await self._server.start()
+        except SetupError as error:
+            raise ProviderError(str(error)) from error
+        async with self._moving:
+            if base_url != self._endpoint.base_url:
+                await super().aclose()
+                self._endpoint = replace(self._endpoint, base_url=base_url, key=self._server.api_key)
+            await super().prepare()
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self._server.stop()
+
+    async def _learn_window(self) -> int | None:
+        return self._server.context_window

@@ -1,0 +1,163 @@
+"""OpenAI's Responses API, used without server-side state: reasoning travels encrypted, through the log."""
+
+from collections.abc import Iterator
+
+from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
+from perdure.kernel.messages import (
+    ContentBlock,
+    ImageBlock,
+    Message,
+    OpaqueBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolCall,
+    ToolResultBlock,
+)
+from perdure.kernel.model import FinishReason, ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.text import clean_text, dump_json, parse_object
+from perdure.providers.base import Json, ReportedError
+from perdure.providers.conversation import data_url, sendable, wire_name
+from perdure.providers.openai_sdk import OpenAiSdkProvider, read_usage
+
+
+class ResponsesProvider(OpenAiSdkProvider):
+    """`openai-responses:MODEL`. The API has no stop sequences."""
+
+    path = "/responses"
+
+    def _body(self, request: ModelRequest) -> Json:
+        effort = self._settings.reasoning_effort
+        output_format = self._output_format(request)
+        return {
+            "model": self._settings.model,
+            "instructions": request.system if request.system.strip() else None,
+            "input": [item for message in sendable(request.messages, self.id) for item in _items(message)],
+            "tools": [_tool(tool) for tool in request.tools] or None,
+            "text": output_format and {"format": {"type": "json_schema", **output_format}},
+            "max_output_tokens": request.max_output_tokens,
+            "temperature": request.temperature,
+            "reasoning": {"effort": effort, "summary": "auto"} if effort else None,
+            "include": ["reasoning.encrypted_content"],
+            "store": False,
+            "stream": True,
+        }
+
+    def _reader(self) -> "_Reader":
+        return _Reader(self.id)
+
+
+def _tool(tool: ToolSpec) -> Json:
+    # Left to itself this API is strict, which makes every optional parameter required.
+    return {
+        "type": "function",
+        "name": wire_name(tool.name),
+        "description": tool.description,
+        "parameters": tool.schema,
+        "strict": False,
+    }
+
+
+def _items(message: Message) -> Iterator[Json]:
+    if message.role == "user":
+        parts = [_part(block) for block in message.content if isinstance(block, TextBlock | ImageBlock)]
+        yield {"role": "user", "content": parts}
+        return
+    labels: Json = {}
+    for block in message.content:
+        match block:
+            case OpaqueBlock():
+                item = parse_object(block.data)
+                if item.get("type") == "reasoning":
+                    yield item
+                else:
+                    labels = item
+            case TextBlock():
+                yield {"role": "assistant", "content": block.text, **labels}
+                labels = {}
+            case ToolCall():
+                name = wire_name(block.name)
+                yield {
+                    "type": "function_call",
+                    "call_id": block.id,
+                    "name": name,
+                    "arguments": block.arguments,
+                }
+            case ToolResultBlock():
+                parts = [_part(TextBlock(block.content)), *map(_part, block.images)] if block.images else []
+                yield {
+                    "type": "function_call_output",
+                    "call_id": block.call_id,
+                    "output": parts or block.content,
+                }
+
+
+def _part(block: TextBlock | ImageBlock) -> Json:
+    if isinstance(block, TextBlock):
+        return {"type": "input_text", "text": block.text}
+    return {"type": "input_image", "image_url": data_url(block), "detail": "auto"}
+
+
+class _Reader:
+    def __init__(self, provider_id: str) -> None:
+        self._provider_id = provider_id
+        self._items: list[Json] = []
+        self._final: Json | None = None
+
+    def feed(self, event: Json) -> Iterator[Delta]:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta" if event["delta"]:
+                yield TextDelta(clean_text(event["delta"]))
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" if event["delta"]:
+                yield ThinkingDelta(clean_text(event["delta"]))
+            case "response.reasoning_summary_part.added" if event.get("summary_index"):
+                yield ThinkingDelta("\n\n")
+            case "response.output_item.done":
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete":
+                self._final = event["response"]
+            case "response.failed":
+                raise ReportedError(event["response"].get("error"))
+            case "error":
+                raise ReportedError(event)
+
+    def response(self) -> ModelResponse | None:
+        if (final := self._final) is None:
+            return None
+        # An item that was cut off may be in the final list alone. Some servers leave that list empty.
+        items = [*self._items, *(final.get("output") or [])[len(self._items) :]]
+        counts = final.get("usage") or {}
+        return ModelResponse(
+            Message.assistant(*(block for item in items for block in self._blocks(item))),
+            read_usage(
+                counts.get("input_tokens"), counts.get("output_tokens"), counts.get("input_tokens_details")
+            ),
+            _finish_reason(final, items),
+            id=str(final.get("id") or ""),
+        )
+
+    def _blocks(self, item: Json) -> Iterator[ContentBlock]:
+        match item.get("type"):
+            case "reasoning":
+                parts = item.get("summary") or item.get("content") or []
+                if text := "\n\n".join(part["text"] for part in parts):
+                    yield ThinkingBlock(text, provider=self._provider_id)  # Unsigned, so only for people.
+                if item.get("encrypted_content") and item.get("status") in (None, "completed"):
+                    kept = {name: item[name] for name in item.keys() - {"status"} if item[name] is not None}
+                    yield OpaqueBlock(self._provider_id, dump_json(dict(sorted(kept.items()))))
+            case "message":
+                if text := "".join(part.get("text") or part.get("refusal") or "" for part in item["content"]):
+                    if item.get("phase") and text.strip():
+                        yield OpaqueBlock(self._provider_id, dump_json({"phase": item["phase"]}))
+                    yield TextBlock(text)
+            case "function_call":
+                yield ToolCall(
+                    item["name"], item.get("arguments") or "", provider_id=item.get("call_id") or ""
+                )
+
+
+def _finish_reason(final: Json, items: list[Json]) -> FinishReason:
+    if final.get("status") == "incomplete":
+        reason = (final.get("incomplete_details") or {}).get("reason")
+        return "refusal" if reason == "content_filter" else "length"
+    has_refused = any(part.get("type") == "refusal" for item in items for part in item.get("content") or ())
+    return "refusal" if has_refused else "stop"
