@@ -68,7 +68,8 @@ _ASSIGNMENT = re.compile(
         (?i:{_SECRET_NAME}) (?: \\?["']?:[ ]?(?![/~.-]) | = | [ ]=[ ] )
         | --(?i:password|token|api-key|secret)[ ](?![/~.-]) )
     (?P<quote>\\?["'])?+
-    (?! [$\[] | (?i:bearer|basic|token)[ ] | (?:true|false|null|None)\b | [\w.+-]{{1,64}}+@[\w-]{{1,64}}+\.\w )
+    (?! [$\[] | (?i:bearer|basic|token)[ ] | (?:true|false|null|None)\b
+        | [\w.+-]{{1,64}}+@[\w-]{{1,64}}+\.\w )
     (?(quote) {_INERT}++ | (?:(?!,|://){_INERT})++ )""",
     re.VERBOSE,
 )

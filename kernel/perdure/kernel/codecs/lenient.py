@@ -91,7 +91,10 @@ class _Reader:
             self.is_json = True
             raise CodecError(f"the JSON is nested more than {JSON_DEPTH_MAX} levels deep", self.text)
         if self._take("{"):
-            return dict(self._entry(depth) for _ in self._items("}"))
+            entries = [self._entry(depth) for _ in self._items("}")]
+            if len(value := dict(entries)) < len(entries):
+                raise CodecError("an object in the JSON has the same key twice", self.text)
+            return value
         if self._take("["):
             return [self.value(depth + 1) for _ in self._items("]")]
         if self._peek() in STRING_BODY:
