@@ -127,6 +127,8 @@ def _anthropic_reply(blocks):
 
 
 def _read_responses(request):
+    if "reasoning.encrypted_content" in request.body.get("include", []):
+        _require(not request.model.startswith("gpt-4"), "this model has no encrypted reasoning")
     request.system = request.body.get("instructions", "")
     request.tool_names = [tool["name"] for tool in request.body.get("tools", [])]
     messages = request.messages

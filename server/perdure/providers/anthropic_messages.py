@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
+from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
 from perdure.kernel.messages import (
     ContentBlock,
@@ -59,7 +60,10 @@ class AnthropicProvider(SdkProvider):
         return {"X-Api-Key": self._sdk.omit, "Authorization": self._sdk.omit}
 
     async def _learn_window(self) -> int | None:
-        model = await self._look_up(f"/v1/models/{quote(self._settings.model, safe='')}")
+        try:
+            model = await self._look_up(f"/v1/models/{quote(self._settings.model, safe='')}")
+        except ProviderError:
+            return None  # The price list has the window too, and the call itself may well succeed.
         self._model_output_tokens_max = model.get("max_tokens")
         return model.get("max_input_tokens")
 
@@ -194,7 +198,8 @@ class _Reader:
 
     def _count(self, holder: Json) -> None:
         """Counts are running totals, and a later event may leave some out."""
-        self._counts |= {name: count for name, count in (holder.get("usage") or {}).items() if count}
+        counts = holder.get("usage") or {}
+        self._counts |= {name: count for name, count in counts.items() if count is not None}
 
     def _extend(self, block: _Block, delta: Json) -> Iterator[Delta]:
         if text := delta.get("text"):

@@ -115,6 +115,7 @@ class SdkProvider(ABC):
         self._client: Any = None
         self._listing: Listing | None = None
         self._is_prepared = False
+        self._is_window_a_guess = False
         self._preparing = asyncio.Lock()
 
     @abstractmethod
@@ -132,6 +133,11 @@ class SdkProvider(ABC):
     @abstractmethod
     def _reader(self) -> ReplyReader: ...
 
+    def _guess_window(self, tokens: int) -> int:
+        """The window to assume for now. Unless one is set, the server is asked again before the next call."""
+        self._is_window_a_guess = not self._settings.context_window
+        return self._settings.context_window or tokens
+
     async def _learn_window(self) -> int | None:
         """The context window that the server reports, if it does."""
         return None
@@ -145,12 +151,13 @@ class SdkProvider(ABC):
             self._endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
             if self._client is None:
                 await asyncio.to_thread(self._load)
+            self._is_window_a_guess = False
             # A setting may lower the server's window. It cannot raise it.
             windows = [
                 window for window in (await self._learn_window(), self._settings.context_window) if window
             ]
             self.context_window = min(windows, default=self._listing and self._listing.context_window)
-            self._is_prepared = True
+            self._is_prepared = not self._is_window_a_guess
 
     async def aclose(self) -> None:
         client, self._client, self._is_prepared = self._client, None, False

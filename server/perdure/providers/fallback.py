@@ -30,7 +30,7 @@ class _WithFallback:
         self._fallback = fallback
         self._rest_s = rest_s
         self._rests_until = 0.0
-        self._primary_failure = ""
+        self._primary_failure = ProviderError("")
 
     @property
     def context_window(self) -> int | None:
@@ -81,13 +81,20 @@ class _WithFallback:
         if not _is_providers_fault(error):
             raise error
         self._rests_until = time.monotonic() + self._rest_s
-        self._primary_failure = str(error)
+        self._primary_failure = _reworded(error, str(error))
 
     def _both_failed(self, error: ProviderError) -> ProviderError:
-        if error.fault != "overflow":  # A shorter request may yet suit the fallback.
-            self._rests_until = 0.0
-        message = f"{error} It was the fallback after this: {self._primary_failure}"
-        return ProviderError(message, error.status, fault=error.fault, retry_after_s=error.retry_after_s)
+        message = f"{self._primary_failure} Its fallback failed too: {error}"
+        if error.fault == "overflow":  # A shorter request may yet suit the fallback.
+            return _reworded(error, message)
+        self._rests_until = 0.0
+        # Trying again is worth it if either of the two may recover.
+        may_recover = _is_providers_fault(error) and error.fault != "quota"
+        return _reworded(error if may_recover else self._primary_failure, message)
+
+
+def _reworded(error: ProviderError, message: str) -> ProviderError:
+    return ProviderError(message, error.status, fault=error.fault, retry_after_s=error.retry_after_s)
 
 
 def _is_providers_fault(error: ProviderError) -> bool:

@@ -42,7 +42,7 @@ class OllamaProvider(_SelfHosted):
     async def _learn_window(self) -> int | None:
         model = self._settings.model
         # With no prompt this only loads the model, with the window that our requests will get.
-        loaded = await self._look_up("/api/generate", {"model": model, "stream": False}, self._idle_timeout_s)
+        await self._look_up("/api/generate", {"model": model, "stream": False}, self._idle_timeout_s)
         names = {model.lower(), f"{model.lower()}:latest"}
         for running in (await self._look_up("/api/ps")).get("models") or ():
             if str(running.get("name")).lower() in names and running.get("context_length"):
@@ -53,10 +53,7 @@ class OllamaProvider(_SelfHosted):
         if model.endswith(("-cloud", ":cloud")):  # These run with their whole window.
             facts = shown.get("model_info") or {}
             return next((value for name, value in facts.items() if name.endswith(".context_length")), None)
-        if not (loaded or shown or self._settings.context_window):
-            # Ask again next time: by then the model may have been pulled.
-            raise self._endpoint.refused(f"model {model!r} not found", 404)
-        return self._settings.context_window or _OLLAMA_SMALLEST_DEFAULT_WINDOW
+        return self._guess_window(_OLLAMA_SMALLEST_DEFAULT_WINDOW)
 
 
 class VllmProvider(_SelfHosted):
@@ -82,7 +79,7 @@ class LmStudioProvider(_SelfHosted):
     async def _learn_window(self) -> int | None:
         window: int | None = self._entry(await self._look_up("/api/v0/models")).get("loaded_context_length")
         # A model that is loaded on demand gets the default window, not its largest.
-        return window or self._settings.context_window or _LM_STUDIO_DEFAULT_WINDOW
+        return window or self._guess_window(_LM_STUDIO_DEFAULT_WINDOW)
 
 
 class LlamaCppProvider(_SelfHosted):

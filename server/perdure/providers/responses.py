@@ -1,5 +1,6 @@
 """OpenAI's Responses API, used without server-side state: reasoning travels encrypted, through the log."""
 
+import re
 from collections.abc import Iterator
 
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
@@ -19,6 +20,9 @@ from perdure.providers.base import Json, ReportedError
 from perdure.providers.conversation import data_url, sendable, wire_name
 from perdure.providers.openai_sdk import OpenAiSdkProvider, read_usage
 
+# These refuse a request that asks for encrypted reasoning.
+_NON_REASONING_MODEL = re.compile(r"gpt-[34]|-chat\b")
+
 
 class ResponsesProvider(OpenAiSdkProvider):
     """`openai-responses:MODEL`. The API has no stop sequences."""
@@ -28,6 +32,7 @@ class ResponsesProvider(OpenAiSdkProvider):
     def _body(self, request: ModelRequest) -> Json:
         effort = self._settings.reasoning_effort
         output_format = self._output_format(request)
+        may_reason = not _NON_REASONING_MODEL.search(self._settings.model)
         return {
             "model": self._settings.model,
             "instructions": request.system if request.system.strip() else None,
@@ -37,7 +42,7 @@ class ResponsesProvider(OpenAiSdkProvider):
             "max_output_tokens": request.max_output_tokens,
             "temperature": request.temperature,
             "reasoning": {"effort": effort, "summary": "auto"} if effort else None,
-            "include": ["reasoning.encrypted_content"],
+            "include": ["reasoning.encrypted_content"] if may_reason else None,
             "store": False,
             "stream": True,
         }
