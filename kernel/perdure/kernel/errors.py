@@ -2,6 +2,8 @@
 
 from typing import Literal, TypeAlias
 
+from perdure.kernel.text import clean_text
+
 ProviderFault: TypeAlias = Literal["response", "connection", "overflow", "quota"]
 RefusalCode: TypeAlias = Literal["invalid", "not_found", "busy", "answered", "limit", "forbidden", "state"]
 
@@ -85,3 +87,9 @@ class Superseded(BaseException):
 
 class LeaseLost(BaseException):
     """This process no longer owns the session, and may log nothing more for it."""
+
+
+def describe(error: BaseException) -> str:
+    """One error in words: ours as they stand, any other with its class."""
+    text = clean_text(str(error))
+    return text if isinstance(error, AgentError) and text else f"{type(error).__name__}: {text}".rstrip(": ")

@@ -13,6 +13,7 @@ from perdure.kernel.conditions import same_json
 from perdure.kernel.text import JSON_DEPTH_MAX
 
 MASK = "[redacted]"
+_ABSENT = object()
 
 Redactor: TypeAlias = Callable[[Any], Any]
 """Takes text or any JSON value, and returns a copy of the same shape with its secrets masked."""
@@ -62,16 +63,29 @@ _CREDENTIAL = re.compile(
     \w[\w.~+/-]*+ =*+ (?![@:])""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+_AT_HOST = r"@[\w-]{1,64}+\.\w"
 # `NAME= word` runs the word as a command, so `=` takes a space after it only with one before it.
 _ASSIGNMENT = re.compile(
     rf"""(?P<lead>
-        (?i:{_SECRET_NAME}) (?: \\?["']?:[ ]?(?![/~.-]) | = | [ ]=[ ] )
+        (?i:{_SECRET_NAME}) (?: \\?["']?:[ ]?+(?![/~.-]|[\w.+-]{{1,64}}+{_AT_HOST}) | = | [ ]=[ ] )
         | --(?i:password|token|api-key|secret)[ ](?![/~.-]) )
     (?P<quote>\\?["'])?+
-    (?! [$\[] | (?i:bearer|basic|token)[ ] | (?:true|false|null|None)\b
-        | [\w.+-]{{1,64}}+@[\w-]{{1,64}}+\.\w )
-    (?(quote) {_INERT}++ | (?:(?!,|://){_INERT})++ )""",
+    (?! [$\[] | (?i:bearer|basic|token)[ ] | (?:true|false|null|None)\b )
+    (?(quote) (?:(?!{_AT_HOST}){_INERT})++ | (?:(?!{_AT_HOST}|,|://){_INERT})++ )""",
     re.VERBOSE,
+)
+
+# A pattern is tried only on text that holds one of its clues, which are far quicker to look for.
+_MASKINGS = (
+    (_PRIVATE_KEY, MASK, ("private key",)),
+    (_URL_PASSWORD, rf"\g<lead>{MASK}", ("://",)),
+    (_CREDENTIAL, rf"\g<lead>{MASK}", ("authorization", "bearer")),
+    (
+        _ASSIGNMENT,
+        rf"\g<lead>\g<quote>{MASK}",
+        ("pass", "secret", "token", "credential", "authorization", "cookie", "key"),
+    ),
+    (_API_KEY, MASK, ("eyj", "sk-", "glpat-", "xox", "_", "akia", "asia")),
 )
 
 
@@ -117,14 +131,11 @@ def _redact(value: Any, is_secret: bool, depth: int) -> Any:
 
 
 def _redact_text(text: str) -> str:
-    text = _PRIVATE_KEY.sub(MASK, text)
-    text = _URL_PASSWORD.sub(rf"\g<lead>{MASK}", text)
-    text = _CREDENTIAL.sub(rf"\g<lead>{MASK}", text)
-    text = _ASSIGNMENT.sub(rf"\g<lead>\g<quote>{MASK}", text)
-    return _API_KEY.sub(MASK, text)
-
-
-_ABSENT = object()
+    lowered = text.lower()
+    for pattern, replacement, clues in _MASKINGS:
+        if any(clue in lowered for clue in clues):
+            text = pattern.sub(replacement, text)
+    return text
 
 
 def _restore(edited: Any, shown: Any, original: Any, path: str) -> Any:

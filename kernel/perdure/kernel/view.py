@@ -43,6 +43,7 @@ class View:
     entries: list[Entry] = field(default_factory=list)
     working_state: str = ""
     estimated_tokens: int = 0
+    overhead_tokens: int = 0  # The system prompt and the tool specs.
     archived: int = 0  # How many entries point into an archive.
     scale: float = 1.0  # Tokens that the provider counted, per token estimated, in the last request.
 
@@ -52,8 +53,12 @@ class View:
 
     @property
     def tokens(self) -> int:
-        """The estimate, corrected by the provider's last reported usage."""
-        return round(self.estimated_tokens * self.scale)
+        """The size of the next request: the estimate, corrected by the provider's last reported usage."""
+        return round((self.estimated_tokens + self.overhead_tokens) * self.scale)
+
+    def calibrate(self, estimated: int, reported: int) -> None:
+        # A short request is mostly the provider's own framing, so it says little about a long one.
+        self.scale = min(max((reported + 200) / (estimated + 200), 0.5), 4.0)
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)

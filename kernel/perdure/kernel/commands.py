@@ -1,0 +1,196 @@
+"""What can be asked of a session from outside. A command may be refused; the events it leads to may not."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, assert_never
+
+from perdure.kernel import events as e
+from perdure.kernel.errors import RefusedError
+from perdure.kernel.limits import QUEUED_INPUTS_MAX
+from perdure.kernel.messages import ImageBlock, Message, TextBlock
+from perdure.kernel.state import State
+from perdure.kernel.text import parse_object
+from perdure.kernel.view import View, changes_between
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Command:
+    id: str = ""  # A command with an id applies once, however often it is sent.
+    by: str = ""
+    creates: e.SessionCreated | None = None  # Logged first if the session is new.
+
+
+@dataclass(frozen=True, slots=True)
+class Send(_Command):
+    """Start a run. If one is open, `if_busy` says what becomes of the message."""
+
+    message: Message
+    if_busy: e.SteerMode | Literal["reject"] = "steer"
+    traceparent: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel(_Command):
+    """Stop one background task, or everything."""
+
+    task_id: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer(_Command):
+    """Close a request. `text` is the answer to a question, a call's real result, or why it is denied."""
+
+    request_id: str
+    allow: bool
+    text: str = ""
+    arguments: str = ""
+    always: e.Always = ""
+    second_person: bool = False  # Refuse an approval from whoever started the work.
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind(_Command):
+    """Give the model `view` again, which it had at `to_seq`."""
+
+    to_seq: int
+    view: View
+
+
+@dataclass(frozen=True, slots=True)
+class Log(_Command):
+    """Log an event that says all there is to say, if the session's state allows it."""
+
+    event: (
+        e.SessionCreated
+        | e.Reconfigured
+        | e.Hidden
+        | e.CompactionRequested
+        | e.BackgroundStarted
+        | e.SubagentCompleted
+        | e.WorkspaceChanged
+        | e.ErrorEvent
+        | e.Diagnostic
+    )
+
+
+SessionCommand: TypeAlias = Send | Cancel | Answer | Rewind | Log
+
+
+def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
+    """Return the events that a command leads to, none if it changes nothing, or raise `RefusedError`."""
+    if command.id and command.id in state.commands:
+        return []
+    if state.unknown_seq:
+        raise RefusedError("state", too_new(state))
+    events: list[e.StoredEvent]
+    match command:
+        case Send():
+            events = _send(state, command)
+        case Cancel():
+            events = _cancel(state, command)
+        case Answer():
+            events = _answer(state, command)
+        case Rewind():
+            _require_idle(state, "rewind it")
+            splices = changes_between(state.view.entries, command.view.entries)
+            events = [e.Rewound(command.to_seq, splices, command.view.working_state)]
+        case Log():
+            events = [command.event] if _admits(state, command.event) else []
+        case _:
+            assert_never(command)
+    if events and command.creates and state.seq == 0:
+        events.insert(0, command.creates)
+    return [
+        replace(event, command_id=command.id, by=command.by) if isinstance(event, e.CommandEvent) else event
+        for event in events
+    ]
+
+
+def too_new(state: State) -> str:
+    return f"event {state.unknown_seq} was written by a newer perdure; upgrade to run this session"
+
+
+def _send(state: State, command: Send) -> list[e.StoredEvent]:
+    message = command.message
+    if message.role != "user" or not all(isinstance(b, TextBlock | ImageBlock) for b in message.content):
+        raise RefusedError("invalid", "input must be a user message of text and images")
+    if not message.text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
+        raise RefusedError("invalid", "the input is empty")
+    if state.run is None:
+        return [e.RunStart(state.runs + 1, command.traceparent), e.MessageEvent(message, "user")]
+    if command.if_busy == "reject":
+        raise RefusedError("busy", "a run is open; steer it, follow it up, interrupt it or wait")
+    if len(state.queue) >= QUEUED_INPUTS_MAX:
+        raise RefusedError("limit", f"{QUEUED_INPUTS_MAX} inputs are already queued, which is the limit")
+    return [e.Steer(message, command.if_busy)]
+
+
+def _cancel(state: State, command: Cancel) -> list[e.StoredEvent]:
+    if command.task_id and command.task_id not in state.tasks:
+        raise RefusedError("not_found", f"no task {command.task_id!r} is running")
+    nothing_to_stop = state.idle and state.compaction_request is None
+    return [] if nothing_to_stop else [e.CancelRequested(command.task_id, command.reason)]
+
+
+def _answer(state: State, command: Answer) -> list[e.StoredEvent]:
+    request = open_request(state, command.request_id)
+    decision: e.Resolution = "allow" if command.allow else "deny"
+    if isinstance(request, e.ApprovalRequest):
+        task = state.tasks.get(request.call_id)
+        starter = task.start.by if task and task.start.by else state.started_by
+        if command.allow and command.second_person and command.by == starter:
+            raise RefusedError("forbidden", f"{command.by} started this run, so someone else must approve")
+        if not command.allow:
+            return [e.ApprovalResolved(request.id, request.call_id, "deny", command.text)]
+        edit, always = command.arguments, command.always
+        return [e.ApprovalResolved(request.id, request.call_id, "allow", command.text, edit, always)]
+    if request.kind == "question" and command.allow and not command.text.strip():
+        raise RefusedError("invalid", f"request {request.id} is a question; answer it with text")
+    events: list[e.StoredEvent] = [e.InputResolved(request.id, decision, command.text, request.call_id)]
+    if request.kind == "budget":
+        stop = e.CancelRequested(reason="the budget was not raised")
+        events.append(_raise_budget(command.arguments or request.arguments) if command.allow else stop)
+    return events
+
+
+def open_request(state: State, request_id: str) -> e.Request:
+    """Find a pending request, or refuse with what became of it."""
+    if request := state.requests.get(request_id):
+        return request
+    if request_id not in state.resolved:
+        raise RefusedError("not_found", f"there is no request {request_id!r}")
+    decision, by = state.resolved[request_id]
+    what = {"allow": "allowed", "deny": "denied"}.get(decision, decision) + (f" by {by}" if by else "")
+    raise RefusedError("answered", f"request {request_id} was already {what}", decision=decision, by=by)
+
+
+def _raise_budget(arguments: str) -> e.Reconfigured:
+    caps = parse_object(arguments)
+    kinds = {"max_tokens": (int,), "max_cost_usd": (int, float)}
+    if not caps or any(type(cap) not in kinds.get(name, ()) or cap <= 0 for name, cap in caps.items()):
+        raise RefusedError("invalid", "give a positive max_tokens, max_cost_usd or both")
+    return e.Reconfigured(**caps)
+
+
+def _admits(state: State, event: e.StoredEvent) -> bool:
+    match event:
+        case e.SessionCreated() if state.seq:
+            raise RefusedError("state", "the session already exists")
+        case e.Hidden():
+            entries = [*state.view.entries, *(queued.entry for queued in state.queue)]
+            if state.run and state.run.turn:
+                raise RefusedError("busy", "a turn is open; wait for it or cancel it, then hide the event")
+            if not any(entry.seq == event.target_seq for entry in entries):
+                raise RefusedError("invalid", f"event {event.target_seq} is not in the model's view")
+        case e.WorkspaceChanged():
+            _require_idle(state, "change its files")
+        case e.SubagentCompleted():
+            return event.session in state.children
+        case e.ErrorEvent():
+            return state.run is not None
+    return True
+
+
+def _require_idle(state: State, action: str) -> None:
+    if not state.idle:
+        raise RefusedError("busy", f"the session has a run or task open; wait or cancel, then {action}")

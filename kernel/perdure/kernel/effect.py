@@ -1,0 +1,58 @@
+"""One running job, and its handle on the session's log."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from perdure.kernel.errors import Superseded
+from perdure.kernel.events import StoredEvent
+
+if TYPE_CHECKING:
+    from perdure.kernel.decide import Job
+    from perdure.kernel.plan import Plan
+    from perdure.kernel.session import Session
+
+
+class Effect:
+    """Until an effect has passed a barrier, the events that led to it may still be dropped.
+
+    So what it records before then counts as a decision, to be made again by a fresh effect if a
+    command wins the race to the log. What it records afterwards is a fact, and is always kept.
+    """
+
+    __slots__ = ("cancelled", "closed", "grounded", "job", "plan", "questions", "session", "task", "timeout")
+
+    def __init__(self, session: Session, job: Job, plan: Plan) -> None:
+        self.session = session
+        self.job = job
+        self.plan = plan
+        self.grounded = False
+        self.cancelled = False
+        self.closed = False  # It has ended or been given up on, and may record nothing more.
+        self.task: asyncio.Task[None] | None = None
+        self.timeout: asyncio.Timeout | None = None
+        self.questions = 0
+
+    def record(self, *events: StoredEvent) -> None:
+        if not self.closed:
+            for event in events:
+                self.session.record(event, fact=self.grounded)
+
+    async def commit(self) -> None:
+        """Wait until all that is recorded is durable."""
+        while not await self.session.journal.barrier():
+            if not self.grounded:
+                raise Superseded
+        self.grounded = True
+
+    def announce(self, start: StoredEvent) -> None:
+        """Record the start of something that must not happen unless `begin` then returns."""
+        if self.cancelled or self.closed:
+            raise asyncio.CancelledError
+        self.session.record(start, fact=False)
+
+    async def begin(self) -> None:
+        if not await self.session.journal.barrier():
+            raise Superseded
+        self.grounded = True

@@ -1,0 +1,324 @@
+"""From events to state: the one function that a live run, a resumed run and a replay all use.
+
+A session is idle or has one open run; a run has at most one open turn; a turn is a model call and
+then its tool calls. Whatever arrives meanwhile (steers, follow-ups, task completions) waits in a
+queue and joins the view just before a model call, so nothing ever parts a call from its result.
+Results join the view when the turn ends, in the order of the calls.
+
+Nothing here reads a clock, draws a number or does I/O, and a step's events cost the same however
+long the log is. `decide` reads the state and says what happens next.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar, assert_never
+
+from perdure.kernel import events as e
+from perdure.kernel.messages import NO_USAGE, Message, ToolCall, ToolResultBlock, Usage
+from perdure.kernel.notices import (
+    BackgroundCompletion,
+    background_completion_message,
+    closing_result,
+    told_to_model,
+)
+from perdure.kernel.state import Call, Queued, Run, State, Task, Turn
+from perdure.kernel.tokens import estimate_tokens
+from perdure.kernel.view import Entry
+
+REMEMBERED_MAX = 10_000
+"""How many command ids, and how many closed requests, a session remembers."""
+
+_T = TypeVar("_T")
+
+
+def fold_events(events: Iterable[e.StoredEvent], up_to: int | None = None) -> State:
+    """Return the state that a log leads to, or led to at sequence number `up_to`.
+
+    `state.view.messages` is the conversation as the model would see it.
+    """
+    state = State()
+    for event in events:
+        if up_to is not None and state.seq >= up_to:
+            break
+        apply(state, event)
+    return state
+
+
+def call_digest(call: ToolCall) -> str:
+    """Names one exact call, whatever its id."""
+    return hashlib.sha256(f"{call.name}\0{call.arguments}".encode()).hexdigest()[:32]
+
+
+def apply(state: State, event: e.StoredEvent) -> None:
+    """Advance `state` by one event, in place."""
+    state.seq += 1
+    if isinstance(event, e.CommandEvent) and event.command_id and event.command_id not in state.commands:
+        _remember(state.commands, event.command_id, state.seq)
+    # Matching on the tag, with a step's own events first, is the quickest form that mypy can check.
+    match event.type:
+        case "tool_use" | "permission_decision" | "context_status" | "diagnostic" | "workspace_changed":
+            pass
+        case "turn_start":
+            run = _run(state)
+            run.turns, run.turn = event.turn, Turn(event.turn)
+            state.turn_traceparent = event.traceparent
+            _deliver(state, follow_ups=not run.needs_reply)
+        case "model_call_start":
+            _turn(state).attempts = event.attempt
+            if event.attempt == 1:  # A later attempt repeats the request exactly.
+                _deliver(state, follow_ups=False)
+        case "model_call_end":
+            _spend(state, event.usage)
+            if event.estimated_tokens and event.usage.input_tokens:
+                state.view.calibrate(event.estimated_tokens, event.usage.input_tokens)
+        case "message":
+            _add_message(state, event)
+        case "tool_call_start":
+            call = state.calls[event.call_id]
+            call.started, call.retry_safe = True, event.retry_safe
+        case "tool_result":
+            state.calls[event.call_id].result = event
+        case "turn_end":
+            _end_turn(state, "the turn ended")
+        case "run_start":
+            state.runs, state.started_by = event.run, event.by
+            state.run = Run(event.run, event.traceparent)
+            _deliver(state, follow_ups=True)
+        case "done":
+            state.run, state.last_done = None, event
+            for queued in state.queue if event.reason in ("max_turns", "error") else ():
+                queued.wakes &= queued.entry.origin == "user"  # Or tasks could keep a failing agent going.
+        case "run_stopping":
+            _run(state).stopping = event.reason
+        case "error":
+            if state.run:
+                state.run.error = event
+        case "repair":
+            run = _run(state)
+            run.repairs += 1
+            run.needs_reply = _turn(state).replied = True
+            state.view.add(Entry(Message.user(event.prompt), "notice", state.seq))
+        case "steer":
+            entry = Entry(event.message, "user", state.seq)
+            state.queue.append(Queued(entry, event.mode == "follow_up", by=event.by))
+            if event.mode == "interrupt" and state.run:
+                state.run.aborting = True
+        case "cancel_requested":
+            if event.task_id:
+                state.tasks[event.task_id].cancelling = True
+            else:
+                _cancel_everything(state)
+        case "approval_request" | "input_request":
+            _open_request(state, event)
+        case "approval_resolved":
+            _resolve_approval(state, event)
+        case "input_resolved":
+            _resolve_input(state, event)
+        case "background_started":
+            _start_task(state, event)
+        case "background_completed":
+            _complete_task(state, event)
+        case "subagent_started":
+            state.children[event.session] = event
+            state.children_started += 1
+            call = state.calls[event.call_id]
+            call.waits_for, call.started = event.session, False
+        case "subagent_completed":
+            del state.children[event.session]
+            _spend(state, event.usage)
+            if waiting := state.calls.get(event.call_id):
+                waiting.waits_for, waiting.child_result = "", event
+        case "parent_notified":
+            state.owes_parent = False
+        case "compaction_requested":
+            state.compaction_request = event
+        case "compaction" | "rewound":
+            state.view.splice(event.splices)
+            if event.working_state is not None:
+                state.view.working_state = event.working_state
+            if isinstance(event, e.Rewound):
+                state.queue.clear()
+                return
+            _spend(state, event.usage)
+            if event.reason == "requested":
+                state.compaction_request = None
+        case "hidden":
+            state.view.hide(event.target_seq)
+            state.queue = [queued for queued in state.queue if queued.entry.seq != event.target_seq]
+        case "session_created":
+            state.created, state.agent, state.owes_parent = event, event.agent, bool(event.ancestors)
+        case "configured":
+            state.config_digest = event.digest
+            specs = "".join(tool.name + tool.description + tool.parameters for tool in event.tools)
+            state.view.overhead_tokens = estimate_tokens(event.system + specs)
+        case "reconfigured":
+            _reconfigure(state, event)
+        case "forked":
+            come_to_rest(state, "the session was forked")
+            state.usage, state.owes_parent, state.last_done = NO_USAGE, False, None
+            state.commands = {event.command_id: state.seq} if event.command_id else {}
+        case "custom":
+            state.custom[event.name] = event.data
+        case "unknown":
+            if not event.informational and not state.unknown_seq:
+                state.unknown_seq = state.seq
+        case _:
+            assert_never(event)
+
+
+def come_to_rest(state: State, cause: str) -> None:
+    """Close whatever is open, without running any of it: how a fork or a rewind begins."""
+    if state.run and state.run.turn:
+        _end_turn(state, cause)
+    for task in state.tasks.values():
+        ended = BackgroundCompletion(task.start.id, task.start.label, f"Cancelled: {cause}.", "cancelled")
+        state.queue.append(Queued(Entry(background_completion_message(ended), "task", task.start.seq)))
+    _deliver(state, follow_ups=True)
+    state.run = state.compaction_request = None
+    state.calls, state.requests, state.tasks, state.children = {}, {}, {}, {}
+
+
+def _add_message(state: State, event: e.MessageEvent) -> None:
+    state.view.add(Entry(event.message, event.origin, state.seq))
+    if event.origin == "user" and state.run:
+        state.run.needs_reply = True
+    if event.origin != "model":
+        return
+    run, turn = _run(state), _turn(state)
+    turn.replied = True
+    for call in event.message.tool_calls:
+        state.calls[call.id] = Call(call, event.time)
+        turn.call_ids.append(call.id)
+    state.calls_made += len(turn.call_ids)
+    run.text, run.needs_reply = event.message.text, bool(turn.call_ids)
+    if turn.call_ids:
+        run.repairs = 0
+
+
+def _end_turn(state: State, cause: str) -> None:
+    for call_id in _turn(state).call_ids:
+        call = state.calls.pop(call_id)
+        result = call.result or closing_result(call, cause)
+        block = ToolResultBlock(call_id, told_to_model(call, result), result.is_error, result.images)
+        state.view.add(Entry(Message("tool", (block,)), "tool", result.seq))
+    _run(state).turn = None
+
+
+def _deliver(state: State, *, follow_ups: bool) -> None:
+    if not state.queue:
+        return
+    arrived, state.queue = state.queue, []
+    for queued in arrived:
+        if queued.follow_up and not follow_ups:
+            state.queue.append(queued)
+            continue
+        state.view.add(queued.entry)
+        if state.run:
+            state.run.needs_reply, state.run.repairs = True, 0
+
+
+def _cancel_everything(state: State) -> None:
+    """Queued input is kept for the next run, but no longer starts one."""
+    if state.run:
+        state.run.aborting = True
+    for task in state.tasks.values():
+        task.cancelling = True
+    for queued in state.queue:
+        queued.wakes = False
+    state.compaction_request = None
+
+
+def _open_request(state: State, request: e.Request) -> None:
+    state.requests[request.id] = request
+    if call := state.calls.get(request.call_id):
+        call.waits_for = request.id
+        if isinstance(request, e.ApprovalRequest):
+            call.asked_digest = request.digest
+
+
+def _close_request(state: State, event: e.Resolved) -> tuple[e.Request, Call | None]:
+    _remember(state.resolved, event.id, (event.decision, event.by))
+    call = state.calls.get(event.call_id)
+    if call:
+        call.waits_for = ""
+    return state.requests.pop(event.id), call
+
+
+def _resolve_approval(state: State, event: e.ApprovalResolved) -> None:
+    _, call = _close_request(state, event)
+    if call is None:
+        return
+    if event.decision != "allow":
+        call.denial = event
+        return
+    if event.arguments:
+        call.call, call.edited = replace(call.call, arguments=event.arguments), True
+    digest = call_digest(call.call) if event.arguments else call.asked_digest
+    call.approved.append(digest)
+    if event.always:
+        state.always_allowed.append(call.call.name if event.always == "tool" else digest)
+
+
+def _resolve_input(state: State, event: e.InputResolved) -> None:
+    request, call = _close_request(state, event)
+    if call is None or not isinstance(request, e.InputRequest) or event.decision == "withdrawn":
+        return
+    if request.kind == "question":
+        call.answers.append(event)
+    elif event.decision == "allow" and not event.text:
+        call.started = False  # A person has chosen to run it again.
+    else:
+        call.settlement = event
+
+
+def _start_task(state: State, event: e.BackgroundStarted) -> None:
+    state.tasks[event.id] = Task(event)
+    if event.tool:
+        starter = state.calls.get(event.call_id)
+        approved = list(starter.approved) if starter else []
+        call = ToolCall(event.tool, event.arguments, event.id)
+        state.calls[event.id] = Call(call, event.time, approved=approved)
+
+
+def _complete_task(state: State, event: e.BackgroundCompleted) -> None:
+    task = state.tasks.pop(event.id)
+    state.calls.pop(event.id, None)
+    completion = BackgroundCompletion(event.id, event.label, event.content, event.status)
+    entry = Entry(background_completion_message(completion), "task", state.seq)
+    joined = task.start.kind == "joinable" and state.run is not None and not state.run.ending
+    state.queue.append(Queued(entry, wakes=joined or (task.start.wakes and not task.cancelling)))
+
+
+def _reconfigure(state: State, event: e.Reconfigured) -> None:
+    if event.agent:
+        state.agent, state.model = event.agent, ""
+    state.model = event.model or state.model
+    if event.max_tokens is not None:
+        state.max_tokens = event.max_tokens
+    if event.max_cost_usd is not None:
+        state.max_cost_usd = event.max_cost_usd
+
+
+def _spend(state: State, usage: Usage) -> None:
+    state.usage += usage
+    if state.run:
+        state.run.usage += usage
+
+
+def _remember(memory: dict[str, _T], key: str, value: _T) -> None:
+    memory[key] = value
+    if len(memory) > REMEMBERED_MAX:
+        del memory[next(iter(memory))]
+
+
+def _run(state: State) -> Run:
+    if state.run is None:
+        raise ValueError(f"event {state.seq} belongs in a run, but none is open")
+    return state.run
+
+
+def _turn(state: State) -> Turn:
+    if state.run is None or state.run.turn is None:
+        raise ValueError(f"event {state.seq} belongs in a turn, but none is open")
+    return state.run.turn

@@ -1,0 +1,94 @@
+"""How a command reaches a session's log, and when its sender is answered."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from perdure.kernel.commands import Answer, SessionCommand, handle
+from perdure.kernel.errors import RefusedError
+from perdure.kernel.gate import vetted_edit
+
+if TYPE_CHECKING:
+    from perdure.kernel.session import Session
+
+
+@dataclass(slots=True)
+class _Submission:
+    command: SessionCommand
+    settled: asyncio.Future[None]
+    first_seq: int = 0  # Zero if the command changed nothing.
+    last_seq: int = 0  # The outcome holds once the log has reached this.
+    refusal: RefusedError | None = None
+
+
+class Intake:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._unsettled: list[_Submission] = []
+
+    async def submit(self, command: SessionCommand) -> int:
+        """Commit a command, or raise `RefusedError`.
+
+        Return the sequence number of its first event, also to a retry, or 0 if it changed nothing.
+        """
+        journal = self._session.journal
+        while True:
+            submission = self.post(await self._vetted(command))
+            await submission.settled
+            if journal.failure and not 0 < submission.first_seq <= journal.head:
+                raise journal.failure
+            # A "no" is only worth giving if it rests on the whole log.
+            if submission.first_seq or not await journal.catch_up():
+                break
+        if submission.refusal:
+            raise submission.refusal
+        return submission.first_seq or journal.state.commands.get(command.id, 0)
+
+    def post(self, command: SessionCommand) -> _Submission:
+        """Let a command take effect now, without waiting for its commit."""
+        submission = _Submission(command, asyncio.get_running_loop().create_future())
+        self._unsettled.append(submission)
+        if self._session.journal.failure:
+            self.on_failure()
+            return submission
+        self._handle(submission)
+        self._session.advance()
+        self._session.journal.flush()
+        self.on_committed()
+        return submission
+
+    def handle_again(self) -> None:
+        for submission in self._unsettled:
+            self._handle(submission)
+        self.on_committed()
+
+    def on_committed(self) -> None:
+        if self._unsettled:
+            self._settle(self._session.journal.head)
+
+    def on_failure(self) -> None:
+        self._settle(float("inf"))
+
+    def _settle(self, head: float) -> None:
+        for submission in self._unsettled:
+            if submission.last_seq <= head and not submission.settled.done():
+                submission.settled.set_result(None)
+        self._unsettled = [submission for submission in self._unsettled if submission.last_seq > head]
+
+    def _handle(self, submission: _Submission) -> None:
+        session = self._session
+        try:
+            events, submission.refusal = handle(session.state, submission.command), None
+        except RefusedError as refusal:
+            events, submission.refusal = [], refusal
+        submission.first_seq = session.state.seq + 1 if events else 0
+        for event in events:
+            session.record(event, fact=False)
+        submission.last_seq = session.state.seq
+
+    async def _vetted(self, command: SessionCommand) -> SessionCommand:
+        if isinstance(command, Answer) and command.allow and command.arguments:
+            return replace(command, arguments=await vetted_edit(self._session, command))
+        return command

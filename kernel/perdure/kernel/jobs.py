@@ -1,0 +1,74 @@
+"""What each kind of job does. The two large ones have files of their own."""
+
+from collections.abc import Awaitable, Callable
+
+from perdure.kernel import subagents
+from perdure.kernel.background import run_task
+from perdure.kernel.commands import Answer
+from perdure.kernel.compaction import compact_on_request
+from perdure.kernel.contexts import TurnContext
+from perdure.kernel.decide import JobKind, outcome
+from perdure.kernel.effect import Effect
+from perdure.kernel.errors import RefusedError, describe
+from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
+from perdure.kernel.middleware import run_lifecycle
+from perdure.kernel.model_call import call_model
+from perdure.kernel.plan import Plan
+from perdure.kernel.strategies import Approval
+from perdure.kernel.text import dump_json
+from perdure.kernel.tool_call import call_tool
+
+
+async def ask(effect: Effect) -> None:
+    """Put a request to the agent's handler. Its answer is a command like anyone else's."""
+    await effect.commit()
+    commands, request = effect.session.commands, effect.session.state.requests[effect.job.key]
+    try:
+        reply = await _handler_reply(effect.plan, request)
+        edit = "" if reply.input is None else dump_json(reply.input)
+        await commands.submit(Answer(request.id, reply.allow, reply.reason, edit, reply.always, by="handler"))
+    except Exception as error:
+        cause = str(error) if isinstance(error, RefusedError) else f"the handler failed: {describe(error)}"
+        commands.post(Answer(request.id, allow=False, text=cause))
+
+
+async def _handler_reply(plan: Plan, request: Request) -> Approval:
+    reply: Approval | bool | str
+    if isinstance(request, ApprovalRequest):
+        if plan.approval_handler is None:
+            return Approval(False, "it needs approval, and the agent has no approval handler")
+        reply = await plan.approval_handler(request)
+        return reply if isinstance(reply, Approval) else Approval(reply is True)
+    if plan.input_handler is None:
+        return Approval(False, "the agent has no input handler")
+    reply = await plan.input_handler(request)
+    return reply if isinstance(reply, Approval) else Approval(True, reply)
+
+
+async def wrap_up(effect: Effect) -> None:
+    """Run the `after_agent` hooks. The run's outcome is settled, so a hook that fails cannot change it."""
+    await effect.commit()
+    run = effect.session.state.run
+    if run and run.stopping:
+        ctx, done = TurnContext(effect, effect.plan), outcome(run, run.stopping)
+        for layer in reversed(effect.plan.middleware):
+            try:
+                await run_lifecycle([layer], "after_agent", ctx, done)
+            except Exception as error:
+                effect.record(Diagnostic(describe(error), "after_agent_failed", "error"))
+
+
+JOBS: dict[JobKind, Callable[[Effect], Awaitable[None]]] = {
+    "call_model": call_model,
+    "call_tool": call_tool,
+    "run_task": run_task,
+    "compact": compact_on_request,
+    "wrap_up": wrap_up,
+    "ask": ask,
+    "start_child": subagents.start_child,
+    "stop_child": subagents.stop_child,
+    "report": subagents.report_to_parent,
+}
+
+UNLOGGED_JOBS: frozenset[JobKind] = frozenset({"wrap_up", "start_child", "stop_child"})
+"""Safe to repeat, and done once by each process that drives the session."""

@@ -1,0 +1,20 @@
+"""The bounds of a session."""
+
+from dataclasses import dataclass
+
+QUEUED_INPUTS_MAX = 100
+RESULT_CHARS_MAX = 32_000_000
+CANCEL_GRACE_S = 2.0
+"""How long a cancelled job may take to clean up before the session goes on without it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The part of an agent that `decide` reads."""
+
+    max_turns: int = 50
+    max_parallel_tools: int = 10
+    max_tokens: int | None = None
+    max_cost_usd: float | None = None
+    wraps_up: bool = False  # Whether there are `after_agent` hooks.
+    handled_requests: frozenset[str] = frozenset()  # The types of request answered in this process.

@@ -1,0 +1,26 @@
+"""The text of the model call under way, for viewers who come late and for a cancel to keep."""
+
+from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
+
+
+class PartialReply:
+    def __init__(self, call_seq: int = 0) -> None:
+        self.call_seq = call_seq
+        self.text = ""
+        self.thinking = ""
+
+    def add(self, delta: Delta) -> Delta:
+        """Keep a delta, and return it with its place filled in."""
+        if isinstance(delta, TextDelta):
+            offset, self.text = len(self.text), self.text + delta.text
+        else:
+            offset, self.thinking = len(self.thinking), self.thinking + delta.text
+        return type(delta)(delta.text, self.call_seq, offset)
+
+    def so_far(self) -> list[Delta]:
+        """Deltas that bring a viewer up to date."""
+        whole: list[Delta] = [
+            ThinkingDelta(self.thinking, self.call_seq),
+            TextDelta(self.text, self.call_seq),
+        ]
+        return [delta for delta in whole if delta.text]

@@ -1,0 +1,83 @@
+"""An agent's parts, fixed for one turn, so that swapping one never changes a turn half way."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from perdure.kernel.compaction import compaction
+from perdure.kernel.contexts import Context
+from perdure.kernel.gate import PermissionGate
+from perdure.kernel.limits import Limits
+from perdure.kernel.middleware import Middleware, hooks
+from perdure.kernel.model import ToolSpec
+from perdure.kernel.output import OutputFormat
+from perdure.kernel.redaction import Redactor, default_redactor
+from perdure.kernel.strategies import Tool
+from perdure.kernel.text import clean_text
+from perdure.kernel.tools import to_tool, to_tool_spec
+
+if TYPE_CHECKING:
+    from perdure.kernel.agent import Agent
+
+WINDOW_TOKENS_UNKNOWN = 32_000
+
+
+class Plan:
+    def __init__(self, agent: Agent[Any], *, durable: bool, output: Any) -> None:
+        self.name = agent.name
+        self.model = agent.model
+        self.codec = agent.codec
+        self.sandbox = agent.sandbox
+        self.compactor = agent.compactor
+        self.output = OutputFormat(output)
+        self.system = clean_text("\n\n".join(filter(None, [agent.system, self.output.instructions])))
+        self.max_repairs = agent.max_repairs
+        self.max_tasks = agent.max_tasks
+        self.task_timeout_s = agent.task_timeout_s
+
+        self.tools: dict[str, Tool] = {}
+        for tool in map(to_tool, agent.tools):
+            if self.tools.setdefault(tool.name, tool) is not tool:
+                raise ValueError(f"two tools are named {tool.name!r}")
+        self._specs = tuple(map(to_tool_spec, self.tools.values()))
+
+        layers = list(agent.middleware)
+        if agent.compactor:
+            layers.append(
+                agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)
+            )
+        if agent.policy:  # Innermost, so that it judges the arguments that the tool will really get.
+            layers.append(PermissionGate(agent.policy, deadline_s=agent.approval_deadline_s))
+        self.middleware = tuple(layers)
+        self._tool_sources = hooks(layers, "tools")
+
+        self.gates = [layer for layer in layers if isinstance(layer, PermissionGate) and not layer.dry_run]
+        self.redactor: Redactor = self.gates[0].redactor if self.gates else default_redactor
+        self.approval_handler = agent.approval_handler or next(
+            (g.handler for g in self.gates if g.handler), None
+        )
+        self.input_handler = agent.input_handler
+        handlers = {"approval_request": self.approval_handler, "input_request": self.input_handler}
+        self.limits = Limits(
+            agent.max_turns,
+            agent.max_parallel_tools,
+            agent.max_tokens,
+            agent.max_cost_usd,
+            wraps_up=bool(hooks(layers, "after_agent")),
+            handled_requests=frozenset(kind for kind, handler in handlers.items() if handler or not durable),
+        )
+
+    @property
+    def context_window(self) -> int:
+        return getattr(self.model, "context_window", None) or WINDOW_TOKENS_UNKNOWN
+
+    async def find_tool(self, ctx: Context, name: str) -> Tool | None:
+        return self.tools.get(name) or (await self._added_tools(ctx)).get(name)
+
+    async def specs_for(self, ctx: Context) -> tuple[ToolSpec, ...]:
+        added = await self._added_tools(ctx)
+        return self._specs + tuple(map(to_tool_spec, added.values())) if added else self._specs
+
+    async def _added_tools(self, ctx: Context) -> dict[str, Tool]:
+        added = [tool for source in self._tool_sources for tool in await source(ctx)]
+        return {tool.name: tool for tool in added if tool.name not in self.tools}

@@ -1,0 +1,253 @@
+"""The driver: keeps a session's running jobs equal to the ones that `decide` wants."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Self, TypeVar
+
+from perdure.kernel.background import SessionTasks
+from perdure.kernel.commands import too_new
+from perdure.kernel.decide import Job, Situation, next_events, wake_time, wanted_jobs
+from perdure.kernel.effect import Effect
+from perdure.kernel.errors import AbortError, Park, RefusedError, Superseded
+from perdure.kernel.events import StoredEvent
+from perdure.kernel.host import Host
+from perdure.kernel.intake import Intake
+from perdure.kernel.jobs import JOBS, UNLOGGED_JOBS
+from perdure.kernel.journal import Journal
+from perdure.kernel.limits import CANCEL_GRACE_S
+from perdure.kernel.middleware import Observer, observers
+from perdure.kernel.partial import PartialReply
+from perdure.kernel.plan import Plan
+from perdure.kernel.snapshots import load_state
+from perdure.kernel.state import State
+from perdure.kernel.strategies import Checkpointer
+
+_T = TypeVar("_T")
+
+
+class Session:
+    """One session, open in this process. It takes commands at once, and runs jobs after `drive`."""
+
+    def __init__(self, id: str, log: Checkpointer, host: Host, state: State, unsnapshotted: int = 0) -> None:
+        self.id = id
+        self.host = host
+        self.journal = Journal(log, id, state, self, host.now, unsnapshotted)
+        self.commands = Intake(self)
+        self.tasks = SessionTasks(self)
+        self.partial = PartialReply()
+        self.error: Exception | None = None  # What ended the last run that failed here.
+        self._plan: Plan | None = None  # Set while driving.
+        self._draining = False
+        self._running: dict[Job, Effect] = {}
+        self._finished: set[Job] = set()
+        self._observers: list[Observer] = []
+        self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
+        self._alarm: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+
+    @classmethod
+    async def open(cls, id: str, log: Checkpointer, host: Host) -> Self:
+        return cls(id, log, host, *await load_state(log, id))
+
+    @property
+    def state(self) -> State:
+        return self.journal.state
+
+    @property
+    def driving(self) -> bool:
+        return self._plan is not None
+
+    @property
+    def at_rest(self) -> bool:
+        """No job is running and all is committed: the session is idle or waits for someone else."""
+        return not self._running and self.journal.settled
+
+    # The loop
+
+    def drive(self) -> None:
+        """Become the one process that runs this session's jobs."""
+        if self.state.unknown_seq:
+            raise RefusedError("state", too_new(self.state))
+        if self._plan is None:
+            self._plan = self.host.plan_for(self.state)
+            self._observers = observers(self._plan.middleware, self.id)
+            self.journal.exclusive = True
+            self.advance()
+
+    def advance(self) -> None:
+        """Log what is due, then start and cancel jobs. Called whenever anything has changed."""
+        started = False
+        if self._plan is not None:
+            try:
+                started = self._run_only(self._decide(self._plan))
+            except Exception as error:
+                self.journal.fail(error)
+        if not started:  # A new job soon reaches a barrier of its own, and saves a commit.
+            self.journal.flush()
+        self.wake_waiters()
+
+    def _decide(self, plan: Plan) -> dict[Job, None]:
+        state = self.state
+        if state.unknown_seq:
+            raise RefusedError("state", too_new(state))
+        at = Situation(plan.limits, self.host.now(), self._running, self._finished, self.new_request_id)
+        while True:
+            if not (state.run and state.run.turn):
+                self._plan = self.host.plan_for(state)
+                at.limits = self._plan.limits
+            if not (events := next_events(state, at)):
+                break
+            for event in events:
+                self.record(event, fact=False)
+        self._set_alarm(wake_time(state) if state.requests else None, at.now)
+        return dict.fromkeys(wanted_jobs(state, at))
+
+    def _run_only(self, wanted: dict[Job, None]) -> bool:
+        self._finished.intersection_update(wanted)
+        for job, effect in self._running.items():
+            if job not in wanted or (self._draining and not self._must_finish(effect)):
+                self._cancel(effect)
+        new = [job for job in wanted if job not in self._running and job not in self._finished]
+        if self._draining or self._plan is None:
+            return False
+        for job in new:
+            effect = self._running[job] = Effect(self, job, self._plan)
+            effect.task = self._loop.create_task(self._perform(effect))
+        return bool(new)
+
+    async def _perform(self, effect: Effect) -> None:
+        try:
+            await JOBS[effect.job.kind](effect)
+            if effect.job.kind in UNLOGGED_JOBS:
+                self._finished.add(effect.job)
+        except (Park, Superseded):
+            pass
+        except asyncio.CancelledError:
+            if not effect.cancelled:  # The event loop is closing, which to the log is a crash.
+                self.journal.fail(AbortError("the event loop was shut down"))
+        except BaseException as error:
+            self.journal.fail(error)
+        self._retire(effect)
+
+    def _cancel(self, effect: Effect) -> None:
+        if effect.cancelled or effect.task is None:
+            return
+        effect.cancelled = True
+        effect.task.cancel()
+        give_up = self._loop.call_later(CANCEL_GRACE_S, self._retire, effect)
+        # A task that is cancelled before its first step never reaches the end of `_perform`.
+        effect.task.add_done_callback(lambda _: self._retire(effect))
+        effect.task.add_done_callback(lambda _: give_up.cancel())
+
+    def _retire(self, effect: Effect) -> None:
+        effect.closed = True
+        if self._running.get(effect.job) is effect:
+            del self._running[effect.job]
+            self.advance()
+
+    def _must_finish(self, effect: Effect) -> bool:
+        call = self.state.calls.get(effect.job.key)
+        return effect.job.kind in ("run_task", "wrap_up") or (call is not None and call.started)
+
+    def _set_alarm(self, when: float | None, now: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = None if when is None else self._loop.call_later(when - now, self.advance)
+
+    # Leaving
+
+    def drain(self) -> None:
+        """Start nothing more, and stop whatever can be repeated. Tools that have started may finish."""
+        self._draining = True
+        self.advance()
+
+    def pause(self) -> None:
+        """Stop driving a session that is at rest."""
+        self._plan, self.journal.exclusive = None, False
+        self._set_alarm(None, 0.0)
+        for observer in self._observers:
+            observer.close()
+        self._observers = []
+
+    def abandon(self, reason: BaseException) -> None:
+        """Stop at once and log nothing more, as a crash would."""
+        self.journal.fail(reason)
+
+    # For jobs and hosts
+
+    def record(self, event: StoredEvent, *, fact: bool) -> None:
+        for observer in self._observers:
+            event = observer.on_record(event, self.state)
+        self.journal.record(event, fact=fact)
+
+    def new_request_id(self) -> str:
+        """A request's id names its session, so that an answer needs nothing else to find it."""
+        return f"{self.id}.{self.host.new_id()}"
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition()` holds, or raise what stopped the session."""
+        while not self.journal.failure and not condition():
+            waiter = (condition, self._loop.create_future())
+            self._waiters.append(waiter)
+            try:
+                await waiter[1]
+            finally:
+                self._waiters.remove(waiter)
+        if self.journal.failure:
+            raise self.journal.failure
+
+    def on_loop(self, action: Callable[[], _T]) -> _T:
+        """Run `action` in the session's thread, from any thread, and return its result."""
+        if threading.get_ident() == self._thread:
+            return action()
+        result: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                result.set_result(action())
+            except BaseException as error:
+                result.set_exception(error)
+
+        self._loop.call_soon_threadsafe(run)
+        return result.result()
+
+    def spawn(self, work: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
+        """Start a coroutine on the session's event loop, from any thread."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def wake_waiters(self) -> None:
+        for condition, future in self._waiters:
+            if not future.done() and (self.journal.failure or condition()):
+                future.set_result(None)
+
+    # From the journal
+
+    def on_committed(self, events: Sequence[StoredEvent], started: float) -> None:
+        for observer in self._observers:
+            observer.on_commit(events, started, self.host.now())
+        self.host.show_events(events)
+        self.tasks.on_committed(events)
+        self.commands.on_committed()
+        self.wake_waiters()
+
+    def on_overtaken(self, events: Sequence[StoredEvent], *, dropped: bool) -> None:
+        self.host.show_events(events)
+        if dropped:
+            for effect in self._running.values():
+                if not effect.grounded:
+                    effect.closed = True
+                    self._cancel(effect)
+            self.commands.handle_again()
+        self.advance()
+
+    def on_failure(self, error: BaseException) -> None:
+        for effect in self._running.values():
+            effect.closed = True
+            self._cancel(effect)
+        self.pause()
+        self.commands.on_failure()
+        self.tasks.on_failure()
+        self.wake_waiters()

@@ -1,0 +1,45 @@
+"""Talking to a run while it goes on."""
+
+from perdure.kernel.commands import Cancel, Send, SessionCommand
+from perdure.kernel.errors import RefusedError
+from perdure.kernel.limits import QUEUED_INPUTS_MAX
+from perdure.kernel.messages import Input, to_message
+from perdure.kernel.session import Session
+
+
+class SteerController:
+    """Pass one to `Agent.run` or `Agent.send` as `steer`, then use it from any task or thread.
+
+    What it is given while no run is under way is kept for its next one.
+    """
+
+    def __init__(self) -> None:
+        self._session: Session | None = None
+        self._held: list[SessionCommand] = []
+
+    def steer(self, input: Input) -> None:
+        """Add input before the next model call. If the last is under way, the run takes another turn."""
+        self._post(Send(to_message(input), "steer"))
+
+    def follow_up(self, input: Input) -> None:
+        """Add input for when the run would otherwise stop."""
+        self._post(Send(to_message(input), "follow_up"))
+
+    def abort(self) -> None:
+        """Stop the run and its tasks at once, keeping any text that the model has written."""
+        self._post(Cancel())
+
+    def attach(self, session: Session | None) -> None:
+        self._session = session
+        held, self._held = self._held, []
+        for command in held:
+            self._post(command)
+
+    def _post(self, command: SessionCommand) -> None:
+        if session := self._session:
+            if refusal := session.on_loop(lambda: session.commands.post(command).refusal):
+                raise refusal
+        elif len(self._held) < QUEUED_INPUTS_MAX:
+            self._held.append(command)
+        else:
+            raise RefusedError("limit", f"{QUEUED_INPUTS_MAX} inputs are already queued, which is the limit")

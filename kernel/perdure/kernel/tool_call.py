@@ -1,0 +1,106 @@
+"""The second half of a turn: one tool call, from its arguments to its one result."""
+
+import asyncio
+
+from perdure.kernel import events as e
+from perdure.kernel.contexts import Context, ToolContext
+from perdure.kernel.effect import Effect
+from perdure.kernel.errors import ToolError, describe
+from perdure.kernel.limits import RESULT_CHARS_MAX
+from perdure.kernel.middleware import compose_tool_call
+from perdure.kernel.notices import outcome_unknown, refusal_of
+from perdure.kernel.state import Call
+from perdure.kernel.strategies import Tool
+from perdure.kernel.text import clean_text, dump_json, parse_object
+from perdure.kernel.tools import ToolOutput, to_output, validated_call
+from perdure.kernel.waits import park_on
+
+_TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed", "cancelled": "cancelled"}
+
+
+async def call_tool(effect: Effect) -> None:
+    session, ctx = effect.session, Context(effect, effect.plan)
+    call = session.state.calls[effect.job.key]
+    name, tool, was_started = call.call.name, None, call.started
+    try:
+        tool = await effect.plan.find_tool(ctx, name)
+        output = _settled(call, tool) or await _run(ctx, call, tool)
+    except Exception as error:
+        output = ToolOutput(describe(error), "failed")
+    if effect.closed:
+        return ctx.report_late(effect.job.key, output.content)
+    call = session.state.calls[effect.job.key]
+    if was_started and not effect.grounded and output.status in ("denied", "failed"):
+        output = ToolOutput(f"{_INTERRUPTED} It could not be run again: {output.content}", "unknown")
+    if (
+        output.status == "unknown"
+        and tool
+        and tool.ask_if_unknown
+        and not (call.settlement or effect.cancelled)
+    ):
+        shown = dump_json(effect.plan.redactor(call.call.input))
+        prompt = f"{output.content} Record its real result, or have it run again."
+        park_on(effect, e.InputRequest("", prompt, "unknown_outcome", (), call.call.id, name, shown))
+    effect.record(*_closing_events(ctx, call, output))
+
+
+_INTERRUPTED = outcome_unknown("the process stopped")
+
+
+def _settled(call: Call, tool: Tool | None) -> ToolOutput | None:
+    """The result of a call that must not run, going by its history."""
+    if call.settlement and call.settlement.decision == "allow":
+        return ToolOutput(
+            f"[The call was interrupted. A person recorded its result.]\n{call.settlement.text}"
+        )
+    if call.settlement:
+        return ToolOutput(f"{_INTERRUPTED} {call.settlement.text}".strip(), "unknown")
+    if call.started and not (call.retry_safe and tool and tool.retry_safe):
+        return ToolOutput(_INTERRUPTED, "unknown")
+    return ToolOutput(refusal_of(call.denial), "denied") if call.denial else None
+
+
+async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
+    if tool is None:
+        names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
+        raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
+    onion = compose_tool_call(ctx.plan.middleware, _execute)
+    return to_output(await onion(ToolContext(ctx.effect, ctx.plan, validated_call(tool, call.call), tool)))
+
+
+async def _execute(ctx: ToolContext) -> ToolOutput:
+    """The innermost layer, so that a call that only ever waited for approval does not count as started."""
+    effect, tool = ctx.effect, ctx.tool
+    input = parse_object(ctx.call.arguments)
+    effect.announce(e.ToolCallStart(ctx.call_id, tool.retry_safe))
+    await effect.begin()
+    timeout_s = ctx.plan.task_timeout_s if ctx.in_background else tool.timeout_s
+    timeout = effect.timeout = asyncio.timeout(timeout_s)
+    try:
+        async with timeout:
+            return to_output(await tool.execute(input, ctx))
+    except asyncio.CancelledError:
+        if effect.task and effect.task.cancelling():
+            raise
+        return ToolOutput("Something that the tool was waiting for was cancelled.", "failed")
+    except (Exception, SystemExit) as error:
+        if timeout.expired():
+            return ToolOutput(outcome_unknown(f"the limit of {timeout_s:g} s passed"), "unknown")
+        return ToolOutput(describe(error), "failed")
+    finally:
+        effect.timeout = None
+
+
+def _closing_events(ctx: Context, call: Call, output: ToolOutput) -> list[e.StoredEvent]:
+    content = clean_text(output.content)
+    if len(content) > RESULT_CHARS_MAX:
+        content = (
+            f"{content[:RESULT_CHARS_MAX]}\n[{len(content) - RESULT_CHARS_MAX} more characters were cut]"
+        )
+    events: list[e.StoredEvent] = []
+    if call.waits_for in ctx.state.requests:  # A question that the tool stopped waiting for.
+        events.append(e.InputResolved(call.waits_for, "withdrawn", call_id=call.call.id))
+    if task := ctx.state.tasks.get(call.call.id):
+        status = _TASK_STATUS.get(output.status, "failed")
+        return [*events, e.BackgroundCompleted(task.start.id, task.start.label, content, status)]
+    return [*events, e.ToolResult(call.call.id, call.call.name, content, output.status, output.images)]

@@ -1,0 +1,172 @@
+"""Tools from typed functions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from perdure.kernel.errors import ToolError, describe
+from perdure.kernel.events import ToolStatus
+from perdure.kernel.messages import ImageBlock, ToolCall
+from perdure.kernel.model import ToolSpec
+from perdure.kernel.strategies import Tool
+from perdure.kernel.text import dump_json
+
+if TYPE_CHECKING:
+    from perdure.kernel.contexts import ToolContext
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutput:
+    """A tool's result in full, for when plain text will not do."""
+
+    content: str
+    status: ToolStatus = "completed"
+    images: tuple[ImageBlock, ...] = ()
+
+    @property
+    def is_error(self) -> bool:
+        return self.status != "completed"
+
+
+class FunctionTool(Generic[_P, _R]):
+    """A `Tool` made by `define_tool`. Calling it calls the function itself."""
+
+    def __init__(
+        self,
+        function: Callable[_P, _R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout_s: float | None = 600.0,
+        retry_safe: bool = False,
+        ask_if_unknown: bool = False,
+    ) -> None:
+        from perdure.kernel.signatures import Signature  # Loads pydantic, which clients don't need.
+
+        self.function = function
+        self.name = name or str(getattr(function, "__name__", ""))
+        if not self.name or self.name == "<lambda>":
+            raise TypeError(f"{function!r} has no name of its own: pass name=... to define_tool")
+        self._signature = Signature(function, self.name)
+        self.description = self._signature.description if description is None else description
+        self.parameters: Mapping[str, Any] = self._signature.schema
+        self.timeout_s = timeout_s
+        self.retry_safe = retry_safe
+        self.ask_if_unknown = ask_if_unknown
+        self._is_async = inspect.iscoroutinefunction(function)
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
+        return self._signature.coerce(input)
+
+    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
+        function: Callable[..., object] = self.function
+        call = functools.partial(function, **self._signature.bind(input, ctx))
+        result = call() if self._is_async else await _in_thread(call, ctx)
+        return await result if inspect.isawaitable(result) else result
+
+
+class _Options(TypedDict, total=False):
+    name: str
+    description: str
+    timeout_s: float | None
+    retry_safe: bool
+    ask_if_unknown: bool
+
+
+@overload
+def define_tool(function: Callable[_P, _R], /, **options: Unpack[_Options]) -> FunctionTool[_P, _R]: ...
+@overload
+def define_tool(**options: Unpack[_Options]) -> Callable[[Callable[_P, _R]], FunctionTool[_P, _R]]: ...
+def define_tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]) -> Any:
+    """Make a `Tool` from a typed function. Works as a decorator, with or without options.
+
+    The arguments are the function's parameters, or the fields of its one pydantic model or dataclass.
+    The docstring describes the tool and its arguments. A parameter of type `ToolContext` gets the
+    context. A plain `def` runs in a thread.
+
+    `timeout_s` is 600 unless set. `retry_safe` says that the tool may run again after a crash, with the
+    same `ctx.idempotency_key`. `ask_if_unknown` has a person settle a call that was interrupted.
+    """
+    if function is None:
+        return functools.partial(FunctionTool, **options)
+    return FunctionTool(function, **options)
+
+
+def to_tool(value: Tool | Callable[..., Any]) -> Tool:
+    if isinstance(value, Tool):
+        return value
+    if not callable(value):
+        raise TypeError(f"{value!r} is neither a Tool nor a function")
+    return FunctionTool(value)
+
+
+def to_tool_spec(tool: Tool | Callable[..., Any]) -> ToolSpec:
+    """Describe a tool as a model sees it: name, description and the JSON Schema of its arguments."""
+    described = tool if hasattr(tool, "parameters") else to_tool(tool)
+    return ToolSpec(described.name, described.description, dump_json(described.parameters))  # type: ignore[union-attr]
+
+
+def to_output(value: object) -> ToolOutput:
+    match value:
+        case str():
+            return ToolOutput(value)
+        case ToolOutput():
+            return value
+        case ImageBlock():
+            return ToolOutput("", images=(value,))
+        case None:
+            return ToolOutput("Done.")
+    return ToolOutput(dump_json(value))
+
+
+def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
+    """The call as its tool will understand it, so that a policy cannot be passed by `"100"` for `100`."""
+    try:
+        input = call.input
+    except ValueError as error:
+        raise ToolError(f"Invalid arguments for {tool.name}: {error}") from None
+    return replace(call, arguments=dump_json(tool.validate(input)))
+
+
+async def _in_thread(call: Callable[[], object], ctx: ToolContext) -> object:
+    """A thread of its own, as one that never returns must neither use up a pool nor hold up exit."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[tuple[object, BaseException | None]] = loop.create_future()
+
+    def deliver(value: object, error: BaseException | None) -> None:
+        if not outcome.done():
+            outcome.set_result((value, error))
+        else:
+            ctx.report_late(ctx.call_id, describe(error) if error else to_output(value).content)
+
+    def work() -> None:
+        value, error = None, None
+        try:
+            value = call()
+        except BaseException as raised:
+            error = raised
+        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+            loop.call_soon_threadsafe(deliver, value, error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    value, error = await outcome
+    if error:
+        raise error
+    return value
