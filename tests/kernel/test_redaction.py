@@ -33,6 +33,7 @@ def test_a_known_kind_of_secret_is_masked_wherever_it_stands(secret):
         ("git clone https://%s@example.com/a", "ghp_" + TAIL),
         ("PGPASSWORD=%s dropdb prod", "hunter2"),
         ("export API_KEY='%s'&&reboot", "hunter,2"),
+        ("curl http://token=%s@example.com/upload", "a!"),
         ("login --password %s --force", "hunter2"),
         ("https://example.com/?access_token=%s&delete=all", "abc"),
         ('{"password": "%s", "max_tokens": 5}', "hunter2"),
