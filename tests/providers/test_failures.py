@@ -148,3 +148,12 @@ async def test_a_key_may_end_in_a_newline_but_not_hold_one(connect, model_server
     message = str(await failure(connect(CHAT, api_key="sk-very\nsecret")))
     assert "api_key" in message
     assert "secret" not in message
+
+
+async def test_a_server_that_is_down_fails_the_call_and_not_its_preparation(connect, model_server):
+    provider = connect("ollama:qwen3")
+    model_server.stop()
+
+    await provider.prepare()
+
+    assert "ollama serve" in str(await failure(provider))

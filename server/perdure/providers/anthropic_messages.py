@@ -21,7 +21,7 @@ from perdure.kernel.messages import (
 )
 from perdure.kernel.model import FinishReason, ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.text import clean_text, dump_json, parse_object
-from perdure.providers.base import NO_KEY, Json, SdkProvider
+from perdure.providers.base import NO_KEY, Json, SdkProvider, Window
 from perdure.providers.conversation import base64_text, sendable, wire_name
 
 _OUTPUT_TOKENS_IF_UNKNOWN = 8192
@@ -59,13 +59,13 @@ class AnthropicProvider(SdkProvider):
             return {"X-Api-Key": self._endpoint.key}
         return {"X-Api-Key": self._sdk.omit, "Authorization": self._sdk.omit}
 
-    async def _learn_window(self) -> int | None:
+    async def _learn_window(self) -> Window:
         try:
             model = await self._look_up(f"/v1/models/{quote(self._settings.model, safe='')}")
         except ProviderError:
-            return None  # The price list has the window too, and the call itself may well succeed.
+            return Window()  # The price list has the window too, and the call itself may well succeed.
         self._model_output_tokens_max = model.get("max_tokens")
-        return model.get("max_input_tokens")
+        return Window(model.get("max_input_tokens"))
 
     def _body(self, request: ModelRequest) -> Json:
         system: list[Json] = [{"type": "text", "text": request.system}] if request.system.strip() else []

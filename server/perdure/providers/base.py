@@ -39,7 +39,10 @@ class Provider(ModelProvider, Protocol):
         """In tokens, if known. `prepare` may learn it."""
 
     async def prepare(self) -> None:
-        """Get ready for a call, or raise `ProviderError`. It is cheap once it has succeeded."""
+        """Get ready for a call; cheap once it has been done.
+
+        It raises `ProviderError` for a missing key or local model, but not for a server that is down.
+        """
 
     async def aclose(self) -> None:
         """Close connections, and stop any server that was started."""
@@ -60,6 +63,14 @@ class Settings:
     reasoning_effort: str | None = None
     idle_timeout_s: float | None = None
     slots: asyncio.Semaphore | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The context window that a server reports, if it does. A `guess` stands until it is asked again."""
+
+    tokens: int | None = None
+    guess: int | None = None
 
 
 class ReplyReader(Protocol):
@@ -114,9 +125,8 @@ class SdkProvider(ABC):
         self._sdk: Any = None
         self._client: Any = None
         self._listing: Listing | None = None
-        self._is_prepared = False
-        self._is_window_a_guess = False
-        self._preparing = asyncio.Lock()
+        self._knows_window = False
+        self._opening = asyncio.Lock()
 
     @abstractmethod
     def _connect(self) -> tuple[ModuleType, Any]:
@@ -133,39 +143,23 @@ class SdkProvider(ABC):
     @abstractmethod
     def _reader(self) -> ReplyReader: ...
 
-    def _guess_window(self, tokens: int) -> int:
-        """The window to assume for now. Unless one is set, the server is asked again before the next call."""
-        self._is_window_a_guess = not self._settings.context_window
-        return self._settings.context_window or tokens
-
-    async def _learn_window(self) -> int | None:
-        """The context window that the server reports, if it does."""
-        return None
+    async def _learn_window(self) -> Window:
+        return Window()
 
     async def prepare(self) -> None:
-        if self._is_prepared:
-            return
-        async with self._preparing:
-            if self._is_prepared:
-                return
-            self._endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
-            if self._client is None:
-                await asyncio.to_thread(self._load)
-            self._is_window_a_guess = False
-            # A setting may lower the server's window. It cannot raise it.
-            windows = [
-                window for window in (await self._learn_window(), self._settings.context_window) if window
-            ]
-            self.context_window = min(windows, default=self._listing and self._listing.context_window)
-            self._is_prepared = not self._is_window_a_guess
+        await self._open()
+        # A server that is down for a moment should fail the call, which is retried, and not the turn.
+        with contextlib.suppress(ProviderError):
+            await self._settle_window()
 
     async def aclose(self) -> None:
-        client, self._client, self._is_prepared = self._client, None, False
+        client, self._client, self._knows_window = self._client, None, False
         if client is not None:
             await client.close()
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
-        await self.prepare()
+        await self._open()
+        await self._settle_window()
         body = {name: value for name, value in self._body(self._filled(request)).items() if value is not None}
         reader = self._reader()
         async with self._settings.slots or contextlib.nullcontext():
@@ -184,6 +178,22 @@ class SdkProvider(ABC):
     @property
     def _is_default_endpoint(self) -> bool:
         return self._endpoint.base_url.removesuffix("/v1") == self.default_base_url.removesuffix("/v1")
+
+    async def _open(self) -> None:
+        async with self._opening:
+            if self._client is None:
+                self._endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
+                await asyncio.to_thread(self._load)
+
+    async def _settle_window(self) -> None:
+        if self._knows_window:
+            return
+        window = await self._learn_window()
+        # A setting may lower the window that a server reports. It cannot raise it.
+        known = [tokens for tokens in (window.tokens, self._settings.context_window) if tokens]
+        listed = self._listing.context_window if self._listing else None
+        self.context_window = min(known, default=window.guess or listed)
+        self._knows_window = bool(window.tokens) or not window.guess
 
     def _load(self) -> None:
         if self.vendor:
@@ -234,7 +244,7 @@ class SdkProvider(ABC):
         except TimeoutError:
             raise self._endpoint.broken(f"did not answer {path} within {timeout_s:g} s") from None
         except Exception as error:
-            if 400 <= getattr(error, "status_code", 0) < 500:
+            if 400 <= getattr(error, "status_code", 0) < 500 or isinstance(error, ValueError):
                 return {}
             raise self._explain(error) from None
         return page if isinstance(page, dict) else {}
@@ -248,7 +258,7 @@ class SdkProvider(ABC):
             return endpoint.broken(silence, "If it is only slow, raise idle_timeout_s.")
         if isinstance(error, sdk.APIConnectionError):
             # It may come back with another window.
-            self._is_prepared = False
+            self._knows_window = False
             return endpoint.unreachable(error)
         if isinstance(error, sdk.APIStatusError) and error.status_code != 200:
             return endpoint.refused(error.body, error.status_code, error.response.headers)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from perdure.kernel.errors import ProviderError
 from perdure.machine import SetupError
-from perdure.providers.base import CodecName, Json, Settings
+from perdure.providers.base import CodecName, Json, Settings, Window
 from perdure.providers.chat_completions import ChatCompletionsProvider
 
 _OLLAMA_SMALLEST_DEFAULT_WINDOW = 2048
@@ -39,21 +39,21 @@ class OllamaProvider(_SelfHosted):
     unreachable_remedy = "Start it with `ollama serve`, or set base_url."
     unknown_model_remedy = "Fetch the model with `ollama pull {model}`."
 
-    async def _learn_window(self) -> int | None:
+    async def _learn_window(self) -> Window:
         model = self._settings.model
         # With no prompt this only loads the model, with the window that our requests will get.
         await self._look_up("/api/generate", {"model": model, "stream": False}, self._idle_timeout_s)
         names = {model.lower(), f"{model.lower()}:latest"}
         for running in (await self._look_up("/api/ps")).get("models") or ():
             if str(running.get("name")).lower() in names and running.get("context_length"):
-                return int(running["context_length"])
+                return Window(running["context_length"])
         shown = await self._look_up("/api/show", {"model": model})
         if setting := re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE):
-            return int(setting[1])
+            return Window(int(setting[1]))
         if model.endswith(("-cloud", ":cloud")):  # These run with their whole window.
             facts = shown.get("model_info") or {}
-            return next((value for name, value in facts.items() if name.endswith(".context_length")), None)
-        return self._guess_window(_OLLAMA_SMALLEST_DEFAULT_WINDOW)
+            return Window(next((facts[name] for name in facts if name.endswith(".context_length")), None))
+        return Window(guess=_OLLAMA_SMALLEST_DEFAULT_WINDOW)
 
 
 class VllmProvider(_SelfHosted):
@@ -64,8 +64,8 @@ class VllmProvider(_SelfHosted):
     key_variable = "VLLM_API_KEY"
     unreachable_remedy = "Start it with `vllm serve`, or set base_url."
 
-    async def _learn_window(self) -> int | None:
-        return self._entry(await self._look_up("/v1/models")).get("max_model_len")
+    async def _learn_window(self) -> Window:
+        return Window(self._entry(await self._look_up("/v1/models")).get("max_model_len"))
 
 
 class LmStudioProvider(_SelfHosted):
@@ -76,10 +76,10 @@ class LmStudioProvider(_SelfHosted):
     unreachable_remedy = "Start it with `lms server start`, or set base_url."
     unknown_model_remedy = "Load the model with `lms load {model}`."
 
-    async def _learn_window(self) -> int | None:
-        window: int | None = self._entry(await self._look_up("/api/v0/models")).get("loaded_context_length")
+    async def _learn_window(self) -> Window:
+        entry = self._entry(await self._look_up("/api/v0/models"))
         # A model that is loaded on demand gets the default window, not its largest.
-        return window or self._guess_window(_LM_STUDIO_DEFAULT_WINDOW)
+        return Window(entry.get("loaded_context_length"), guess=_LM_STUDIO_DEFAULT_WINDOW)
 
 
 class LlamaCppProvider(_SelfHosted):
@@ -90,10 +90,9 @@ class LlamaCppProvider(_SelfHosted):
     key_variable = "LLAMA_API_KEY"
     unreachable_remedy = "Start `llama-server`, or set base_url."
 
-    async def _learn_window(self) -> int | None:
+    async def _learn_window(self) -> Window:
         properties = await self._look_up(f"/props?model={quote(self._settings.model, safe='')}")
-        window: int | None = (properties.get("default_generation_settings") or {}).get("n_ctx")
-        return window
+        return Window((properties.get("default_generation_settings") or {}).get("n_ctx"))
 
 
 class LocalProvider(_SelfHosted):
@@ -120,7 +119,7 @@ class LocalProvider(_SelfHosted):
         self._moving = asyncio.Lock()
         self.context_window = self.context_window or self._server.context_window
 
-    async def prepare(self) -> None:
+    async def _open(self) -> None:
         try:
             base_url = await self._server.start()
         except SetupError as error:
@@ -129,11 +128,11 @@ class LocalProvider(_SelfHosted):
             if base_url != self._endpoint.base_url:
                 await super().aclose()
                 self._endpoint = replace(self._endpoint, base_url=base_url, key=self._server.api_key)
-            await super().prepare()
+            await super()._open()
 
     async def aclose(self) -> None:
         await super().aclose()
         await self._server.stop()
 
-    async def _learn_window(self) -> int | None:
-        return self._server.context_window
+    async def _learn_window(self) -> Window:
+        return Window(self._server.context_window)
