@@ -1,0 +1,128 @@
+"""The one statement that appends to, claims and releases sessions, any number at a time.
+
+Each write is a compare-and-swap on its session's head and, for an owner, its epoch. Each gets a verdict
+of its own: `ok`, `conflict`, `fenced`, or `busy` when another transaction holds the row. Held rows are
+skipped and new ones are inserted in order, so batches neither deadlock nor wait for one slow session.
+
+$1 is the writes as JSON. $2 to $5 hold the events of all of them: kind, time, the row's bytes, and the
+whole bytes where those differ. A write's event `seq` is at index `seq + shift`.
+"""
+
+import functools
+
+# Each column's new value, from the write `w` and the row `old`, which is null for a new session.
+_COLUMNS = {
+    "head": "coalesce((old).head, 0) + w.count",
+    "owner": "case when w.claims then w.replica when not w.releases then (old).owner end",
+    "epoch": "case when w.claims then nextval('perdure.epochs') else (old).epoch end",
+    "ticket": "case when w.claims then w.ticket else (old).ticket end",
+    "wake_at": """case when w.releases then to_timestamp(w.wake_at)
+                       when w.wakes then least((old).wake_at, now()) else (old).wake_at end""",
+    "takeovers": """case when w.claims then case when (old).owner is null then 0 else (old).takeovers + 1 end
+                         when w.progressed then 0 else coalesce((old).takeovers, 0) end""",
+    "problem": "case when w.wakes then '' else coalesce(w.problem, (old).problem, '') end",
+    "title": "coalesce(nullif((old).title, ''), w.title, '')",
+    **{name: f"coalesce(w.{name}, (old).{name}, '')" for name in ("agent", "model", "parent", "stop_reason")},
+    **{name: f"coalesce(w.{name}, (old).{name}, '{{}}')" for name in ("ancestors", "ancestor_agents")},
+    **{name: f"coalesce(w.{name}, (old).{name}, false)" for name in ("running", "stopping")},
+    **{name: f"coalesce(to_timestamp(w.{name}), (old).{name})" for name in ("created_at", "active_at")},
+    "runs": "coalesce(w.runs, (old).runs, 0)",
+    **{
+        name: f"coalesce(w.{name}, 0) + case when w.forked then 0 else coalesce((old).{name}, 0) end"
+        for name in ("pending", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+    },
+    "cost_nanousd": """case when w.forked then w.cost_nanousd else
+        coalesce((old).cost_nanousd + w.cost_nanousd, (old).cost_nanousd, w.cost_nanousd) end""",
+}
+
+_CORE = f"""
+with found as materialized (
+    select w.*, s.old, (select true from perdure.replicas where id = (s.old).owner) is not null as owned
+    from json_to_recordset($1::json) as w(
+        n int, tenant text, session text, head int, count int, shift int,
+        replica int8, epoch int8, ticket int8, wakes bool, releases bool, wake_at float8, problem text,
+        progressed bool, forked bool, opened json, closed text[], announced int[],
+        agent text, model text, title text, parent text, ancestors text[], ancestor_agents text[],
+        runs int, running bool, stopping bool, stop_reason text, created_at float8, active_at float8,
+        pending int, input_tokens int8, output_tokens int8, cache_read_tokens int8, cache_write_tokens int8,
+        cost_nanousd int8)
+    left join lateral (
+        select s as old from perdure.sessions s
+        where (s.tenant, s.id) = (w.tenant, w.session) for no key update skip locked
+    ) s on true
+),
+judged as materialized (
+    select w.*,
+        coalesce((old).key, nextval('perdure.session_keys')) as key,
+        w.ticket is not null and not owned
+            and (select true from perdure.replicas where id = w.replica) is not null as claims,
+        case
+            when (old).key is null
+                and (select true from perdure.sessions s where (s.tenant, s.id) = (w.tenant, w.session))
+                then 'busy'
+            when w.epoch is not null and not (owned and w.epoch = (old).epoch) then 'fenced'
+            when w.head <> coalesce((old).head, 0) or ((old).key is null and w.count = 0) then 'conflict'
+            else 'ok'
+        end as verdict
+    from found w
+),
+stored as (
+    insert into perdure.sessions as s (key, tenant, id, {", ".join(_COLUMNS)})
+    select w.key, w.tenant, w.session, {", ".join(_COLUMNS.values())}
+    from judged w where verdict = 'ok' order by w.tenant, w.session
+    on conflict (tenant, id) do update set {", ".join(f"{name} = excluded.{name}" for name in _COLUMNS)}
+        where s.key = excluded.key  -- Otherwise someone else has just created it.
+    returning key, epoch, takeovers
+),
+won as not materialized (select * from judged where key = any(array(select key from stored))),
+logged as (
+    insert into perdure.events (tenant, session_key, seq, kind, time, body, abridged)
+    select w.tenant, w.key, w.head + e.n, e.kind, to_timestamp(e.time), e.body, e.whole is not null
+    from won w, unnest(
+        ($2::text[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($3::float8[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($4::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($5::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count]
+    ) with ordinality as e(kind, time, body, whole, n)
+)"""
+
+# Most batches need none of these, and Postgres would pay to set each one up.
+_PARTS = {
+    "bodies": """
+kept as (
+    insert into perdure.bodies (tenant, session_key, seq, body)
+    select w.tenant, w.key, seq, $5[seq + w.shift]
+    from won w, generate_series(w.head + 1, w.head + w.count) seq where $5[seq + w.shift] is not null
+)""",
+    "opened": """
+opened as (
+    insert into perdure.requests (tenant, session_key, seq, id, time, body)
+    select w.tenant, w.key, r.seq::int, r.id, to_timestamp($3[r.seq::int + w.shift]), $4[r.seq::int + w.shift]
+    from won w, json_each_text(w.opened) as r(id, seq)
+)""",
+    "closed": """
+closed as (
+    delete from perdure.requests r using won w
+    where (r.tenant, r.session_key) = (w.tenant, w.key) and (w.forked or r.id = any(w.closed))
+)""",
+    "announced": """
+announced as (
+    insert into perdure.outbox (tenant, session_key, seq) select tenant, key, unnest(announced) from won
+)""",
+}
+
+# A claim is reported if this statement made it, or an earlier try whose reply was lost.
+_VERDICTS = """
+select n,
+    case when verdict = 'ok' and key <> all(array(select key from stored)) then 'busy' else verdict end,
+    coalesce((old).head, 0),
+    case when claims then (select array[epoch, takeovers] from stored where stored.key = w.key)
+         when ((old).owner, (old).ticket) = (w.replica, w.ticket) then array[(old).epoch, (old).takeovers] end
+from judged w
+"""
+
+
+@functools.cache
+def append_statement(parts: frozenset[str]) -> str:
+    """The statement, with the optional `parts` that a batch needs."""
+    return ",".join([_CORE, *(sql for name, sql in _PARTS.items() if name in parts)]) + _VERDICTS

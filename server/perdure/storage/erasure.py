@@ -1,0 +1,48 @@
+"""Erasing whole sessions, the only way that an event ever leaves the log."""
+
+from perdure.storage.connections import Connection
+from perdure.storage.database import Database
+
+_FAMILY = """
+select key from perdure.sessions where (tenant, id) = ($1, $2)
+union
+select key from perdure.sessions where tenant = $1 and parent <> '' and ancestors @> array[$2]
+"""
+_DELETE_SESSIONS = f"""
+delete from perdure.sessions where key = any(array(
+    select key from perdure.sessions where key = any(array({_FAMILY})) order by key for update
+)) returning key, id
+"""
+_EXPIRED = """
+select tenant, id from perdure.sessions s
+where parent = '' and agent <> '' and status = 'idle' and wake_at is null
+    and active_at < now() - make_interval(secs => $1)
+    and (select true from perdure.sessions below
+         where below.parent <> '' and below.ancestors @> array[s.id] and below.tenant = s.tenant
+             and (below.status <> 'idle' or below.wake_at is not null
+                  or below.active_at >= now() - make_interval(secs => $1))
+         limit 1) is null
+order by active_at limit $2
+"""
+
+
+async def erase(database: Database, tenant: str, session: str) -> list[str]:
+    """Erase a session and its descendants, and return their ids. Their owners are fenced; forks stay."""
+    erased: set[str] = set()  # Kept across tries, since one whose reply was lost may have done the work.
+
+    async def delete(connection: Connection) -> None:
+        async with connection.transaction():
+            # The rows go first: that waits for appends under way, whose events the next statements then see.
+            gone = await connection.fetch(_DELETE_SESSIONS, tenant, session)
+            for table in ("events", "bodies", "snapshots", "requests", "outbox"):
+                sql = f"delete from perdure.{table} where tenant = $1 and session_key = any($2::int8[])"
+                await connection.execute(sql, tenant, [row["key"] for row in gone])
+            erased.update(row["id"] for row in gone)
+
+    await database.run(delete)
+    return sorted(erased)
+
+
+async def expired(database: Database, age_s: float, limit: int = 100) -> list[tuple[str, str]]:
+    """Each hosted top-level (tenant, session) that, with all below it, has rested for `age_s`."""
+    return [(tenant, session) for tenant, session in await database.fetch(_EXPIRED, age_s, limit)]

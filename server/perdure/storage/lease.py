@@ -1,0 +1,80 @@
+"""One session's log as a replica sees it: owned and fenced, or open to commands."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from perdure.kernel.errors import LeaseLost
+from perdure.kernel.events import StoredEvent
+from perdure.storage.postgres import PostgresCheckpointer
+from perdure.storage.projection import as_column
+from perdure.storage.writes import Outcome, prepare_write
+
+if TYPE_CHECKING:
+    from perdure.storage.replica import Replica
+
+
+class Lease(PostgresCheckpointer):
+    """A `Checkpointer` that appends to one session. `Replica` makes these.
+
+    With an `epoch` it owns the session, and a write raises `LeaseLost` once the session has been taken
+    over or erased, or the replica is held for dead. Without one, an append is a command: it makes the
+    session due and, if `wants_claim` is set and nobody alive owns the session, claims it.
+
+    `takeovers` counts the claims from a dead owner since the session last made progress.
+    """
+
+    def __init__(
+        self, replica: "Replica", tenant: str, session: str, epoch: int | None = None, takeovers: int = 0
+    ) -> None:
+        super().__init__(replica.database, tenant)
+        self.session = session
+        self.epoch = epoch
+        self.takeovers = takeovers
+        self.wants_claim = False
+        self._replica = replica
+
+    async def release(self, head: int, wake_at: float | None = None) -> bool:
+        """Give the session up until Unix time `wake_at`, or with `None` until the next command.
+
+        Return False, and keep the session, if its log no longer ends at `head`: a command has arrived.
+        """
+        return await self._release(head, wake_at=wake_at)
+
+    async def stop(self, problem: str) -> None:
+        """Give up a session that cannot be run. Its row shows `problem` until the next command."""
+        await self._release(None, problem=as_column(problem))
+
+    async def _release(self, head: int | None, **fields: Any) -> bool:
+        if self.epoch is None:
+            return True
+        write = prepare_write(self.tenant, self.session, head, epoch=self.epoch, releases=True, **fields)
+        outcome = await self.database.committer.submit(write)
+        if outcome.verdict == "conflict":
+            return False
+        if outcome.verdict == "fenced" and not write.unclear:  # If unclear, our own first try fenced it.
+            raise self._lost()
+        self.epoch = None
+        return True
+
+    async def _write(self, session: str, events: Sequence[StoredEvent], head: int) -> Outcome:
+        if session != self.session:
+            raise ValueError(f"this lease is for session {self.session!r}, not {session!r}")
+        ticket = self._replica.new_ticket() if self.epoch is None and self.wants_claim else None
+        fields: dict[str, Any] = {"epoch": self.epoch}
+        if self.epoch is None:
+            fields = {"wakes": True, "replica": self._replica.id, "ticket": ticket}
+        write = prepare_write(self.tenant, session, head, events, announce=self.database.announce, **fields)
+        try:
+            outcome = await self.database.committer.submit(write)
+        except BaseException:
+            if ticket:
+                self._replica.abandon(ticket)
+            raise
+        if outcome.verdict == "fenced":
+            raise self._lost()
+        if outcome.claim:
+            self.epoch, self.takeovers = outcome.claim
+        return outcome
+
+    def _lost(self) -> LeaseLost:
+        return LeaseLost(f"this replica no longer owns session {self.session!r}")

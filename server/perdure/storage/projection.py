@@ -1,0 +1,126 @@
+"""What events do to a session's row, the pending requests and the outbox.
+
+The result depends on the events alone, and not on how they are cut into appends. So an append needs
+no earlier state, and projecting a whole log at once gives what its appends gave one by one.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.kernel import events as e
+from perdure.kernel.messages import Usage
+from perdure.kernel.text import clean_text, shorten
+
+TITLE_CHARS_MAX = 120
+
+# These leave `active_at` alone. It is indexed, and a step should touch no index of the session's row.
+_WITHIN_A_STEP = frozenset(
+    {
+        "turn_start",
+        "model_call_start",
+        "model_call_end",
+        "tool_use",
+        "permission_decision",
+        "tool_call_start",
+        "tool_result",
+        "turn_end",
+        "repair",
+        "workspace_changed",
+        "compaction",
+        "context_status",
+        "diagnostic",
+        "custom",
+    }
+)
+
+
+@dataclass(slots=True)
+class Change:
+    """The effect of some events. `columns` replace the row's, except that a title, once set, stays."""
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    added: Counter[str] = field(default_factory=Counter)
+    opened: dict[str, int] = field(default_factory=dict)  # Request id to seq.
+    closed: list[str] = field(default_factory=list)  # Requests that earlier events opened.
+    announced: list[int] = field(default_factory=list)
+    forked: bool = False  # Earlier sums and requests count no more.
+    progressed: bool = False
+
+
+def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Change:
+    """Return the effect of numbered events, carrying on from the `change` of those before them."""
+    change = change or Change()
+    columns = change.columns
+    for event in events:
+        if event.seq == 1:
+            columns["created_at"] = columns["active_at"] = event.time
+        if event.type not in _WITHIN_A_STEP and not (event.type == "message" and event.origin == "model"):
+            columns["active_at"] = event.time
+        match event.type:
+            case "model_call_end" | "compaction" | "subagent_completed":
+                _spend(change.added, event.usage)
+            case "tool_result":
+                change.progressed |= event.status != "unknown"
+            case "message":
+                if event.message.role == "user" and (title := _title(event.message.text)):
+                    columns.setdefault("title", title)
+            case "run_start":
+                columns.update(runs=event.run, running=True, stopping=False)
+            case "done":
+                columns.update(running=False, stopping=False, stop_reason=as_column(event.reason))
+                change.progressed = True
+                change.announced.append(event.seq)
+            case "cancel_requested" if not event.task_id:
+                columns["stopping"] = True
+            case "steer" if event.mode == "interrupt":
+                columns["stopping"] = True
+            case "approval_request" | "input_request":
+                change.opened[as_column(event.id)] = event.seq
+                change.added["pending"] += 1
+                change.announced.append(event.seq)
+            case "approval_resolved" | "input_resolved":
+                if change.opened.pop(as_column(event.id), None) is None:
+                    change.closed.append(as_column(event.id))
+                change.added["pending"] -= 1
+            case "session_created":
+                columns["agent"] = as_column(event.agent)
+                columns.update(_lineage(event.ancestors, event.ancestor_agents))
+            case "configured":
+                columns["model"] = as_column(event.model)
+            case "reconfigured":
+                named = {"agent": event.agent, "model": event.model}
+                columns.update({column: as_column(name) for column, name in named.items() if name})
+            case "forked":
+                columns.update(_lineage((), ()), running=False, stopping=False, stop_reason="")
+                columns["created_at"] = event.time
+                change.added, change.opened, change.announced, change.forked = Counter(), {}, [], True
+    return change
+
+
+def as_column(text: str) -> str:
+    """`text` as a Postgres text column can hold it. The event itself keeps its NULs."""
+    return clean_text(text).replace("\0", "\ufffd")
+
+
+def _title(text: str) -> str:
+    start = " ".join(text.lstrip()[: 8 * TITLE_CHARS_MAX].split())
+    return as_column(shorten(start, TITLE_CHARS_MAX))
+
+
+def _lineage(ancestors: tuple[str, ...], agents: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        "parent": as_column(ancestors[-1]) if ancestors else "",
+        "ancestors": [as_column(name) for name in ancestors],
+        "ancestor_agents": [as_column(name) for name in agents],
+    }
+
+
+def _spend(added: Counter[str], usage: Usage) -> None:
+    added["input_tokens"] += usage.input_tokens
+    added["output_tokens"] += usage.output_tokens
+    added["cache_read_tokens"] += usage.cache_read_tokens
+    added["cache_write_tokens"] += usage.cache_write_tokens
+    if usage.cost_usd is not None:
+        added["cost_nanousd"] += round(usage.cost_usd * 1e9)

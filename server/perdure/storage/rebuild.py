@@ -1,0 +1,112 @@
+"""Checking the projections against the log, and making them again from it. Daemons may keep running."""
+
+import functools
+from typing import Any, NamedTuple
+
+from perdure.storage.connections import Connection
+from perdure.storage.database import Database
+from perdure.storage.errors import StorageError
+from perdure.storage.projection import Change, project
+from perdure.storage.reads import WHOLE_BODY, decode_all
+
+_PAGE = 1000
+_TIMES = ("created_at", "active_at")
+_EMPTY: dict[str, Any] = {
+    **dict.fromkeys(("agent", "model", "title", "parent", "stop_reason"), ""),
+    **dict.fromkeys(("runs", "pending", "input_tokens", "output_tokens"), 0),
+    **dict.fromkeys(("cache_read_tokens", "cache_write_tokens", *_TIMES), 0),
+    **dict.fromkeys(("running", "stopping"), False),
+    "ancestors": [],
+    "ancestor_agents": [],
+    "cost_nanousd": None,
+    "head": 0,
+}
+
+_OF_KEY = "(tenant, session_key) = ($1, $2)"
+_EVENTS = (
+    f"select {WHOLE_BODY}, seq from perdure.events e where {_OF_KEY} and seq > $3 order by seq limit {_PAGE}"
+)
+_SET_ROW = "update perdure.sessions set {} where key = $1".format(
+    ", ".join(
+        f"{name} = to_timestamp(${n})" if name in _TIMES else f"{name} = ${n}"
+        for n, name in enumerate(_EMPTY, 2)
+    )
+)
+_ADD_REQUESTS = f"""
+insert into perdure.requests (tenant, session_key, seq, id, time, body)
+select tenant, session_key, seq, opened.id, time, body
+from perdure.events join unnest($3::text[], $4::int[]) as opened(id, seq) using (seq) where {_OF_KEY}
+"""
+
+
+class Difference(NamedTuple):
+    """Something stored about a session that its log does not bear out. `what` is a column, or "requests"."""
+
+    tenant: str
+    session: str
+    what: str
+    stored: object
+    expected: object
+
+
+async def check_projections(database: Database) -> list[Difference]:
+    """Read every log and report where the projections differ from it. A damaged log is reported as "log"."""
+    return await _compare_all(database, repair=False)
+
+
+async def rebuild_projections(database: Database) -> list[Difference]:
+    """Make the projections what the logs say, and return what differed."""
+    return await _compare_all(database, repair=True)
+
+
+async def _compare_all(database: Database, *, repair: bool) -> list[Difference]:
+    differences: list[Difference] = []
+    after = 0
+    sql = f"select key from perdure.sessions where key > $1 order by key limit {_PAGE}"
+    while keys := [row[0] for row in await database.fetch(sql, after)]:
+        for key in keys:
+            differences += await database.run(functools.partial(_compare, key=key, repair=repair))
+        after = keys[-1]
+    return differences
+
+
+async def _compare(connection: Connection, key: int, repair: bool) -> list[Difference]:
+    # A repair holds appends off. A check only needs to see one instant.
+    async with connection.transaction(isolation="read_committed" if repair else "repeatable_read"):
+        lock = "for no key update" if repair else ""
+        row = await connection.fetchrow(f"select * from perdure.sessions where key = $1 {lock}", key)
+        if row is None:
+            return []
+        tenant, session = row["tenant"], row["id"]
+        try:
+            change, head = await _project_log(connection, tenant, session, key)
+        except StorageError as error:
+            return [Difference(tenant, session, "log", str(error), "a readable log")]
+        expected = {**_EMPTY, **change.columns, **change.added, "head": head}
+        stored = {name: row[name] for name in _EMPTY}
+        for name in _TIMES:  # Postgres keeps whole microseconds.
+            seconds = stored[name].timestamp()
+            stored[name] = expected[name] if abs(seconds - expected[name]) < 1e-5 else seconds
+        requests = await connection.fetch(
+            f"select id, seq from perdure.requests where {_OF_KEY}", tenant, key
+        )
+        pairs = {name: (stored[name], expected[name]) for name in _EMPTY}
+        pairs["requests"] = {request["id"]: request["seq"] for request in requests}, change.opened
+        found = [
+            Difference(tenant, session, what, *pair) for what, pair in pairs.items() if pair[0] != pair[1]
+        ]
+        if found and repair:
+            await connection.execute(_SET_ROW, key, *(expected[name] for name in _EMPTY))
+            await connection.execute(f"delete from perdure.requests where {_OF_KEY}", tenant, key)
+            await connection.execute(_ADD_REQUESTS, tenant, key, [*change.opened], [*change.opened.values()])
+        return found
+
+
+async def _project_log(connection: Connection, tenant: str, session: str, key: int) -> tuple[Change, int]:
+    change, head = Change(), 0
+    while rows := await connection.fetch(_EVENTS, tenant, key, head):
+        head += len(rows)
+        if rows[-1]["seq"] != head:
+            raise StorageError(f"the log of session {session!r} has a gap before event {rows[-1]['seq']}")
+        project(decode_all([row[0] for row in rows], session), change)
+    return change, head

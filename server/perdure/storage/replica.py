@@ -1,0 +1,129 @@
+"""One daemon among any number: its place in the database, and its claims on sessions."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Self
+
+import asyncpg
+
+from perdure.storage.connections import Connection
+from perdure.storage.database import Database
+from perdure.storage.errors import StorageError
+from perdure.storage.heartbeat import Heartbeat
+from perdure.storage.lease import Lease
+
+# A session that is ours under an abandoned ticket was claimed by a statement whose reply nobody got.
+_CLAIM = """
+update perdure.sessions set owner = $1, ticket = $2, epoch = nextval('perdure.epochs'),
+    takeovers = case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
+where key = any(array(
+    select key from perdure.sessions
+    where wake_at <= now() and agent = any($3::text[])
+        and (owner is null or owner <> all(array(select id from perdure.replicas))
+             or (owner = $1 and ticket = any($4::int8[])))
+        and exists (select from perdure.replicas where id = $1)
+    order by wake_at limit $5 for no key update skip locked
+))
+returning tenant, id, epoch, takeovers
+"""
+_LEAVE = """
+with released as (update perdure.sessions set owner = null where owner = $1 and wake_at is not null)
+delete from perdure.replicas where id = $1
+"""
+_OWNER_ADDRESS = """
+select address from perdure.replicas
+where id = (select owner from perdure.sessions where (tenant, id) = ($1, $2)) and expires_at > now()
+"""
+
+
+class Replica:
+    """A daemon's membership, under an id that is new at each start.
+
+    Others reach it at `address`. `folder_id` names a data folder whose lock the caller holds: an earlier
+    replica with the same one must be dead, so its sessions can be claimed at once.
+
+    If others found it expired, it rejoins under a new id and calls `on_lost` on the event loop. Every
+    lease that it held is fenced by then.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        address: str = "",
+        lease_ttl_s: float = 6.0,
+        folder_id: str = "",
+        *,
+        on_lost: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.database = database
+        self.address = address
+        self.on_lost = on_lost
+        self._heartbeat = Heartbeat(database, address, folder_id, lease_ttl_s, self._report_lost)
+        self._tickets = itertools.count(1)
+        self._abandoned: deque[int] = deque(maxlen=4096)
+
+    @property
+    def id(self) -> int:
+        return self._heartbeat.id
+
+    @property
+    def valid(self) -> bool:
+        """Whether, by the local clock, nobody can have taken this replica's sessions."""
+        return time.monotonic() < self._heartbeat.valid_until
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        await self._heartbeat.start()
+
+    async def stop(self) -> None:
+        """Leave. The sessions that it still owns stay due, and others can claim them at once."""
+        await self._heartbeat.stop()
+        with contextlib.suppress(StorageError):  # Its row will expire instead.
+            await self.database.fetch(_LEAVE, self.id)
+
+    async def claim(self, agents: Collection[str], limit: int) -> list[Lease]:
+        """Take up to `limit` due sessions of these agents that nobody alive owns, longest due first."""
+
+        async def take(connection: Connection) -> list[asyncpg.Record]:
+            tickets.append(self.new_ticket())
+            abandoned = [*self._abandoned, *tickets[:-1]]
+            return await connection.fetch(_CLAIM, self.id, tickets[-1], list(agents), abandoned, limit)
+
+        tickets: list[int] = []  # One for each try.
+        try:
+            rows = await self.database.run(take)
+            tickets.pop()
+        finally:
+            self._abandoned.extend(tickets)
+        return [Lease(self, *row) for row in rows]
+
+    def lease(self, tenant: str, session: str) -> Lease:
+        """An unowned lease, through which to send the session commands."""
+        return Lease(self, tenant, session)
+
+    async def owner_address(self, tenant: str, session: str) -> str | None:
+        """The address of the live replica that owns a session, which may be this one."""
+        rows = await self.database.fetch(_OWNER_ADDRESS, tenant, session)
+        return rows[0][0] if rows else None
+
+    def new_ticket(self) -> int:
+        """A name for one attempt to claim, by which its result can be found if the reply is lost."""
+        return next(self._tickets)
+
+    def abandon(self, ticket: int) -> None:
+        """Let `claim` take again whatever was claimed under `ticket`, since nobody is running it."""
+        self._abandoned.append(ticket)
+
+    def _report_lost(self) -> None:
+        self._loop.call_soon_threadsafe(self.on_lost)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()

@@ -1,0 +1,76 @@
+"""Bringing the database's schema up to date."""
+
+import asyncio
+import threading
+from typing import Any
+
+from perdure.migrations import REVISION
+from perdure.storage.connections import Connection, Target, cause_of
+from perdure.storage.errors import StorageError
+
+_MIGRATION_LOCK = int.from_bytes(b"perdure")
+_upgrading = threading.Lock()
+
+
+async def ensure_schema(connection: Connection, target: Target, *, migrate: bool) -> None:
+    """Return once the schema is this version's. Any number of processes may call this at once."""
+    found = await _revision(connection)
+    if found == REVISION:
+        return
+    if found > REVISION:
+        raise StorageError(
+            f"the database at {target} has schema {found}, from a newer perdure than this one, "
+            f"which knows {REVISION}. Upgrade perdure."
+        )
+    if not migrate:
+        raise StorageError(
+            f"the database at {target} has {f'schema {found}' if found else 'no perdure schema'}, and this "
+            f"perdure needs {REVISION}. Start it once with migrations turned on."
+        )
+    # Alembic keeps its context in a global, so threads and tasks of one process must take turns as well.
+    while not _upgrading.acquire(blocking=False):
+        await asyncio.sleep(0.02)
+    try:
+        await _upgrade(target)
+    finally:
+        _upgrading.release()
+
+
+async def _revision(connection: Connection) -> str:
+    if not await connection.fetchval("select to_regclass('perdure.alembic_version') is not null"):
+        return ""
+    return await connection.fetchval("select version_num from perdure.alembic_version") or ""
+
+
+async def _upgrade(target: Target) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from sqlalchemy import NullPool, text
+    from sqlalchemy.exc import DBAPIError
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    def run_revisions(connection: Any) -> None:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "perdure.migrations:")
+        command.upgrade(config, "head")
+
+    # One transaction holds the lock and every change, so this works through a pooler and is all or nothing.
+    connect = Target(target.dsn, pooled=True).connect
+    engine = create_async_engine("postgresql+asyncpg://", async_creator=connect, poolclass=NullPool)
+    try:
+        async with engine.begin() as connection:
+            await connection.execute(text(f"select pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            # `if not exists` would need the right to create schemas even where this one was made for us.
+            if not await connection.scalar(
+                text("select count(*) from pg_namespace where nspname = 'perdure'")
+            ):
+                await connection.execute(text("create schema perdure"))
+            await connection.run_sync(run_revisions)
+    except DBAPIError as error:
+        cause = cause_of(error.orig.__cause__ or error.orig if error.orig else error)
+        raise StorageError(
+            f"cannot set up the schema in the database at {target}: {cause}. "
+            "The database user must own the schema `perdure`, or be allowed to create it."
+        ) from error
+    finally:
+        await engine.dispose()

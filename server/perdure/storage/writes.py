@@ -1,0 +1,82 @@
+"""One session's share of a commit, made ready before it joins a batch."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from perdure.kernel.checkpointer import store_events
+from perdure.kernel.events import StoredEvent
+from perdure.storage.projection import project
+from perdure.wire import abridge, encode_event
+
+ROW_BYTES_MAX = 256 * 1024
+"""A larger event is kept in `bodies`, and its row holds a preview."""
+
+
+class Outcome(NamedTuple):
+    """What became of a write. `head` is the session's before it, and `claim` is (epoch, takeovers)."""
+
+    verdict: Literal["ok", "conflict", "fenced"]
+    head: int
+    claim: Sequence[int] | None
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    """`fields` are what `append_statement` reads. With `head` as `None`, any head will do."""
+
+    tenant: str
+    session: str
+    head: int | None
+    fields: dict[str, Any]
+    events: Sequence[StoredEvent] = ()
+    rows: list[bytes] = field(default_factory=list)
+    wholes: list[bytes | None] = field(default_factory=list)
+    parts: set[str] = field(default_factory=set)
+    size_bytes: int = 0
+
+    outcome: asyncio.Future[Outcome] = field(init=False)
+    deadline: float = 0.0
+    unclear: bool = False  # An earlier try may have landed.
+    alone: bool = False  # It was in a batch that the database refused.
+    times_busy: int = 0
+
+
+def prepare_write(
+    tenant: str,
+    session: str,
+    head: int | None,
+    events: Sequence[StoredEvent] = (),
+    *,
+    announce: bool = False,
+    **fields: Any,
+) -> Write:
+    """Number, encode and project the events that are to follow `head`."""
+    fields = {"releases": False, **fields, "tenant": tenant, "session": session, "head": head}
+    write = Write(tenant, session, head, fields, store_events(events, head or 0))
+    fields["count"] = len(write.events)
+    for event in write.events:
+        row, whole = encode_event(event), None
+        write.size_bytes += len(row)
+        if len(row) > ROW_BYTES_MAX:
+            row, whole = encode_event(abridge(event)), row
+            write.parts.add("bodies")
+        write.rows.append(row)
+        write.wholes.append(whole)
+
+    change = project(write.events)
+    fields.update(change.columns)
+    fields.update(change.added)
+    if change.progressed:
+        fields["progressed"] = True
+    if change.opened:
+        fields["opened"] = change.opened
+        write.parts.add("opened")
+    if change.closed or change.forked:
+        fields.update(closed=change.closed, forked=change.forked)
+        write.parts.add("closed")
+    if change.announced and announce:
+        fields["announced"] = change.announced
+        write.parts.add("announced")
+    return write
