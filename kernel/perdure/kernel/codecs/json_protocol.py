@@ -33,9 +33,6 @@ _DIRECT_TYPED_ANSWER = """\
 Your answer goes in "value", and must fit the schema that you were given:
 User: What colour is snow?
 You: {"type":"final","value":{"colour":"white"}}"""
-_AFTER_RESULTS = (
-    "\n\nDo not repeat this call. Give the final answer now, unless the request needs another call first."
-)
 
 _FINAL_OPENING = re.compile(
     r"""\{\s*(["']?)type\1\s*:\s*(["'])final\2\s*,\s*(["']?)text\3\s*:\s*(?P<quote>["'])"""
@@ -69,7 +66,7 @@ class JsonCodec:
             parts.append(_CALLING + (_TYPED_ANSWER if is_typed else _ANSWER))
         parts.append(_DIRECT_TYPED_ANSWER if is_typed else _DIRECT_ANSWER)
         write_reply = partial(_write_reply, is_typed=is_typed)
-        encoded = encode_as_text(request, "\n\n".join(parts), write_reply, _write_result, _AFTER_RESULTS)
+        encoded = encode_as_text(request, "\n\n".join(parts), write_reply, _write_result)
         return replace(encoded, response_schema=reply_schema(request))
 
     def decode(self, response: ModelResponse, request: ModelRequest) -> Message:

@@ -8,6 +8,11 @@ from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 
+# Without this a small model makes the same call again.
+_AFTER_RESULTS = (
+    "\n\nDo not repeat this call. Give the final answer now, unless the request needs another call first."
+)
+
 
 def describe_tools(tools: Sequence[ToolSpec]) -> str:
     """List tools for a system prompt."""
@@ -20,7 +25,6 @@ def encode_as_text(
     instructions: str,
     write_reply: Callable[[Message], str],
     write_result: Callable[[str, ToolResultBlock], str],
-    after_results: str = "",
 ) -> ModelRequest:
     """Rewrite `request` for a provider that knows no tools. No message depends on a later one."""
 
@@ -33,7 +37,7 @@ def encode_as_text(
             elif message.role == "tool":
                 for result in message.tool_results:
                     text = write_result(unanswered.pop(result.call_id, "the tool"), result)
-                    yield Message.user(text if unanswered else text + after_results, *result.images)
+                    yield Message.user(text if unanswered else text + _AFTER_RESULTS, *result.images)
             else:
                 yield message
 
