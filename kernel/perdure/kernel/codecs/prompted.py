@@ -8,7 +8,7 @@ from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 
-# Without this a small model makes the same call again.
+# Small models tend to make the same call again.
 _AFTER_RESULTS = (
     "\n\nDo not repeat this call. Give the final answer now, unless the request needs another call first."
 )

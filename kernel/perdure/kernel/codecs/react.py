@@ -81,6 +81,8 @@ def react_codec() -> ReactCodec:
 
     Only a reply's first action runs. What follows it, such as an observation that the model made up,
     is dropped. The thought is optional and is kept as thinking. Only the final answer streams.
+
+    Nothing constrains the reply, and a very small model may repeat its action: give it `json_codec`.
     """
     return ReactCodec()
 
