@@ -14,7 +14,7 @@ from perdure.kernel.events import StoredEvent
 from perdure.storage.append_statement import append_statement
 from perdure.storage.connections import Line, Target, back_off, storage_error, will_pass
 from perdure.storage.errors import DatabaseUnavailableError, StorageError
-from perdure.storage.writes import Outcome, Write
+from perdure.storage.writes import Outcome, Verdict, Write
 
 CommitListener: TypeAlias = Callable[[str, str, int, list[bytes], Sequence[StoredEvent]], object]
 """Takes the tenant, the session, the first new seq, the rows' bytes, and the whole events."""
@@ -143,8 +143,8 @@ class Committer:
                 _tell(self.on_commit, write.tenant, write.session, first_seq, write.rows, write.events)
             if not write.outcome.done():
                 # An owner must learn that it is fenced even if its events are in: it would go on to act.
-                verdict = "ok" if landed and verdict == "conflict" else verdict
-                write.outcome.set_result(Outcome(verdict, head, claim))
+                settled: Verdict = "fenced" if verdict == "fenced" else "ok" if landed else "conflict"
+                write.outcome.set_result(Outcome(settled, head, claim))
 
     async def _has_landed(self, write: Write) -> bool:
         if not write.events:

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from perdure.kernel.checkpointer import store_events
 from perdure.kernel.events import StoredEvent
 from perdure.storage.projection import project
 from perdure.wire import abridge, encode_event
+
+Verdict: TypeAlias = Literal["ok", "conflict", "fenced"]
 
 ROW_BYTES_MAX = 256 * 1024
 """A larger event is kept in `bodies`, and its row holds a preview."""
@@ -17,7 +19,7 @@ ROW_BYTES_MAX = 256 * 1024
 class Outcome(NamedTuple):
     """What became of a write. `head` is the session's before it, and `claim` is (epoch, takeovers)."""
 
-    verdict: Literal["ok", "conflict", "fenced"]
+    verdict: Verdict
     head: int
     claim: Sequence[int] | None
 

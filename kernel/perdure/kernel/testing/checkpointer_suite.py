@@ -1,0 +1,210 @@
+"""The tests that every `Checkpointer` must pass, for use with any test runner.
+
+    @pytest.mark.parametrize("case", checkpointer_conformance)
+    def test_my_checkpointer(case):
+        case(lambda: MyCheckpointer(...))
+
+The factory makes an empty log. It may return the log, an awaitable, or an async context manager.
+In an async test, write `await case.run(factory)`, which stays on the test's event loop.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeAlias, cast
+
+from perdure.kernel.errors import CheckpointConflictError
+from perdure.kernel.events import Custom, MessageEvent, StoredEvent, ToolResult
+from perdure.kernel.messages import Message
+from perdure.kernel.strategies import Checkpointer, SnapshotCache
+from perdure.kernel.testing.sample_events import AWKWARD_TEXTS, SAMPLE_EVENTS
+
+__all__ = ["AWKWARD_TEXTS", "SAMPLE_EVENTS", "CheckpointerCase", "checkpointer_conformance"]
+
+_Check: TypeAlias = Callable[[Checkpointer], Awaitable[None]]
+
+
+class CheckpointerCase:
+    """One part of the contract. It raises `AssertionError` if the log breaks it."""
+
+    def __init__(self, check: _Check) -> None:
+        self.__name__ = check.__name__.lstrip("_")  # pytest names the test by it.
+        self._check = check
+
+    def __call__(self, factory: Callable[[], object]) -> None:
+        """Run to the end, on an event loop of its own."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self, factory).result()
+        asyncio.run(self.run(factory))
+
+    async def run(self, factory: Callable[[], object]) -> None:
+        """Run on the current event loop."""
+        async with contextlib.AsyncExitStack() as stack:
+            log: Any = factory()
+            if inspect.isawaitable(log):
+                log = await log
+            if isinstance(log, contextlib.AbstractAsyncContextManager):
+                log = await stack.enter_async_context(log)
+            await self._check(log)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+checkpointer_conformance: list[CheckpointerCase] = []
+
+
+def _case(check: _Check) -> None:
+    checkpointer_conformance.append(CheckpointerCase(check))
+
+
+def _expect(found: object, wanted: object, what: str) -> None:
+    if found != wanted:
+        raise AssertionError(f"{what}: expected {wanted!r:.500}, got {found!r:.500}")
+
+
+def _notes(*names: str) -> list[StoredEvent]:
+    return [Custom(name) for name in names]
+
+
+def _names(events: Sequence[StoredEvent]) -> list[tuple[int, str]]:
+    return [(event.seq, cast(Custom, event).name) for event in events]
+
+
+async def _expect_unchanged(log: Checkpointer, events: Sequence[StoredEvent]) -> None:
+    await log.append("s", events)
+    stored = await log.read("s")
+    _expect(len(stored), len(events), "the number of events")
+    for found, wanted in zip(stored, events, strict=True):
+        _expect(replace(found, seq=0, time=0.0), wanted, f"a {wanted.type} event")
+
+
+@_case
+async def _events_come_back_in_order_numbered_from_one(log: Checkpointer) -> None:
+    _expect(await log.append("s", _notes("a", "b")), 2, "the head that append returns")
+    _expect(await log.append("s", [Custom("c", seq=40)]), 3, "the head that append returns")
+    _expect(await log.head("s"), 3, "the head")
+    _expect(_names(await log.read("s")), [(1, "a"), (2, "b"), (3, "c")], "the log")
+
+
+@_case
+async def _an_event_keeps_its_time_or_is_dated_now(log: Checkpointer) -> None:
+    await log.append("s", [Custom("dated", time=1_700_000_000.25), Custom("undated")])
+    dated, undated = await log.read("s")
+    _expect(dated.time, 1_700_000_000.25, "the time that was given")
+    _expect(abs(undated.time - time.time()) < 600, True, "an undated event is dated now")
+
+
+@_case
+async def _an_unknown_session_is_empty(log: Checkpointer) -> None:
+    _expect(await log.head("s"), 0, "the head")
+    _expect(list(await log.read("s")), [], "the log")
+    _expect(await log.append("s", []), 0, "the head after appending nothing")
+    _expect(await log.list(), [], "the sessions")
+
+
+@_case
+async def _reading_starts_after_since_seq_and_stops_at_the_limit(log: Checkpointer) -> None:
+    await log.append("s", _notes("a", "b", "c", "d"))
+    _expect(_names(await log.read("s", 2)), [(3, "c"), (4, "d")], "the events after 2")
+    _expect(_names(await log.read("s", 1, 2)), [(2, "b"), (3, "c")], "two events after 1")
+    _expect(_names(await log.read("s", 4)), [], "the events after the head")
+    _expect(_names(await log.read("s", 99)), [], "the events far past the head")
+
+
+@_case
+async def _a_stale_head_is_a_conflict_and_stores_nothing(log: Checkpointer) -> None:
+    await log.append("s", _notes("a", "b"), 0)
+    for session, expected, actual in (("s", 0, 2), ("s", 1, 2), ("s", 3, 2), ("new", 1, 0)):
+        try:
+            await log.append(session, _notes("late"), expected)
+        except CheckpointConflictError as error:
+            _expect((error.expected, error.actual), (expected, actual), "the heads in the conflict")
+        else:
+            raise AssertionError(f"an append that expected head {expected} was accepted at head {actual}")
+    _expect(await log.append("s", _notes("c"), 2), 3, "the head after a good append")
+    _expect(_names(await log.read("s")), [(1, "a"), (2, "b"), (3, "c")], "the log")
+    _expect(await log.list(), ["s"], "the sessions")
+
+
+@_case
+async def _of_ten_appends_at_one_head_exactly_one_wins(log: Checkpointer) -> None:
+    for head in (0, 1):
+        racers = [log.append("s", _notes(str(n)), head) for n in range(10)]
+        results = await asyncio.gather(*racers, return_exceptions=True)
+        winners = [n for n, result in enumerate(results) if not isinstance(result, CheckpointConflictError)]
+        _expect([results[n] for n in winners], [head + 1], "what the appends without a conflict gave")
+        _expect(_names(await log.read("s", head)), [(head + 1, str(winners[0]))], "what was stored")
+
+
+@_case
+async def _ten_concurrent_appends_stay_contiguous(log: Checkpointer) -> None:
+    heads = await asyncio.gather(*[log.append("s", _notes(f"{n}a", f"{n}b")) for n in range(10)])
+    wanted = [pair for n, head in enumerate(heads) for pair in ((head - 1, f"{n}a"), (head, f"{n}b"))]
+    _expect(sorted(heads), list(range(2, 21, 2)), "the heads that the appends returned")
+    _expect(_names(await log.read("s")), sorted(wanted), "the log")
+
+
+@_case
+async def _a_failed_batch_leaves_nothing(log: Checkpointer) -> None:
+    await log.append("s", _notes("a"))
+    with contextlib.suppress(Exception):
+        await log.append("s", [Custom("b"), cast(StoredEvent, object())])
+    _expect(await log.head("s"), 1, "the head after a batch that held something that is no event")
+    await log.append("s", _notes("c"), 1)
+    _expect(_names(await log.read("s")), [(1, "a"), (2, "c")], "the log")
+
+
+@_case
+async def _sessions_are_listed_and_deleted_one_by_one(log: Checkpointer) -> None:
+    sessions = ["a", "A", "a/b", "a%", "../a", "é 日本'"]
+    for session in sessions:
+        await log.append(session, _notes(session))
+    _expect(sorted(await log.list()), sorted(sessions), "the sessions")
+    await log.delete("a")
+    await log.delete("never used")
+    _expect(sorted(await log.list()), sorted(sessions[1:]), "the sessions after a delete")
+    for session in sessions[1:]:
+        _expect(_names(await log.read(session)), [(1, session)], f"the log of {session!r}")
+    await log.append("a", _notes("again"), 0)
+    _expect(_names(await log.read("a")), [(1, "again")], "the log of an id that is used again")
+
+
+@_case
+async def _every_type_of_event_comes_back_unchanged(log: Checkpointer) -> None:
+    await _expect_unchanged(log, SAMPLE_EVENTS)
+
+
+@_case
+async def _awkward_text_comes_back_unchanged(log: Checkpointer) -> None:
+    messages = [MessageEvent(Message.user(text), "user") for text in AWKWARD_TEXTS[1:]]
+    await _expect_unchanged(log, [*messages, *(ToolResult("c1", "t", text) for text in AWKWARD_TEXTS)])
+
+
+@_case
+async def _a_large_event_comes_back_whole(log: Checkpointer) -> None:
+    await _expect_unchanged(log, [ToolResult("c1", "read_file", "0123456789abcdé\n" * 70_000)])
+
+
+@_case
+async def _a_snapshot_is_never_served_for_another_version_or_an_erased_log(log: Checkpointer) -> None:
+    cache: object = log
+    if not isinstance(cache, SnapshotCache):
+        return
+    await log.append("s", _notes("a", "b"))
+    await cache.save_snapshot("s", "v1", 1, b"old")
+    await cache.save_snapshot("s", "v1", 2, b"\0new")
+    _expect(await cache.load_snapshot("s", "v1") or b"\0new", b"\0new", "the snapshot, if one is kept")
+    _expect(await cache.load_snapshot("s", "v2"), None, "the snapshot of another version")
+    await log.delete("s")
+    await log.append("s", _notes("c", "d"))
+    _expect(await cache.load_snapshot("s", "v1"), None, "the snapshot of an erased session")

@@ -1,0 +1,83 @@
+"""An event of every type, with every field set, for testing whatever stores or carries events."""
+
+from perdure.kernel import events as e
+from perdure.kernel.messages import (
+    ImageBlock,
+    Message,
+    OpaqueBlock,
+    ThinkingBlock,
+    ToolCall,
+    ToolResultBlock,
+    Usage,
+)
+from perdure.kernel.model import ToolSpec
+from perdure.kernel.view import Entry, Splice
+
+AWKWARD_TEXTS = (
+    "",
+    "a\0b",
+    "\ufeffstarts with a byte-order mark\r\n",
+    "naïve 日本語 \U0001f600 \u202e e\u0301 \uffff",
+    "'); drop table events; -- \\ \" %s $1 {0}",
+    '{"n":3,"id":9007199254740993,"z\\u0000":1.0,"a":"NaN"}',
+    "\x1b[31m\x7f\t ",
+)
+"""Text that must come back from a log exactly as it went in."""
+
+_ARGUMENTS = '{"order":9007199254740993,"amount":3}'
+_IMAGE = ImageBlock("image/png", b"\x89PNG\r\n\x1a\n\0\xff")
+_USAGE = Usage(1200, 34, 1000, 100, 0.0042)
+_TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+_RESULT = Message("tool", (ToolResultBlock("c1", "No such order.", True, (_IMAGE,)),))
+_SPLICES = (Splice(1, 3, (Entry(_RESULT, "tool", 4, 9, "archive-4"),)),)
+_REPLY = Message.assistant(
+    ThinkingBlock("It is within the limit.", "c2lnbmVk", "anthropic"),
+    OpaqueBlock("openai-responses", '{"encrypted_content":"gAAA"}'),
+    "I will refund it.",
+    ToolCall("refund", _ARGUMENTS, "c1", "call_0"),
+)
+
+SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
+    e.SessionCreated("support", ("root",), ("triage",), "c7", "{}", command_id="k1", by="admin"),
+    e.Configured("openai:gpt-5", "native", "Be brief.", (ToolSpec("refund", "Pay back.", "{}"),), "d1"),
+    e.Reconfigured("billing", "local", 100_000, 0.0, command_id="k2", by="admin"),
+    e.RunStart(1, _TRACE, command_id="k3", by="admin"),
+    e.MessageEvent(Message.user("Refund this.", _IMAGE), "user", command_id="k3", by="admin"),
+    e.TurnStart(1, _TRACE),
+    e.ModelCallStart(2),
+    e.ModelCallEnd(_USAGE, "tool_calls", "openai:gpt-5-mini", "overloaded", 1100),
+    e.MessageEvent(_REPLY, interrupted=True),
+    e.Repair("not JSON", "Reply in JSON."),
+    e.ToolUse("c1", "refund", _ARGUMENTS),
+    e.PermissionDecision("c1", "ask", "refunds", "It moves money.", dry_run=True),
+    e.ApprovalRequest("s.1", "c1", "refund", _ARGUMENTS, "d2", "refunds", "It moves money.", "I will.", 2e9),
+    e.ApprovalResolved("s.1", "c1", "allow", "Less.", '{"amount":2}', "call", command_id="k4", by="admin"),
+    e.ToolCallStart("c1", retry_safe=True),
+    e.InputRequest("s.2", "Did it?", "unknown_outcome", ("yes", ""), "c1", "refund", _ARGUMENTS, 2e9),
+    e.InputResolved("s.2", "allow", "yes", "c1", command_id="k5", by="admin"),
+    e.WorkspaceChanged(
+        (e.FileChange("a", b"\0", True, True, "b", False),), True, command_id="k6", by="admin"
+    ),
+    e.BackgroundStarted("t1", "build", "detached", "shell", "{}", "c1", True, command_id="k7", by="admin"),
+    e.BackgroundCompleted("t1", "build", "2 of 3", "partial"),
+    e.SubagentStarted("c1", "child", "researcher", "Look it up.", _TRACE),
+    e.SubagentCompleted("c1", "child", "stop", "Found.", _USAGE, command_id="k8", by="child"),
+    e.ToolResult("c1", "refund", "Interrupted.", "unknown", (_IMAGE,)),
+    e.TurnEnd(1),
+    e.Steer(Message.user("And the next one."), "follow_up", command_id="k9", by="admin"),
+    e.CompactionRequested("Keep the order numbers.", command_id="k10", by="admin"),
+    e.Compaction(_SPLICES, "requested", 4, 9, 9000, 700, _USAGE, ""),
+    e.ContextStatus(2, 700, 8000),
+    e.Diagnostic("The prompt was cut short.", "truncated", "warning", command_id="k11", by="admin"),
+    e.Custom("plan", '["refund"]'),
+    e.CancelRequested("t1", "Too slow.", command_id="k12", by="admin"),
+    e.ErrorEvent("Too many requests.", "ProviderError", 429, command_id="k13", by="admin"),
+    e.RunStopping("error"),
+    e.Done("error", "I will refund it.", _USAGE, "Too many requests.", 1),
+    e.ParentNotified(),
+    e.Hidden(5, command_id="k14", by="admin"),
+    e.Rewound(5, _SPLICES, "notes", command_id="k15", by="admin"),
+    e.UnknownEvent(informational=True, body=b"\xfa\x3e\x05\x0a\x03new"),
+    e.Forked("source", 38, command_id="k16", by="admin"),
+)
+"""Unnumbered and undated. They tell no story, so they are for storing and not for folding."""
