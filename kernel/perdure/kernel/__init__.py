@@ -6,254 +6,37 @@ agent = create_agent(model=fake_provider(["hi"]))
 result = await agent.send("hello")
 """
 
-from perdure.kernel.agent import Agent, RunResult, create_agent, create_background_tasks
-from perdure.kernel.background import BackgroundRunResult, BackgroundTask, BackgroundTasks
-from perdure.kernel.checkpointer import memory_checkpointer, store_events
-from perdure.kernel.codecs import json_codec, native_codec, react_codec
-from perdure.kernel.compaction import compaction
-from perdure.kernel.contexts import CompactionContext, Context, ModelCallContext, ToolContext, TurnContext
-from perdure.kernel.errors import (
-    AbortError,
-    AgentError,
-    CheckpointConflictError,
-    CodecError,
-    ContextOverflowError,
-    MaxTurnsError,
-    ProviderError,
-    RefusedError,
-    ToolError,
-)
-from perdure.kernel.events import (
-    AgentEvent,
-    ApprovalRequest,
-    ApprovalResolved,
-    BackgroundCompleted,
-    BackgroundStarted,
-    BackgroundStatus,
-    CancelRequested,
-    Compaction,
-    CompactionRequested,
-    Configured,
-    ContextStatus,
-    Custom,
-    Delta,
-    Diagnostic,
-    Done,
-    ErrorEvent,
-    Event,
-    FileChange,
-    Forked,
-    Hidden,
-    InputRequest,
-    InputResolved,
-    MessageEvent,
-    ModelCallEnd,
-    ModelCallStart,
-    ParentNotified,
-    PermissionDecision,
-    Reconfigured,
-    Repair,
-    Rewound,
-    RunStart,
-    RunStopping,
-    SessionCreated,
-    Steer,
-    StopReason,
-    StoredEvent,
-    SubagentCompleted,
-    SubagentStarted,
-    TextDelta,
-    ThinkingDelta,
-    ToolCallStart,
-    ToolResult,
-    ToolUse,
-    TurnEnd,
-    TurnStart,
-    UnknownEvent,
-    WorkspaceChanged,
-)
-from perdure.kernel.fold import fold_events
-from perdure.kernel.gate import permission
-from perdure.kernel.messages import (
-    ContentBlock,
-    ImageBlock,
-    Input,
-    Message,
-    OpaqueBlock,
-    TextBlock,
-    ThinkingBlock,
-    ToolCall,
-    ToolResultBlock,
-    Usage,
-    text_block,
-)
-from perdure.kernel.middleware import (
-    Middleware,
-    NextModelCall,
-    NextToolCall,
-    Observer,
-    compose_model_call,
-    compose_tool_call,
-    run_lifecycle,
-)
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
-from perdure.kernel.notices import BackgroundCompletion, background_completion_message
-from perdure.kernel.policy import Rule, compose_policies, policy, strict_policy
-from perdure.kernel.redaction import default_redactor
-from perdure.kernel.retries import retry
-from perdure.kernel.ring import TaskOutput
-from perdure.kernel.sandbox import noop_sandbox
-from perdure.kernel.state import State
-from perdure.kernel.steering import SteerController
-from perdure.kernel.stores import legacy_store_adapter, memory_store
-from perdure.kernel.strategies import (
-    Approval,
-    ApprovalHandler,
-    Checkpointer,
-    Command,
-    Compactor,
-    InputHandler,
-    ModelProvider,
-    PermissionPolicy,
-    Sandbox,
-    Store,
-    Tool,
-    ToolCallCodec,
-    Verdict,
-)
-from perdure.kernel.testing.fake import fake_provider, tool_call
-from perdure.kernel.tokens import estimate_tokens
-from perdure.kernel.tools import ToolOutput, define_tool, to_tool_spec
+# The exports are listed in public.py, and load on first use: a client needs only the events.
 
-__all__ = [
-    "AbortError",
-    "Agent",
-    "AgentError",
-    "AgentEvent",
-    "Approval",
-    "ApprovalHandler",
-    "ApprovalRequest",
-    "ApprovalResolved",
-    "BackgroundCompleted",
-    "BackgroundCompletion",
-    "BackgroundRunResult",
-    "BackgroundStarted",
-    "BackgroundStatus",
-    "BackgroundTask",
-    "BackgroundTasks",
-    "CancelRequested",
-    "CheckpointConflictError",
-    "Checkpointer",
-    "CodecError",
-    "Command",
-    "Compaction",
-    "CompactionContext",
-    "CompactionRequested",
-    "Compactor",
-    "Configured",
-    "ContentBlock",
-    "Context",
-    "ContextOverflowError",
-    "ContextStatus",
-    "Custom",
-    "Delta",
-    "Diagnostic",
-    "Done",
-    "ErrorEvent",
-    "Event",
-    "FileChange",
-    "Forked",
-    "Hidden",
-    "ImageBlock",
-    "Input",
-    "InputHandler",
-    "InputRequest",
-    "InputResolved",
-    "MaxTurnsError",
-    "Message",
-    "MessageEvent",
-    "Middleware",
-    "ModelCallContext",
-    "ModelCallEnd",
-    "ModelCallStart",
-    "ModelProvider",
-    "ModelRequest",
-    "ModelResponse",
-    "NextModelCall",
-    "NextToolCall",
-    "Observer",
-    "OpaqueBlock",
-    "ParentNotified",
-    "PermissionDecision",
-    "PermissionPolicy",
-    "ProviderError",
-    "Reconfigured",
-    "RefusedError",
-    "Repair",
-    "Rewound",
-    "Rule",
-    "RunResult",
-    "RunStart",
-    "RunStopping",
-    "Sandbox",
-    "SessionCreated",
-    "State",
-    "Steer",
-    "SteerController",
-    "StopReason",
-    "Store",
-    "StoredEvent",
-    "SubagentCompleted",
-    "SubagentStarted",
-    "TaskOutput",
-    "TextBlock",
-    "TextDelta",
-    "ThinkingBlock",
-    "ThinkingDelta",
-    "Tool",
-    "ToolCall",
-    "ToolCallCodec",
-    "ToolCallStart",
-    "ToolContext",
-    "ToolError",
-    "ToolOutput",
-    "ToolResult",
-    "ToolResultBlock",
-    "ToolSpec",
-    "ToolUse",
-    "TurnContext",
-    "TurnEnd",
-    "TurnStart",
-    "UnknownEvent",
-    "Usage",
-    "Verdict",
-    "WorkspaceChanged",
-    "background_completion_message",
-    "compaction",
-    "compose_model_call",
-    "compose_policies",
-    "compose_tool_call",
-    "create_agent",
-    "create_background_tasks",
-    "default_redactor",
-    "define_tool",
-    "estimate_tokens",
-    "fake_provider",
-    "fold_events",
-    "json_codec",
-    "legacy_store_adapter",
-    "memory_checkpointer",
-    "memory_store",
-    "native_codec",
-    "noop_sandbox",
-    "permission",
-    "policy",
-    "react_codec",
-    "retry",
-    "run_lifecycle",
-    "store_events",
-    "strict_policy",
-    "text_block",
-    "to_tool_spec",
-    "tool_call",
-]
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from perdure.kernel.public import *  # noqa: F403
+
+_ALSO_MODULES = frozenset({"compaction", "policy", "tool_call"})
+
+
+class _LazyPackage(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        is_module = name not in _ALSO_MODULES and importlib.util.find_spec(f"{__name__}.{name}")
+        if name == "__all__" or not (is_module or name.startswith("_")):
+            public = importlib.import_module(f"{__name__}.public")
+            vars(self).update({export: getattr(public, export) for export in ["__all__", *public.__all__]})
+        if name not in vars(self):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return vars(self)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing a submodule binds its name here, which must not hide the export of the same name.
+        if not (name in _ALSO_MODULES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*self.__all__, *vars(self)})
+
+
+sys.modules[__name__].__class__ = _LazyPackage
