@@ -1,0 +1,34 @@
+"""Tools for real work: a workspace with files and a shell, its sandbox, MCP servers and skills.
+
+All are ordinary kernel tools and middleware, and work the same in a library and in the daemon.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from perdure.kernel import Tool
+from perdure.tools.changes import as_events, files_at
+from perdure.tools.files import delete_file, edit_file, read_file, write_file
+from perdure.tools.permissions import with_builtin_defaults
+from perdure.tools.planning import ask_user, task_list
+from perdure.tools.processes import CommandResult, run_command
+from perdure.tools.search import glob, grep
+from perdure.tools.shell import bash, bash_output, bash_stop
+from perdure.tools.workspace import Workspace, workspace_path
+
+_TOOLS: tuple[Tool, ...] = (
+    *(read_file, write_file, edit_file, delete_file, glob, grep),
+    *(bash, bash_output, bash_stop, task_list, ask_user),
+)
+BUILTIN_TOOLS: Mapping[str, Tool] = MappingProxyType({tool.name: tool for tool in _TOOLS})
+
+__all__ = [
+    "BUILTIN_TOOLS",
+    "CommandResult",
+    "Workspace",
+    "as_events",
+    "files_at",
+    "run_command",
+    "with_builtin_defaults",
+    "workspace_path",
+]

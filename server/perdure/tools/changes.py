@@ -1,0 +1,146 @@
+"""How a folder differs from what the log says of it."""
+
+import hashlib
+import itertools
+import json
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from perdure.kernel import FileChange, Forked, StoredEvent, ToolError, WorkspaceChanged
+from perdure.kernel.text import clean_text
+from perdure.tools.folder import Folder
+
+FILE_BYTES_MAX = 1_000_000
+SCAN_BYTES_MAX = 32_000_000
+FILES_MAX = 20_000
+TOO_MANY = f"(the files beyond the first {FILES_MAX:,})"
+"""Stands in the log, as a file that was not recorded, for all those that are not listed."""
+
+DELETED, UNRECORDED = "deleted", "unrecorded"
+
+_EVENT_BYTES = 1_000_000
+_CLOCK_TICK_NS = 2_000_000_000  # A file written twice within one tick can keep its timestamps.
+
+
+def files_at(events: Iterable[StoredEvent]) -> dict[str, FileChange]:
+    """The workspace's files, by path, after `events`. A fork starts with none of its source's."""
+    return {path: change for path, change in last_changes(events).items() if not change.deleted}
+
+
+def last_changes(events: Iterable[StoredEvent]) -> dict[str, FileChange]:
+    changes: dict[str, FileChange] = {}
+    for event in events:
+        if isinstance(event, WorkspaceChanged):
+            changes.update((change.path, change) for change in event.changes)
+        elif isinstance(event, Forked):
+            changes.clear()
+    return changes
+
+
+def digest(change: FileChange) -> str:
+    if change.deleted or not change.recorded:
+        return DELETED if change.deleted else UNRECORDED
+    header = f"{change.executable}\0{change.link_target}\0".encode()
+    return hashlib.sha256(header + change.content).hexdigest()[:32]
+
+
+def as_events(changes: Iterable[FileChange], *, baseline: bool = False) -> Iterator[WorkspaceChanged]:
+    """Pack changes into events of about a megabyte."""
+    batch: list[FileChange] = []
+    size = 0
+    for change in changes:
+        batch.append(change)
+        size += len(change.content) + len(change.path)
+        if size >= _EVENT_BYTES:
+            yield WorkspaceChanged(tuple(batch), baseline)
+            batch, size = [], 0
+    if batch:
+        yield WorkspaceChanged(tuple(batch), baseline)
+
+
+@dataclass(slots=True)
+class Index:
+    """A cache, kept beside a folder, of the log up to event `seq`, which is dated `time`.
+
+    Both maps give a path's digest, and a stamp of the file on disk if it is known to have that digest.
+    `logged` changes only by reading the log, so a change whose event is lost in a crash is found again.
+    `offered` holds what was found here since, to tell those events from another replica's.
+    """
+
+    seq: int = 0
+    time: float = 0.0
+    logged: dict[str, tuple[str, str]] = field(default_factory=dict)
+    offered: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        try:
+            return cls(*json.loads(file.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return cls()
+
+    def save(self, file: Path) -> None:
+        Folder(file.parent).write(
+            file.name, json.dumps([self.seq, self.time, self.logged, self.offered]).encode()
+        )
+
+    def scan(self, folder: Folder) -> tuple[FileChange, ...]:
+        """Find how `folder` differs from `logged`, and note it in `offered`."""
+        changes: list[FileChange] = []
+        room_bytes = SCAN_BYTES_MAX
+        for path, found in self._files(folder).items():
+            name, stamp = clean_text(path), _stamp(found)
+            logged_digest, logged_stamp = self.logged.get(name, (DELETED, ""))
+            if stamp and stamp == logged_stamp:
+                continue
+            change = read_change(folder, path, found)
+            new_digest = digest(change)
+            if change.recorded and found and time.time_ns() - found.st_ctime_ns < _CLOCK_TICK_NS:
+                stamp = ""
+            if new_digest == logged_digest and (change.recorded or not logged_stamp):
+                if not change.deleted:
+                    self.logged[name] = new_digest, stamp
+                continue
+            if len(change.content) > room_bytes:
+                change, stamp = FileChange(name, recorded=False), _stamp(found)
+            room_bytes -= len(change.content)
+            self.offered[name] = digest(change), stamp
+            changes.append(change)
+        return tuple(changes)
+
+    def _files(self, folder: Folder) -> dict[str, os.stat_result | None]:
+        listing = folder.walk()
+        files: dict[str, os.stat_result | None] = dict(itertools.islice(listing, FILES_MAX))
+        if next(listing, None):
+            files[TOO_MANY] = os.stat_result((stat.S_IFREG, *[0] * 9), {"st_ctime_ns": 0})
+        # As in git, a file that is in the log stays there when it comes to be ignored.
+        unseen = sorted(self.logged.keys() - set(map(clean_text, files)))
+        return {path: folder.stat(path) for path in unseen} | files
+
+
+def read_change(folder: Folder, path: str, found: os.stat_result | None) -> FileChange:
+    """The state of one file, as the log would hold it."""
+    name = clean_text(path)
+    if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
+        return FileChange(name, deleted=True)
+    try:
+        if name == path and stat.S_ISLNK(found.st_mode):
+            if (target := folder.read_link(path)) == clean_text(target):
+                return FileChange(name, link_target=target)
+        elif name == path and found.st_size <= FILE_BYTES_MAX:
+            content = folder.read(path, FILE_BYTES_MAX + 1)
+            if len(content) <= FILE_BYTES_MAX:
+                return FileChange(name, content, executable=bool(found.st_mode & stat.S_IXUSR))
+    except (OSError, ToolError) as error:
+        if isinstance(error, FileNotFoundError) and path != TOO_MANY:
+            return FileChange(name, deleted=True)
+    return FileChange(name, recorded=False)
+
+
+def _stamp(found: os.stat_result | None) -> str:
+    return f"{found.st_ino}:{found.st_size}:{found.st_ctime_ns}" if found else ""

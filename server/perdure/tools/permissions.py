@@ -1,0 +1,65 @@
+"""What the built-in tools add to an agent's policy."""
+
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass, replace
+
+from perdure.kernel import PermissionPolicy, ToolCall, Verdict
+from perdure.kernel.gate import judge
+from perdure.kernel.text import dump_json
+from perdure.tools.shell_syntax import read_command
+
+CHANGING_TOOLS = frozenset({"bash", "write_file", "edit_file", "delete_file"})
+
+_ASK = Verdict("ask", "builtin", "it can change things, and no rule allows it")
+_ASK_UNCLEAR = Verdict("ask", "builtin", "what this command would run cannot be told from its text")
+_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+
+
+def with_builtin_defaults(policy: PermissionPolicy | None, tool_names: Iterable[str]) -> PermissionPolicy:
+    """Extend `policy` for the built-in tools among `tool_names`.
+
+    Those that change things ask unless a rule names them or the default denies. A `bash` command is
+    judged piece by piece, and the strictest verdict wins.
+    """
+    return _BuiltinDefaults(policy or _NoRules(), CHANGING_TOOLS.intersection(tool_names))
+
+
+class _NoRules:
+    def check(self, call: ToolCall) -> Verdict:
+        return Verdict("allow")
+
+
+@dataclass(frozen=True, slots=True)
+class _BuiltinDefaults:
+    policy: PermissionPolicy
+    changing: frozenset[str]
+
+    def check(self, call: ToolCall) -> Verdict | Awaitable[Verdict]:
+        if call.name not in self.changing:
+            return self.policy.check(call)
+        return self._judge_command(call) if call.name == "bash" else self._judge(call)
+
+    async def _judge(self, call: ToolCall) -> Verdict:
+        verdict = await judge(self.policy, call)
+        return _ASK if verdict.decision == "allow" and not verdict.rule else verdict
+
+    async def _judge_command(self, call: ToolCall) -> Verdict:
+        input = call.input
+
+        def running(command: str) -> ToolCall:
+            return replace(call, arguments=dump_json(input | {"command": command}))
+
+        reading = read_command(input["command"])
+        pieces = dict.fromkeys(reading.pieces or [input["command"]])
+        verdicts = [await self._judge(running(piece)) for piece in pieces]
+        for alias in dict.fromkeys([input["command"], *reading.aliases]):
+            verdict = await judge(self.policy, running(alias))
+            if verdict.rule and verdict.decision != "allow":
+                verdicts.append(verdict)
+        if reading.unclear:
+            # Only a rule that allows any command at all, the empty one too, can allow an unknown one.
+            anything = await self._judge(running(""))
+            verdicts.append(_ASK_UNCLEAR if anything is _ASK else anything)
+        return max(
+            verdicts, key=lambda verdict: (_STRICTNESS[verdict.decision], verdict.rule not in ("", "builtin"))
+        )

@@ -1,0 +1,180 @@
+"""What a shell command would do, piece by piece, for rules to judge."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+_PARSED_BYTES_MAX = 100_000
+_PIECES_MAX = 500
+_NESTING_MAX = 4
+# Syntax that does nothing but run, join or spell the commands inside it. Anything else is unclear.
+_PLAIN = frozenset(
+    {
+        *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command", "comment"),
+        *("if_statement", "elif_clause", "else_clause", "while_statement", "do_group"),
+        *("redirected_statement", "command_substitution", "process_substitution", "variable_assignments"),
+        *("command_name", "word", "number", "string", "string_content", "raw_string", "concatenation"),
+        *("simple_expansion", "variable_name", "special_variable_name", "file_descriptor"),
+        *("heredoc_redirect", "herestring_redirect", "heredoc_start", "heredoc_body", "heredoc_content"),
+        *("heredoc_end", "test_operator", "unary_expression", "binary_expression", "brace_expression"),
+    }
+)
+_BUILTINS = frozenset({"declaration_command", "unset_command", "test_command"})
+_SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "eval", "su", "trap", "watch"})
+_WRAPPERS = _SHELLS | {
+    *("builtin", "busybox", "command", "coproc", "doas", "env", "exec", "find", "flock", "ionice", "nice"),
+    *("nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "xargs"),
+}
+_WRAPPER_WORDS_MAX = 12
+_HARMLESS_REDIRECT = re.compile(r"\d*(?:[<>]&\s*(?:\d+|-)|(?:&?>>?|<)\s*/dev/null)")
+_PLAIN_EXPANSION = re.compile(r"\$\{\w+\}")
+_SUBSTITUTION = re.compile(r"`|\$[({\[]")
+# The grammar and bash disagree on where these split words.
+_MISREAD = re.compile(r"[^\S \t\n]|[\x00-\x08\x0e-\x1f]|\S\\\n|\n\\")
+
+
+@dataclass(slots=True)
+class Reading:
+    """`pieces` must each be allowed. `aliases` are other spellings, and commands that a piece would run
+    in turn, which a rule can only tighten. If it is `unclear`, the command may do more than they say."""
+
+    pieces: list[str] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
+    unclear: bool = False
+
+
+def read_command(command: str, nesting: int = 0) -> Reading:
+    """Split a command into its simple commands, variable assignments and redirects to or from files."""
+    source = command.encode(errors="replace")
+    if len(source) > _PARSED_BYTES_MAX or nesting > _NESTING_MAX:
+        return Reading(unclear=True)
+    root = _parser().parse(source).root_node
+    reading = Reading(unclear=root.has_error or bool(_MISREAD.search(command)))
+    pending = [root]
+    while pending and len(reading.pieces) + len(reading.aliases) < _PIECES_MAX:
+        node = pending.pop()
+        _read_node(node, reading, nesting)
+        pending += reversed(node.named_children)
+    reading.unclear |= bool(pending)
+    return reading
+
+
+def _read_node(node: Node, reading: Reading, nesting: int) -> None:
+    match node.type:
+        case "command":
+            _read_simple_command(node, reading, nesting)
+        case "file_redirect":
+            target = node.child_by_field_name("destination")
+            text = _text(node)[: len(_text(node)) if target is None else _chars_until(node, target)]
+            if not _HARMLESS_REDIRECT.fullmatch(text):
+                reading.pieces.append(text)
+        case "variable_assignment":
+            reading.pieces.append(_text(node))
+        case "expansion":
+            reading.unclear |= not _PLAIN_EXPANSION.fullmatch(_text(node))
+            _read_unparsed(_text(node)[2:-1], reading, nesting)
+        case "heredoc_body":
+            start = (
+                next(n for n in node.parent.children if n.type == "heredoc_start") if node.parent else None
+            )
+            if start is None or not set(_text(start)) & set("'\"\\"):
+                _read_unparsed(_text(node), reading, nesting)
+        case "command_substitution" if _text(node).startswith("`") and "\\" in _text(node):
+            _read_unparsed(_text(node)[1:-1].replace("\\", ""), reading, nesting)
+            reading.unclear = True
+        case "compound_statement":
+            reading.unclear |= _text(node).startswith("((")
+        case kind if kind in _BUILTINS:
+            reading.pieces.append(_text(node))
+        case kind:
+            reading.unclear |= kind not in _PLAIN
+
+
+def _read_simple_command(node: Node, reading: Reading, nesting: int) -> None:
+    name = node.child_by_field_name("name")
+    words = [_text(word) for word in (*([name] if name else ()), *_arguments(node))]
+    if not words:
+        return
+    reading.pieces.append(" ".join(words))
+    reading.unclear |= bool(set(words[0]) & set("$`*?[{"))  # Its name is only known when it runs.
+    words = [_unquoted(word) for word in words]
+    program = os.path.basename(words[0])
+    starts = range(min(len(words), _WRAPPER_WORDS_MAX) if program in _WRAPPERS else 1)
+    for start in starts:
+        inner = os.path.basename(words[start])
+        reading.aliases.append(" ".join([inner, *words[start + 1 :]]))
+        for script in words[start + 1 : _WRAPPER_WORDS_MAX] if inner in _SHELLS else ():
+            if not script.startswith("-"):
+                _read_nested(script, reading, nesting)
+
+
+def _arguments(command: Node) -> list[Node]:
+    """In `git push >log --force`, the grammar gives `--force` to the redirect."""
+    arguments, node = command.children_by_field_name("argument"), command
+    redirects = command.children_by_field_name("redirect")
+    while (parent := node.parent) and parent.type in (
+        "redirected_statement",
+        "list",
+        "pipeline",
+        "negated_command",
+    ):
+        if parent.type == "redirected_statement":
+            redirects += parent.children_by_field_name("redirect")
+        elif parent.end_byte != node.end_byte:
+            break
+        node = parent
+    for redirect in redirects:
+        redirects += redirect.children_by_field_name("redirect")
+        closes = any(child.type in (">&-", "<&-") for child in redirect.children)
+        arguments += redirect.children_by_field_name("destination")[0 if closes else 1 :]
+        arguments += redirect.children_by_field_name("argument")
+    return sorted(arguments, key=lambda argument: argument.start_byte)
+
+
+def _read_unparsed(text: str, reading: Reading, nesting: int) -> None:
+    """Text in which bash makes substitutions that the grammar can miss."""
+    if _SUBSTITUTION.search(text):
+        reading.unclear = True
+        _read_nested(text, reading, nesting)
+
+
+def _read_nested(script: str, reading: Reading, nesting: int) -> None:
+    if len(reading.aliases) >= _PIECES_MAX:
+        reading.unclear = True
+        return
+    nested = read_command(script, nesting + 1)
+    reading.aliases += nested.pieces + nested.aliases
+    reading.unclear |= nested.unclear
+
+
+def _unquoted(word: str) -> str:
+    if not set(word) & set("'\"\\"):
+        return word
+    try:
+        return "".join(shlex.split(word))
+    except ValueError:
+        return word
+
+
+def _chars_until(outer: Node, inner: Node) -> int:
+    return len((outer.text or b"")[: inner.end_byte - outer.start_byte].decode(errors="replace"))
+
+
+def _text(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+@functools.cache
+def _parser() -> Parser:
+    import tree_sitter_bash
+    from tree_sitter import Language, Parser
+
+    return Parser(Language(tree_sitter_bash.language()))

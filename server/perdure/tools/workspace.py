@@ -1,0 +1,168 @@
+"""The folder that a session's tools work in."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from perdure.kernel import (
+    ErrorEvent,
+    FileChange,
+    Forked,
+    Middleware,
+    NextToolCall,
+    StoredEvent,
+    ToolContext,
+    ToolError,
+    ToolOutput,
+)
+from perdure.kernel.effect import Effect
+from perdure.kernel.errors import describe
+from perdure.machine import cache_dir
+from perdure.tools.changes import Index, as_events, files_at
+from perdure.tools.session_folder import ReadLog, SessionFolder, in_thread
+
+_PATHS_NAMED_MAX = 10
+
+
+class Workspace(Middleware):
+    """Gives each session a folder, and records in the log what its tools change there.
+
+    The folder is `root/<tenant>/<session>`, made on first use as a copy of `template` if there is one,
+    and restored from the log where it is missing or out of date. Or it is `folder`, which all sessions
+    share and which is never restored. `root` is in the user's cache unless given.
+    """
+
+    def __init__(
+        self,
+        root: Path | str | None = None,
+        *,
+        template: Path | str | None = None,
+        folder: Path | str | None = None,
+    ) -> None:
+        if template and folder:
+            raise ValueError("a workspace is a copy of a template or a named folder, not both")
+        self.root = _absolute(root or cache_dir() / "workspaces")
+        self.template = _absolute(template) if template else None
+        self.folder = _absolute(folder) if folder else None
+        if (given := self.template or self.folder) and not given.is_dir():
+            raise ValueError(f"the workspace {'template' if template else 'folder'} {given} is not a folder")
+        if given and self.root.is_relative_to(given):
+            raise ValueError(
+                f"{given} contains {self.root}, where sessions' files are kept: move one of them"
+            )
+        self._changing: set[Effect] = set()
+
+    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+        try:
+            return await next()
+        finally:
+            if ctx.effect in self._changing:
+                self._changing.remove(ctx.effect)
+                await self._record_changes(ctx)
+
+    def path(self, tenant: str, session: str) -> Path:
+        """Where a session's files are, or would be."""
+        return self._of(tenant, session).path
+
+    async def prepare(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> Path:
+        """Make the folder or bring it up to date, as a tool's use would, given the session's whole log.
+
+        Raises `ToolError` if the log lacks a file.
+        """
+
+        async def read_log(since_seq: int, limit: int) -> Sequence[StoredEvent]:
+            return events[since_seq : since_seq + limit]
+
+        home = self._of(tenant, session)
+        async with home.lock:
+            await _catch_up(home, read_log)
+        return home.path
+
+    async def restore(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> list[str]:
+        """Make the session's own folder match `events`, and return the paths that were not recorded.
+
+        Those, and ignored files, are left as they are. Afterwards, record what `scan` finds against the
+        session's whole log. For a fork, `events` may end with its `Forked`.
+        """
+        if self.folder:
+            raise ValueError(f"{self.folder} is not the session's own folder, so it is never restored")
+        home = self._of(tenant, session)
+        source = events[:-1] if events and isinstance(events[-1], Forked) else events
+        async with home.lock:
+            return await in_thread(lambda: home.restore(source))
+
+    async def scan(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> tuple[FileChange, ...]:
+        """How the folder differs from the log, for the caller to record. Nothing, if it is not here."""
+        home = self._of(tenant, session)
+        async with home.lock:
+            return await in_thread(lambda: home.compare(files_at(events)))
+
+    async def put(self, tenant: str, session: str, files: Mapping[str, bytes]) -> tuple[FileChange, ...]:
+        """Write files, and return them for the caller to record. A bad path raises `ValueError`."""
+        home = self._of(tenant, session)
+        async with home.lock:
+            try:
+                return await in_thread(lambda: home.put(files))
+            except (ToolError, NotADirectoryError, IsADirectoryError) as error:
+                raise ValueError(str(error)) from error
+
+    async def remove(self, tenant: str, session: str) -> None:
+        """Delete what this machine keeps for a session. A named folder stays."""
+        home = self._of(tenant, session)
+        async with home.lock:
+            await in_thread(home.remove)
+
+    def _of(self, tenant: str, session: str) -> SessionFolder:
+        return SessionFolder(self.root, tenant, session, self.template, self.folder)
+
+    async def _enter(self, ctx: ToolContext, changes: bool) -> Path:
+        if self.folder and not changes:
+            return self.folder
+        home = self._of(ctx.tenant, ctx.session_id)
+        async with home.lock:
+            await ctx.commit()  # What a parallel call recorded must be in the log that is read next.
+            try:
+                index, is_new = await _catch_up(home, ctx.read_log)
+            except ToolError as error:
+                ctx.record(ErrorEvent(str(error), "WorkspaceError"))
+                raise
+            if is_new:
+                ctx.record(*as_events(await in_thread(lambda: home.scan(index)), baseline=True))
+        if changes and not ctx.effect.closed:
+            self._changing.add(ctx.effect)
+        return home.path
+
+    async def _record_changes(self, ctx: ToolContext) -> None:
+        if ctx.effect.closed:
+            return
+        home = self._of(ctx.tenant, ctx.session_id)
+        try:
+            async with home.lock:
+                await ctx.commit()
+                index, _ = await _catch_up(home, ctx.read_log)
+                ctx.record(*as_events(await in_thread(lambda: home.scan(index))))
+        except Exception as error:  # The call's result must stand. The next scan finds its changes.
+            ctx.warn(f"Changes to the workspace were not recorded: {describe(error)}", "workspace")
+
+
+async def workspace_path(ctx: ToolContext, *, changes: bool = True) -> Path:
+    """The calling session's folder, up to date. What the call `changes` there is recorded when it ends."""
+    for layer in ctx.plan.middleware:
+        if isinstance(layer, Workspace):
+            return await layer._enter(ctx, changes)
+    raise ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
+
+
+async def _catch_up(home: SessionFolder, read_log: ReadLog) -> tuple[Index, bool]:
+    index, is_new, lacking = await home.catch_up(read_log)
+    if lacking:
+        named = ", ".join(lacking[:_PATHS_NAMED_MAX]) + ", …" * (len(lacking) > _PATHS_NAMED_MAX)
+        raise ToolError(
+            f"The workspace cannot be restored on this machine, because the log lacks the content of {named}. "
+            f"Copy what is missing into {home.path}, or rewind the session and restore its files."
+        )
+    return index, is_new
+
+
+def _absolute(path: Path | str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
