@@ -66,6 +66,9 @@ async def test_a_provider_sends_its_own_key_and_no_other(model, connect, model_s
     own = {CHAT: "OPENAI_API_KEY", RESPONSES: "OPENAI_API_KEY", ANTHROPIC: "ANTHROPIC_API_KEY"}
     sent = re.findall(r"secret-(\w+)", str(model_server.requests[0].headers))
     assert sent == ([own[model]] if model in own else [])
+    headers = model_server.requests[0].headers
+    credentials = [headers[name] for name in ("authorization", "x-api-key") if name in headers]
+    assert credentials == [f"Bearer secret-{variable}" for variable in sent]
 
 
 @pytest.mark.parametrize("model", APIS)

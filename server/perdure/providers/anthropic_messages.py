@@ -54,11 +54,6 @@ class AnthropicProvider(SdkProvider):
         )
         return anthropic, client
 
-    def _headers(self) -> Json:
-        if self._endpoint.key:
-            return {"X-Api-Key": self._endpoint.key}
-        return {"X-Api-Key": self._sdk.omit, "Authorization": self._sdk.omit}
-
     async def _learn_window(self) -> Window:
         try:
             model = await self._look_up(f"/v1/models/{quote(self._settings.model, safe='')}")

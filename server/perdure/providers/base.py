@@ -133,10 +133,6 @@ class SdkProvider(ABC):
         """Import the SDK and make its client. Runs in a thread."""
 
     @abstractmethod
-    def _headers(self) -> Json:
-        """The headers that carry the key, or leave it out."""
-
-    @abstractmethod
     def _body(self, request: ModelRequest) -> Json:
         """The request in the API's terms. Fields that are `None` are left out."""
 
@@ -201,6 +197,10 @@ class SdkProvider(ABC):
         self._sdk, client = self._connect()
         client.timeout = self._sdk.Timeout(None, connect=_CONNECT_TIMEOUT_S)
         self._client = client
+
+    def _headers(self) -> Json:
+        """Both SDKs send the key as a bearer token."""
+        return {"Authorization": f"Bearer {self._endpoint.key}" if self._endpoint.key else self._sdk.omit}
 
     def _filled(self, request: ModelRequest) -> ModelRequest:
         return replace(

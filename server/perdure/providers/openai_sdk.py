@@ -26,9 +26,6 @@ class OpenAiSdkProvider(SdkProvider):
             client._custom_headers = {}
         return openai, client
 
-    def _headers(self) -> Json:
-        return {"Authorization": f"Bearer {self._endpoint.key}" if self._endpoint.key else self._sdk.omit}
-
     def _output_format(self, request: ModelRequest) -> Json | None:
         schema = request.response_schema
         # OpenAI itself takes only an object at the root, and enforces only a subset of JSON Schema.
