@@ -13,6 +13,7 @@ from perdure.kernel.background import BackgroundTasks
 from perdure.kernel.checkpointer import MemoryCheckpointer
 from perdure.kernel.codecs import native_codec
 from perdure.kernel.commands import Cancel, Log, Send, SessionCommand
+from perdure.kernel.context.engine import ContextEngine
 from perdure.kernel.errors import AbortError, AgentError, MaxTurnsError, RefusedError
 from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
 from perdure.kernel.library import Feed, LocalHost, LocalSessions
@@ -70,7 +71,8 @@ class Agent(Generic[OutputT]):
     middleware: Sequence[Middleware] = field(default_factory=list)
     output: type[OutputT] | None = None
     codec: ToolCallCodec = field(default_factory=native_codec)
-    compactor: Compactor | None = None
+    compactor: Compactor | None = field(default_factory=ContextEngine)
+    """Keeps the conversation within the model's window. `None` turns that off."""
     policy: PermissionPolicy | None = None
     approval_handler: ApprovalHandler | None = None
     input_handler: InputHandler | None = None
@@ -196,6 +198,7 @@ class Agent(Generic[OutputT]):
         """Have the compactor shrink the conversation now, or as soon as the current turn ends."""
         async with self._sessions.open(session or self.session_id) as host:
             live = host.session
+            _refuse_own_job(live)
             await live.commands.submit(Log(CompactionRequested(instructions)))
             live.drive()
             await live.until(lambda: live.state.compaction_request is None and live.journal.settled)
@@ -246,13 +249,14 @@ async def _follow_run(
     def run_has_ended() -> bool:
         return session.state.run is None and session.journal.settled
 
+    _refuse_own_job(session)
     await session.until(lambda: not session.driving or run_has_ended())  # Callers take turns.
-    if host.feed:
-        host.feed.closed = True
-    feed = host.feed = Feed(session)
     host.output, session.error = output, None
     if input is not None and (refusal := session.commands.post(Send(to_message(input))).refusal):
         raise refusal
+    if host.feed:
+        host.feed.closed = True
+    feed = host.feed = Feed(session)
     try:
         if steer:
             steer.attach(session)
@@ -270,6 +274,11 @@ async def _follow_run(
             if session.state.run and not session.journal.failure:
                 session.commands.post(Cancel(reason="the caller stopped listening"))
                 await session.until(lambda: host.feed or run_has_ended())
+
+
+def _refuse_own_job(session: Session) -> None:
+    if session.in_own_job:
+        raise RefusedError("busy", "a run cannot wait for itself: pass another session, or use another agent")
 
 
 def _exception_for(done: Done, session: Session) -> Exception:

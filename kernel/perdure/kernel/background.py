@@ -20,6 +20,7 @@ from perdure.kernel.events import (
 from perdure.kernel.notices import BackgroundCompletion
 from perdure.kernel.ring import OutputRing, TaskOutput
 from perdure.kernel.text import clean_text, dump_json
+from perdure.kernel.tools import to_output
 
 if TYPE_CHECKING:
     from perdure.kernel.effect import Effect
@@ -35,6 +36,10 @@ class BackgroundRunResult:
 
     content: str
     status: BackgroundStatus = "completed"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str) or self.status not in get_args(BackgroundStatus):
+            raise ValueError(f"a task's result is text and one of {', '.join(get_args(BackgroundStatus))}")
 
 
 _Outcome: TypeAlias = Awaitable[str | BackgroundRunResult]
@@ -59,7 +64,9 @@ class BackgroundTask:
         return self.output.read(cursor)
 
     def cancel(self) -> None:
-        self._session.on_loop(lambda: self._session.commands.post(Cancel(self.id)))
+        """Stop the task, unless it has ended. Safe in any thread."""
+        if self.completion is None:
+            self._session.on_loop(lambda: self._session.commands.post(Cancel(self.id)))
 
     async def wait(self) -> BackgroundCompletion:
         """Wait until the task's end is in the log."""
@@ -112,6 +119,8 @@ class BackgroundTasks:
         session = self._session
         if kind not in get_args(TaskKind):
             raise ValueError(f"a task is 'joinable' or 'detached', not {kind!r}")
+        if work and not callable(work[0]):
+            raise TypeError(f"spawn takes an async function, not {work[0]!r}: leave out the parentheses")
         if existing := session.tasks.handle(id):
             return existing
         if not session.driving:
@@ -179,19 +188,16 @@ async def _outcome(
     try:
         async with timeout:
             result = await (run(task) if _takes_handle(run) else run())
-    except asyncio.CancelledError:
-        if effect.task and effect.task.cancelling():
-            raise
+        if isinstance(result, BackgroundRunResult):
+            return result
+        return BackgroundRunResult(to_output(result).content)
+    except asyncio.CancelledError as error:
+        effect.reraise_cancellation(error)
         return BackgroundRunResult("Cancelled.", "cancelled")
     except (Exception, SystemExit) as error:
         return BackgroundRunResult(
             f"Timed out after {timeout_s:g} s." if timeout.expired() else describe(error), "failed"
         )
-    if not isinstance(result, BackgroundRunResult):
-        return BackgroundRunResult(result if isinstance(result, str) else dump_json(result))
-    if result.status not in get_args(BackgroundStatus):
-        return BackgroundRunResult(f"Unknown status {result.status!r}: {result.content}", "failed")
-    return result
 
 
 def _takes_handle(run: Callable[..., Any]) -> bool:

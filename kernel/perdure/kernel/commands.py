@@ -1,14 +1,14 @@
 """What can be asked of a session from outside. A command may be refused; the events it leads to may not."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, assert_never
+from typing import Literal, TypeAlias, assert_never, get_args
 
 from perdure.kernel import events as e
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.limits import QUEUED_INPUTS_MAX
 from perdure.kernel.messages import ImageBlock, Message, TextBlock
 from perdure.kernel.state import State
-from perdure.kernel.text import parse_object
+from perdure.kernel.text import clean_text, parse_object
 from perdure.kernel.view import View, changes_between
 
 
@@ -92,6 +92,8 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
             events = _answer(state, command)
         case Rewind():
             _require_idle(state, "rewind it")
+            if state.compaction_request:
+                raise RefusedError("busy", "the session is being compacted; wait or cancel, then rewind it")
             splices = changes_between(state.view.entries, command.view.entries)
             events = [e.Rewound(command.to_seq, splices, command.view.working_state)]
         case Log():
@@ -128,12 +130,17 @@ def _send(state: State, command: Send) -> list[e.StoredEvent]:
 def _cancel(state: State, command: Cancel) -> list[e.StoredEvent]:
     if command.task_id and command.task_id not in state.tasks:
         raise RefusedError("not_found", f"no task {command.task_id!r} is running")
+    if command.creates and state.seq == 0:  # A subagent that is stopped before it starts still reports.
+        return [e.RunStart(1), e.CancelRequested(reason=command.reason)]
     nothing_to_stop = state.idle and state.compaction_request is None
     return [] if nothing_to_stop else [e.CancelRequested(command.task_id, command.reason)]
 
 
 def _answer(state: State, command: Answer) -> list[e.StoredEvent]:
     request = open_request(state, command.request_id)
+    if command.always not in get_args(e.Always):
+        raise RefusedError("invalid", f"always is 'call' or 'tool', not {command.always!r}")
+    command = replace(command, text=clean_text(command.text))
     decision: e.Resolution = "allow" if command.allow else "deny"
     if isinstance(request, e.ApprovalRequest):
         task = state.tasks.get(request.call_id)
@@ -184,6 +191,8 @@ def _admits(state: State, event: e.StoredEvent) -> bool:
                 raise RefusedError("invalid", f"event {event.target_seq} is not in the model's view")
         case e.WorkspaceChanged():
             _require_idle(state, "change its files")
+        case e.BackgroundStarted() if event.id in state.tasks or event.id in state.calls:
+            raise RefusedError("state", f"a task or call with the id {event.id!r} is already running")
         case e.SubagentCompleted():
             return event.session in state.children
         case e.ErrorEvent():

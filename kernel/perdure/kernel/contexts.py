@@ -21,7 +21,7 @@ from perdure.kernel.events import (
 from perdure.kernel.messages import NO_USAGE, Input, Message, ToolCall, Usage, to_message
 from perdure.kernel.model import ModelRequest, ModelResponse
 from perdure.kernel.streams import Sink, read_stream
-from perdure.kernel.text import dump_json, shorten
+from perdure.kernel.text import clean_text, dump_json, shorten
 
 if TYPE_CHECKING:
     from perdure.kernel.effect import Effect
@@ -66,11 +66,11 @@ class Context:
 
     def emit(self, name: str, data: object = None) -> None:
         """Log a `custom` event. `state.custom[name]` then holds `data` as JSON text. Safe in any thread."""
-        self.record(Custom(name, dump_json(data)))
+        self.record(Custom(clean_text(name), dump_json(data)))
 
     def warn(self, message: str, code: str = "") -> None:
         """Log a warning for people, which the model does not see. Safe in any thread."""
-        self.record(Diagnostic(message, code, "warning"))
+        self.record(Diagnostic(clean_text(message), code, "warning"))
 
     def record(self, *events: StoredEvent) -> None:
         """Log events of the kernel's own types. Safe in any thread; ignored once the hook or call is over."""
@@ -79,9 +79,8 @@ class Context:
     def report_late(self, call_id: str, content: str) -> None:
         """Log, for people only, what a call returned after the model had been given its result."""
         session = self.effect.session
-        late = Diagnostic(
-            f"{call_id} returned late: {shorten(content, _LATE_RESULT_CHARS_MAX)}", "late_result"
-        )
+        shown = clean_text(shorten(content, _LATE_RESULT_CHARS_MAX))
+        late = Diagnostic(f"{call_id} returned late: {shown}", "late_result")
         if self.effect.grounded and not session.journal.failure:
             session.spawn(session.host.send(session.id, Log(late)))
 
@@ -179,13 +178,16 @@ class ToolContext(Context):
         Any other keeps waiting in memory, so a restart leaves its outcome unknown.
         """
         deadline = None if timeout_s is None else self.effect.session.host.now() + timeout_s
-        request = InputRequest("", prompt, "question", tuple(options), self.call.id, self.call.name)
+        choices = tuple(map(clean_text, options))
+        request = InputRequest("", clean_text(prompt), "question", choices, self.call.id, self.call.name)
         return await waits.ask_question(self, replace(request, deadline=deadline))
 
     def ask_blocking(
         self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None
     ) -> str:
         """`ask`, for a tool that is a plain function."""
+        if self.effect.session.in_own_thread:
+            raise RuntimeError("ask_blocking would freeze the event loop: use `await ctx.ask(...)` here")
         return self.effect.session.spawn(self.ask(prompt, options, timeout_s=timeout_s)).result()
 
     async def delegate(self, agent: str, prompt: str, *, traceparent: str = "") -> SubagentCompleted:

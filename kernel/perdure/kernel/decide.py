@@ -42,6 +42,8 @@ def next_events(state: State, at: Situation) -> list[e.StoredEvent]:
     for request in state.requests.values():
         if request.deadline is not None and request.deadline <= at.now:
             return [_close(request, "expired")]
+        if _is_moot(state, at, request):
+            return [_close(request, "withdrawn")]
     for task in state.tasks.values():
         call = state.calls.get(task.start.id)
         if task.cancelling and _has_stopped(state, at, task.start.id):
@@ -138,6 +140,16 @@ def _model_job(run: Run) -> Job:
 
 def _can_run(call: Call, at: Situation) -> bool:
     return call.result is None and (not call.waits_for or Job("call_tool", call.call.id) in at.running)
+
+
+def _is_moot(state: State, at: Situation, request: e.Request) -> bool:
+    """Whether this is a question that its tool has stopped waiting for, or was waiting for in memory."""
+    if not isinstance(request, e.InputRequest) or request.kind != "question":
+        return False
+    call = state.calls.get(request.call_id)
+    if call is None or call.result or call.waits_for != request.id:
+        return True
+    return call.started and Job("call_tool", request.call_id) not in at.running
 
 
 def _is_unwanted(state: State, call: Call) -> bool:

@@ -39,6 +39,13 @@ class Effect:
             for event in events:
                 self.session.record(event, fact=self.grounded)
 
+    def reraise_cancellation(self, error: BaseException) -> None:
+        """Let this job's own cancellation pass. That of something that it awaited is a mere failure."""
+        if isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            if self.cancelled or (task and task.cancelling()):
+                raise error
+
     async def commit(self) -> None:
         """Wait until all that is recorded is durable."""
         while not await self.session.journal.barrier():

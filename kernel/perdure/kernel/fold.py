@@ -221,7 +221,7 @@ def _deliver(state: State, *, follow_ups: bool) -> None:
 def _cancel_everything(state: State) -> None:
     """Queued input is kept for the next run, but no longer starts one."""
     if state.run:
-        state.run.aborting = True
+        state.run.aborting = state.run.cancelled = True
     for task in state.tasks.values():
         task.cancelling = True
     for queued in state.queue:
@@ -235,12 +235,14 @@ def _open_request(state: State, request: e.Request) -> None:
         call.waits_for = request.id
         if isinstance(request, e.ApprovalRequest):
             call.asked_digest = request.digest
+        elif request.kind == "question" and call.retry_safe:
+            call.started = False  # It has stepped aside.
 
 
 def _close_request(state: State, event: e.Resolved) -> tuple[e.Request, Call | None]:
     _remember(state.resolved, event.id, (event.decision, event.by))
     call = state.calls.get(event.call_id)
-    if call:
+    if call and call.waits_for == event.id:
         call.waits_for = ""
     return state.requests.pop(event.id), call
 
@@ -273,12 +275,19 @@ def _resolve_input(state: State, event: e.InputResolved) -> None:
 
 
 def _start_task(state: State, event: e.BackgroundStarted) -> None:
-    state.tasks[event.id] = Task(event)
+    state.tasks[event.id] = Task(event, cancelling=_is_cancelled(state, event.call_id))
     if event.tool:
         starter = state.calls.get(event.call_id)
         approved = list(starter.approved) if starter else []
         call = ToolCall(event.tool, event.arguments, event.id)
         state.calls[event.id] = Call(call, event.time, approved=approved)
+
+
+def _is_cancelled(state: State, call_id: str) -> bool:
+    """A call may start a task just after it was cancelled, before it has heard. The task shares its fate."""
+    if task := state.tasks.get(call_id):
+        return task.cancelling
+    return call_id in state.calls and _run(state).cancelled
 
 
 def _complete_task(state: State, event: e.BackgroundCompleted) -> None:

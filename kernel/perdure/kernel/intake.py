@@ -21,6 +21,7 @@ class _Submission:
     first_seq: int = 0  # Zero if the command changed nothing.
     last_seq: int = 0  # The outcome holds once the log has reached this.
     refusal: RefusedError | None = None
+    committed: bool = False
 
 
 class Intake:
@@ -34,14 +35,10 @@ class Intake:
         Return the sequence number of its first event, also to a retry, or 0 if it changed nothing.
         """
         journal = self._session.journal
-        while True:
-            submission = self.post(await self._vetted(command))
-            await submission.settled
-            if journal.failure and not 0 < submission.first_seq <= journal.head:
-                raise journal.failure
-            # A "no" is only worth giving if it rests on the whole log.
-            if submission.first_seq or not await journal.catch_up():
-                break
+        submission = await self._settled(command)
+        # A "no" is only worth giving if it rests on all that was logged before the question.
+        if not submission.first_seq and await journal.catch_up():
+            submission = await self._settled(command)
         if submission.refusal:
             raise submission.refusal
         return submission.first_seq or journal.state.commands.get(command.id, 0)
@@ -66,16 +63,26 @@ class Intake:
 
     def on_committed(self) -> None:
         if self._unsettled:
-            self._settle(self._session.journal.head)
+            for submission in self._unsettled:
+                submission.committed = submission.last_seq <= self._session.journal.head
+            self._settle([submission for submission in self._unsettled if submission.committed])
+            self._unsettled = [submission for submission in self._unsettled if not submission.committed]
 
     def on_failure(self) -> None:
-        self._settle(float("inf"))
+        self._settle(self._unsettled)
+        self._unsettled = []
 
-    def _settle(self, head: float) -> None:
-        for submission in self._unsettled:
-            if submission.last_seq <= head and not submission.settled.done():
+    def _settle(self, submissions: list[_Submission]) -> None:
+        for submission in submissions:
+            if not submission.settled.done():
                 submission.settled.set_result(None)
-        self._unsettled = [submission for submission in self._unsettled if submission.last_seq > head]
+
+    async def _settled(self, command: SessionCommand) -> _Submission:
+        submission = self.post(await self._vetted(command))
+        await submission.settled
+        if not submission.committed and (failure := self._session.journal.failure):
+            raise failure
+        return submission
 
     def _handle(self, submission: _Submission) -> None:
         session = self._session

@@ -1,5 +1,6 @@
 """What each kind of job does. The two large ones have files of their own."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from perdure.kernel import subagents
@@ -11,6 +12,7 @@ from perdure.kernel.decide import JobKind, outcome
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import RefusedError, describe
 from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
+from perdure.kernel.limits import AFTER_AGENT_TIMEOUT_S
 from perdure.kernel.middleware import run_lifecycle
 from perdure.kernel.model_call import call_model
 from perdure.kernel.plan import Plan
@@ -27,7 +29,8 @@ async def ask(effect: Effect) -> None:
         reply = await _handler_reply(effect.plan, request)
         edit = "" if reply.input is None else dump_json(reply.input)
         await commands.submit(Answer(request.id, reply.allow, reply.reason, edit, reply.always, by="handler"))
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        effect.reraise_cancellation(error)
         cause = str(error) if isinstance(error, RefusedError) else f"the handler failed: {describe(error)}"
         commands.post(Answer(request.id, allow=False, text=cause))
 
@@ -42,7 +45,13 @@ async def _handler_reply(plan: Plan, request: Request) -> Approval:
     if plan.input_handler is None:
         return Approval(False, "the agent has no input handler")
     reply = await plan.input_handler(request)
-    return reply if isinstance(reply, Approval) else Approval(True, reply)
+    if isinstance(reply, Approval):
+        return reply
+    if not isinstance(reply, str):
+        raise TypeError(f"it must return text or an Approval, not {reply!r}")
+    # A handler that passes on whatever was typed must not spend more, or repeat a call, by accident.
+    agrees = reply.strip().lower() in ("y", "yes") if request.kind == "budget" else bool(reply.strip())
+    return Approval(agrees, reply)
 
 
 async def wrap_up(effect: Effect) -> None:
@@ -53,8 +62,10 @@ async def wrap_up(effect: Effect) -> None:
         ctx, done = TurnContext(effect, effect.plan), outcome(run, run.stopping)
         for layer in reversed(effect.plan.middleware):
             try:
-                await run_lifecycle([layer], "after_agent", ctx, done)
-            except Exception as error:
+                async with asyncio.timeout(AFTER_AGENT_TIMEOUT_S):
+                    await run_lifecycle([layer], "after_agent", ctx, done)
+            except (Exception, asyncio.CancelledError) as error:
+                effect.reraise_cancellation(error)
                 effect.record(Diagnostic(describe(error), "after_agent_failed", "error"))
 
 

@@ -59,6 +59,7 @@ class LocalHost(Host):
         self.feed: Feed | None = None
         self.output: Any = None  # The current run's own output type, if it has one.
         self.users = 0
+        self.loop = asyncio.get_running_loop()
         self._sessions = sessions
 
     def plan_for(self, state: State) -> Plan:
@@ -124,7 +125,7 @@ class LocalSessions:
 
     def _usable(self, session_id: str) -> LocalHost | None:
         host = self._open.get(session_id)
-        return host if host and not host.session.journal.failure else None
+        return host if host and not (host.session.journal.failure or host.loop.is_closed()) else None
 
     async def _leave_at_rest(self, host: LocalHost) -> None:
         try:

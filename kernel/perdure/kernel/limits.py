@@ -6,6 +6,8 @@ QUEUED_INPUTS_MAX = 100
 RESULT_CHARS_MAX = 32_000_000
 CANCEL_GRACE_S = 2.0
 """How long a cancelled job may take to clean up before the session goes on without it."""
+AFTER_AGENT_TIMEOUT_S = 300.0
+"""An abort does not stop an `after_agent` hook, so this must."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,14 +24,17 @@ async def call_model(effect: Effect) -> None:
     attempts = _Attempts(effect)
     try:
         await _take_turn(effect, attempts)
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as error:
         attempts.interrupt()
-        raise
+        effect.reraise_cancellation(error)
+        effect.record(e.ErrorEvent("something that the model call was waiting for was cancelled"))
     except Exception as error:
+        if effect.closed:
+            return
         attempts.end(error=describe(error))
         run = effect.session.state.run
         if isinstance(error, CodecError) and run and run.repairs < effect.plan.max_repairs:
-            effect.record(e.Repair(str(error), effect.plan.codec.repair_prompt(error)))
+            effect.record(e.Repair(describe(error), clean_text(effect.plan.codec.repair_prompt(error))))
         else:
             effect.session.error = error
             status = error.status if isinstance(error, ProviderError) else None
@@ -119,7 +122,7 @@ class _Attempts:
     def end(
         self, usage: Usage = NO_USAGE, finish: str = "", model: str = "", error: str = "", estimate: int = 0
     ) -> None:
-        if self._open:
+        if self._open and not self._effect.closed:
             self._open = False
             self._effect.record(e.ModelCallEnd(usage, finish, model, error, estimate))
             self._effect.session.partial = PartialReply()

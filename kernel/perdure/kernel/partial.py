@@ -1,20 +1,29 @@
 """The text of the model call under way, for viewers who come late and for a cancel to keep."""
 
+from io import StringIO
+
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
 
 
 class PartialReply:
     def __init__(self, call_seq: int = 0) -> None:
         self.call_seq = call_seq
-        self.text = ""
-        self.thinking = ""
+        self._text = StringIO(newline="")
+        self._thinking = StringIO(newline="")
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    @property
+    def thinking(self) -> str:
+        return self._thinking.getvalue()
 
     def add(self, delta: Delta) -> Delta:
         """Keep a delta, and return it with its place filled in."""
-        if isinstance(delta, TextDelta):
-            offset, self.text = len(self.text), self.text + delta.text
-        else:
-            offset, self.thinking = len(self.thinking), self.thinking + delta.text
+        kept = self._text if isinstance(delta, TextDelta) else self._thinking
+        offset = kept.tell()
+        kept.write(delta.text)
         return type(delta)(delta.text, self.call_seq, offset)
 
     def so_far(self) -> list[Delta]:

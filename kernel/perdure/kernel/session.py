@@ -42,6 +42,7 @@ class Session:
         self._draining = False
         self._running: dict[Job, Effect] = {}
         self._finished: set[Job] = set()
+        self._wanted: dict[Job, None] = {}
         self._observers: list[Observer] = []
         self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
         self._alarm: asyncio.TimerHandle | None = None
@@ -64,6 +65,16 @@ class Session:
     def at_rest(self) -> bool:
         """No job is running and all is committed: the session is idle or waits for someone else."""
         return not self._running and self.journal.settled
+
+    @property
+    def in_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
+    def in_own_job(self) -> bool:
+        """Whether the caller is one of this session's tools or hooks, which must not wait for its run."""
+        task = asyncio.current_task()
+        return any(effect.task is task for job, effect in self._running.items() if not self._is_detached(job))
 
     # The loop
 
@@ -106,7 +117,7 @@ class Session:
         return dict.fromkeys(wanted_jobs(state, at))
 
     def _run_only(self, wanted: dict[Job, None]) -> bool:
-        self._finished.intersection_update(wanted)
+        self._wanted = wanted
         for job, effect in self._running.items():
             if job not in wanted or (self._draining and not self._must_finish(effect)):
                 self._cancel(effect)
@@ -125,6 +136,9 @@ class Session:
                 self._finished.add(effect.job)
         except (Park, Superseded):
             pass
+        except BaseExceptionGroup as group:  # A tool that asked its question inside a TaskGroup.
+            if not group.subgroup(Park):
+                self.journal.fail(group)
         except asyncio.CancelledError:
             if not effect.cancelled:  # The event loop is closing, which to the log is a crash.
                 self.journal.fail(AbortError("the event loop was shut down"))
@@ -147,6 +161,10 @@ class Session:
         if self._running.get(effect.job) is effect:
             del self._running[effect.job]
             self.advance()
+
+    def _is_detached(self, job: Job) -> bool:
+        task = self.state.tasks.get(job.key)
+        return task is not None and task.start.kind == "detached"
 
     def _must_finish(self, effect: Effect) -> bool:
         call = self.state.calls.get(effect.job.key)
@@ -201,7 +219,7 @@ class Session:
 
     def on_loop(self, action: Callable[[], _T]) -> _T:
         """Run `action` in the session's thread, from any thread, and return its result."""
-        if threading.get_ident() == self._thread:
+        if self.in_own_thread:
             return action()
         result: concurrent.futures.Future[_T] = concurrent.futures.Future()
 
@@ -226,6 +244,8 @@ class Session:
     # From the journal
 
     def on_committed(self, events: Sequence[StoredEvent], started: float) -> None:
+        if self._finished and self.journal.settled:  # Until now, a lost race could want them again.
+            self._finished.intersection_update(self._wanted)
         for observer in self._observers:
             observer.on_commit(events, started, self.host.now())
         self.host.show_events(events)

@@ -58,6 +58,7 @@ class Run:
     text: str = ""
     usage: Usage = NO_USAGE
     aborting: bool = False
+    cancelled: bool = False  # Aborting along with its tasks, which an interrupt leaves running.
     error: ErrorEvent | None = None
     stopping: StopReason | None = None
 

@@ -1,5 +1,7 @@
 """Talking to a run while it goes on."""
 
+import threading
+
 from perdure.kernel.commands import Cancel, Send, SessionCommand
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.limits import QUEUED_INPUTS_MAX
@@ -16,6 +18,7 @@ class SteerController:
     def __init__(self) -> None:
         self._session: Session | None = None
         self._held: list[SessionCommand] = []
+        self._lock = threading.Lock()
 
     def steer(self, input: Input) -> None:
         """Add input before the next model call. If the last is under way, the run takes another turn."""
@@ -30,16 +33,22 @@ class SteerController:
         self._post(Cancel())
 
     def attach(self, session: Session | None) -> None:
-        self._session = session
-        held, self._held = self._held, []
+        with self._lock:
+            self._session, held, self._held = session, self._held, []
         for command in held:
             self._post(command)
 
     def _post(self, command: SessionCommand) -> None:
-        if session := self._session:
-            if refusal := session.on_loop(lambda: session.commands.post(command).refusal):
-                raise refusal
-        elif len(self._held) < QUEUED_INPUTS_MAX:
-            self._held.append(command)
-        else:
+        with self._lock:
+            session = self._session
+            if session is None:
+                return self._hold(command)
+        if not session.in_own_thread:  # The run may have ended by the time that its thread gets to this.
+            session.on_loop(lambda: self._post(command))
+        elif refusal := session.commands.post(command).refusal:
+            raise refusal
+
+    def _hold(self, command: SessionCommand) -> None:
+        if len(self._held) >= QUEUED_INPUTS_MAX:
             raise RefusedError("limit", f"{QUEUED_INPUTS_MAX} inputs are already queued, which is the limit")
+        self._held.append(command)

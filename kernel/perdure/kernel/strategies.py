@@ -140,7 +140,10 @@ class InputHandler(Protocol):
     """Puts a question to a person. Any async function of this shape is one."""
 
     async def __call__(self, request: InputRequest, /) -> str | Approval:
-        """Return the answer, or an `Approval` to decline, run a call again or extend a budget."""
+        """Return the answer, or an `Approval` to decline, run a call again or extend a budget.
+
+        Empty text declines, and the only text that extends a budget is "y" or "yes".
+        """
 
 
 class Store(Protocol):

@@ -1,28 +1,31 @@
 """The messages between a parent session and its children. Each is a command that applies once."""
 
+from __future__ import annotations
+
 import contextlib
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from perdure.kernel.commands import Cancel, Log, Send
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import RefusedError
-from perdure.kernel.events import ParentNotified, SessionCreated, SubagentCompleted
+from perdure.kernel.events import ParentNotified, SessionCreated, SubagentCompleted, SubagentStarted
 from perdure.kernel.messages import Message
+
+if TYPE_CHECKING:
+    from perdure.kernel.session import Session
+
+_FIRST_COMMAND = "delegate"
 
 
 async def start_child(effect: Effect) -> None:
     await effect.commit()
     session = effect.session
-    child, parent = session.state.children[effect.job.key], session.state.created or SessionCreated("")
-    created = SessionCreated(
-        child.agent,
-        (*parent.ancestors, session.id),
-        (*parent.ancestor_agents, session.state.agent),
-        child.call_id,
-    )
-    prompt, by = Message.user(child.prompt), session.state.started_by
+    child = session.state.children[effect.job.key]
+    prompt, by, created = Message.user(child.prompt), session.state.started_by, _creation(session, child)
     try:
         await session.host.send(
-            child.session, Send(prompt, "steer", child.traceparent, id="delegate", by=by, creates=created)
+            child.session, Send(prompt, "steer", child.traceparent, id=_FIRST_COMMAND, by=by, creates=created)
         )
     except RefusedError as refusal:
         session.commands.post(Log(SubagentCompleted(child.call_id, child.session, "error", str(refusal))))
@@ -30,8 +33,14 @@ async def start_child(effect: Effect) -> None:
 
 async def stop_child(effect: Effect) -> None:
     await effect.commit()
-    with contextlib.suppress(RefusedError):  # It was never started, or has been deleted.
-        await effect.session.host.send(effect.job.key, Cancel(reason="its parent was cancelled"))
+    session = effect.session
+    child, cancel = session.state.children[effect.job.key], Cancel(reason="its parent was cancelled")
+    with contextlib.suppress(RefusedError):  # It could never have started, or has been deleted.
+        # Its start may still be on the way. Taking that command's id first makes it a no-op.
+        await session.host.send(
+            child.session, replace(cancel, id=_FIRST_COMMAND, creates=_creation(session, child))
+        )
+        await session.host.send(child.session, cancel)
 
 
 async def report_to_parent(effect: Effect) -> None:
@@ -46,3 +55,9 @@ async def report_to_parent(effect: Effect) -> None:
         with contextlib.suppress(RefusedError):  # The parent has been deleted.
             await effect.session.host.send(state.created.ancestors[-1], Log(report))
     effect.record(ParentNotified())
+
+
+def _creation(session: Session, child: SubagentStarted) -> SessionCreated:
+    parent = session.state.created or SessionCreated("")
+    ancestors, agents = (*parent.ancestors, session.id), (*parent.ancestor_agents, session.state.agent)
+    return SessionCreated(child.agent, ancestors, agents, child.call_id)

@@ -8,8 +8,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import pydantic_core
-
 JSON_DEPTH_MAX = 64
 
 
@@ -48,6 +46,8 @@ def shorten(text: str, chars_max: int) -> str:
 
 
 def _to_json(value: object) -> str:
+    import pydantic_core  # Here, so that a client that only reads events starts sooner.
+
     return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=str).decode()
 
 

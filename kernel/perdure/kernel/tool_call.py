@@ -25,7 +25,8 @@ async def call_tool(effect: Effect) -> None:
     try:
         tool = await effect.plan.find_tool(ctx, name)
         output = _settled(call, tool) or await _run(ctx, call, tool)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        effect.reraise_cancellation(error)
         output = ToolOutput(describe(error), "failed")
     if effect.closed:
         return ctx.report_late(effect.job.key, output.content)
@@ -41,7 +42,7 @@ async def call_tool(effect: Effect) -> None:
         shown = dump_json(effect.plan.redactor(call.call.input))
         prompt = f"{output.content} Record its real result, or have it run again."
         park_on(effect, e.InputRequest("", prompt, "unknown_outcome", (), call.call.id, name, shown))
-    effect.record(*_closing_events(ctx, call, output))
+    effect.record(_closing_event(ctx, call, output))
 
 
 _INTERRUPTED = outcome_unknown("the process stopped")
@@ -79,9 +80,8 @@ async def _execute(ctx: ToolContext) -> ToolOutput:
     try:
         async with timeout:
             return to_output(await tool.execute(input, ctx))
-    except asyncio.CancelledError:
-        if effect.task and effect.task.cancelling():
-            raise
+    except asyncio.CancelledError as error:
+        effect.reraise_cancellation(error)
         return ToolOutput("Something that the tool was waiting for was cancelled.", "failed")
     except (Exception, SystemExit) as error:
         if timeout.expired():
@@ -91,16 +91,13 @@ async def _execute(ctx: ToolContext) -> ToolOutput:
         effect.timeout = None
 
 
-def _closing_events(ctx: Context, call: Call, output: ToolOutput) -> list[e.StoredEvent]:
+def _closing_event(ctx: Context, call: Call, output: ToolOutput) -> e.StoredEvent:
     content = clean_text(output.content)
     if len(content) > RESULT_CHARS_MAX:
         content = (
             f"{content[:RESULT_CHARS_MAX]}\n[{len(content) - RESULT_CHARS_MAX} more characters were cut]"
         )
-    events: list[e.StoredEvent] = []
-    if call.waits_for in ctx.state.requests:  # A question that the tool stopped waiting for.
-        events.append(e.InputResolved(call.waits_for, "withdrawn", call_id=call.call.id))
     if task := ctx.state.tasks.get(call.call.id):
         status = _TASK_STATUS.get(output.status, "failed")
-        return [*events, e.BackgroundCompleted(task.start.id, task.start.label, content, status)]
-    return [*events, e.ToolResult(call.call.id, call.call.name, content, output.status, output.images)]
+        return e.BackgroundCompleted(task.start.id, task.start.label, content, status)
+    return e.ToolResult(call.call.id, call.call.name, content, output.status, output.images)

@@ -10,7 +10,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
 from perdure.kernel.errors import ToolError, describe
 from perdure.kernel.events import ToolStatus
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_STATUSES = get_args(ToolStatus)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,12 @@ class ToolOutput:
     content: str
     status: ToolStatus = "completed"
     images: tuple[ImageBlock, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str) or self.status not in _STATUSES:
+            raise ValueError(f"a ToolOutput is text and one of {', '.join(_STATUSES)}")
+        if not isinstance(self.images, tuple):
+            object.__setattr__(self, "images", tuple(self.images))
 
     @property
     def is_error(self) -> bool:
@@ -113,7 +120,7 @@ def to_tool(value: Tool | Callable[..., Any]) -> Tool:
     if isinstance(value, Tool):
         return value
     if not callable(value):
-        raise TypeError(f"{value!r} is neither a Tool nor a function")
+        raise TypeError(f"{value!r} is not a tool: pass a function, or an instance of a subclass of Tool")
     return FunctionTool(value)
 
 

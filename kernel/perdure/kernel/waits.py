@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from perdure.kernel.errors import Park, ToolError
 from perdure.kernel.events import InputRequest, Request, SubagentCompleted, SubagentStarted
+from perdure.kernel.text import clean_text
 
 if TYPE_CHECKING:
     from perdure.kernel.contexts import ToolContext
@@ -72,7 +73,6 @@ def delegate(ctx: ToolContext, agent: str, prompt: str, traceparent: str) -> Sub
         raise ToolError("Child sessions need the daemon. In a library, call the other agent's send().")
     if not ctx.tool.retry_safe:
         raise ToolError(f"{ctx.tool.name} must be retry-safe to delegate, because it runs again afterwards.")
-    ctx.effect.record(
-        SubagentStarted(ctx.call_id, f"sub-{ctx.idempotency_key[:16]}", agent, prompt, traceparent)
-    )
+    child = f"sub-{ctx.idempotency_key[:16]}"
+    ctx.effect.record(SubagentStarted(ctx.call_id, child, agent, clean_text(prompt), traceparent))
     raise Park
