@@ -32,7 +32,7 @@ def scripted_reply(script):
     )
 
 
-@pytest.mark.parametrize("case", provider_conformance, ids=str)
+@pytest.mark.parametrize("case", provider_conformance)
 @pytest.mark.parametrize("model", [*APIS, *PRESETS, "local"])
 def test_our_providers_conform(model, case, model_server, monkeypatch):
     class ScriptedLocalServer(local.LocalServer):
@@ -82,7 +82,7 @@ class InMemory:
             yield ModelResponse(Message.assistant(*script.text, *calls), usage, finish_reason)
 
 
-@pytest.mark.parametrize("case", provider_conformance, ids=str)
+@pytest.mark.parametrize("case", provider_conformance)
 async def test_a_case_runs_from_an_async_test_with_a_plain_or_async_factory(case):
     scripts = []
 

@@ -1,6 +1,6 @@
 """The contract of a `ModelProvider`, as cases that any test runner can call.
 
-    @pytest.mark.parametrize("case", provider_conformance, ids=str)
+    @pytest.mark.parametrize("case", provider_conformance)
     def test_my_provider(case):
         case(make_my_provider)  # In an async test: await case.run(make_my_provider)
 
@@ -68,8 +68,12 @@ class ProviderCase:
     script: ProviderScript
     check: _Check
 
-    def __str__(self) -> str:
+    @property
+    def __name__(self) -> str:  # pytest names the test by it.
         return self.check.__name__.lstrip("_")
+
+    def __str__(self) -> str:
+        return self.__name__
 
     def __call__(self, factory: ProviderFactory) -> None:
         """Run the case to its end, on an event loop of its own."""
