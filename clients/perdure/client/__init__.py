@@ -1,0 +1,72 @@
+"""The Python client of a perdure daemon. It yields the kernel's own events.
+
+async with Client() as client:
+    async for event in client.run("hello"):
+        print(event)
+"""
+
+from perdure.client.client import Client
+from perdure.client.commands import IfBusy
+from perdure.client.conversation import Conversation
+from perdure.client.errors import ClientError, UnauthenticatedError, UnreachableError
+from perdure.client.invisible import reveal
+from perdure.client.records import (
+    AgentInfo,
+    Catalog,
+    ClosedRequest,
+    CommandResult,
+    Completion,
+    Fork,
+    InboxChange,
+    LogPage,
+    NewToken,
+    Page,
+    PendingRequest,
+    Receipt,
+    Rewind,
+    RunResult,
+    Session,
+    SessionChanges,
+    SessionState,
+    StartedTask,
+    Task,
+    TaskUpdate,
+    Token,
+)
+from perdure.client.streams import EventStream
+from perdure.client.sync import SyncClient
+from perdure.kernel.errors import RefusedError
+
+__all__ = [
+    "AgentInfo",
+    "Catalog",
+    "Client",
+    "ClientError",
+    "ClosedRequest",
+    "CommandResult",
+    "Completion",
+    "Conversation",
+    "EventStream",
+    "Fork",
+    "IfBusy",
+    "InboxChange",
+    "LogPage",
+    "NewToken",
+    "Page",
+    "PendingRequest",
+    "Receipt",
+    "RefusedError",
+    "Rewind",
+    "RunResult",
+    "Session",
+    "SessionChanges",
+    "SessionState",
+    "StartedTask",
+    "SyncClient",
+    "Task",
+    "TaskUpdate",
+    "Token",
+    "UnauthenticatedError",
+    "UnreachableError",
+    "reveal",
+]

@@ -1,0 +1,98 @@
+"""The client's calls for agents, tokens and evals."""
+
+from collections.abc import Iterable, Mapping
+
+from perdure.client.commands import Arguments, json_text
+from perdure.client.connection import CALL_TIMEOUT_S, Connection, build, command_id_or_new, session_or_new
+from perdure.client.records import AgentInfo, Catalog, CommandResult, Completion, NewToken, Token
+from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2
+from perdure.wire import from_proto
+
+_COMPLETE_TIMEOUT_S = 900.0
+
+
+class AdminCalls:
+    _connection: Connection
+
+    async def catalog(self) -> Catalog:
+        """The daemon's agents, its models and its default agent."""
+        request = agents_pb2.ListAgentsRequest()
+        return from_proto(await self._connection.call(lambda to: to.agents.ListAgents, request), Catalog)
+
+    async def agents(self) -> list[AgentInfo]:
+        """The agents that the daemon hosts."""
+        return list((await self.catalog()).agents)
+
+    async def whoami(self) -> Token:
+        """The caller's own token."""
+        response = await self._connection.call(lambda to: to.tokens.WhoAmI, tokens_pb2.WhoAmIRequest())
+        return from_proto(response.token, Token)
+
+    async def create_token(self, name: str, roles: Iterable[str], *, tenant: str = "") -> NewToken:
+        """Make a token with any of the roles view, run, approve and admin."""
+        listed = [roles] if isinstance(roles, str) else roles
+        request = build(tokens_pb2.CreateTokenRequest, name=name, roles=listed, tenant=tenant)
+        response = await self._connection.call(lambda to: to.tokens.CreateToken, request, repeatable=False)
+        return from_proto(response, NewToken)
+
+    async def tokens(self, *, tenant: str = "") -> list[Token]:
+        """A tenant's tokens, by default the caller's."""
+        request = build(tokens_pb2.ListTokensRequest, tenant=tenant)
+        response = await self._connection.call(lambda to: to.tokens.ListTokens, request)
+        return [from_proto(token, Token) for token in response.tokens]
+
+    async def revoke_token(self, name: str, *, tenant: str = "") -> None:
+        """Revoke a token and end its open streams."""
+        request = build(tokens_pb2.RevokeTokenRequest, name=name, tenant=tenant)
+        await self._connection.call(lambda to: to.tokens.RevokeToken, request, repeatable=False)
+
+    async def put_files(
+        self, session: str, files: Mapping[str, bytes | str], *, command_id: str | None = None
+    ) -> int:
+        """Write files into an idle session's workspace as its baseline. Returns the event's `seq`."""
+        encoded = {path: data.encode() if isinstance(data, str) else data for path, data in files.items()}
+        command_id = command_id_or_new(command_id)
+        request = build(evals_pb2.PutFilesRequest, session=session, files=encoded, command_id=command_id)
+        return (await self._connection.call(lambda to: to.evals.PutFiles, request)).seq
+
+    async def run_command(self, session: str, command: str, *, timeout_s: float = 120.0) -> CommandResult:
+        """Run a shell command in an idle session's workspace, in its agent's sandbox. Nothing is logged."""
+        request = build(evals_pb2.RunCommandRequest, session=session, command=command, timeout_s=timeout_s)
+        response = await self._connection.call(
+            lambda to: to.evals.RunCommand, request, repeatable=False, timeout_s=timeout_s + CALL_TIMEOUT_S
+        )
+        return from_proto(response, CommandResult)
+
+    async def start_recorded(
+        self,
+        recording: Arguments,
+        *,
+        session: str | None = None,
+        agent: str = "",
+        model: str = "",
+        command_id: str | None = None,
+    ) -> str:
+        """Make an idle session that plays a recording in place of real tools, and return its id."""
+        command_id = command_id_or_new(command_id)
+        request = build(
+            evals_pb2.StartRecordedRequest,
+            session=session_or_new(session, command_id),
+            agent=agent,
+            model=model,
+            recording=json_text(recording),
+            command_id=command_id,
+        )
+        return (await self._connection.call(lambda to: to.evals.StartRecorded, request)).session
+
+    async def complete(
+        self, prompt: str, *, model: str = "", system: str = "", response_schema: Arguments | None = None
+    ) -> Completion:
+        """Put one prompt to a configured model, outside any session."""
+        schema = json_text(response_schema)
+        request = build(
+            evals_pb2.CompleteRequest, prompt=prompt, model=model, system=system, response_schema=schema
+        )
+        response = await self._connection.call(
+            lambda to: to.evals.Complete, request, repeatable=False, timeout_s=_COMPLETE_TIMEOUT_S
+        )
+        return from_proto(response, Completion)

@@ -1,0 +1,86 @@
+"""The requests that can go either in a call of their own or on a conversation's stream."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from perdure.client.connection import build, command_id_or_new, session_or_new
+from perdure.kernel.errors import RefusedError
+from perdure.kernel.events import Always, SteerMode
+from perdure.kernel.messages import ImageBlock, Input, TextBlock, to_message
+from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
+from perdure.wire import to_proto
+
+IfBusy: TypeAlias = SteerMode | Literal["reject"]
+Arguments: TypeAlias = Mapping[str, Any] | str
+"""A JSON object, as a mapping or as JSON text."""
+
+_Input = TypeVar("_Input", runs_pb2.RunRequest, runs_pb2.SendRequest)
+
+
+def input_request(
+    cls: type[_Input], input: Input, session: str | None, agent: str, if_busy: IfBusy, command_id: str | None
+) -> _Input:
+    message = to_message(input)
+    if message.role != "user" or not all(isinstance(b, TextBlock | ImageBlock) for b in message.content):
+        raise RefusedError("invalid", "input must be a user message of text and images")
+    command_id = command_id_or_new(command_id)
+    return build(
+        cls,
+        session=session_or_new(session, command_id),
+        agent=agent,
+        text=message.text,
+        images=[to_proto(b, events_pb2.ImageBlock) for b in message.content if isinstance(b, ImageBlock)],
+        if_busy=if_busy,
+        command_id=command_id,
+    )
+
+
+def json_text(value: Arguments | None) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return json.dumps(dict(value), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RefusedError("invalid", f"the arguments cannot be written as JSON: {error}") from None
+
+
+class Answers:
+    """Ways to close a request. The first answer wins: a later one is refused with the code `answered`."""
+
+    async def _answer(self, request: approvals_pb2.AnswerRequest) -> int:
+        raise NotImplementedError
+
+    async def approve(
+        self, id: str, *, input: Arguments | None = None, always: Always = "", command_id: str | None = None
+    ) -> int:
+        """Allow a call, with `input` in place of its arguments if given, and return the answer's `seq`.
+
+        `always` also allows this exact "call", or any call of this "tool", for the rest of the session.
+        For an unknown outcome this runs the call again; for a budget it raises the caps.
+        """
+        return await self._close(id, True, "", command_id, json_text(input), always)
+
+    async def deny(self, id: str, reason: str = "", *, command_id: str | None = None) -> int:
+        """Deny a call or decline a question. The model reads `reason`."""
+        return await self._close(id, False, reason, command_id)
+
+    async def answer(self, id: str, text: str, *, command_id: str | None = None) -> int:
+        """Answer a question, or give the real result of a call whose outcome is unknown."""
+        if not text.strip():  # With no text, the call of an unknown outcome would run again.
+            raise RefusedError("invalid", "the answer is empty")
+        return await self._close(id, True, text, command_id)
+
+    async def _close(
+        self, id: str, allow: bool, text: str, command_id: str | None, arguments: str = "", always: str = ""
+    ) -> int:
+        request = build(
+            approvals_pb2.AnswerRequest,
+            id=id,
+            allow=allow,
+            text=text,
+            arguments=arguments,
+            always=always,
+            command_id=command_id_or_new(command_id),
+        )
+        return await self._answer(request)

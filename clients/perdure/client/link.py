@@ -1,0 +1,92 @@
+"""One channel to one replica."""
+
+import asyncio
+import sys
+from functools import cached_property
+
+import grpc
+
+from perdure.client.discovery import Endpoint
+from perdure.v1 import (
+    agents_pb2_grpc,
+    approvals_pb2_grpc,
+    evals_pb2_grpc,
+    runs_pb2_grpc,
+    sessions_pb2_grpc,
+    tasks_pb2_grpc,
+    tokens_pb2_grpc,
+)
+
+CONNECT_TIMEOUT_S = 5.0
+
+_State = grpc.ChannelConnectivity
+_OPTIONS = (
+    ("grpc.keepalive_time_ms", 20_000),  # The daemon allows a ping every 10 s.
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 64 << 20),
+    ("grpc.enable_retries", 0),
+    # Otherwise a new channel would share the old one's connection, and its backoff.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class Link:
+    """A channel and its stubs. `users` counts the calls on it, so that it is never closed under one."""
+
+    def __init__(self, endpoint: Endpoint, credentials: grpc.ChannelCredentials | None) -> None:
+        self.endpoint = endpoint
+        self.users = 0
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.is_loopback))]
+        self.channel = (
+            grpc.aio.secure_channel(endpoint.address, credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(endpoint.address, options)
+        )
+        self._authorization = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
+
+    async def connect(self) -> bool:
+        """Whether the replica could be reached. Raises `TimeoutError` if it neither accepts nor refuses."""
+        state = self.channel.get_state(try_to_connect=True)
+        if state is not _State.READY:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                while state in (_State.IDLE, _State.CONNECTING):
+                    await self.channel.wait_for_state_change(state)
+                    state = self.channel.get_state(try_to_connect=True)
+        return state is _State.READY
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """The token, and the caller's trace context if the program uses OpenTelemetry."""
+        trace = sys.modules.get("opentelemetry.trace")
+        if trace is None or not (span := trace.get_current_span().get_span_context()).is_valid:
+            return self._authorization
+        traceparent = f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+        return (*self._authorization, ("traceparent", traceparent))
+
+    @cached_property
+    def runs(self) -> "runs_pb2_grpc.RunServiceAsyncStub":
+        return runs_pb2_grpc.RunServiceStub(self.channel)
+
+    @cached_property
+    def approvals(self) -> "approvals_pb2_grpc.ApprovalServiceAsyncStub":
+        return approvals_pb2_grpc.ApprovalServiceStub(self.channel)
+
+    @cached_property
+    def sessions(self) -> "sessions_pb2_grpc.SessionServiceAsyncStub":
+        return sessions_pb2_grpc.SessionServiceStub(self.channel)
+
+    @cached_property
+    def tasks(self) -> "tasks_pb2_grpc.TaskServiceAsyncStub":
+        return tasks_pb2_grpc.TaskServiceStub(self.channel)
+
+    @cached_property
+    def agents(self) -> "agents_pb2_grpc.AgentServiceAsyncStub":
+        return agents_pb2_grpc.AgentServiceStub(self.channel)
+
+    @cached_property
+    def tokens(self) -> "tokens_pb2_grpc.TokenServiceAsyncStub":
+        return tokens_pb2_grpc.TokenServiceStub(self.channel)
+
+    @cached_property
+    def evals(self) -> "evals_pb2_grpc.EvalServiceAsyncStub":
+        return evals_pb2_grpc.EvalServiceStub(self.channel)

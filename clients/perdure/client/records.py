@@ -1,0 +1,239 @@
+"""What the daemon reports besides events. The `.proto` files describe each field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from perdure.kernel.events import Request, StopReason, StoredEvent
+from perdure.kernel.messages import NO_USAGE, Usage
+from perdure.kernel.model import ToolSpec
+from perdure.kernel.view import Entry
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[_T]):
+    """Part of a listing. `next_page_token` is empty on the last page."""
+
+    items: tuple[_T, ...]
+    next_page_token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """A command is in the log of `session`, and `seq` is its first event."""
+
+    session: str
+    seq: int
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    """How a run ended."""
+
+    session: str
+    text: str
+    usage: Usage
+    stop_reason: StopReason
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """A session at a glance. `status` is idle, running, waiting or stopping."""
+
+    id: str
+    agent: str = ""
+    model: str = ""
+    title: str = ""
+    status: str = "idle"
+    stop_reason: str = ""
+    runs: int = 0
+    parent: str = ""
+    ancestors: tuple[str, ...] = ()
+    pending_requests: int = 0
+    usage: Usage = NO_USAGE
+    created_at: float = 0.0
+    active_at: float = 0.0
+    head: int = 0
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class SessionChanges:
+    """Sessions whose status changed, and the ids of those that were deleted."""
+
+    changed: tuple[Session, ...]
+    deleted: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LogPage:
+    """Some of a log's events, and the log's last `seq` when they were read."""
+
+    events: tuple[StoredEvent, ...]
+    head: int
+
+
+@dataclass(frozen=True, slots=True)
+class SessionState:
+    """What a log amounts to at event `seq`. `entries` is the conversation as the model would see it."""
+
+    seq: int
+    agent: str
+    run_open: bool
+    entries: tuple[Entry, ...]
+    tokens: int
+    context_window: int
+    usage: Usage
+    queued: tuple[Entry, ...]
+    requests: tuple[StoredEvent, ...]
+    tasks: tuple[StoredEvent, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """A new session, and the files that could not be restored in it."""
+
+    session: str
+    unrecorded_files: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """The `rewound` event, and the files that could not be restored."""
+
+    seq: int
+    unrecorded_files: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PendingRequest:
+    """An approval request or question that nobody has answered. `session` may be a subagent's."""
+
+    id: str
+    session: str
+    agent: str
+    ancestors: tuple[str, ...]
+    event: Request
+
+    @property
+    def kind(self) -> Literal["approval", "question", "unknown_outcome", "budget"]:
+        return "approval" if self.event.type == "approval_request" else self.event.kind
+
+    @property
+    def tool(self) -> str:
+        return self.event.tool
+
+    @property
+    def input(self) -> dict[str, Any]:
+        """The call's arguments, redacted. They are cut short if `event.full_bytes` is set."""
+        return self.event.input
+
+
+@dataclass(frozen=True, slots=True)
+class ClosedRequest:
+    """A request that is no longer pending. `decision` is empty if it closed while the client was offline."""
+
+    id: str
+    session: str
+    decision: str = ""
+    by: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class InboxChange:
+    """What opened and closed. `pending` is a live view of all that waits, by id, oldest first."""
+
+    opened: tuple[PendingRequest, ...]
+    closed: tuple[ClosedRequest, ...]
+    pending: Mapping[str, PendingRequest] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A background task. `content` is the start of its result; the event `completed_seq` has the whole."""
+
+    id: str
+    label: str
+    kind: str
+    tool: str
+    status: str
+    content: str
+    started_at: float
+    ended_at: float
+    completed_seq: int
+
+
+@dataclass(frozen=True, slots=True)
+class StartedTask:
+    """A task is in the log of `session`."""
+
+    session: str
+    task_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class TaskUpdate:
+    """A task's status, more of its output, or both. `dropped` characters before `output` were lost."""
+
+    task: Task | None
+    output: str
+    cursor: int
+    dropped: int
+
+
+@dataclass(frozen=True, slots=True)
+class AgentInfo:
+    """An agent that the daemon hosts."""
+
+    name: str
+    description: str
+    model: str
+    tools: tuple[ToolSpec, ...]
+    context_window: int
+
+
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """The daemon's agents, the models that a session can switch to, and the agent of one that names none."""
+
+    agents: tuple[AgentInfo, ...]
+    models: tuple[str, ...]
+    default_agent: str
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A token, without its secret."""
+
+    name: str
+    tenant: str
+    roles: tuple[str, ...]
+    created_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class NewToken:
+    """A token and its secret, which is shown only this once."""
+
+    token: Token
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class CommandResult:
+    """How a shell command ended. `output` is standard output and error together."""
+
+    exit_code: int
+    output: str
+    timed_out: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A model's reply to one prompt."""
+
+    text: str
+    usage: Usage

@@ -1,0 +1,170 @@
+"""The client's calls for runs and background tasks."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from perdure.client.commands import Arguments, IfBusy, input_request, json_text
+from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
+from perdure.client.conversation import Conversation
+from perdure.client.errors import ClientError
+from perdure.client.records import Receipt, RunResult, StartedTask, Task, TaskUpdate
+from perdure.client.streams import EventStream, OnNested, whole_of
+from perdure.kernel.events import Done, TaskKind
+from perdure.kernel.messages import Input
+from perdure.v1 import runs_pb2, tasks_pb2
+from perdure.wire import from_proto
+
+
+class RunCalls:
+    _connection: Connection
+
+    def run(
+        self,
+        input: Input,
+        *,
+        session: str | None = None,
+        agent: str = "",
+        if_busy: IfBusy = "steer",
+        whole: bool = False,
+        on_nested: OnNested | None = None,
+        command_id: str | None = None,
+    ) -> EventStream:
+        """Send input, and stream the session from there until no run is open.
+
+        `session` is created if it is new; the stream's `session` names one that was made up. Large events
+        come as previews unless `whole` is set. `on_nested` is told all that subagents wait for, whenever
+        that changes.
+        """
+        run = input_request(runs_pb2.RunRequest, input, session, agent, if_busy, command_id)
+        return EventStream(
+            self._connection, run.session, run=run, until_idle=True, whole=whole, on_nested=on_nested
+        )
+
+    async def send(
+        self,
+        input: Input,
+        *,
+        session: str | None = None,
+        agent: str = "",
+        if_busy: IfBusy = "steer",
+        command_id: str | None = None,
+    ) -> RunResult:
+        """Run to a stop and return only the result. A run that fails is a result too."""
+        stream = self.run(input, session=session, agent=agent, if_busy=if_busy, command_id=command_id)
+        ends = [event async for event in stream if isinstance(event, Done)]
+        done = await whole_of(self._connection, stream.session, ends[-1]) if ends else None
+        if not isinstance(done, Done):
+            raise ClientError(f"The stream of {stream.session} ended before its run did. Read its log.")
+        return RunResult(stream.session, done.text, done.usage, done.reason, done.error)
+
+    async def start(
+        self,
+        input: Input,
+        *,
+        session: str | None = None,
+        agent: str = "",
+        if_busy: IfBusy = "steer",
+        command_id: str | None = None,
+    ) -> Receipt:
+        """Send input and return once it is in the log. Watch from `seq - 1` to see what follows."""
+        request = input_request(runs_pb2.SendRequest, input, session, agent, if_busy, command_id)
+        return from_proto(await self._connection.call(lambda to: to.runs.Send, request), Receipt)
+
+    def watch(
+        self,
+        session: str,
+        after_seq: int = 0,
+        until_idle: bool = False,
+        *,
+        whole: bool = False,
+        on_nested: OnNested | None = None,
+    ) -> EventStream:
+        """Stream the events after `after_seq`: for ever, or with `until_idle` until no run is open."""
+        checked = build(runs_pb2.WatchRequest, session=session, after_seq=after_seq)
+        return EventStream(
+            self._connection,
+            checked.session,
+            after_seq=after_seq,
+            until_idle=until_idle,
+            whole=whole,
+            on_nested=on_nested,
+        )
+
+    def converse(
+        self,
+        session: str | None = None,
+        *,
+        agent: str = "",
+        after_seq: int = 0,
+        whole: bool = False,
+        on_nested: OnNested | None = None,
+    ) -> Conversation:
+        """Watch a session and command it on one stream. If it is new, the first input creates it."""
+        session = session_or_new(session, command_id_or_new(None))
+        return Conversation(self._connection, session, agent, after_seq, whole, on_nested)
+
+    async def steer(self, session: str, text: str, *, command_id: str | None = None) -> int:
+        """Give the model a message before its next call, and return its `seq`. An idle session runs."""
+        command_id = command_id_or_new(command_id)
+        request = build(runs_pb2.SteerRequest, session=session, text=text, command_id=command_id)
+        return (await self._connection.call(lambda to: to.runs.Steer, request)).seq
+
+    async def cancel(self, session: str, reason: str = "", *, command_id: str | None = None) -> int:
+        """Stop the run, its tasks and its subagents. Returns the request's `seq`, or 0 if all was idle."""
+        command_id = command_id_or_new(command_id)
+        request = build(runs_pb2.CancelRequest, session=session, reason=reason, command_id=command_id)
+        return (await self._connection.call(lambda to: to.runs.Cancel, request)).seq
+
+    async def start_task(
+        self,
+        session: str | None,
+        tool: str,
+        input: Arguments | None = None,
+        *,
+        agent: str = "",
+        label: str = "",
+        kind: TaskKind = "detached",
+        command_id: str | None = None,
+    ) -> StartedTask:
+        """Run one of the agent's tools in the background, under the agent's policy."""
+        command_id = command_id_or_new(command_id)
+        request = build(
+            tasks_pb2.StartTaskRequest,
+            session=session_or_new(session, command_id),
+            agent=agent,
+            tool=tool,
+            arguments=json_text(input) or "{}",
+            label=label,
+            kind=kind,
+            command_id=command_id,
+        )
+        return from_proto(await self._connection.call(lambda to: to.tasks.StartTask, request), StartedTask)
+
+    async def tasks(self, session: str) -> list[Task]:
+        """A session's tasks, running and ended, oldest first."""
+        request = build(tasks_pb2.ListTasksRequest, session=session)
+        tasks: list[Task] = []
+        while True:
+            page = await self._connection.call(lambda to: to.tasks.ListTasks, request)
+            tasks += [from_proto(task, Task) for task in page.tasks]
+            request.page_token = page.next_page_token
+            if not request.page_token:
+                return tasks
+
+    async def watch_task(
+        self, session: str, task_id: str, cursor: int = 0
+    ) -> AsyncGenerator[TaskUpdate, None]:
+        """Stream a task's status and live output until it ends. The first and last update have `task`."""
+        request = build(tasks_pb2.WatchTaskRequest, session=session, task_id=task_id, cursor=cursor)
+        stream = self._connection.stream(lambda to: to.tasks.WatchTask(request, metadata=to.metadata()))
+        async with aclosing(stream) as responses:
+            async for response in responses:
+                if response.output or response.HasField("task"):
+                    request.cursor = response.cursor or request.cursor
+                    yield from_proto(response, TaskUpdate)
+
+    async def cancel_task(self, session: str, task_id: str, *, command_id: str | None = None) -> int:
+        """Stop one task, and return the request's `seq`."""
+        command_id = command_id_or_new(command_id)
+        request = build(tasks_pb2.CancelTaskRequest, session=session, task_id=task_id, command_id=command_id)
+        return (await self._connection.call(lambda to: to.tasks.CancelTask, request)).seq
