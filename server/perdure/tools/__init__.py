@@ -7,13 +7,17 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from perdure.kernel import Tool
+from perdure.tools.bubblewrap import BubblewrapSandbox
 from perdure.tools.changes import as_events, files_at
 from perdure.tools.files import delete_file, edit_file, read_file, write_file
+from perdure.tools.mcp_config import McpServer, load_mcp_config, parse_mcp_servers
+from perdure.tools.mcp_tools import McpTools
 from perdure.tools.permissions import with_builtin_defaults
 from perdure.tools.planning import ask_user, task_list
 from perdure.tools.processes import CommandResult, run_command
 from perdure.tools.search import glob, grep
 from perdure.tools.shell import bash, bash_output, bash_stop
+from perdure.tools.skills import Skills
 from perdure.tools.workspace import Workspace, workspace_path
 
 _TOOLS: tuple[Tool, ...] = (
@@ -24,10 +28,16 @@ BUILTIN_TOOLS: Mapping[str, Tool] = MappingProxyType({tool.name: tool for tool i
 
 __all__ = [
     "BUILTIN_TOOLS",
+    "BubblewrapSandbox",
     "CommandResult",
+    "McpServer",
+    "McpTools",
+    "Skills",
     "Workspace",
     "as_events",
     "files_at",
+    "load_mcp_config",
+    "parse_mcp_servers",
     "run_command",
     "with_builtin_defaults",
     "workspace_path",
