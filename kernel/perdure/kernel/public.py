@@ -5,6 +5,25 @@ from perdure.kernel.background import BackgroundRunResult, BackgroundTask, Backg
 from perdure.kernel.checkpointer import memory_checkpointer, store_events
 from perdure.kernel.codecs import json_codec, native_codec, react_codec
 from perdure.kernel.compaction import compaction
+from perdure.kernel.context.archive import Archiver, SpillStore, memory_spill_store
+from perdure.kernel.context.compactors import (
+    default_compactor,
+    llm_compactor,
+    reactive_compaction,
+    token_budget_compactor,
+)
+from perdure.kernel.context.engine import ContextEngine, create_context_engine
+from perdure.kernel.context.passes import (
+    Pass,
+    micro_pass,
+    reactive_trim,
+    run_pipeline,
+    snip_pass,
+    tool_result_budget_pass,
+)
+from perdure.kernel.context.planner import ContextPlan, Planner, PlanningRequest
+from perdure.kernel.context.projection import ContextView, Segment, project_context
+from perdure.kernel.context.turns import split_turns
 from perdure.kernel.contexts import CompactionContext, Context, ModelCallContext, ToolContext, TurnContext
 from perdure.kernel.errors import (
     AbortError,
@@ -128,6 +147,7 @@ __all__ = [
     "ApprovalHandler",
     "ApprovalRequest",
     "ApprovalResolved",
+    "Archiver",
     "BackgroundCompleted",
     "BackgroundCompletion",
     "BackgroundRunResult",
@@ -147,8 +167,11 @@ __all__ = [
     "Configured",
     "ContentBlock",
     "Context",
+    "ContextEngine",
     "ContextOverflowError",
+    "ContextPlan",
     "ContextStatus",
+    "ContextView",
     "Custom",
     "Delta",
     "Diagnostic",
@@ -178,8 +201,11 @@ __all__ = [
     "Observer",
     "OpaqueBlock",
     "ParentNotified",
+    "Pass",
     "PermissionDecision",
     "PermissionPolicy",
+    "Planner",
+    "PlanningRequest",
     "ProviderError",
     "Reconfigured",
     "RefusedError",
@@ -190,7 +216,9 @@ __all__ = [
     "RunStart",
     "RunStopping",
     "Sandbox",
+    "Segment",
     "SessionCreated",
+    "SpillStore",
     "State",
     "Steer",
     "SteerController",
@@ -229,6 +257,8 @@ __all__ = [
     "compose_tool_call",
     "create_agent",
     "create_background_tasks",
+    "create_context_engine",
+    "default_compactor",
     "default_redactor",
     "define_tool",
     "estimate_tokens",
@@ -236,18 +266,29 @@ __all__ = [
     "fold_events",
     "json_codec",
     "legacy_store_adapter",
+    "llm_compactor",
     "memory_checkpointer",
+    "memory_spill_store",
     "memory_store",
+    "micro_pass",
     "native_codec",
     "noop_sandbox",
     "permission",
     "policy",
+    "project_context",
     "react_codec",
+    "reactive_compaction",
+    "reactive_trim",
     "retry",
     "run_lifecycle",
+    "run_pipeline",
+    "snip_pass",
+    "split_turns",
     "store_events",
     "strict_policy",
     "text_block",
     "to_tool_spec",
+    "token_budget_compactor",
     "tool_call",
+    "tool_result_budget_pass",
 ]

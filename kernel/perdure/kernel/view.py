@@ -45,6 +45,8 @@ class View:
     estimated_tokens: int = 0
     overhead_tokens: int = 0  # The system prompt and the tool specs.
     archived: int = 0  # How many entries point into an archive.
+    hidden_seqs: set[int] = field(default_factory=set)  # What must not be read back from an archive.
+    hidden_archives: set[str] = field(default_factory=set)
     scale: float = 1.0  # Tokens that the provider counted, per token estimated, in the last request.
 
     @property
@@ -73,10 +75,13 @@ class View:
 
     def hide(self, seq: int) -> None:
         """Blank what event `seq` put here. No index moves, so a compaction under way stays valid."""
+        self.hidden_seqs.add(seq)
         orphans: set[str] = set()
         for index, entry in enumerate(self.entries):
             results = entry.message.tool_results
             if entry.seq == seq:
+                if entry.archive:
+                    self.hidden_archives.add(entry.archive)
                 orphans = {call.id for call in entry.message.tool_calls}
                 blanks = [ToolResultBlock(result.call_id, _HIDDEN, is_error=True) for result in results]
                 message = Message(entry.message.role, tuple(blanks) or Message.user(_HIDDEN).content)
