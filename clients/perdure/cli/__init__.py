@@ -1,0 +1,5 @@
+"""The `perdure` command."""
+
+from perdure.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,114 @@
+"""The table of commands, and how one ends. A command's module is imported only when it is used."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Literal, NoReturn
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+COMMANDS = {
+    "Start here": (
+        ("demo", "demo:demo", "Watch an agent survive kill -9, with a real model."),
+        ("init", "init:init", "Write a starter config, tool and eval."),
+        ("serve", "serve:serve", "Run the daemon."),
+    ),
+    "Runs": (
+        ("run", "runs:run", "Send a prompt and follow the run."),
+        ("chat", "chat:chat", "Talk with an agent."),
+        ("watch", "runs:watch", "Follow a session until no run is open."),
+        ("steer", "runs:steer", "Give the model a message before its next call."),
+        ("cancel", "runs:cancel", "Stop a run, its tasks and its subagents."),
+        ("tasks", "tasks:app", "List, start, follow and cancel background tasks."),
+    ),
+    "Approvals": (
+        ("approvals", "approvals:approvals", "List what waits for a person."),
+        ("approve", "approvals:approve", "Allow a call."),
+        ("deny", "approvals:deny", "Deny a call or decline a question."),
+        ("answer", "approvals:answer", "Answer a question, or give a call's real result."),
+    ),
+    "Sessions": (
+        ("sessions", "sessions:sessions", "List sessions."),
+        ("session", "sessions:app", "Show or create one session."),
+        ("log", "sessions:log", "Print a session's stored events."),
+        ("fork", "repair:fork", "Copy a session up to an event."),
+        ("rewind", "repair:rewind", "Take a session back to an event."),
+        ("hide", "repair:hide", "Stop showing the model one event."),
+        ("compact", "repair:compact", "Make a session's context smaller."),
+        ("reconfigure", "repair:reconfigure", "Change a session's agent, model or budget."),
+        ("delete", "repair:delete", "Erase a session and its subagents."),
+    ),
+    "More": (
+        ("eval", "evals:app", "Record, run and view evals."),
+        ("web", "web:web", "Serve the web console by itself."),
+        ("agents", "admin:agents", "List the daemon's agents."),
+        ("token", "admin:app", "Create, list and revoke tokens."),
+        ("whoami", "admin:whoami", "Show the daemon and the token in use."),
+        ("doctor", "doctor:doctor", "Check this machine and the config."),
+        ("completion", "app:completion", "Print a completion script for a shell."),
+    ),
+}
+
+_USAGE_STATUS = 2
+
+
+def build_app() -> App:
+    app = App(
+        name="perdure",
+        help="Host AI agents whose whole state is an append-only event log.",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+    )
+    for position, (title, commands) in enumerate(COMMANDS.items()):
+        group = Group(title, sort_key=position)
+        for order, (name, target, summary) in enumerate(commands):
+            app.command(f"perdure.cli.{target}", name=name, help=summary, group=group, sort_key=order)
+    for flag in ("--help", "--version"):
+        app[flag].group = group
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run one command and exit. A failure that we expect is one line on standard error."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log what we are about to say in plain words.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = build_app()(arguments, print_error=False, exit_on_error=False, result_action="return_value")
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        sys.exit(128 + signal.SIGPIPE)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except CycloptsError as error:
+        command = " ".join(["perdure", *(error.command_chain or ())])
+        _fail(f"{str(error).rstrip('.')}. See `{command} --help`.".replace("?.", "?"), _USAGE_STATUS)
+    except Exception as error:
+        from perdure.cli.failures import explain
+
+        if (line := explain(error)) is None:
+            raise
+        _fail(line, 1)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a completion script for a shell."""
+    print(build_app().generate_completion(shell=shell))
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    from perdure.cli.output import one_line
+
+    print(f"perdure: {one_line(message)}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"perdure {version('perdure')}"
