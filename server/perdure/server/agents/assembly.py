@@ -1,0 +1,190 @@
+"""Builds one hosted agent from its table."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from perdure.kernel import Agent, Middleware, PermissionPolicy, RefusedError, Sandbox, Tool, compose_policies
+from perdure.kernel.errors import describe
+from perdure.kernel.plan import Plan
+from perdure.kernel.retries import Retry
+from perdure.kernel.sandbox import NoopSandbox
+from perdure.kernel.tools import to_tool
+from perdure.server.agents.mcp import HostedMcpTools, mcp_servers
+from perdure.server.agents.models import Models
+from perdure.server.agents.modules import UserModules
+from perdure.server.agents.resources import Resources
+from perdure.server.agents.rules import Inherited, Toolkit, configured_policy
+from perdure.server.agents.tool_settings import builtin_names, with_settings
+from perdure.server.config import Config
+from perdure.server.config.mistakes import not_among
+from perdure.tools import BUILTIN_TOOLS, BubblewrapSandbox, Skills, Workspace, with_builtin_defaults
+from perdure.tools.subagents import subagent_tool
+
+_RETRY_DELAY_S = (0.5, 30.0)  # Nobody may be there to send the input again, so ride out a short outage.
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What all the agents of one config are built with."""
+
+    config: Config
+    modules: UserModules
+    resources: Resources
+    models: Models
+    workspaces: Path
+    hidden: Sequence[Path]
+    outermost: Sequence[Middleware]
+
+
+class Hosted:
+    """An agent from the config or from Python, with the parts that the daemon adds to every agent."""
+
+    def __init__(self, name: str, site: Site) -> None:
+        self.name = name
+        self.settings = settings = site.config.agents[name]
+        self._site = site
+        with self._blaming("workspace" if settings.workspace else "workspace_template"):
+            self.workspace = Workspace(
+                site.workspaces, template=settings.workspace_template, folder=settings.workspace
+            )
+        self._sandbox = self._make_sandbox()
+        self._mcp_servers = mcp_servers(site.config, name)
+        self._source: Callable[[], object]
+        if settings.agent:
+            with self._blaming("agent"):
+                self._source = site.modules.find(settings.agent)
+        else:
+            configured = self._from_settings()
+            self._source = lambda: configured
+        with self._blaming("agent" if settings.agent else "tools"):
+            self._plan, self._agent = self._host(self._bare())
+
+    def agent(self) -> Agent[Any]:
+        """The agent as it stands. It is the same object until the user's code changes a part of theirs."""
+        if self.settings.agent:
+            try:
+                if (bare := self._bare()).plan() is not self._plan:
+                    self._plan, self._agent = self._host(bare)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise RefusedError(
+                    "state", f"the agent {self.name!r} was changed and is unusable: {error}"
+                ) from None
+        return self._agent
+
+    def policy_for_descendant(self, descendant: Agent[Any]) -> PermissionPolicy | None:
+        """What this agent's own rules forbid or ask about, to be applied to a subagent."""
+        if not (own := _own_policy(self._plan)):
+            return None
+        guards_bash = bool(self.settings.agent) or self.settings.has_rule_for("bash")
+        return Inherited(with_builtin_defaults(own, builtin_names(descendant.tools)), guards_bash)
+
+    def toolkit(self) -> Toolkit:
+        return Toolkit(self._agent.plan().tools, [f"{server}." for server in self._mcp_servers])
+
+    @property
+    def needs_bubblewrap(self) -> bool:
+        return "bash" in builtin_names(self._agent.tools) and isinstance(
+            self._agent.sandbox, BubblewrapSandbox
+        )
+
+    def _bare(self) -> Agent[Any]:
+        if not isinstance(agent := self._source(), Agent):
+            raise ValueError(f"{self.settings.agent} is a {type(agent).__name__}, not an Agent")
+        return agent
+
+    def _host(self, bare: Agent[Any]) -> tuple[Plan, Agent[Any]]:
+        plan, settings = bare.plan(), self.settings
+        tools = list(plan.tools.values())
+        if settings.subagents:
+            about = {name: self._site.config.agents[name].description for name in settings.subagents}
+            limits = {"max_depth": settings.max_subagent_depth, "max_count": settings.max_subagents}
+            tools.append(subagent_tool(about, **limits))
+        builtins = builtin_names(tools)
+        # The daemon must know where a session's files are, to restore and erase them.
+        layers = [layer for layer in bare.middleware if not isinstance(layer, Workspace)]
+        if len(layers) < len(bare.middleware) and not (settings.workspace or settings.workspace_template):
+            theirs = next(layer for layer in bare.middleware if isinstance(layer, Workspace))
+            self.workspace = Workspace(self._site.workspaces, template=theirs.template, folder=theirs.folder)
+        if not any(isinstance(layer, Retry) for layer in layers):
+            layers.append(Retry(settings.retries, *_RETRY_DELAY_S))
+        # A rule in a gate of the user's own names a built-in tool as well as one in `policy` does.
+        policy = _own_policy(plan) if builtins else bare.policy
+        return plan, replace(
+            bare,
+            name=self.name,
+            tools=tools,
+            middleware=[*self._site.outermost, self.workspace, *layers],
+            sandbox=self._sandbox if isinstance(bare.sandbox, NoopSandbox) else bare.sandbox,
+            policy=with_builtin_defaults(policy, builtins),
+        )
+
+    def _from_settings(self) -> Agent[Any]:
+        settings, model = self.settings, self._site.models.of_agent[self.name]
+        with self._blaming("middleware"):
+            middleware = [self._find_middleware(reference) for reference in settings.middleware]
+        policy = configured_policy(self._site.config, self.name)
+        if self._mcp_servers:
+            middleware.append(HostedMcpTools(self._mcp_servers, settings, self._site.resources))
+        with self._blaming("skills"):
+            skills = Skills(settings.skills)
+        with self._blaming("tools"):
+            tools = [*map(self._find_tool, settings.tools), *([skills.tool] if settings.skills else [])]
+            return Agent(
+                model.provider,
+                codec=model.codec(),
+                system="\n\n".join(filter(None, [settings.system, skills.prompt])),
+                tools=[with_settings(tool, settings) for tool in tools],
+                middleware=middleware,
+                policy=policy,
+                max_turns=settings.max_turns,
+                max_parallel_tools=settings.max_parallel_tools,
+                max_tokens=settings.max_tokens,
+                max_cost_usd=settings.max_cost_usd,
+                max_tasks=settings.max_tasks,
+                approval_deadline_s=settings.approval_deadline_s,
+            )
+
+    def _find_tool(self, reference: str) -> Tool:
+        if reference in BUILTIN_TOOLS:
+            return BUILTIN_TOOLS[reference]
+        if reference == "subagent":
+            raise ValueError("an agent gets the subagent tool by naming other agents in subagents")
+        if ":" not in reference:
+            unknown = not_among(reference, BUILTIN_TOOLS, "built-in tool")
+            raise ValueError(f'{unknown} One of your own is written "module:attribute"')
+        value: Any = self._site.modules.find(reference)()
+        try:
+            if isinstance(value, type):
+                raise TypeError("it is a class: name an instance, or a function")
+            return to_tool(value)
+        except Exception as error:
+            raise ValueError(f"{reference} cannot be a tool: {describe(error)}") from None
+
+    def _find_middleware(self, reference: str) -> Middleware:
+        layer = self._site.modules.find(reference)()
+        if not isinstance(layer, Middleware):
+            raise ValueError(f"{reference} is not an instance of a subclass of Middleware")
+        return layer
+
+    def _make_sandbox(self) -> Sandbox:
+        sandbox = self.settings.sandbox
+        if sandbox.kind == "none":
+            return NoopSandbox()
+        with self._blaming("sandbox"):
+            hidden = [*self._site.hidden, *sandbox.hidden]
+            return BubblewrapSandbox(hidden=hidden, **sandbox.model_dump(exclude={"kind", "hidden"}))
+
+    @contextlib.contextmanager
+    def _blaming(self, *key: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            raise self._site.config.mistake("agents", self.name, *key, problem=str(error)) from error
+
+
+def _own_policy(plan: Plan) -> PermissionPolicy | None:
+    policies = [gate.policy for gate in plan.gates]
+    return compose_policies(*policies) if len(policies) > 1 else next(iter(policies), None)

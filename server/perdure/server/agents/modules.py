@@ -1,0 +1,101 @@
+"""Imports the user's Python modules from beside the config file."""
+
+import contextlib
+import functools
+import importlib
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+from perdure.kernel.errors import describe
+from perdure.server.config import did_you_mean
+
+
+class UserModules:
+    """The modules in `folder`, which come before installed ones, as a script's neighbours do."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Within the block, the folder's modules are read again. If it fails, the old ones come back."""
+        if str(self._folder) not in sys.path:
+            sys.path.insert(0, str(self._folder))
+        old, wrote_no_bytecode = self._evict(), sys.dont_write_bytecode
+        # Bytecode is matched to its source by size and whole seconds, so it can hide a quick edit.
+        sys.dont_write_bytecode = True
+        importlib.invalidate_caches()
+        try:
+            yield
+        except BaseException:
+            self._evict()
+            sys.modules.update(old)
+            raise
+        finally:
+            sys.dont_write_bytecode = wrote_no_bytecode
+
+    def forget(self) -> None:
+        self._evict()
+        with contextlib.suppress(ValueError):
+            sys.path.remove(str(self._folder))
+
+    def find(self, reference: str) -> "Binding":
+        """Import `module:attribute`, or raise a `ValueError` of one line."""
+        name, _, attribute = reference.partition(":")
+        module = self._import(name)
+        owner: object = module
+        for step in attribute.split("."):
+            if not hasattr(owner, step):
+                hint = did_you_mean(step, (other for other in dir(owner) if not other.startswith("_")))
+                raise ValueError(f"{getattr(module, '__file__', None) or name} has no {attribute!r}.{hint}")
+            owner = getattr(owner, step)
+        return Binding(module, attribute)
+
+    def _import(self, name: str) -> ModuleType:
+        try:
+            return importlib.import_module(name)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+                beside = (module.name for module in pkgutil.iter_modules([str(self._folder)]))
+                hint = did_you_mean(name, beside)
+                raise ValueError(
+                    f"there is no module {name!r} in {self._folder}, or installed.{hint}"
+                ) from None
+            raise ValueError(f"importing {name} failed{self._place_of(error)}: {describe(error)}") from error
+
+    def _place_of(self, error: BaseException) -> str:
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if self._holds(frame.filename) and "site-packages" not in frame.filename:
+                return f" at {frame.filename}, line {frame.lineno}"
+        return ""
+
+    def _holds(self, file: str) -> bool:
+        return Path(file).is_relative_to(self._folder)
+
+    def _evict(self) -> dict[str, ModuleType]:
+        # Only what was found directly in the folder: a virtual environment inside it must stay loaded.
+        tops = {
+            name for name, module in sys.modules.copy().items() if "." not in name and self._is_ours(module)
+        }
+        tops -= {"__main__", "perdure"}
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    def _is_ours(self, module: object) -> bool:
+        spec = getattr(module, "__spec__", None)
+        places = spec and (spec.submodule_search_locations or [spec.origin])
+        return any(place and Path(place).parent == self._folder for place in places or ())
+
+
+class Binding:
+    """An attribute of a module. Calling it gives the value as it stands now."""
+
+    def __init__(self, module: ModuleType, attribute: str) -> None:
+        self._module = module
+        self._steps = attribute.split(".")
+
+    def __call__(self) -> object:
+        return functools.reduce(getattr, self._steps, self._module)

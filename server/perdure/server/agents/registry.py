@@ -1,0 +1,211 @@
+"""The daemon's agents, by name."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import structlog
+
+from perdure.kernel import Agent, Middleware, RefusedError, State, ToolSpec, compose_policies, to_tool_spec
+from perdure.machine import SetupError
+from perdure.providers import Provider
+from perdure.server.agents.assembly import Hosted, Site
+from perdure.server.agents.models import Models
+from perdure.server.agents.modules import UserModules
+from perdure.server.agents.resources import Resources, Retirement
+from perdure.server.agents.rules import check_rules
+from perdure.server.config import Config
+from perdure.server.config.mistakes import not_among
+from perdure.tools import BubblewrapSandbox, Workspace
+
+_log = structlog.get_logger()
+_Variant = tuple[str, str, tuple[str, ...]]  # An agent, a model in place of its own, and its ancestors.
+
+
+@dataclass(frozen=True, slots=True)
+class AgentInfo:
+    """What a client is told of an agent. `tools` leaves out those that an MCP server offers at run time."""
+
+    name: str
+    description: str
+    model: str
+    tools: tuple[ToolSpec, ...]
+    context_window: int | None
+
+
+@dataclass(slots=True)
+class _Generation:
+    """All that was built from one reading of the config."""
+
+    config: Config
+    modules: UserModules
+    resources: Resources
+    models: Models
+    hosted: dict[str, Hosted]
+    variants: dict[_Variant, tuple[list[Agent[Any]], Agent[Any]]] = field(default_factory=dict)
+
+
+class Agents:
+    """The agents and models that a config names. Make one with `load`."""
+
+    _current: _Generation
+
+    def __init__(self, data_dir: Path, hidden: Sequence[Path], outermost: Sequence[Middleware]) -> None:
+        self._data_dir = data_dir
+        self._hidden = tuple(hidden)
+        self._retirement = Retirement()
+        self._outermost = (*outermost, self._retirement)
+        self._changing = asyncio.Lock()
+
+    @classmethod
+    async def load(
+        cls,
+        config: Config,
+        data_dir: Path,
+        *,
+        hidden: Sequence[Path] = (),
+        outermost: Sequence[Middleware] = (),
+    ) -> Self:
+        """Build the agents, or raise `SetupError`. No model or MCP server is started or contacted yet.
+
+        Sandboxes hide `data_dir`, `hidden` and the config's secrets. `outermost` wraps every agent.
+        """
+        agents = cls(data_dir, hidden, outermost)
+        agents._current = await agents._make_generation(config, None)
+        return agents
+
+    async def reload(self, config: Config) -> None:
+        """Swap in all of `config`'s agents, from each session's next turn, or raise and keep the old ones.
+
+        The user's modules are read again. Models and MCP servers whose settings are the same stay up; the
+        others are closed once the sessions that were running have come to rest.
+        """
+        async with self._changing:
+            old = self._current
+            self._current = await self._make_generation(config, old.resources)
+            self._retirement.close_when_unused(old.resources.closers(kept_by=self._current.resources))
+
+    async def aclose(self) -> None:
+        """Close connections, and stop local models and MCP servers."""
+        async with self._changing:
+            self._retirement.close_when_unused(self._current.resources.closers())
+            await self._retirement.aclose()
+            self._current.modules.forget()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._current.hosted)
+
+    @property
+    def default(self) -> str:
+        """The agent for a client that names none: the only one, or the one named `default`, else empty."""
+        names = self.names
+        return names[0] if len(names) == 1 else "default" if "default" in names else ""
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The models that a client may choose. It can never name one that the config does not."""
+        return tuple(self._current.models.choices)
+
+    def resolve(self, name: str) -> str:
+        """Return `name`, or the default if it is empty. Raise `RefusedError` if there is no such agent."""
+        if not (name := name or self.default):
+            raise RefusedError("not_found", f"name an agent. The agents are: {', '.join(self.names)}.")
+        if name not in self._current.hosted:
+            raise RefusedError("not_found", not_among(name, self.names, "agent"))
+        return name
+
+    def model(self, name: str) -> Provider:
+        """Return the provider for one of `models`, or raise `RefusedError`."""
+        if name not in self._current.models.choices:
+            raise RefusedError("not_found", not_among(name, self.models, "model"))
+        return self._current.models.choices[name].provider
+
+    def workspace(self, name: str) -> Workspace:
+        return self._current.hosted[self.resolve(name)].workspace
+
+    def second_person(self, name: str) -> bool:
+        """Whether this agent's calls must be approved by someone other than who started the run."""
+        return self._current.config.agents[self.resolve(name)].second_person
+
+    def describe(self) -> list[AgentInfo]:
+        infos = []
+        for name, hosted in self._current.hosted.items():
+            agent = hosted.agent()
+            tools = tuple(map(to_tool_spec, agent.tools))
+            window = getattr(agent.model, "context_window", None)
+            infos.append(AgentInfo(name, hosted.settings.description, agent.model.id, tools, window))
+        return infos
+
+    def agent_for(self, state: State) -> Agent[Any]:
+        """The agent that runs a session's next turn: on the session's model, under its ancestors' rules.
+
+        Raise `RefusedError` if the agent, the model or an ancestor's agent is not configured here.
+        """
+        current = self._current
+        name = state.agent or self.default
+        ancestors = state.created.ancestor_agents if state.created else ()
+        agent = self._hosted(name, "this session's agent").agent()
+        if not (state.model or ancestors):
+            return agent
+        sources = [agent, *(self._hosted(name, "the agent that delegated").agent() for name in ancestors)]
+        variant = (name, state.model, ancestors)
+        if variant not in current.variants or current.variants[variant][0] != sources:
+            current.variants[variant] = sources, self._vary(agent, *variant)
+        return current.variants[variant][1]
+
+    def _hosted(self, name: str, role: str) -> Hosted:
+        if hosted := self._current.hosted.get(name):
+            return hosted
+        raise RefusedError("state", f"{role}, {name!r}, is not configured here. Put it back in the config.")
+
+    def _vary(self, agent: Agent[Any], name: str, model_name: str, ancestors: Sequence[str]) -> Agent[Any]:
+        current = self._current
+        changes: dict[str, Any] = {}
+        settings = current.config.agents[name]
+        if model_name and (settings.agent or model_name != settings.model):
+            if not (model := current.models.choices.get(model_name)):
+                raise RefusedError(
+                    "state",
+                    f"this session's model, {model_name!r}, is not configured here. "
+                    "Put it back in the config, or switch the session to another.",
+                )
+            changes.update(model=model.provider, codec=model.codec())
+        if ancestors:
+            inherited = (current.hosted[ancestor].policy_for_descendant(agent) for ancestor in ancestors)
+            changes["policy"] = compose_policies(*filter(None, [agent.policy, *inherited]))
+        return replace(agent, **changes)
+
+    async def _make_generation(self, config: Config, earlier: Resources | None) -> _Generation:
+        modules, resources = UserModules(config.folder), Resources(earlier)
+        models = Models(config, resources)
+        workspaces, hidden = (
+            self._data_dir / "workspaces",
+            (self._data_dir, *self._hidden, *config.secret_files),
+        )
+        site = Site(config, modules, resources, models, workspaces, hidden, self._outermost)
+        with modules.afresh():
+            # In a thread, as a slow import would otherwise stop the heartbeats that keep our leases.
+            hosted = await asyncio.to_thread(lambda: {name: Hosted(name, site) for name in config.agents})
+            check_rules(config, {name: agent.toolkit() for name, agent in hosted.items()})
+            await _check_sandbox(config, [name for name, agent in hosted.items() if agent.needs_bubblewrap])
+        _warn_of_secrets_in_reach(config)
+        return _Generation(config, modules, resources, models, hosted)
+
+
+async def _check_sandbox(config: Config, agents_with_bash: Sequence[str]) -> None:
+    if agents_with_bash:
+        try:
+            await BubblewrapSandbox.check()
+        except SetupError as error:
+            raise config.mistake("agents", agents_with_bash[0], problem=f"it has bash. {error}") from None
+
+
+def _warn_of_secrets_in_reach(config: Config) -> None:
+    """The sandbox hides them from commands, but the file tools see all of a workspace."""
+    for name, agent in config.agents.items():
+        folder = agent.workspace or agent.workspace_template
+        if files := [str(file) for file in config.secret_files if folder and file.is_relative_to(folder)]:
+            _log.warning("an agent's workspace holds the config or its secrets", agent=name, files=files)

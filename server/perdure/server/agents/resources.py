@@ -1,0 +1,92 @@
+"""Things that outlive one reading of the config: providers, MCP servers and concurrency limits."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import structlog
+
+from perdure.kernel.events import StoredEvent
+from perdure.kernel.middleware import Middleware, Observer
+from perdure.kernel.state import State
+
+_T = TypeVar("_T")
+_log = structlog.get_logger()
+
+
+class Resources:
+    """What one reading of the config uses, by the settings that made it. Making one must start nothing."""
+
+    def __init__(self, earlier: "Resources | None" = None) -> None:
+        self._earlier = earlier._held if earlier else {}
+        self._held: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """The one thing for `key`, which is the earlier reading's if it had one."""
+        if key not in self._held:
+            self._held[key] = self._earlier[key] if key in self._earlier else make()
+        thing: _T = self._held[key]
+        return thing
+
+    def closers(self, kept_by: "Resources | None" = None) -> list[Callable[[], Awaitable[None]]]:
+        """The `aclose` of each thing that `kept_by` has not taken over."""
+        kept = kept_by._held if kept_by else {}
+        return [
+            thing.aclose for key, thing in self._held.items() if key not in kept and hasattr(thing, "aclose")
+        ]
+
+
+class Retirement(Middleware):
+    """Closes what a reload replaced, once every session that may be using it has come to rest."""
+
+    def __init__(self) -> None:
+        self._driven: set[_Drive] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def observe(self, session_id: str) -> Observer:
+        return _Drive(self._driven)
+
+    def close_when_unused(self, closers: Sequence[Callable[[], Awaitable[None]]]) -> None:
+        task = asyncio.create_task(_close_after([drive.end() for drive in self._driven], closers))
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    async def aclose(self) -> None:
+        """Wait for no session any longer."""
+        for drive in list(self._driven):
+            drive.close()
+        await asyncio.gather(*self._closing)
+
+
+class _Drive:
+    __slots__ = ("_driven", "_ended")
+
+    def __init__(self, driven: set["_Drive"]) -> None:
+        self._driven = driven
+        self._ended: asyncio.Event | None = None
+        driven.add(self)
+
+    def end(self) -> asyncio.Event:
+        self._ended = self._ended or asyncio.Event()
+        return self._ended
+
+    def on_record(self, event: StoredEvent, state: State) -> StoredEvent:
+        return event
+
+    def on_commit(self, events: Sequence[StoredEvent], started: float, ended: float) -> None:
+        pass
+
+    def close(self) -> None:
+        self._driven.discard(self)
+        if self._ended:
+            self._ended.set()
+
+
+async def _close_after(
+    ends: Iterable[asyncio.Event], closers: Iterable[Callable[[], Awaitable[None]]]
+) -> None:
+    for end in ends:
+        await end.wait()
+    for outcome in await asyncio.gather(*(close() for close in closers), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            _log.warning("could not close a model or an MCP server", error=repr(outcome))

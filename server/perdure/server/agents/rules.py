@@ -1,0 +1,102 @@
+"""An agent's rules: made from its table, checked against its tools, and passed down to its subagents."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, policy
+from perdure.kernel.gate import judge
+from perdure.server.config import AgentConfig, Config, did_you_mean
+from perdure.server.config.mistakes import not_among
+from perdure.tools.shell_syntax import read_command
+
+_READ_SPILLED = "read_spilled"
+_ALLOW = Verdict("allow")
+
+
+def configured_policy(config: Config, name: str) -> PermissionPolicy:
+    """The policy that an agent's table spells out."""
+    settings = config.agents[name]
+    rules = [
+        Rule(rule.tool, rule.decision, rule.when, id=rule.id, reason=rule.reason) for rule in settings.rules
+    ]
+    for index, rule in enumerate(rules):
+        try:
+            policy(rules=[rule])
+        except ValueError as error:
+            problem = str(error).partition(", in the rule ")[0]
+            raise config.mistake("agents", name, "rules", index, "when", problem=problem) from None
+    # It shows the model only what the model has already been shown.
+    allow = [*settings.allow, _READ_SPILLED]
+    return policy(allow=allow, ask=settings.ask, deny=settings.deny, rules=rules, default=settings.default)
+
+
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """What an ancestor's policy denies or asks about, less the built-in tools' defaults."""
+
+    policy: PermissionPolicy
+    guards_bash: bool
+
+    async def check(self, call: ToolCall) -> Verdict:
+        verdict = await judge(self.policy, call)
+        if verdict.decision == "ask" and verdict.rule == "builtin":
+            # A command that cannot be read may hide one that the ancestor denies.
+            hides = self.guards_bash and call.name == "bash" and read_command(call.input["command"]).unclear
+            return verdict if hides else _ALLOW
+        return _ALLOW if verdict.decision == "allow" else verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Toolkit:
+    """An agent's tools as far as they are known at start: the names of some begin with one of `prefixes`."""
+
+    tools: Mapping[str, Tool | None]
+    prefixes: Sequence[str] = ()
+
+
+def check_rules(config: Config, toolkits: Mapping[str, Toolkit]) -> None:
+    """Refuse a rule for a tool or an argument that isn't there: it would let the intended call through."""
+    for name, settings in config.agents.items():
+        reach = [toolkits[other] for other in _with_descendants(config, name)]
+        for key, globs, when in _rules_of(settings):
+            kits = reach[:1] if key[0] in ("retry_safe", "ask_if_unknown") else reach
+            if problem := _unknown_tool(globs, kits):
+                raise config.mistake("agents", name, *key, problem=problem)
+            if problem := _unknown_argument(globs, when, kits):
+                raise config.mistake("agents", name, *key[:-1], "when", problem=problem)
+
+
+def _with_descendants(config: Config, name: str) -> list[str]:
+    found = [name]
+    for agent in found:
+        found += [child for child in dict.fromkeys(config.agents[agent].subagents) if child not in found]
+    return found
+
+
+def _rules_of(settings: AgentConfig) -> Iterator[tuple[tuple[str | int, ...], Sequence[str], Sequence[str]]]:
+    for key in ("allow", "ask", "deny", "retry_safe", "ask_if_unknown"):
+        yield (key,), getattr(settings, key), ()
+    for index, rule in enumerate(settings.rules):
+        yield ("rules", index, "tool"), rule.tool, list(rule.when or ())
+
+
+def _unknown_tool(globs: Sequence[str], kits: Sequence[Toolkit]) -> str:
+    known = dict.fromkeys([*(name for kit in kits for name in kit.tools), _READ_SPILLED])
+    prefixes = tuple(prefix for kit in kits for prefix in kit.prefixes)
+    for name in globs:
+        if name not in known and not set(name) & set("*?[") and not name.startswith(prefixes):
+            return not_among(name, [*known, *(f"{prefix}*" for prefix in prefixes)], "tool")
+    return ""
+
+
+def _unknown_argument(globs: Sequence[str], paths: Sequence[str], kits: Sequence[Toolkit]) -> str:
+    for name in globs:
+        schemas = [tool.parameters for kit in kits if (tool := kit.tools.get(name))]
+        known = [argument for schema in schemas for argument in schema.get("properties", ())]
+        if not schemas or any(schema.get("additionalProperties") for schema in schemas):
+            continue
+        for argument in (path.partition(".")[0] for path in paths):
+            if argument not in known:
+                hint = did_you_mean(argument, known)
+                return f"{name} has no argument {argument!r}.{hint} It has: {', '.join(known) or 'none'}"
+    return ""

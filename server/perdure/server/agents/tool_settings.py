@@ -1,0 +1,39 @@
+"""The config's word on timeouts and on what follows a crash, laid over a tool's own."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from perdure.kernel import Tool, ToolContext
+from perdure.server.config import AgentConfig
+from perdure.server.config.agent_tables import names_tool
+from perdure.tools import BUILTIN_TOOLS
+
+
+def with_settings(tool: Tool, settings: AgentConfig) -> Tool:
+    """The tool as this agent has it. Other agents may share `tool`, so it is left as it is."""
+    if settings.retry_safe or settings.ask_if_unknown or settings.tool_timeout_s:
+        return _Adjusted(tool, settings)
+    return tool
+
+
+def builtin_names(tools: Iterable[Tool | Callable[..., Any]]) -> set[str]:
+    """Which of `tools` are ours. One of the user's own may have the same name."""
+    originals = [tool.original if isinstance(tool, _Adjusted) else tool for tool in tools]
+    return {name for name, ours in BUILTIN_TOOLS.items() if any(tool is ours for tool in originals)}
+
+
+class _Adjusted(Tool):
+    def __init__(self, tool: Tool, settings: AgentConfig) -> None:
+        self.original = tool
+        self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
+        # A tool without a timeout waits for a person, or keeps time itself.
+        self.timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
+        must_ask = names_tool(settings.ask_if_unknown, tool.name)
+        self.ask_if_unknown = tool.ask_if_unknown or must_ask
+        self.retry_safe = tool.retry_safe or (names_tool(settings.retry_safe, tool.name) and not must_ask)
+
+    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
+        return self.original.validate(input)
+
+    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
+        return await self.original.execute(input, ctx)

@@ -1,0 +1,185 @@
+"""The tables that describe agents and their models."""
+
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from perdure.kernel.events import Permission
+from perdure.server.config.mistakes import did_you_mean
+from perdure.server.config.values import (
+    Amount,
+    AnyPath,
+    Count,
+    Folder,
+    Name,
+    Names,
+    OneOrMore,
+    Reference,
+    Secret,
+    SecretFile,
+    Table,
+    ToolReference,
+    Url,
+)
+
+HOSTING_KEYS = (
+    "description",
+    "workspace",
+    "workspace_template",
+    "sandbox",
+    "subagents",
+    "max_subagent_depth",
+    "max_subagents",
+    "second_person",
+)
+"""What may stand beside `agent`. Everything else is the Python agent's own business."""
+
+
+def names_tool(globs: Iterable[str], tool: str) -> bool:
+    return any(fnmatchcase(tool, glob) for glob in globs)
+
+
+class ProviderConfig(Table):
+    """`[providers.PREFIX]`: what all the models of one provider share."""
+
+    max_concurrent: Count
+
+
+class ModelConfig(Table):
+    """`[models.NAME]`. An agent's table takes the same keys."""
+
+    model: Annotated[str, Field(min_length=1)]
+    base_url: Url | None = None
+    api_key: Secret | None = None
+    codec: Literal["native", "json", "react"] | None = None
+    context_window: Count | None = None
+    max_output_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    thinking_tokens: Count | None = None
+    reasoning_effort: str | None = None
+    idle_timeout_s: Amount | None = None
+    fallback: str | None = None
+
+
+class RuleConfig(Table):
+    """`[[agents.NAME.rules]]`."""
+
+    tool: Annotated[Names, Field(min_length=1)]
+    decision: Permission
+    when: dict[str, dict[str, Any]] | None = None
+    id: str = ""
+    reason: str = ""
+
+
+class SandboxConfig(Table):
+    """`[agents.NAME.sandbox]`. `sandbox = "none"` is short for `kind = "none"`."""
+
+    kind: Literal["bubblewrap", "none"] = "bubblewrap"
+    network: bool = False
+    readable: Annotated[list[AnyPath], OneOrMore] = []
+    hidden: Annotated[list[AnyPath], OneOrMore] = []
+    python: bool = False
+    memory_mb: Count = 4096
+    processes_max: Count = 512
+
+    @model_validator(mode="after")
+    def _none_has_no_limits(self) -> Self:
+        if self.kind == "none" and (idle := sorted(self.model_fields_set - {"kind"})):
+            raise ValueError(f'{idle[0]} has no effect with kind = "none", which confines nothing')
+        return self
+
+
+def _sandbox_table(value: object) -> object:
+    kinds = ("bubblewrap", "none")
+    if isinstance(value, dict | SandboxConfig):
+        return value
+    if value not in kinds:
+        raise ValueError(f'must be "bubblewrap", "none" or a table.{did_you_mean(str(value), kinds)}')
+    return {"kind": value}
+
+
+class McpServerConfig(Table):
+    """`[agents.NAME.mcp_servers.SERVER]`. Its other keys are checked by `parse_mcp_servers`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    env: dict[str, Secret] = {}
+    headers: dict[str, Secret] = {}
+
+    def revealed(self) -> dict[str, Any]:
+        """The usual `mcpServers` entry, secrets and all."""
+        tables = {"env": self.env, "headers": self.headers}
+        return (self.model_extra or {}) | {
+            key: {name: secret.get_secret_value() for name, secret in table.items()}
+            for key, table in tables.items()
+        }
+
+
+class AgentConfig(ModelConfig):
+    """`[agents.NAME]`."""
+
+    model: Annotated[str, Field(min_length=1)] = "local"
+    agent: Reference | None = None
+    description: str = ""
+    system: str = ""
+    middleware: Annotated[list[Reference], OneOrMore] = []
+
+    tools: Annotated[list[ToolReference], OneOrMore] = []
+    retry_safe: Names = []
+    ask_if_unknown: Names = []
+    tool_timeout_s: Amount | None = None
+    mcp_servers: dict[Name, McpServerConfig] = {}
+    mcp_config: SecretFile | None = None
+    skills: Annotated[list[Folder], OneOrMore] = []
+
+    allow: Names = []
+    ask: Names = []
+    deny: Names = []
+    rules: list[RuleConfig] = []
+    default: Permission = "allow"
+    approval_deadline_s: Amount | None = None
+    second_person: bool = False
+
+    retries: Annotated[int, Field(ge=0, le=100)] = 5
+    max_turns: Count = 50
+    max_parallel_tools: Count = 10
+    max_tokens: Count | None = None
+    max_cost_usd: Amount | None = None
+    max_tasks: Count = 32
+
+    workspace: Folder | None = None
+    workspace_template: Folder | None = None
+    sandbox: Annotated[SandboxConfig, BeforeValidator(_sandbox_table)] = Field(default_factory=SandboxConfig)
+
+    subagents: Names = []
+    max_subagent_depth: Count = 3
+    max_subagents: Count = 50
+
+    def has_rule_for(self, tool: str) -> bool:
+        """Whether some rule may deny a call of `tool`, or ask about it."""
+        strict = (glob for rule in self.rules if rule.decision != "allow" for glob in rule.tool)
+        return names_tool([*self.ask, *self.deny, *strict], tool)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_usual_mcp_spelling(cls, table: object) -> object:
+        if isinstance(table, dict) and "mcpServers" in table:
+            if "mcp_servers" in table:
+                raise ValueError("mcp_servers and mcpServers are the same key: keep one")
+            return {"mcp_servers" if key == "mcpServers" else key: value for key, value in table.items()}
+        return table
+
+    @model_validator(mode="after")
+    def _keys_go_together(self) -> Self:
+        if self.agent and (ignored := sorted(self.model_fields_set - {"agent", *HOSTING_KEYS})):
+            raise ValueError(
+                f"{ignored[0]} cannot stand beside agent. Set it on the Agent in Python; "
+                f"the keys that can are {', '.join(HOSTING_KEYS)}"
+            )
+        if self.workspace and self.workspace_template:
+            raise ValueError("give workspace (one shared folder) or workspace_template (copied), not both")
+        return self

@@ -1,0 +1,80 @@
+"""Reads the config file, and checks what one table says of another."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from perdure.server.config.files import dotenv_applied, read_text
+from perdure.server.config.mistakes import explain, mistake, not_among
+from perdure.server.config.tables import Config
+from perdure.server.config.values import Reading
+
+_USUAL_FILE = Path("perdure.toml")
+_DEFAULT_AGENTS = {"default": {"model": "local", "tools": ["read_file", "write_file"]}}
+_LOOKALIKES = {"“”‘’": "curly quotes", "\u00a0\u2007\u202f\u3000\u200b\ufeff": "an unusual space"}
+
+
+def load_config(path: Path | None = None) -> Config:
+    """Read `path`, or else `./perdure.toml` if there is one. Any mistake raises `SetupError`.
+
+    A config that names no agent gets one, `default`, on the local model. The variables of a `.env` beside
+    the file go into this process's environment, unless the real environment has them.
+    """
+    if path is None and not os.path.lexists(_USUAL_FILE):
+        return _validate({}, None)
+    path = (path or _USUAL_FILE).expanduser().absolute()
+    document = _parse(path)
+    with dotenv_applied(path.with_name(".env")):
+        return _validate(document, path)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise mistake(path, (), "not valid TOML: it is nested too deeply") from None
+    except ValueError as error:
+        raise mistake(path, (), f"not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    place = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1 if place else -1]
+    for characters, name in _LOOKALIKES.items():
+        if set(characters) & set(line):
+            return f" That line has {name}: type it again plainly."
+    if "\\" in line:
+        return " Put text that has a backslash in 'single quotes'."
+    return " Text goes in quotes." if error.startswith("Invalid value") else ""
+
+
+def _validate(document: dict[str, Any], path: Path | None) -> Config:
+    if document.get("agents", {}) == {}:
+        document["agents"] = _DEFAULT_AGENTS
+    if (url := os.environ.get("PERDURE_DATABASE_URL")) and isinstance(
+        document.setdefault("server", {}), dict
+    ):
+        document["server"]["database"] = url
+    reading = Reading(path.parent if path else Path.cwd())
+    try:
+        config = Config.model_validate(document, context=reading)
+    except ValidationError as failure:
+        raise explain(path, Config, failure) from None
+    own_files = [path, path.with_name(".env")] if path else []
+    config._path = path
+    config._secret_files = (*(file.resolve() for file in own_files if file.is_file()), *reading.secret_files)
+    _check_subagents(config)
+    return config
+
+
+def _check_subagents(config: Config) -> None:
+    for name, agent in config.agents.items():
+        for subagent in agent.subagents:
+            if subagent not in config.agents:
+                problem = not_among(subagent, config.agents, "agent")
+                raise config.mistake("agents", name, "subagents", problem=problem)

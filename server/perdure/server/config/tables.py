@@ -1,0 +1,106 @@
+"""The file as a whole, and its tables for the daemon itself."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+
+from perdure.machine import SetupError
+from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
+from perdure.server.config.mistakes import mistake
+from perdure.server.config.values import (
+    Address,
+    AddressOrOff,
+    Amount,
+    AnyPath,
+    Count,
+    File,
+    Name,
+    Secret,
+    SecretFile,
+    Table,
+    Url,
+)
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class ServerConfig(Table):
+    """`[server]`."""
+
+    listen: Address = "127.0.0.1:7437"
+    web: AddressOrOff = "127.0.0.1:7438"
+    database: Secret | None = None
+    listen_database: Secret | None = None
+    data_dir: AnyPath | None = None
+    advertise: Address | None = None
+    metrics: Address | None = None
+    tls_cert: File | None = None
+    tls_key: SecretFile | None = None
+    tls_client_ca: File | None = None
+    insecure: bool = False
+    notifications: bool = True
+    lease_ttl_s: Amount = 6.0
+    poll_interval_s: Amount = 1.0
+    heartbeat_s: Amount = 15.0
+    drain_s: Annotated[float, Field(ge=0)] = 25.0
+    max_sessions: Count = 1000
+    retention_days: Amount | None = None
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+    log_format: Annotated[Literal["auto", "json", "text"], _AnyCase] = "auto"
+
+    @model_validator(mode="after")
+    def _tls_is_whole(self) -> Self:
+        if (self.tls_cert or self.tls_key or self.tls_client_ca) and not (self.tls_cert and self.tls_key):
+            raise ValueError("TLS needs both tls_cert and tls_key")
+        return self
+
+
+class LimitsConfig(Table):
+    """`[limits]`: the most that a client may send or hold."""
+
+    input_bytes: Count = 1_000_000
+    image_bytes: Count = 10_000_000
+    images: Annotated[int, Field(ge=0)] = 20
+    streams_per_token: Count = 2000
+    requests_per_s: Count = 2000
+
+
+class WebhookConfig(Table):
+    """`[webhook]`."""
+
+    url: Url
+    secret: Secret
+
+
+class Config(Table):
+    """A whole config file. Its paths are absolute, and its secrets have been read."""
+
+    agents: dict[Name, AgentConfig] = Field(default_factory=dict)
+    models: dict[Name, ModelConfig] = Field(default_factory=dict)
+    providers: dict[Name, ProviderConfig] = Field(default_factory=dict)
+    server: ServerConfig = Field(default_factory=ServerConfig)
+    limits: LimitsConfig = Field(default_factory=LimitsConfig)
+    webhook: WebhookConfig | None = None
+
+    _path: Path | None = PrivateAttr(None)
+    _secret_files: tuple[Path, ...] = PrivateAttr(())
+
+    @property
+    def path(self) -> Path | None:
+        """The file that this was read from, if any."""
+        return self._path
+
+    @property
+    def folder(self) -> Path:
+        """Where modules are looked up: beside the file, or in the current folder."""
+        return self._path.parent if self._path else Path.cwd()
+
+    @property
+    def secret_files(self) -> tuple[Path, ...]:
+        """The files that hold or may hold secrets: this one, its `.env`, and those that it names."""
+        return self._secret_files
+
+    def mistake(self, *key: str | int, problem: str) -> SetupError:
+        """The error for a `problem` at `key` of this file."""
+        return mistake(self.path, key, problem)
