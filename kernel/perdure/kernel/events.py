@@ -68,6 +68,7 @@ class SessionCreated(CommandEvent):
     ancestor_agents: tuple[str, ...] = ()
     parent_call_id: str = ""
     recording: str = ""  # A captured session to play back in place of real tools, as JSON text.
+    model: str = ""  # Set when it overrides the agent's.
 
 
 @dataclass(frozen=True, slots=True)

@@ -148,6 +148,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.queue = [queued for queued in state.queue if queued.entry.seq != event.target_seq]
         case "session_created":
             state.created, state.agent, state.owes_parent = event, event.agent, bool(event.ancestors)
+            state.model = event.model
         case "configured":
             state.config_digest = event.digest
             specs = "".join(tool.name + tool.description + tool.parameters for tool in event.tools)
@@ -157,6 +158,8 @@ def apply(state: State, event: e.StoredEvent) -> None:
         case "forked":
             come_to_rest(state, "the session was forked")
             state.usage, state.owes_parent, state.last_done = NO_USAGE, False, None
+            if state.created:  # A subagent's fork has no parent, but is still bound by its policies.
+                state.created = replace(state.created, ancestors=(), parent_call_id="")
             state.commands = {event.command_id: state.seq} if event.command_id else {}
         case "custom":
             state.custom[event.name] = event.data

@@ -103,6 +103,18 @@ class Journal:
         self._catching_up.append(found)
         return await self._wait(found)
 
+    def catch_up_soon(self) -> None:
+        """`catch_up`, for a host that has heard of a command and need not wait for it."""
+        if len(self._catching_up) < 2:  # One read may be under way, and too early to see it.
+            self._catching_up.append(asyncio.get_running_loop().create_future())
+            self.flush()
+
+    def catch_up_soon(self) -> None:
+        """`catch_up`, for a caller that has heard of an append and does not wait."""
+        if self.failure is None and not self._catching_up:
+            self._catching_up.append(asyncio.get_running_loop().create_future())
+            self.flush()
+
     def fail(self, error: BaseException) -> None:
         """Stop for good. What is not committed is lost, as in a crash."""
         if self.failure:
@@ -123,16 +135,17 @@ class Journal:
         return future.result()
 
     async def _write(self) -> None:
+        asked: list[asyncio.Future[bool]] = []
         try:
             while self.failure is None and (self._catching_up or (self._due and self._pending)):
-                if self._catching_up:
-                    asked = len(self._catching_up)
-                    _resolve(self._catching_up[:asked], await self._absorb())
-                    del self._catching_up[:asked]
-                else:
+                if self._catching_up:  # Whoever asks from now on needs a later read than this one.
+                    asked, self._catching_up = self._catching_up, []
+                    _resolve(asked, await self._absorb())
+                if self.failure is None and self._due and self._pending:
                     await self._append()
         except BaseException as error:
             self.fail(error)
+            _resolve(asked, False)
         finally:
             self._writer = None
 

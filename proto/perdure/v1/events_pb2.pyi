@@ -611,6 +611,8 @@ class Entry(_message.Message):
     SEQ_FIELD_NUMBER: _builtins.int
     LAST_SEQ_FIELD_NUMBER: _builtins.int
     ARCHIVE_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    LAST_NUMBER_FIELD_NUMBER: _builtins.int
     origin: _builtins.str
     """"user", "model", "tool", "task", "notice" or "summary"."""
     seq: _builtins.int
@@ -618,6 +620,10 @@ class Entry(_message.Message):
     """Set when the entry stands for all the events from `seq` to this one."""
     archive: _builtins.str
     """Set when the message is only a preview: the reference under which the model can read the whole."""
+    number: _builtins.int
+    """Counts the session's messages from 1. Unlike `seq`, it is the same however often a run was resumed."""
+    last_number: _builtins.int
+    """Set when the entry stands for all the messages from `number` to this one."""
     @_builtins.property
     def message(self) -> Global___Message: ...
     def __init__(
@@ -628,10 +634,12 @@ class Entry(_message.Message):
         seq: _builtins.int = ...,
         last_seq: _builtins.int = ...,
         archive: _builtins.str = ...,
+        number: _builtins.int = ...,
+        last_number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "last_seq", b"last_seq", "message", b"message", "origin", b"origin", "seq", b"seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "last_number", b"last_number", "last_seq", b"last_seq", "message", b"message", "number", b"number", "origin", b"origin", "seq", b"seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -683,6 +691,7 @@ class SessionCreated(_message.Message):
     ANCESTOR_AGENTS_FIELD_NUMBER: _builtins.int
     PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
     RECORDING_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     agent: _builtins.str
@@ -690,6 +699,8 @@ class SessionCreated(_message.Message):
     """The parent's call that started this session."""
     recording: _builtins.str
     """A captured session to play back in place of real tools, as JSON."""
+    model: _builtins.str
+    """Set when it overrides the agent's."""
     @_builtins.property
     def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For a subagent: the sessions above it, the root first and the parent last."""
@@ -708,10 +719,11 @@ class SessionCreated(_message.Message):
         ancestor_agents: _abc.Iterable[_builtins.str] | None = ...,
         parent_call_id: _builtins.str = ...,
         recording: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "ancestor_agents", b"ancestor_agents", "ancestors", b"ancestors", "by", b"by", "command_id", b"command_id", "parent_call_id", b"parent_call_id", "recording", b"recording"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "ancestor_agents", b"ancestor_agents", "ancestors", b"ancestors", "by", b"by", "command_id", b"command_id", "model", b"model", "parent_call_id", b"parent_call_id", "recording", b"recording"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
 
 from perdure.machine import SetupError
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
@@ -16,6 +16,7 @@ from perdure.server.config.values import (
     Count,
     File,
     Name,
+    Reading,
     Secret,
     SecretFile,
     Table,
@@ -100,6 +101,17 @@ class Config(Table):
     def secret_files(self) -> tuple[Path, ...]:
         """The files that hold or may hold secrets: this one, its `.env`, and those that it names."""
         return self._secret_files
+
+    def with_server(self, **flags: object) -> Self:
+        """A copy in which command-line flags stand in for the keys of the same names under `[server]`."""
+        try:
+            given = ServerConfig.model_validate(flags, context=Reading(Path.cwd()))
+        except ValidationError as error:
+            first = error.errors()[0]
+            flag = str(first["loc"][0]).replace("_", "-")
+            raise SetupError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}.") from None
+        server = self.server.model_copy(update={name: getattr(given, name) for name in flags})
+        return self.model_copy(update={"server": server})
 
     def mistake(self, *key: str | int, problem: str) -> SetupError:
         """The error for a `problem` at `key` of this file."""

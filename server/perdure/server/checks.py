@@ -1,0 +1,90 @@
+"""What a request must fit before anything is done with it."""
+
+import re
+from typing import Any, TypeVar, cast, get_args
+
+from perdure.kernel.errors import RefusedError
+from perdure.kernel.text import JSON_DEPTH_MAX, parse_object, shorten
+from perdure.server.config import LimitsConfig
+
+_T = TypeVar("_T")
+
+ID_CHARS_MAX = 128
+RECORDING_BYTES_MAX = 32_000_000
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]*")
+_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_LONG_TEXT = frozenset(
+    {"text", "arguments", "instructions", "command", "system", "prompt", "response_schema"}
+)
+_SHORT_TEXT_CHARS_MAX = {
+    "reason": 4_000,
+    "label": 1_000,
+    "search": 1_000,
+    "id": 2 * ID_CHARS_MAX,
+    "model": 512,
+}
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def check_id(what: str, value: str) -> str:
+    if len(value) > ID_CHARS_MAX:
+        raise RefusedError("limit", f"a {what} id has at most {ID_CHARS_MAX} characters")
+    if not _ID.fullmatch(value):
+        raise RefusedError(
+            "invalid",
+            f"{value!r} is no {what} id: use letters, digits and _.:@-, starting with a letter or digit",
+        )
+    return value
+
+
+def check_sizes(request: Any, limits: LimitsConfig) -> None:
+    """Bound every text and image in a request, whatever its type."""
+    for field, value in request.ListFields():
+        if field.name == "images":
+            _check_images(value, limits)
+        elif not isinstance(value, str):
+            continue
+        elif field.name == "recording":
+            _check_size(field.name, len(value), RECORDING_BYTES_MAX, "bytes")
+        elif field.name in _LONG_TEXT:
+            _check_size(field.name, len(value.encode()), limits.input_bytes, "bytes (input_bytes)")
+        else:
+            _check_size(
+                field.name, len(value), _SHORT_TEXT_CHARS_MAX.get(field.name, ID_CHARS_MAX), "characters"
+            )
+
+
+def checked_json(name: str, text: str) -> dict[str, Any]:
+    try:
+        return parse_object(text)
+    except ValueError as error:
+        too_deep = f"{JSON_DEPTH_MAX} levels" in str(error)
+        raise RefusedError("limit" if too_deep else "invalid", f"{name}: {error}") from None
+
+
+def one_of(name: str, value: str, literal: Any, default: _T) -> _T:
+    """`value` if it is one of a `Literal`'s, or `default` if it is empty."""
+    if value and value not in get_args(literal):
+        choices = ", ".join(repr(choice) for choice in get_args(literal) if choice)
+        raise RefusedError("invalid", f"{name} is one of {choices}, not {shorten(value, 40)!r}")
+    return cast(_T, value) or default
+
+
+def checked_traceparent(header: str) -> str:
+    """A malformed one is ignored, as the W3C standard says."""
+    return header if _TRACEPARENT.fullmatch(header) else ""
+
+
+def _check_images(images: Any, limits: LimitsConfig) -> None:
+    _check_size("the input", len(images), limits.images, "images (images)")
+    for image in images:
+        _check_size("an image", len(image.data), limits.image_bytes, "bytes (image_bytes)")
+        if image.media_type not in _IMAGE_TYPES or not image.data:
+            raise RefusedError(
+                "invalid", f"an image needs data and one of the types {', '.join(_IMAGE_TYPES)}"
+            )
+
+
+def _check_size(name: str, size: int, most: int, unit: str) -> None:
+    if size > most:
+        raise RefusedError("limit", f"{name} has {size}, over the limit of {most} {unit}")

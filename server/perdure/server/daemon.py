@@ -1,0 +1,170 @@
+"""`perdure serve`: start each part, run until a signal, then hand over and stop.
+
+A command travels: rpc -> services -> runtime -> the kernel's session -> Postgres -> feeds -> viewers.
+"""
+
+import asyncio
+import gc
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import structlog
+import uvloop
+
+from perdure import machine
+from perdure.machine import DataFolderLock, SetupError
+from perdure.server.access import Access
+from perdure.server.agents import Agents
+from perdure.server.changes import Changes
+from perdure.server.config import Config, load_config
+from perdure.server.data_folder import DataFolder
+from perdure.server.embedded_postgres import EmbeddedPostgres
+from perdure.server.eraser import Eraser
+from perdure.server.feeds import Feeds
+from perdure.server.inbox import Inbox
+from perdure.server.listener import Listener
+from perdure.server.logs import configure_logging
+from perdure.server.relay import Relay
+from perdure.server.runtime import Runtime
+from perdure.server.services import Backend
+from perdure.server.webhooks import Announcer
+from perdure.storage import Database, Notifier, Replica
+from perdure.storage.tokens import relay_secret
+from perdure.tools import Workspace
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How a frontend in the daemon's process reaches it: through the API, like any other."""
+
+    address: str
+    token: str
+    config: Config
+
+
+Frontend: TypeAlias = Callable[[Serving], AbstractAsyncContextManager[object]]
+
+
+def serve(config: Path | None = None, *, frontend: Frontend | None = None, **flags: Any) -> None:
+    """Run the daemon until SIGTERM or Ctrl-C. `flags` that are set override the keys under [server]."""
+
+    def read_config() -> Config:
+        return load_config(config).with_server(**{name: value for name, value in flags.items() if value})
+
+    settings = read_config()
+    configure_logging(settings.server.log_level, settings.server.log_format)
+    folder = DataFolder((settings.server.data_dir or machine.data_dir()).absolute())
+    with DataFolderLock(folder.path):
+        uvloop.run(_serve(settings, read_config, folder, frontend))
+
+
+async def _serve(
+    config: Config, read_config: Callable[[], Config], folder: DataFolder, frontend: Frontend | None
+) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    reload_asked = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_asked.set)
+
+    async with AsyncExitStack() as stack:
+        listener = Listener(config.server)
+        stack.push_async_callback(listener.stop)
+        secret = folder.owner_secret()
+        backend = await _start_backend(stack, config, folder, listener, secret)
+        await listener.start(backend)
+        folder.publish_address(listener.local_address)
+        if frontend and config.server.web != "off":
+            await stack.enter_async_context(frontend(Serving(listener.local_address, secret, config)))
+        gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
+        log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
+        await _run_until(
+            _drain_when(stopping, backend),
+            backend.runtime.keep_claiming(),
+            backend.feeds.keep_fresh(),
+            backend.access.keep_checking(),
+            backend.eraser.keep_sweeping(),
+            listener.keep_reporting_health(backend),
+            _keep_reloading(reload_asked, read_config, backend),
+            _keep_announcing(config, backend),
+        )
+        backend.access.end_all_streams()
+        await listener.stop()
+    log.info("stopped")
+
+
+async def _start_backend(
+    stack: AsyncExitStack, config: Config, folder: DataFolder, listener: Listener, secret: str
+) -> Backend:
+    settings = config.server
+    postgres = None if settings.database else await stack.enter_async_context(EmbeddedPostgres(folder.path))
+    url = postgres.dsn if postgres else settings.database and settings.database.get_secret_value()
+    agents = await Agents.load(config, folder.path, hidden=[postgres.socket_dir] if postgres else [])
+    stack.push_async_callback(agents.aclose)
+
+    database = await Database.connect(url, announce=config.webhook is not None, patience_s=None)
+    stack.push_async_callback(database.close)
+    # Nobody else can reach an embedded database, so there is nobody to notify.
+    listen_url = settings.listen_database and settings.listen_database.get_secret_value()
+    notifier = Notifier(database, listen_url, enabled=settings.notifications and not postgres)
+    changes = Changes(database, await stack.enter_async_context(notifier))
+    replica = Replica(database, listener.advertised_address, settings.lease_ttl_s, folder.identity())
+    runtime = Runtime(await stack.enter_async_context(replica), agents, changes, config)
+    stack.push_async_callback(runtime.stop)
+
+    shared_secret = await relay_secret(database)
+    relay = Relay(replica, shared_secret, listener.peer_credentials())
+    stack.push_async_callback(relay.close)
+    feeds = Feeds(runtime, relay, settings.poll_interval_s)
+    return Backend(
+        runtime,
+        feeds,
+        Inbox(database, changes, settings.poll_interval_s),
+        relay,
+        Access(database, secret, shared_secret, config),
+        Eraser(runtime, feeds, Workspace(folder.path / "workspaces"), settings.retention_days),
+    )
+
+
+async def _run_until(last: Coroutine[Any, Any, None], *chores: Coroutine[Any, Any, None]) -> None:
+    """A chore that fails takes the daemon down, which is safe, rather than leave it half working."""
+    async with asyncio.TaskGroup() as group:
+        running = [group.create_task(chore) for chore in chores]
+        await last
+        for task in running:
+            task.cancel()
+
+
+async def _drain_when(stopping: asyncio.Event, backend: Backend) -> None:
+    await stopping.wait()
+    stopping.clear()
+    log.info("draining; signal again to stop at once", sessions=backend.runtime.owned)
+    racing = [asyncio.create_task(backend.runtime.drain()), asyncio.create_task(stopping.wait())]
+    await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+    for task in racing:
+        task.cancel()
+
+
+async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config], backend: Backend) -> None:
+    while await asked.wait():
+        asked.clear()
+        try:
+            config = read_config()
+            await backend.runtime.agents.reload(config)
+        except SetupError as error:
+            log.error("the config was not reloaded, and the old agents stay", problem=str(error))
+        else:
+            backend.access.config = backend.access.config.model_copy(update={"limits": config.limits})
+            log.info("reloaded", agents=list(backend.runtime.agents.names))
+
+
+async def _keep_announcing(config: Config, backend: Backend) -> None:
+    if config.webhook:
+        database = backend.runtime.replica.database
+        await Announcer(database, config.webhook, config.server.poll_interval_s).keep_announcing()

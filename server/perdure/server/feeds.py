@@ -1,0 +1,194 @@
+"""From commits to viewers. A watched session has one feed on this replica, however many watch it.
+
+Events reach a feed from this replica's own commits, or from the database when another has written.
+Deltas reach it from the session if it runs here, and otherwise by relay from its owner.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+
+from perdure.kernel.events import Delta, StoredEvent, TextDelta
+from perdure.kernel.partial import PartialReply
+from perdure.server import frames
+from perdure.server.changes import pause
+from perdure.server.hosted import Key
+from perdure.server.relay import Relay
+from perdure.server.runtime import Runtime
+from perdure.server.viewers import QUEUE_BYTES_MAX, Item, Viewer
+from perdure.storage import Database, Notice, StorageError, read_rows
+from perdure.storage.positions import Position, positions
+from perdure.v1 import events_pb2
+
+_RUN_IS_OPEN_AFTER = {"run_start": True, "steer": True, "done": False, "forked": False}
+
+
+class Feed:
+    def __init__(self, key: Key, database: Database) -> None:
+        self.key = key
+        self.database = database
+        self.viewers: set[Viewer] = set()
+        self.head = 0  # Always the end of a commit, and `run_open` is as of it.
+        self.run_open = False
+        self.deleted = False
+        self.incarnation: int | None = None
+        self.subagents_seen = asyncio.Event()
+        self.partial = PartialReply()
+        self._last_call_end = 0
+
+    def text_so_far(self) -> list[Delta]:
+        return self.partial.so_far() if self._last_call_end < self.partial.call_seq <= self.head else []
+
+    def add_events(self, after_seq: int, rows: Sequence[bytes], kinds: Sequence[str]) -> None:
+        shown_text = self.partial.call_seq <= self.head
+        for seq, kind in enumerate(kinds, after_seq + 1):
+            self.run_open = _RUN_IS_OPEN_AFTER.get(kind, self.run_open)
+            if kind == "model_call_end":
+                self._last_call_end = seq
+            elif kind == "subagent_started":
+                self.subagents_seen.set()
+        self.head = after_seq + len(rows)
+        self._show(Item(after_seq, self.head, frames.events_part(rows)))
+        for delta in () if shown_text else self.text_so_far():
+            self._show(Item(self.head, self.head, frames.delta_part(delta)))
+
+    def skip_to(self, position: Position) -> None:
+        """Move on without the events between, which viewers then read for themselves."""
+        self.head, self.run_open = position.head, position.run_open
+        if self.partial.call_seq < self.head and not self.run_open:
+            self.partial = PartialReply()
+        for viewer in self.viewers:
+            viewer.fall_behind()
+
+    def add_delta(self, delta: Delta) -> None:
+        """Show what is new in a delta, but never before its call's start or after its end."""
+        if delta.call_seq > self.partial.call_seq:
+            self.partial = PartialReply(delta.call_seq)
+        known = len(self.partial.text if isinstance(delta, TextDelta) else self.partial.thinking)
+        if delta.call_seq != self.partial.call_seq or not delta.offset <= known < delta.offset + len(
+            delta.text
+        ):
+            return
+        new = self.partial.add(type(delta)(delta.text[known - delta.offset :]))
+        if self._last_call_end < delta.call_seq <= self.head:
+            self._show(Item(self.head, self.head, frames.delta_part(new)))
+
+    def close(self) -> None:
+        self.deleted = True
+        for viewer in self.viewers:
+            viewer.wake()
+
+    def _show(self, item: Item) -> None:
+        for viewer in self.viewers:
+            viewer.put(item)
+
+
+class Feeds:
+    def __init__(self, runtime: Runtime, relay: Relay, poll_interval_s: float) -> None:
+        self._runtime = runtime
+        self._database = runtime.replica.database
+        self._relay = relay
+        self._poll_interval_s = poll_interval_s
+        self._feeds: dict[Key, Feed] = {}
+        self._stale: set[Key] = set()
+        self._any_stale = asyncio.Event()
+        self._database.on_commit.append(self._on_commit)
+        runtime.changes.listen_to_others(self._on_notice)
+        runtime.show_delta = self._on_delta
+
+    @property
+    def viewers(self) -> list[Viewer]:
+        return [viewer for feed in self._feeds.values() for viewer in feed.viewers]
+
+    @contextlib.contextmanager
+    def attach(self, key: Key) -> Iterator[Viewer]:
+        """Begin to queue what happens in a session, which need not exist yet."""
+        feed = self._feeds.get(key)
+        if feed is None:
+            feed = self._feeds[key] = Feed(key, self._database)
+            if session := self._runtime.driven(key):
+                for delta in session.partial.so_far():
+                    feed.add_delta(delta)
+        viewer = Viewer(feed)
+        feed.viewers.add(viewer)
+        try:
+            yield viewer
+        finally:
+            feed.viewers.remove(viewer)
+            if not feed.viewers and self._feeds.get(key) is feed:
+                self.close(key)
+
+    def close(self, key: Key) -> None:
+        if feed := self._feeds.pop(key, None):
+            feed.close()
+            self._relay.stop_following(key)
+
+    async def refresh(self, keys: Collection[Key]) -> None:
+        """Bring feeds up to the database."""
+        feeds = [(feed, feed.head) for key in keys if (feed := self._feeds.get(key))]
+        found = await positions(self._database, [feed.key for feed, _ in feeds])
+        for feed, head_before in feeds:
+            position = found.get(feed.key)
+            if position is None or feed.incarnation not in (None, position.incarnation):
+                if head_before and self._feeds.get(feed.key) is feed:
+                    self.close(feed.key)
+                continue
+            feed.incarnation = position.incarnation
+            if position.head > feed.head:
+                await self._read_up_to(feed, position)
+            if feed.run_open and feed.viewers and not self._runtime.driven(feed.key):
+                self._relay.follow(feed.key, position.epoch, self._on_delta)
+
+    async def keep_fresh(self) -> None:
+        loop, poll_at = asyncio.get_running_loop(), 0.0
+        while True:
+            await pause(self._any_stale, poll_at - loop.time())
+            keys, self._stale = self._stale, set()
+            if loop.time() >= poll_at:
+                keys, poll_at = set(self._feeds), loop.time() + self._poll_interval_s
+            with contextlib.suppress(StorageError):  # The next poll tries again.
+                await self.refresh(keys)
+
+    async def _read_up_to(self, feed: Feed, position: Position) -> None:
+        after_seq, missing = feed.head, position.head - feed.head
+        rows = (
+            await read_rows(self._database, *feed.key, after_seq, missing, QUEUE_BYTES_MAX)
+            if after_seq
+            else []
+        )
+        if feed.head == after_seq and len(rows) == missing:
+            feed.add_events(after_seq, rows, [_kind_of(row) for row in rows])
+            feed.run_open = position.run_open
+        elif position.head > feed.head:
+            feed.skip_to(position)
+
+    def _on_commit(
+        self, tenant: str, session: str, first_seq: int, rows: list[bytes], events: Sequence[StoredEvent]
+    ) -> None:
+        feed = self._feeds.get((tenant, session))
+        if feed is None or first_seq + len(rows) <= feed.head + 1:
+            return
+        kinds = [event.type for event in events]
+        if first_seq == feed.head + 1 or any(kind in _RUN_IS_OPEN_AFTER for kind in kinds):
+            feed.add_events(first_seq - 1, rows, kinds)
+        else:
+            self._mark_stale(feed.key)
+
+    def _on_delta(self, key: Key, delta: Delta) -> None:
+        if feed := self._feeds.get(key):
+            feed.add_delta(delta)
+            if delta.call_seq > feed.head:
+                self._mark_stale(key)
+
+    def _on_notice(self, notice: Notice | None) -> None:
+        for key in self._feeds if notice is None else [(notice.tenant, notice.session)]:
+            if key in self._feeds:
+                self._mark_stale(key)
+
+    def _mark_stale(self, key: Key) -> None:
+        self._stale.add(key)
+        self._any_stale.set()
+
+
+def _kind_of(row: bytes) -> str:
+    return events_pb2.Event.FromString(row).WhichOneof("kind") or "unknown"

@@ -1,0 +1,137 @@
+"""One session that is open on this replica: the kernel's session, its lease, and the daemon as its host."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import structlog
+
+from perdure.kernel.commands import Cancel, Log, SessionCommand
+from perdure.kernel.decide import wake_time
+from perdure.kernel.errors import LeaseLost, RefusedError, describe
+from perdure.kernel.events import Delta, ErrorEvent, StoredEvent
+from perdure.kernel.host import Host
+from perdure.kernel.plan import Plan
+from perdure.kernel.session import Session
+from perdure.kernel.state import State
+from perdure.storage import Lease, Notice
+
+if TYPE_CHECKING:
+    from perdure.server.runtime import Runtime
+
+Key: TypeAlias = tuple[str, str]
+"""A tenant and a session id."""
+
+TAKEOVERS_MAX = 5
+"""A session whose owner dies this often with no progress between is taken to be the cause."""
+
+log = structlog.get_logger()
+
+
+class Hosted(Host):
+    durable = True
+    session: Session
+
+    def __init__(self, runtime: Runtime, lease: Lease) -> None:
+        self.tenant = lease.tenant
+        self.key: Key = (lease.tenant, lease.session)
+        self.lease = lease
+        self.users = 0
+        self.driver: asyncio.Task[None] | None = None
+        self.broken = False  # It takes no more commands, and the next one opens the session afresh.
+        self._runtime = runtime
+        self.loaded = asyncio.create_task(self._load())
+
+    def plan_for(self, state: State) -> Plan:
+        return self._runtime.agents.agent_for(state).plan(durable=True)
+
+    def show_events(self, events: Sequence[StoredEvent]) -> None:
+        """Viewers hear of commits from the database. Here one may mean that a command claimed the session."""
+        self.drive_if_owned()
+
+    def show_delta(self, delta: Delta) -> None:
+        self._runtime.show_delta(self.key, delta)
+
+    async def send(self, session_id: str, command: SessionCommand) -> None:
+        await self._runtime.submit((self.tenant, session_id), command)
+
+    @property
+    def ready(self) -> bool:
+        return hasattr(self, "session")
+
+    @property
+    def usable(self) -> bool:
+        return not self.broken and not (self.ready and self.session.journal.failure)
+
+    def drive_if_owned(self) -> None:
+        if self.lease.epoch is not None and self.driver is None and self.usable:
+            self.driver = self._runtime.start(self._own())
+
+    def abandon(self, why: str) -> None:
+        """Stop at once, as a crash would. Commands under way are tried again."""
+        self.broken = True
+        if self.ready:
+            self.session.abandon(LeaseLost(why))
+
+    async def _load(self) -> None:
+        try:
+            self.session = await Session.open(self.lease.session, self.lease, self)
+        except BaseException:
+            self.broken = True
+            raise
+        if self.broken:
+            self.abandon("the session was taken over while it was being read")
+
+    async def _own(self) -> None:
+        structlog.contextvars.bind_contextvars(tenant=self.tenant, session=self.lease.session)
+        try:
+            try:
+                await self._drive_until_released()
+            except Exception as error:
+                await self._give_up(error)
+        except LeaseLost as loss:
+            self.broken = True
+            log.warning("session lost", reason=str(loss))
+        finally:
+            self.driver = None
+            self._runtime.on_released(self)
+        self.drive_if_owned()
+
+    async def _drive_until_released(self) -> None:
+        if self.lease.takeovers > 2 * TAKEOVERS_MAX:
+            raise RuntimeError("its daemon keeps dying while it reads this session")
+        await self.loaded
+        session = self.session
+        if self.lease.takeovers > TAKEOVERS_MAX:
+            self._stop_its_work()
+        while True:
+            if self._runtime.draining:
+                session.drain()
+            session.drive()
+            await session.until(lambda: session.at_rest)
+            session.pause()
+            # This is a compare-and-swap, so a command that has just landed is never left unnoticed.
+            wake_at = self.now() if self._runtime.draining else wake_time(session.state)
+            if await self.lease.release(session.journal.head, wake_at):
+                break
+            await session.journal.catch_up()
+        if self._runtime.draining:
+            self._runtime.changes.tell_others(Notice(*self.key, session.journal.head, listing_changed=True))
+
+    def _stop_its_work(self) -> None:
+        cause = f"stopped because its daemon died {self.lease.takeovers} times in a row while running it"
+        self.session.commands.post(Log(ErrorEvent(cause, "CrashLoop")))
+        for task_id in list(self.session.state.tasks):
+            self.session.commands.post(Cancel(task_id, cause))
+
+    async def _give_up(self, error: Exception) -> None:
+        """One bad session must not touch another, nor be claimed over and over."""
+        self.abandon(describe(error))
+        elsewhere = self.ready and self.session.state.agent not in self._runtime.agents.names
+        if elsewhere and await self.lease.release(self.session.journal.head, self.now()):
+            return  # It was switched to an agent that another replica has.
+        log.error("session stopped", problem=describe(error), exc_info=not isinstance(error, RefusedError))
+        await self.lease.stop(describe(error))
+        self._runtime.changes.announce(Notice(*self.key, 1, listing_changed=True))

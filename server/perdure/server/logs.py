@@ -1,0 +1,52 @@
+"""The daemon's own log: structlog to standard error, with libraries' records in the same form."""
+
+import logging
+import sys
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+from perdure.kernel.redaction import default_redactor
+
+_CHATTY_LIBRARIES = (
+    "alembic",
+    "httpx2",
+    "httpcore2",
+    "openai",
+    "anthropic",
+    "mcp",
+    "grpc",
+    "uvicorn",
+    "asyncio",
+)
+
+
+def configure_logging(level: str, format: str) -> None:
+    """`format` is "json", "text", or "auto" for text on a terminal and JSON elsewhere."""
+    as_text = format == "text" or (format == "auto" and sys.stderr.isatty())
+    renderer: Processor = (
+        structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True, pad_event_to=24)
+        if as_text
+        else structlog.processors.JSONRenderer()
+    )
+    shared: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="%H:%M:%S" if as_text else "iso", utc=not as_text),
+        structlog.processors.format_exc_info,
+        _redact,
+    ]
+    structlog.configure(
+        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.stdlib.LoggerFactory(),
+    )
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared))
+    logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
+    for name in _CHATTY_LIBRARIES:  # Below this they print URLs and headers.
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _redact(logger: object, method: str, line: EventDict) -> EventDict:
+    return line | default_redactor({key: value for key, value in line.items() if not key.startswith("_")})  # type: ignore[no-any-return]

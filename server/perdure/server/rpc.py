@@ -1,0 +1,170 @@
+"""The one door that every call comes through: token, role, limits, and errors as gRPC statuses.
+
+Handlers are built from the service descriptors, so an RPC with no method or no role fails at start.
+"""
+
+import asyncio
+import contextlib
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+import structlog
+from google.protobuf import any_pb2, message_factory
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
+
+from perdure.kernel.errors import RefusalCode, RefusedError
+from perdure.kernel.text import shorten
+from perdure.server.access import Access, Caller, Role, UnauthenticatedError
+from perdure.server.checks import check_id, check_sizes, checked_traceparent
+from perdure.server.hosted import Key
+from perdure.storage import DatabaseUnavailableError
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_Code = grpc.StatusCode
+
+_STATUS: dict[RefusalCode, grpc.StatusCode] = {
+    "invalid": _Code.INVALID_ARGUMENT,
+    "not_found": _Code.NOT_FOUND,
+    "busy": _Code.FAILED_PRECONDITION,
+    "answered": _Code.FAILED_PRECONDITION,
+    "state": _Code.FAILED_PRECONDITION,
+    "limit": _Code.RESOURCE_EXHAUSTED,
+    "forbidden": _Code.PERMISSION_DENIED,
+}
+_UNARY_TIMEOUT_S = 30.0  # While the database is away, a caller is told to retry rather than left waiting.
+_MESSAGE_CHARS_MAX = 600  # It travels twice in headers, of which clients accept about 8 kB.
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What a service's method knows of its caller."""
+
+    caller: Caller
+    traceparent: str = ""
+
+    @property
+    def tenant(self) -> str:
+        return self.caller.token.tenant
+
+    @property
+    def by(self) -> str:
+        return self.caller.token.name
+
+    def key(self, session: str) -> Key:
+        """The only way from a request to a session, so it is always the caller's tenant's."""
+        return self.tenant, check_id("session", session)
+
+    def command_id(self, given: str) -> str:
+        """Every command has an id, so that the daemon's own retries are safe too."""
+        return given or secrets.token_hex(6)
+
+
+def rpc(role: Role, *, timeout_s: float = _UNARY_TIMEOUT_S) -> Callable[[_F], _F]:
+    """Mark a method as the handler of the RPC of its name, for callers who have `role`."""
+
+    def mark(method: _F) -> _F:
+        method.rpc = role, timeout_s  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+def service_handler(descriptor: ServiceDescriptor, service: object, access: Access) -> grpc.GenericRpcHandler:
+    handlers = {method.name: _method_handler(method, service, access) for method in descriptor.methods}
+    return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
+
+
+def _method_handler(
+    method: MethodDescriptor, service: object, access: Access
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    handle = getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
+    role, timeout_s = handle.rpc
+
+    async def admit(request: Any, context: Any) -> Call:
+        metadata = dict(context.invocation_metadata() or ())
+        caller = await access.authenticate(metadata.get("authorization", ""))
+        caller.require(role)
+        access.charge(caller)
+        if not method.client_streaming:
+            check_sizes(request, access.config.limits)
+        return Call(caller, checked_traceparent(metadata.get("traceparent", "")))
+
+    async def unary(request: Any, context: Any) -> Any:
+        async with _errors_as_status(context), asyncio.timeout(timeout_s):
+            return await handle(request, await admit(request, context))
+
+    async def stream(request: Any, context: Any) -> None:
+        async with _errors_as_status(context):
+            call = await admit(request, context)
+            async with _counted(call.caller, access), contextlib.aclosing(handle(request, call)) as responses:
+                async for response in responses:
+                    await context.write(response)
+
+    make: Any = grpc.unary_unary_rpc_method_handler
+    if method.server_streaming:
+        make = (
+            grpc.stream_stream_rpc_method_handler
+            if method.client_streaming
+            else grpc.unary_stream_rpc_method_handler
+        )
+    parse = message_factory.GetMessageClass(method.input_type).FromString
+    handler: grpc.RpcMethodHandler[Any, Any] = make(
+        stream if method.server_streaming else unary, parse, _serialize
+    )
+    return handler
+
+
+def _serialize(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
+
+
+@contextlib.asynccontextmanager
+async def _counted(caller: Caller, access: Access) -> AsyncIterator[None]:
+    access.check_room_for_stream(caller)
+    try:
+        async with asyncio.timeout(None) as scope:
+            caller.streams.add(scope)
+            try:
+                yield
+            finally:
+                caller.streams.discard(scope)
+    except TimeoutError:
+        if caller.revoked:
+            raise UnauthenticatedError("the token was revoked") from None
+        raise DatabaseUnavailableError("this daemon is stopping; reconnect from your cursor") from None
+
+
+@contextlib.asynccontextmanager
+async def _errors_as_status(context: Any) -> AsyncIterator[None]:
+    reason, details = "", {}
+    try:
+        yield
+        return
+    except RefusedError as refusal:
+        code, message, reason, details = _STATUS[refusal.code], str(refusal), refusal.code, refusal.details
+    except UnauthenticatedError as error:
+        code, message = _Code.UNAUTHENTICATED, str(error)
+    except DatabaseUnavailableError as error:
+        code, message = _Code.UNAVAILABLE, str(error)
+    except TimeoutError:
+        code, message = _Code.UNAVAILABLE, "the database is not answering; try again with the same command id"
+    except grpc.aio.BaseError:
+        raise  # The client has gone.
+    except Exception:
+        log.exception("call failed")
+        code, message = _Code.INTERNAL, "the daemon failed to handle this call; its log has the cause"
+    message = shorten(message, _MESSAGE_CHARS_MAX)
+    detail = any_pb2.Any()
+    detail.Pack(
+        error_details_pb2.ErrorInfo(reason=reason.upper() or code.name, domain="perdure", metadata=details)
+    )
+    status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
+    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))

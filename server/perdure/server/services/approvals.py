@@ -1,0 +1,87 @@
+"""ApprovalService: the inbox."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from perdure.kernel.commands import Answer
+from perdure.kernel.errors import RefusedError
+from perdure.kernel.events import Always, InputRequest
+from perdure.server.checks import check_id, checked_json, one_of
+from perdure.server.inbox import in_batches
+from perdure.server.rpc import Call, rpc
+from perdure.server.services.base import Service
+from perdure.server.streams import Heartbeat
+from perdure.storage import pending_requests
+from perdure.v1 import approvals_pb2 as pb
+
+
+class ApprovalService(Service):
+    @rpc("view")
+    async def list_approvals(self, request: pb.ListApprovalsRequest, call: Call) -> pb.ListApprovalsResponse:
+        size = request.page_size or 50
+        while True:
+            page = await pending_requests(
+                self.database, call.tenant, request.agent, request.session, size, request.page_token
+            )
+            fitting = next(in_batches(page.items))
+            if len(fitting) == len(page.items):
+                return pb.ListApprovalsResponse(requests=fitting, next_page_token=page.next_page_token)
+            size = len(fitting)
+
+    @rpc("view")
+    async def watch_approvals(
+        self, request: pb.WatchApprovalsRequest, call: Call
+    ) -> AsyncGenerator[pb.WatchApprovalsResponse, None]:
+        heartbeat, current = Heartbeat(self.heartbeat_s), False
+        async with contextlib.aclosing(
+            self.backend.inbox.watch(call.tenant, request.agent, request.session)
+        ) as changes:
+            async for change in changes:
+                if heartbeat.should_send(change.opened or change.closed):
+                    *earlier, last = in_batches(change.opened)
+                    for batch in earlier:
+                        yield pb.WatchApprovalsResponse(opened=batch, current=current)
+                    current = True
+                    yield pb.WatchApprovalsResponse(opened=last, closed=change.closed, current=True)
+
+    @rpc("view")  # Which other role it takes depends on what is being answered.
+    async def answer(self, request: pb.AnswerRequest, call: Call) -> pb.AnswerResponse:
+        if not call.caller.has("run"):
+            call.caller.require("approve")
+        missing = RefusedError(
+            "not_found", f"there is no request {request.id!r}; `perdure approvals` lists them"
+        )
+        try:
+            key = call.tenant, check_id("session", request.id.rpartition(".")[0])
+        except RefusedError:
+            raise missing from None
+        if request.arguments:
+            checked_json("arguments", request.arguments)
+        always: Always = one_of("always", request.always, Always, "")
+        async with self.runtime.open(key) as hosted:
+            if request.id not in hosted.session.state.requests:
+                await hosted.session.journal.catch_up()
+            state = hosted.session.state
+            pending = state.requests.get(request.id)
+            if pending is None and request.id not in state.resolved:
+                raise missing
+            if pending and not (isinstance(pending, InputRequest) and pending.kind == "question"):
+                call.caller.require("approve")
+            if pending and pending.deadline is not None and pending.deadline <= hosted.now():
+                raise RefusedError("answered", f"request {request.id} has expired", decision="expired", by="")
+            agents = (state.agent, *(state.created.ancestor_agents if state.created else ()))
+            # An agent that this replica lacks may have the rule, so it is taken to.
+            second_person = any(
+                name not in self.agents.names or self.agents.second_person(name) for name in agents
+            )
+            command = Answer(
+                request.id,
+                request.allow,
+                request.text,
+                request.arguments,
+                always,
+                second_person,
+                id=call.command_id(request.command_id),
+                by=call.by,
+            )
+            return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))

@@ -1,0 +1,83 @@
+"""EvalService: what an eval runner needs beyond the ordinary API."""
+
+from perdure.kernel.commands import Log
+from perdure.kernel.errors import ProviderError, RefusedError, ToolError
+from perdure.kernel.events import WorkspaceChanged
+from perdure.kernel.messages import Message
+from perdure.kernel.model import ModelRequest
+from perdure.kernel.state import State
+from perdure.kernel.streams import read_stream
+from perdure.kernel.time_travel import state_at
+from perdure.server.checks import checked_json
+from perdure.server.rpc import Call, rpc
+from perdure.server.services.base import Service
+from perdure.tools import run_command
+from perdure.v1 import evals_pb2 as pb
+from perdure.v1 import events_pb2
+from perdure.wire import to_proto
+
+_COMMAND_TIMEOUT_S, _COMMAND_TIMEOUT_MAX_S = 120.0, 3_600.0
+
+
+class EvalService(Service):
+    @rpc("admin", timeout_s=120.0)
+    async def put_files(self, request: pb.PutFilesRequest, call: Call) -> pb.PutFilesResponse:
+        key, command_id = call.key(request.session), call.command_id(request.command_id)
+        state = await self._idle_state(request.session, call)
+        if command_id in state.commands:
+            return pb.PutFilesResponse(seq=state.commands[command_id])
+        workspace = self.agents.workspace(self.agents.resolve(state.agent))
+        try:
+            changes = await workspace.put(*key, dict(request.files))
+        except ValueError as error:
+            raise RefusedError("invalid", str(error)) from None
+        command = Log(WorkspaceChanged(changes, baseline=True), id=command_id, by=call.by)
+        return pb.PutFilesResponse(seq=await self.runtime.submit(key, command))
+
+    @rpc("admin", timeout_s=_COMMAND_TIMEOUT_MAX_S + 60)
+    async def run_command(self, request: pb.RunCommandRequest, call: Call) -> pb.RunCommandResponse:
+        key, timeout_s = call.key(request.session), request.timeout_s or _COMMAND_TIMEOUT_S
+        if not 0 < timeout_s <= _COMMAND_TIMEOUT_MAX_S:
+            raise RefusedError("limit", f"timeout_s is at most {_COMMAND_TIMEOUT_MAX_S:g}")
+        state = await self._idle_state(request.session, call)
+        sandbox, workspace = self.agents.agent_for(state).sandbox, self.agents.workspace(state.agent)
+        try:
+            folder = await workspace.prepare(*key, await self.log_of(call).read(key[1]))
+            result = await run_command(sandbox, folder, request.command, timeout_s)
+        except (ValueError, ToolError) as error:
+            raise RefusedError("invalid", str(error)) from None
+        return to_proto(result, pb.RunCommandResponse)
+
+    @rpc("admin")
+    async def start_recorded(self, request: pb.StartRecordedRequest, call: Call) -> pb.StartRecordedResponse:
+        checked_json("recording", request.recording)
+        session = await self.create(
+            call, request.session, request.agent, request.model, request.command_id, request.recording
+        )
+        return pb.StartRecordedResponse(session=session)
+
+    @rpc("admin", timeout_s=_COMMAND_TIMEOUT_MAX_S)
+    async def complete(self, request: pb.CompleteRequest, call: Call) -> pb.CompleteResponse:
+        model = (
+            self.agents.agent_for(State(agent=self.agents.resolve(""))).model
+            if not request.model
+            else self.agents.model(request.model)
+        )
+        schema = checked_json("response_schema", request.response_schema) if request.response_schema else None
+        question = ModelRequest((Message.user(request.prompt),), request.system, response_schema=schema)
+        try:
+            if prepare := getattr(model, "prepare", None):
+                await prepare()
+            response = await read_stream(model, question)
+        except ProviderError as error:
+            raise RefusedError("state", str(error)) from None
+        return pb.CompleteResponse(
+            text=response.message.text, usage=to_proto(response.usage, events_pb2.Usage)
+        )
+
+    async def _idle_state(self, session: str, call: Call) -> State:
+        await self.existing(call.key(session))
+        state = await state_at(self.log_of(call), session)
+        if not state.idle:
+            raise RefusedError("busy", "the session has a run or task open; wait for it or cancel it")
+        return state

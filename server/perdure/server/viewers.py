@@ -1,0 +1,105 @@
+"""One viewer's place in a session. It never holds up a run: when it is slow it rereads the log."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from perdure.kernel.errors import RefusedError
+from perdure.server import frames
+from perdure.server.changes import pause
+from perdure.storage import read_rows
+
+if TYPE_CHECKING:
+    from perdure.server.feeds import Feed
+
+QUEUE_BYTES_MAX = 1_000_000
+_ITEM_OVERHEAD_BYTES = 100
+_PAGE_EVENTS = 2_000
+
+
+class Item(NamedTuple):
+    """Part of a frame, for a viewer whose cursor is `after_seq`. A delta does not move the cursor."""
+
+    after_seq: int
+    last_seq: int
+    part: bytes
+
+
+class Viewer:
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self.until_idle = False
+        self._queue: deque[Item] = deque()
+        self._queued_bytes = 0
+        self._behind = False
+        self._aside: dict[str, bytes] = {}
+        self._changed = asyncio.Event()
+
+    def put(self, item: Item) -> None:
+        if not self._behind:
+            self._queue.append(item)
+            self._queued_bytes += len(item.part) + _ITEM_OVERHEAD_BYTES
+            if self._queued_bytes > QUEUE_BYTES_MAX:
+                self.fall_behind()
+        self._changed.set()
+
+    def put_aside(self, name: str, part: bytes) -> None:
+        """Queue something that stands apart from the log, in place of the last of its name."""
+        self._aside[name] = part
+        self._changed.set()
+
+    def fall_behind(self) -> None:
+        self._queue.clear()
+        self._queued_bytes, self._behind = 0, True
+        self._changed.set()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def parts(self, cursor: int, heartbeat_s: float) -> AsyncIterator[bytes]:
+        """Each event after `cursor` once and in order, deltas between them, and b"" as a heartbeat."""
+        feed = self.feed
+        if not self._queue or self._queue[0].after_seq != cursor:
+            self.fall_behind()
+        while True:
+            if feed.deleted:
+                raise RefusedError("not_found", f"session {feed.key[1]!r} was deleted")
+            if self._behind and cursor < feed.head:
+                rows = await read_rows(
+                    feed.database, *feed.key, cursor, min(feed.head - cursor, _PAGE_EVENTS)
+                )
+                feed.deleted |= not rows
+                cursor += len(rows)
+                yield frames.events_part(rows)
+            elif self._behind:
+                self._behind = False
+                for delta in feed.text_so_far():
+                    self._queue.append(Item(cursor, cursor, frames.delta_part(delta)))
+            elif self._queue:
+                cursor, part = self._take(cursor)
+                if part:
+                    yield part
+            elif self._aside:
+                yield self._aside.popitem()[1]
+            elif self.until_idle and not feed.run_open:
+                return
+            elif not await pause(self._changed, heartbeat_s):
+                yield b""
+
+    def _take(self, cursor: int) -> tuple[int, bytes]:
+        """All the events that are next in line, and the delta after them: one frame's worth."""
+        parts = []
+        while self._queue:
+            item = self._queue.popleft()
+            self._queued_bytes = max(self._queued_bytes - len(item.part) - _ITEM_OVERHEAD_BYTES, 0)
+            if item.after_seq != cursor:
+                self.fall_behind()
+                break
+            parts.append(item.part)
+            if item.last_seq == cursor:
+                break
+            cursor = item.last_seq
+        return cursor, b"".join(parts)

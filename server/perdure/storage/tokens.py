@@ -1,0 +1,48 @@
+"""Access tokens, kept as hashes, and the secret that replicas show each other."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from perdure.storage.database import Database
+
+_COLUMNS = "name, tenant, roles, extract(epoch from created_at)::float8"
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    name: str
+    tenant: str
+    roles: tuple[str, ...]
+    created_at: float = 0.0
+
+
+async def add_token(database: Database, token: Token, digest: bytes) -> bool:
+    """Store a token, unless its tenant has another of that name."""
+    sql = """
+    insert into perdure.tokens (tenant, name, roles, digest) values ($1, $2, $3, $4)
+    on conflict (tenant, name) do update set digest = $4 where tokens.digest = $4 returning 1
+    """
+    return bool(await database.fetch(sql, token.tenant, token.name, list(token.roles), digest))
+
+
+async def find_tokens(database: Database, digests: Collection[bytes]) -> dict[bytes, Token]:
+    sql = f"select digest, {_COLUMNS} from perdure.tokens where digest = any($1::bytea[])"
+    return {row[0]: _token(*row[1:]) for row in await database.fetch(sql, list(digests))}
+
+
+async def list_tokens(database: Database, tenant: str) -> list[Token]:
+    sql = f"select {_COLUMNS} from perdure.tokens where tenant = $1 order by name"
+    return [_token(*row) for row in await database.fetch(sql, tenant)]
+
+
+async def remove_token(database: Database, tenant: str, name: str) -> bool:
+    sql = "delete from perdure.tokens where (tenant, name) = ($1, $2) returning 1"
+    return bool(await database.fetch(sql, tenant, name))
+
+
+async def relay_secret(database: Database) -> str:
+    return str((await database.fetch("select secret from perdure.relay"))[0][0])
+
+
+def _token(name: str, tenant: str, roles: list[str], created_at: float) -> Token:
+    return Token(name, tenant, tuple(roles), created_at)
