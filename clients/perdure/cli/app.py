@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError
 
 COMMANDS = {
     "Start here": (
@@ -59,7 +59,7 @@ def build_app() -> App:
         name="perdure",
         help="Host AI agents whose whole state is an append-only event log.",
         version=_version,
-        default_parameter=Parameter(negative=()),
+        default_parameter=Parameter(negative=(), show_default=False),
     )
     for position, (title, commands) in enumerate(COMMANDS.items()):
         group = Group(title, sort_key=position)
@@ -85,8 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except CycloptsError as error:
-        command = " ".join(["perdure", *(error.command_chain or ())])
-        _fail(f"{str(error).rstrip('.')}. See `{command} --help`.".replace("?.", "?"), _USAGE_STATUS)
+        _fail(_usage_mistake(error), _USAGE_STATUS)
     except Exception as error:
         from perdure.cli.failures import explain
 
@@ -99,6 +98,20 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     """Print a completion script for a shell."""
     print(build_app().generate_completion(shell=shell))
+
+
+def _usage_mistake(error: CycloptsError) -> str:
+    if error.command_chain or not isinstance(error, UnknownCommandError) or not error.unused_tokens:
+        mistake = str(error)
+    else:  # Cyclopts would import every command to word this.
+        from difflib import get_close_matches
+
+        typed = error.unused_tokens[0]
+        names = [name for commands in COMMANDS.values() for name, _, _ in commands]
+        guesses = [f" Did you mean `{name}`?" for name in get_close_matches(typed, names, 1)]
+        mistake = f"There is no command {typed!r}.{''.join(guesses)}"
+    command = " ".join(["perdure", *(error.command_chain or ())])
+    return f"{mistake if mistake.endswith(('.', '?')) else mistake + '.'} See `{command} --help`."
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -19,12 +19,15 @@ def is_interactive() -> bool:
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
 
 
-def paint(text: str, style: str, stream: TextIO | None = None) -> str:
-    """Style text that is already safe, if `stream` is a terminal whose user wants colour."""
+def has_colour(stream: TextIO | None = None) -> bool:
+    """Whether `stream`, by default standard output, is a terminal whose user wants colour."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    if plain or not (style and text and (stream or sys.stdout).isatty()):
-        return text
-    return f"\x1b[{_SGR[style]}m{text}\x1b[0m"
+    return not plain and (stream or sys.stdout).isatty()
+
+
+def paint(text: str, style: str, stream: TextIO | None = None) -> str:
+    """Style text that is already safe."""
+    return f"\x1b[{_SGR[style]}m{text}\x1b[0m" if style and text and has_colour(stream) else text
 
 
 def one_line(text: str) -> str:

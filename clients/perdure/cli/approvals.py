@@ -1,0 +1,151 @@
+"""`perdure approvals`, `approve`, `deny` and `answer`."""
+
+import contextlib
+from typing import Annotated, Any, TypeAlias
+
+from cyclopts import Parameter
+
+from perdure.cli.common import Json, connect, first_of
+from perdure.cli.failures import CommandError
+from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
+from perdure.cli.wording import request_card, verdict, wanted
+from perdure.client import Client, PendingRequest
+from perdure.kernel.events import Always
+from perdure.wire import event_to_json
+
+RequestId: TypeAlias = Annotated[str, Parameter(help="The request's id, as `perdure approvals` lists it.")]
+
+
+async def approvals(
+    *, watch: bool = False, agent: str = "", session: str = "", full: bool = False, json: Json = False
+) -> None:
+    """List what waits for a person.
+
+    Args:
+        watch: Keep going. On a terminal, ask about each request as it arrives.
+        agent: Only this agent's requests, and its subagents'.
+        session: Only this session's requests, and its subagents'.
+        full: Show each request whole, in place of the table.
+    """
+    if watch and is_interactive() and not json:
+        return await _inbox(agent, session)
+    async with connect() as client:
+        if watch:
+            return await _stream(client, agent, session, json)
+        pending = await client.approvals(agent=agent, session=session)
+        if json or (full and pending):
+            for request in pending:
+                _print(await client.whole_request(request), json)
+        else:
+            rows = [(it.id, it.agent, it.kind, ago(it.event.time), wanted(it.event)) for it in pending]
+            print_table(("id", "agent", "kind", "asked", "request"), rows, empty="Nothing is waiting.")
+
+
+async def approve(
+    id: RequestId,
+    /,
+    *,
+    input: str | None = None,
+    always: bool = False,
+    always_tool: bool = False,
+    json: Json = False,
+) -> None:
+    """Allow a call.
+
+    Args:
+        input: A JSON object to run it with, in place of its arguments.
+        always: Also allow this exact call for the rest of the session.
+        always_tool: Also allow any call of this tool for the rest of the session.
+    """
+    if input is not None and not input.strip():
+        raise CommandError(
+            "--input is empty. Give a JSON object, or leave it out to allow the call as it is."
+        )
+    scope: Always = "tool" if always_tool else "call" if always else ""
+    async with connect() as client:
+        _report("Approved", id, await client.approve(id, input=input, always=scope), json)
+
+
+async def deny(id: RequestId, /, *, reason: str = "", json: Json = False) -> None:
+    """Deny a call or decline a question.
+
+    Args:
+        reason: Why. The model reads it.
+    """
+    async with connect() as client:
+        _report("Denied", id, await client.deny(id, reason), json)
+
+
+async def answer(id: RequestId, text: str, /, *, json: Json = False) -> None:
+    """Answer a question, or give a call's real result.
+
+    Args:
+        text: The answer, or what a call whose outcome is unknown really did.
+    """
+    async with connect() as client:
+        if any(it.id == id and it.kind in ("approval", "budget") for it in await _neighbours(client, id)):
+            # The daemon would take any text, even "no", as leave to go ahead.
+            raise CommandError(f"{id} is not a question. Use `perdure approve {id}` or `perdure deny {id}`.")
+        _report("Answered", id, await client.answer(id, text), json)
+
+
+async def _neighbours(client: Client, request_id: str) -> list[PendingRequest]:
+    return await client.approvals(session=request_id.rpartition(".")[0])
+
+
+def _report(verb: str, id: str, seq: int, json: bool) -> None:
+    print_json({"id": id, "seq": seq}) if json else say(f"{verb} {id}.")
+
+
+def _as_json(request: PendingRequest) -> dict[str, Any]:
+    return {
+        "id": request.id,
+        "session": request.session,
+        "tool": request.tool,
+        "input": request.input,
+        "status": "pending",
+        "kind": request.kind,
+        "agent": request.agent,
+        "ancestors": request.ancestors,
+        **event_to_json(request.event),
+    }
+
+
+def _print(request: PendingRequest, json: bool) -> None:
+    if json:
+        return print_json(_as_json(request))
+    for line, style in request_card(request):
+        say(line, style)
+
+
+async def _stream(client: Client, agent: str, session: str, json: bool) -> None:
+    shown: dict[str, PendingRequest] = {}
+    async for change in client.watch_approvals(agent=agent, session=session):
+        for request in change.opened:
+            shown[request.id] = request
+            _print(await client.whole_request(request), json)
+        for closed in change.closed:
+            ending = {"status": "closed", "decision": closed.decision, "by": closed.by}
+            request = shown.pop(closed.id)
+            print_json(_as_json(request) | ending) if json else say(f"{closed.id} was {verdict(closed)}.")
+
+
+async def _inbox(agent: str, session: str) -> None:
+    from perdure.cli.asking import Asker, InterruptError
+    from perdure.cli.terminal import tell_above_prompt
+
+    async with connect(tell_above_prompt) as client:
+        asker = Asker(client, tell_above_prompt, may_skip=True)
+
+        async def ask() -> None:
+            idle = not (await client.approvals_page(agent=agent, session=session, page_size=1)).items
+            while True:
+                if idle:
+                    note("Waiting for requests. Ctrl-C leaves.")
+                request = await asker.next_request()
+                note(f"\n{asker.waiting} waiting")
+                await asker.ask(request)
+                idle = not asker.waiting
+
+        with contextlib.suppress(InterruptError, EOFError):
+            await first_of(ask(), asker.follow(agent=agent, session=session))

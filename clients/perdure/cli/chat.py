@@ -1,0 +1,185 @@
+"""`perdure chat`."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings
+
+from perdure.cli.asking import Asker, InterruptError
+from perdure.cli.common import connect, first_of
+from perdure.cli.failures import CommandError
+from perdure.cli.markdown import MarkdownScreen
+from perdure.cli.output import is_interactive, note, paint
+from perdure.cli.terminal import tell_above_prompt
+from perdure.cli.transcript import Transcript, failure
+from perdure.client import Client, ClientError, Conversation, RefusedError, Session
+from perdure.kernel import events as e
+
+_REPLAYED_EVENTS = 300
+_LAST_SENDS_WAIT_S = 3.0
+_KEYS = "Type while it works to steer. Ctrl-C cancels, Alt-Enter adds a line, Ctrl-D leaves."
+
+
+async def chat(*, agent: str = "", session: str | None = None) -> None:
+    """Talk with an agent.
+
+    Args:
+        agent: The agent of a new session.
+        session: A session to resume, or the id for a new one.
+    """
+    if not is_interactive():
+        raise CommandError("chat needs a terminal. In a script, use `perdure run`.")
+    async with connect(tell_above_prompt) as client:
+        found = await _existing_or_new(client, session, agent)
+        after_seq = max(found.head - _REPLAYED_EVENTS, 0)
+        async with client.converse(session, agent=found.agent, after_seq=after_seq, whole=True) as talk:
+            note(f"{found.agent} · {talk.session}", "bold")
+            note(_KEYS)
+            if after_seq:
+                note(f"`perdure log {talk.session}` has the {after_seq:,} earlier events.")
+            view = _Chat(client, talk, working=found.status != "idle")
+            await view.run()
+    if view.working:
+        note("The run carries on.")
+    if view.started:
+        note(f"Resume with `perdure chat --session {talk.session}`.")
+
+
+async def _existing_or_new(client: Client, session: str | None, agent: str) -> Session:
+    try:
+        found = await client.session(session) if session else None
+    except RefusedError as refusal:
+        if refusal.code != "not_found":
+            raise
+        found = None
+    if found and agent not in ("", found.agent):
+        raise CommandError(f"Session {found.id} belongs to the agent {found.agent!r}. Leave out --agent.")
+    if found:
+        return found
+    catalog = await client.catalog()
+    names = [each.name for each in catalog.agents]
+    if (agent or catalog.default_agent) not in names:
+        problem = f"There is no agent {agent!r}" if agent else "The daemon has several agents"
+        raise CommandError(f"{problem}. Give --agent one of: {', '.join(names)}.")
+    return Session("", agent or catalog.default_agent)
+
+
+class _Chat:
+    """The screen shows only what the log says, so a message looks the same wherever it was typed."""
+
+    def __init__(self, client: Client, talk: Conversation, *, working: bool) -> None:
+        self.working = working
+        self.started = False
+        self._talk = talk
+        self._screen = MarkdownScreen()
+        self._asker = Asker(client, self._screen.line, transcribed=talk.session)
+        self._commands: set[asyncio.Task[None]] = set()
+        self._draft = ""
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        self._prompt: PromptSession[str] = PromptSession(
+            self._above_the_cursor,
+            history=_history(),
+            key_bindings=keys,
+            erase_when_done=True,
+            interrupt_exception=InterruptError,
+        )
+        self._prompt.app.min_redraw_interval = 0.03
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._interrupt)  # For Ctrl-C between two prompts.
+        try:
+            await first_of(
+                self._show_events(), self._read_input(), self._asker.follow(session=self._talk.session)
+            )
+            if self._commands and (await asyncio.wait(self._commands, timeout=_LAST_SENDS_WAIT_S))[1]:
+                note("The daemon has not confirmed your last message.", "red")
+        finally:
+            loop.remove_signal_handler(signal.SIGINT)
+            self._screen.end_reply()
+
+    async def _show_events(self) -> None:
+        transcript = Transcript(self._screen)
+        async for event in self._talk:
+            transcript.show(event)
+            if isinstance(event, e.Event):
+                self.started = True
+                self._asker.shown(event.seq)
+            if isinstance(event, e.RunStart | e.Done | e.Forked):
+                self.working = isinstance(event, e.RunStart)
+            if isinstance(event, e.Done):
+                self._screen.line(f"The run {why}.\n" if (why := failure(event)) else "", "red")
+            self._prompt.app.invalidate()
+
+    async def _read_input(self) -> None:
+        while True:
+            try:
+                request = await first_of(self._read_line(), self._asker.next_request())
+                if request:
+                    try:
+                        await self._asker.ask(request)
+                    except InterruptError:
+                        self._asker.dismiss(request)
+                        raise
+            except InterruptError:
+                self._interrupt()
+            except EOFError:
+                return
+
+    async def _read_line(self) -> None:
+        try:
+            typed = await self._prompt.prompt_async(default=self._draft, handle_sigint=False)
+        except BaseException:  # What was being typed comes back after a request, or after a cancel.
+            self._draft = self._prompt.default_buffer.text
+            raise
+        self._draft = ""
+        if typed.strip() in ("/exit", "/quit"):
+            raise EOFError
+        if typed.strip():
+            self._in_background(self._talk.send(typed))
+
+    def _interrupt(self) -> None:
+        if self._draft and not self.working:
+            self._draft = ""
+        else:
+            self._in_background(self._cancel())
+
+    async def _cancel(self) -> None:
+        if not ((self.started or self.working or len(self._commands) > 1) and await self._talk.cancel()):
+            self._screen.line("Nothing is running. Ctrl-D leaves.", "dim")
+
+    def _in_background(self, command: Coroutine[Any, Any, object]) -> None:
+        """The keyboard stays alive while the daemon is away. Commands still apply in order."""
+
+        async def run() -> None:
+            try:
+                await command
+            except RefusedError as refusal:
+                self._screen.line(f"Refused: {refusal}", "red")
+            except ClientError:
+                pass  # The stream of events ends with the same error.
+
+        task = asyncio.create_task(run())
+        self._commands.add(task)
+        task.add_done_callback(self._commands.discard)
+
+    def _above_the_cursor(self) -> ANSI:
+        status = [paint("Working…", "dim")] if self.working else []
+        return ANSI("\n".join([*self._screen.preview(), *status, paint("› ", "cyan")]))
+
+
+def _history() -> History:
+    path = Path(platformdirs.user_state_dir("perdure"), "chat-history")
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.touch(0o600)
+        return FileHistory(path)
+    return InMemoryHistory()

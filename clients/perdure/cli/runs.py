@@ -1,0 +1,189 @@
+"""`perdure run`, `watch`, `steer` and `cancel`."""
+
+import asyncio
+import sys
+import uuid
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from perdure.cli.common import Json, Seq, SessionId, connect, first_of
+from perdure.cli.failures import CommandError
+from perdure.cli.output import is_interactive, note, print_json, say, spent
+from perdure.cli.transcript import PlainScreen, Transcript, failure
+from perdure.cli.wording import waiting_line
+from perdure.client import Client, EventStream, IfBusy, PendingRequest
+from perdure.kernel import events as e
+from perdure.wire import event_to_json
+
+_STDIN_BYTES_MAX = 16 << 20
+
+
+async def run(
+    prompt: str,
+    /,
+    *,
+    agent: str = "",
+    session: str | None = None,
+    if_busy: Annotated[IfBusy, Parameter(show_default=True)] = "steer",
+    detach: bool = False,
+    json: Json = False,
+) -> None:
+    """Send a prompt and follow the run.
+
+    Args:
+        prompt: What to send, or `-` to read it from standard input.
+        agent: The agent of a new session.
+        session: The session to send it to, which is created if it is new.
+        if_busy: What to do if that session has a run open.
+        detach: Print the session's id and exit, as soon as the prompt is in the log.
+    """
+    text = _read_stdin() if prompt == "-" else prompt
+    command_id = uuid.uuid4().hex
+    view = _RunView(json=json, replies_only=True, own_command=command_id, asks=is_interactive() and not json)
+    async with connect(view.tell) as client:
+        if detach:
+            receipt = await client.start(text, session=session, agent=agent, if_busy=if_busy)
+            return print_json(receipt) if json else say(receipt.session)
+        stream = client.run(
+            text,
+            session=session,
+            agent=agent,
+            if_busy=if_busy,
+            whole=True,
+            on_nested=view.show_nested,
+            command_id=command_id,
+        )
+        try:
+            await view.follow(client, stream)
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            id = stream.session
+            view.tell(f"The run carries on: `perdure watch {id}` follows it, `perdure cancel {id}` stops it.")
+            raise
+    if view.done and (why := failure(view.done)):
+        raise CommandError(f"The run in {stream.session} {why}.")
+    if view.done and (not session or sys.stderr.isatty()):
+        note(f"Session {stream.session} · {spent(view.done.usage)}")
+
+
+async def watch(session: SessionId, /, *, after: Seq = 0, follow: bool = False, json: Json = False) -> None:
+    """Follow a session until no run is open.
+
+    Args:
+        after: The last event that you have already seen.
+        follow: Keep on watching, through later runs.
+    """
+    view = _RunView(json=json, replies_only=False)
+    async with connect(view.tell) as client:
+        stream = client.watch(session, after, not follow, whole=True, on_nested=view.show_nested)
+        await view.follow(client, stream)
+    if view.done and view.done.reason in ("error", "max_turns"):
+        raise CommandError(f"The run in {session} {failure(view.done)}.")
+
+
+async def steer(session: SessionId, text: str, /, *, json: Json = False) -> None:
+    """Give the model a message before its next call.
+
+    Args:
+        text: The message. An idle session starts a run with it.
+    """
+    async with connect() as client:
+        seq = await client.steer(session, text)
+    print_json({"session": session, "seq": seq}) if json else say(f"Sent to {session} as event {seq}.")
+
+
+async def cancel(session: SessionId, /, *, reason: str = "", json: Json = False) -> None:
+    """Stop a run, its tasks and its subagents.
+
+    Args:
+        reason: Why, for the log.
+    """
+    async with connect() as client:
+        seq = await client.cancel(session, reason)
+    if json:
+        print_json({"session": session, "seq": seq})
+    else:
+        say(f"Asked {session} to stop." if seq else f"Nothing is running in {session}.")
+
+
+class _RunView:
+    """Shows a stream. If it `asks`, requests are put to the user; otherwise it says how to answer them."""
+
+    def __init__(self, *, json: bool, replies_only: bool, own_command: str | None = None, asks: bool = False):
+        self.done: e.Done | None = None
+        self._json = json
+        self._asks = asks
+        self._screen = PlainScreen(replies_only=replies_only or json)
+        self._transcript = Transcript(self._screen, own_command=own_command)
+        self._nested_seen: set[str] = set()
+
+    def tell(self, text: str, style: str = "dim") -> None:
+        self._screen.end_reply()
+        if self._asks:
+            from perdure.cli.terminal import tell_above_prompt
+
+            tell_above_prompt(text, style)
+        else:
+            note(text, style)
+
+    async def follow(self, client: Client, stream: EventStream) -> None:
+        async with stream:
+            if self._asks:
+                await self._follow_and_ask(client, stream)
+            else:
+                async for event in stream:
+                    self._show(event)
+
+    def show_nested(self, requests: tuple[PendingRequest, ...]) -> None:
+        for request in requests:
+            if not self._asks and request.id not in self._nested_seen:
+                self._nested_seen.add(request.id)
+                self._screen.line(f"Subagent {request.agent}: {waiting_line(request.event)}", "yellow")
+
+    def _show(self, event: e.AgentEvent) -> None:
+        if not self._json:
+            self._transcript.show(event)
+        elif isinstance(event, e.Event):
+            print_json(event_to_json(event))
+        if isinstance(event, e.Request) and not self._asks:
+            self._screen.line(waiting_line(event), "yellow")
+        elif isinstance(event, e.RunStart) and self.done and (why := failure(self.done)) and not self._json:
+            self._screen.line(f"The run before this one {why}.", "red")
+        elif isinstance(event, e.Done):
+            self.done = event
+
+    async def _follow_and_ask(self, client: Client, stream: EventStream) -> None:
+        self._show(first := await anext(stream))  # The run is under way while the prompt's library loads.
+        from perdure.cli.asking import Asker, InterruptError
+
+        asker = Asker(client, self.tell, transcribed=stream.session)
+        asker.shown(first.seq if isinstance(first, e.Event) else 0)
+        screen_in_use = asyncio.Lock()
+
+        async def show() -> None:
+            async for event in stream:
+                async with screen_in_use:
+                    self._show(event)
+                if isinstance(event, e.Event):
+                    asker.shown(event.seq)
+
+        async def ask() -> None:
+            while True:
+                request = await asker.next_request()
+                async with screen_in_use:
+                    await asker.ask(request)
+
+        try:
+            await first_of(show(), ask(), asker.follow(session=stream.session))
+        except (InterruptError, EOFError):
+            raise KeyboardInterrupt from None
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read(_STDIN_BYTES_MAX + 1)
+    if len(data) > _STDIN_BYTES_MAX:
+        raise CommandError(f"Standard input is over {_STDIN_BYTES_MAX >> 20} MB. Send less.")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise CommandError(f"Standard input is not UTF-8 text (byte {error.start}). Convert it.") from None

@@ -1,0 +1,172 @@
+"""`perdure sessions`, `session` and `log`."""
+
+import dataclasses
+import time
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Parameter, validators
+
+from perdure.cli.common import Json, Seq, SessionId, connect
+from perdure.cli.output import ago, note, one_line, paint, print_fields, print_json, print_table, say, spent
+from perdure.cli.wording import gist, summary
+from perdure.client import Session, SessionState
+from perdure.kernel.events import MessageEvent
+from perdure.kernel.view import Entry
+from perdure.wire import event_to_json
+
+_TABLE_ROWS = 50
+
+app = App(name="session")
+
+
+async def sessions(
+    *,
+    agent: str = "",
+    status: Literal["idle", "running", "waiting", "stopping"] | None = None,
+    search: str = "",
+    parent: str | None = None,
+    limit: Annotated[int | None, Parameter(validator=validators.Number(gt=0))] = None,
+    json: Json = False,
+) -> None:
+    """List sessions, the most recently active first.
+
+    Args:
+        agent: Only this agent's.
+        status: Only those with this status.
+        search: Only those with this text in their title or id.
+        parent: Only this session's subagents, or with "" no subagents.
+        limit: At most this many. By default the table has 50, and JSON has all.
+    """
+    most = limit or (None if json else _TABLE_ROWS)
+    async with connect() as client:
+        found = await client.sessions(
+            agent=agent, status=status or "", parent=parent, search=search, limit=most and most + 1
+        )
+    if json:
+        for session in found[:most]:
+            print_json(session)
+        return
+    rows = [
+        (it.id, it.agent, _status(it), ago(it.active_at), spent(it.usage), it.title) for it in found[:most]
+    ]
+    print_table(
+        ("id", "agent", "status", "active", "usage", "title"), rows, empty="There are no such sessions."
+    )
+    if len(found) > len(rows):
+        note("There are more. Raise --limit to see them.")
+
+
+async def log(session: SessionId, /, *, after: Seq = 0, json: Json = False) -> None:
+    """Print a session's stored events.
+
+    Args:
+        after: The last event that you have already seen.
+    """
+    async with connect() as client:
+        async for event in client.read_log(session, after, whole=json):
+            if json:
+                print_json(event_to_json(event))
+            else:
+                place = paint(
+                    f"{event.seq:>5}  {time.strftime('%m-%d %X', time.localtime(event.time))}", "dim"
+                )
+                print(f"{place}  {event.type:<20} {one_line(summary(event))}".rstrip())
+
+
+@app.command
+async def show(session: SessionId, /, *, json: Json = False) -> None:
+    """Show a session's status and usage."""
+    async with connect() as client:
+        found = await client.session(session)
+    if json:
+        return print_json(found)
+    print_fields(
+        {
+            "id": found.id,
+            "title": found.title,
+            "agent": found.agent,
+            "model": found.model,
+            "status": _status(found),
+            "problem": found.problem,
+            "parent": found.parent,
+            "runs": found.runs,
+            "events": found.head,
+            "pending": found.pending_requests or "",
+            "usage": spent(found.usage),
+            "created": ago(found.created_at),
+            "active": ago(found.active_at),
+        }
+    )
+
+
+@app.command
+async def state(session: SessionId, /, *, at: Seq = 0, json: Json = False) -> None:
+    """Show the conversation as the model sees it.
+
+    Args:
+        at: Show it as it was just after this event.
+    """
+    async with connect() as client:
+        found = await client.state(session, at)
+    if json:
+        return print_json(_state_as_json(found))
+    window = f" of {found.context_window:,}" if found.context_window else ""
+    print_fields(
+        {
+            "event": found.seq,
+            "agent": found.agent,
+            "run": "open" if found.run_open else "none open",
+            "context": f"{found.tokens:,}{window} tokens",
+            "usage": spent(found.usage),
+        }
+    )
+    rows = [(entry.seq, entry.origin, _words(entry)) for entry in found.entries]
+    rows += [(entry.seq, "queued", _words(entry)) for entry in found.queued]
+    rows += [(event.seq, event.type, summary(event)) for event in (*found.requests, *found.tasks)]
+    print()
+    print_table(("seq", "from", "content"), rows, empty="The conversation is empty.")
+
+
+@app.command
+async def create(
+    session: str | None = None, /, *, agent: str = "", model: str = "", json: Json = False
+) -> None:
+    """Make an idle session and print its id.
+
+    Args:
+        session: The id to give it.
+        agent: Its agent.
+        model: One of the daemon's models, in place of the agent's.
+    """
+    async with connect() as client:
+        created = await client.create_session(session, agent=agent, model=model)
+    print_json({"session": created}) if json else say(created)
+
+
+def _status(session: Session) -> str:
+    if session.problem:
+        return f"{session.status} (stuck)"
+    ended_badly = session.status == "idle" and session.stop_reason not in ("", "stop")
+    return f"idle ({session.stop_reason})" if ended_badly else session.status
+
+
+def _words(entry: Entry) -> str:
+    message = entry.message
+    calls = [f"{call.name} {call.arguments}" for call in message.tool_calls]
+    return gist(" ".join([message.text, *calls, *(result.content for result in message.tool_results)]))
+
+
+def _state_as_json(found: SessionState) -> dict[str, Any]:
+    def entry_as_json(entry: Entry) -> dict[str, Any]:
+        return vars_of(entry) | {"message": event_to_json(MessageEvent(entry.message))["message"]}
+
+    def vars_of(record: Any) -> dict[str, Any]:
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+    return vars_of(found) | {
+        "usage": vars_of(found.usage),
+        "entries": [entry_as_json(entry) for entry in found.entries],
+        "queued": [entry_as_json(entry) for entry in found.queued],
+        "requests": [event_to_json(event) for event in found.requests],
+        "tasks": [event_to_json(event) for event in found.tasks],
+    }

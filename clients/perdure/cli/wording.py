@@ -1,0 +1,119 @@
+"""Events and requests in words. The text is not yet safe: `output` makes it so."""
+
+import json
+import time
+from typing import Any
+
+from perdure.cli.output import ago, one_line, span, spent
+from perdure.client import ClosedRequest, PendingRequest
+from perdure.kernel import events as e
+from perdure.kernel.text import shorten
+from perdure.wire import event_to_json
+
+_GIST_CHARS = 160
+_DECISIONS = {"allow": "allowed", "deny": "denied", "": "closed"}
+_TITLES = {
+    "approval": "Approval",
+    "question": "Question",
+    "unknown_outcome": "Outcome unknown",
+    "budget": "Budget reached",
+}
+
+
+def gist(text: str) -> str:
+    """The start of `text`, on one line."""
+    return shorten(" ".join(text[: 8 * _GIST_CHARS].split()), _GIST_CHARS)
+
+
+def verdict(closed: ClosedRequest | e.Resolved) -> str:
+    """What became of a request, such as "allowed by ada"."""
+    answered = isinstance(closed, e.InputResolved) and closed.decision == "allow" and closed.text
+    decision = "answered" if answered else _DECISIONS.get(closed.decision, closed.decision)
+    return f"{decision} by {closed.by}" if closed.by else decision
+
+
+def wanted(request: e.Request) -> str:
+    """What a request asks, on one line."""
+    if isinstance(request, e.ApprovalRequest):
+        return gist(f"{request.tool} {request.arguments}")
+    return gist(request.prompt + (f" ({', '.join(request.options)})" if request.options else ""))
+
+
+def how_to_answer(request: e.Request) -> str:
+    kind = request.kind if isinstance(request, e.InputRequest) else "approval"
+    approve, answer = f"`perdure approve {request.id}`", f"`perdure answer {request.id} TEXT`"
+    ways = {"question": answer, "unknown_outcome": f"{answer}, {approve} to run it again,"}
+    return f"{ways.get(kind, approve)} or `perdure deny {request.id}`"
+
+
+def waiting_line(request: e.Request) -> str:
+    what = "approval of" if isinstance(request, e.ApprovalRequest) else "an answer to:"
+    return f"Waiting for {what} {wanted(request)}\n  Run {how_to_answer(request)}."
+
+
+def request_card(request: PendingRequest) -> list[tuple[str, str]]:
+    """All that a person needs to answer a request, as lines with their styles. Arguments are never cut."""
+    event = request.event
+    asker = f"subagent {request.agent}" if request.ancestors else request.agent
+    facts = [request.id, asker, ago(event.time)]
+    if event.deadline is not None:
+        facts.append(f"expires in {span(event.deadline - time.time())}")
+    lines = [(one_line(f"{_TITLES.get(request.kind, request.kind)}: {' · '.join(facts)}"), "yellow")]
+    if isinstance(event, e.ApprovalRequest):
+        context = {"The model said": event.preamble, "Rule": event.rule, "Reason": event.reason}
+        lines += [(f"  {label}: {gist(text)}", "dim") for label, text in context.items() if text.strip()]
+    else:
+        lines += [(f"  │ {line}", "bold") for line in event.prompt.split("\n")]
+        lines += [(f"  {number}. {one_line(option)}", "") for number, option in enumerate(event.options, 1)]
+    if request.kind in ("approval", "unknown_outcome"):
+        lines.append((f"  {one_line(event.tool)}", "bold"))
+        lines += [
+            (f"    {line}", "") for name, value in event.input.items() for line in _argument(name, value)
+        ]
+    return lines
+
+
+def _argument(name: str, value: Any) -> list[str]:
+    """The gutter keeps a value's lines from passing for other arguments."""
+    text = value if _reads_as_text(value) else json.dumps(value, ensure_ascii=False, indent=2)
+    if "\n" not in text:
+        return [f"{one_line(name)}: {text}"]
+    return [f"{one_line(name)}:", *(f"│ {line}" for line in text.split("\n"))]
+
+
+def _reads_as_text(value: Any) -> bool:
+    """Whether a value is a string that needs no quotes to be told from a number or from nothing."""
+    if not isinstance(value, str) or "\n" in value:
+        return isinstance(value, str)
+    try:
+        json.loads(value)
+    except (ValueError, RecursionError):
+        return bool(value) and value == value.strip()
+    return False
+
+
+def summary(event: e.StoredEvent) -> str:
+    """What an event says, in a line."""
+    match event:
+        case e.MessageEvent() | e.Steer():
+            calls = [f"[calls {call.name}]" for call in event.message.tool_calls]
+            return gist(" ".join([f"{event.message.role}:", event.message.text, *calls]))
+        case e.ToolUse():
+            return gist(f"{event.name} {event.arguments}")
+        case e.ToolResult():
+            return gist(f"{event.name} {event.status}: {event.content}")
+        case e.ApprovalRequest() | e.InputRequest():
+            return f"{event.id} {wanted(event)}"
+        case e.ApprovalResolved() | e.InputResolved():
+            return f"{event.id} {verdict(event)}"
+        case e.Configured():
+            return gist(f"{event.model}; tools: {', '.join(tool.name for tool in event.tools) or 'none'}")
+        case e.ModelCallEnd():
+            return gist(event.error) or spent(event.usage)
+        case e.Done():
+            return gist(f"{event.reason}, {spent(event.usage)} {event.error}")
+        case e.WorkspaceChanged():
+            return gist(" ".join(change.path for change in event.changes))
+    unsaid = ("seq", "type", "time", "full_bytes", "command_id", "traceparent")
+    fields = {name: value for name, value in event_to_json(event).items() if value and name not in unsaid}
+    return gist(" ".join(f"{name}={v}" for name, v in fields.items() if not isinstance(v, list | dict)))
