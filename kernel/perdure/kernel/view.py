@@ -9,7 +9,7 @@ from perdure.kernel.tokens import estimate_tokens
 
 Origin: TypeAlias = Literal["user", "model", "tool", "task", "notice", "summary"]
 
-_HIDDEN = "[An operator hid this content.]"
+HIDDEN = "[An operator hid this content.]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,9 @@ class Entry:
 
     An entry that stands for many, such as a summary, covers `seq` to `last_seq`. `archive` is set
     when the message is only a preview, and is the reference under which the whole can be read.
+
+    References count messages (`number` to `last_number`), not events: a resumed run logs an attempt
+    more than an unbroken one, and the model must not be able to tell.
     """
 
     message: Message
@@ -25,6 +28,8 @@ class Entry:
     seq: int = 0
     last_seq: int = 0
     archive: str = ""
+    number: int = 0
+    last_number: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,7 @@ class View:
     estimated_tokens: int = 0
     overhead_tokens: int = 0  # The system prompt and the tool specs.
     archived: int = 0  # How many entries point into an archive.
+    source_seqs: list[int] = field(default_factory=list)  # The event of each message, by its number.
     hidden_seqs: set[int] = field(default_factory=set)  # What must not be read back from an archive.
     hidden_archives: set[str] = field(default_factory=set)
     scale: float = 1.0  # Tokens that the provider counted, per token estimated, in the last request.
@@ -63,7 +69,9 @@ class View:
         self.scale = min(max((reported + 200) / (estimated + 200), 0.5), 4.0)
 
     def add(self, entry: Entry) -> None:
-        self.entries.append(entry)
+        self.source_seqs.append(entry.seq)
+        number = len(self.source_seqs) if entry.seq else 0
+        self.entries.append(Entry(entry.message, entry.origin, entry.seq, number=number))
         self.estimated_tokens += estimate_tokens(entry.message)
 
     def splice(self, splices: Iterable[Splice]) -> None:
@@ -83,8 +91,8 @@ class View:
                 if entry.archive:
                     self.hidden_archives.add(entry.archive)
                 orphans = {call.id for call in entry.message.tool_calls}
-                blanks = [ToolResultBlock(result.call_id, _HIDDEN, is_error=True) for result in results]
-                message = Message(entry.message.role, tuple(blanks) or Message.user(_HIDDEN).content)
+                blanks = [ToolResultBlock(result.call_id, HIDDEN, is_error=True) for result in results]
+                message = Message(entry.message.role, tuple(blanks) or Message.user(HIDDEN).content)
                 self.entries[index] = replace(entry, message=message)
             elif results and results[0].call_id in orphans:
                 message = Message.user(f"[Result of a hidden tool call]\n{results[0].content}")

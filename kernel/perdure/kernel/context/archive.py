@@ -1,7 +1,7 @@
 """Where text goes when it leaves the view, and what is left in its place.
 
-The default archive is the log itself, so nothing is stored twice. A reference to it is an event's
-sequence number, `12`, or a range of them, `12-340`.
+The default archive is the log itself, so nothing is stored twice. A reference to it is a message's
+number, `12`, or a range of them, `12-340`.
 """
 
 import hashlib
@@ -70,13 +70,23 @@ async def resolved(value: _T | Awaitable[_T]) -> _T:
 
 def log_reference(entries: Iterable[Entry]) -> str:
     """Where the log holds these entries. Empty if it does not."""
-    first, last = seq_range(entries)
+    first, last = _span(number for entry in entries for number in (entry.number, entry.last_number))
     return "" if not first else str(first) if first == last else f"{first}-{last}"
 
 
 def seq_range(entries: Iterable[Entry]) -> tuple[int, int]:
-    seqs = [seq for entry in entries for seq in (entry.seq, entry.last_seq) if seq]
-    return min(seqs, default=0), max(seqs, default=0)
+    return _span(seq for entry in entries for seq in (entry.seq, entry.last_seq))
+
+
+def standing_for(entries: Collection[Entry], text: str, origin: Origin, ref: str = "") -> Entry:
+    """One entry that takes the place of many."""
+    numbers = _span(number for entry in entries for number in (entry.number, entry.last_number))
+    return Entry(Message.user(text), origin, *seq_range(entries), ref, *numbers)
+
+
+def _span(values: Iterable[int]) -> tuple[int, int]:
+    known = [value for value in values if value]
+    return min(known, default=0), max(known, default=0)
 
 
 def text_of(message: Message) -> str:
@@ -148,11 +158,14 @@ def without(entries: Sequence[Entry], dropped: Collection[int], ref: str | None 
     gone = [entries[index] for index in dropped]
     ref = log_reference(gone) if ref is None else ref
     text = f"{_MARKER} To see them: read_spilled ref {ref}]" if ref else f"{_MARKER}]"
-    marker = Entry(Message.user(text), "notice", *seq_range(gone), archive=ref)
+    return replaced(entries, dropped, standing_for(gone, text, "notice", ref))
+
+
+def replaced(entries: Sequence[Entry], dropped: Collection[int], stand_in: Entry) -> list[Entry]:
+    """The entries with `stand_in` at the place of the last of `dropped`, and none of the others."""
     last = max(dropped)
-    return [
-        marker if i == last else entry for i, entry in enumerate(entries) if i == last or i not in dropped
-    ]
+    before = [entry for index, entry in enumerate(entries[:last]) if index not in dropped]
+    return [*before, stand_in, *entries[last + 1 :]]
 
 
 def bare_entry(message: Message) -> Entry:

@@ -6,7 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from perdure.kernel.compaction import entries_in, hand_back, reading_tools, retry_on_overflow
-from perdure.kernel.context.archive import MARKER_TOKENS, Archiver, log_reference, seq_range, without
+from perdure.kernel.context.archive import (
+    MARKER_TOKENS,
+    Archiver,
+    log_reference,
+    replaced,
+    seq_range,
+    standing_for,
+    without,
+)
 from perdure.kernel.context.levels import Reduction
 from perdure.kernel.context.passes import (
     HardTrim,
@@ -28,6 +36,7 @@ from perdure.kernel.messages import Message
 from perdure.kernel.middleware import Middleware, NextModelCall
 from perdure.kernel.model import ModelResponse
 from perdure.kernel.strategies import Compactor, ModelProvider, Tool
+from perdure.kernel.tokens import estimate_tokens
 from perdure.kernel.view import Entry
 
 _STRUCTURAL_PASSES = (ToolResultBudgetPass(), SnipPass(), MicroPass())
@@ -143,17 +152,13 @@ class LlmCompactor:
         async with asyncio.timeout(self.timeout_s):
             text = await summarise(request, ctx, self.model)
         covered = {index: entries[index] for turn in turns for index in turn}
-        if size([Entry(Message.user(text), "summary")]) >= size(covered.values()):
+        if estimate_tokens(text) + MARKER_TOKENS // 2 >= size(covered.values()):
             raise AgentError("the summary was no shorter than the turns that it covers")
         ref = log_reference(covered.values())
         heading = f"[Summary of earlier turns{f'. In full: read_spilled ref {ref}' if ref else ''}]"
-        summary = Entry(Message.user(f"{heading}\n{text}"), "summary", *seq_range(covered.values()), ref)
-        last = turns[-1][-1]
-        return [
-            summary if i == last else entry
-            for i, entry in enumerate(entries)
-            if i == last or i not in covered
-        ]
+        return replaced(
+            entries, covered, standing_for(covered.values(), f"{heading}\n{text}", "summary", ref)
+        )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from perdure.kernel.context.archive import (
     preview,
     preview_gain,
     resolved,
-    seq_range,
+    standing_for,
     text_of,
     transcript,
     with_markers,
@@ -66,8 +66,8 @@ class Reduction:
         """Leave a preview of what could never stay whole, though unread or pinned. Return whether any was."""
         before, said = list(self.entries), inputs(self.entries)
         if len(said) > 1 and self._size({said[0], said[-1]}) > self.room.at() * _FACTS_SHARE_MAX:
-            too_large = self._size(said[:1]) > self.room.at() * (1 - _FACTS_SHARE_MAX)
-            await self._spill(largest(before, said[:1], too_large, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
+            excess = self._size(said[:1]) - self.room.at() * (1 - _FACTS_SHARE_MAX)
+            await self._spill(largest(before, said[:1], excess, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
         facts = pinned_facts(self.entries)
         unread = [i for i in range(unread_start(self.entries), len(self.entries)) if i not in facts]
         fixed = self._size(facts)
@@ -104,8 +104,8 @@ class Reduction:
         dropped: list[int] = []
         for id, segment in enumerate(segments):
             if summary := plan.summaries.get(id):
-                covers = seq_range(self.entries[index] for index in segment)
-                written[segment[-1]] = [Entry(Message.user(f"[Summary]\n{summary}"), "summary", *covers)]
+                covered = [self.entries[index] for index in segment]
+                written[segment[-1]] = [standing_for(covered, f"[Summary]\n{summary}", "summary")]
             if id in plan.summaries or id not in plan.keep:
                 dropped += segment
         if plan.working_state:
@@ -124,6 +124,9 @@ class Reduction:
         await self._archive(oldest(self.entries, self.tokens + MARKER_TOKENS - target, self.pinned))
 
     async def keep_latest_turn(self) -> None:
+        first = inputs(self.entries)[:-1][:1]
+        if self._size(first) > self.tokens * _FACTS_SHARE_MAX:  # Pinned whole, it would overflow for ever.
+            await self._spill(largest(self.entries, first, 1, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
         facts = pinned_facts(self.entries, min(self.room.window, self.tokens) * _CONSTRAINTS_SHARE)
         await self._archive(oldest(self.entries, float("inf"), facts))
         facts = pinned_facts(self.entries)

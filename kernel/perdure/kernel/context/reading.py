@@ -15,11 +15,10 @@ from perdure.kernel.strategies import Tool
 from perdure.kernel.text import shorten
 from perdure.kernel.tokens import estimate_tokens
 from perdure.kernel.tools import ToolOutput, define_tool
+from perdure.kernel.view import HIDDEN
 
 _LOG_REFERENCE = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
 _PAGE_TOKENS_MIN, _PAGE_TOKENS_MAX = 50, 8_000
-_EVENTS_PER_READ = 100
-_HIDDEN = "An operator hid this content."
 
 
 @functools.cache
@@ -33,45 +32,51 @@ async def read_spilled(ctx: ToolContext, ref: str | int, offset: int = 0) -> Too
     if offset < 0:
         raise ToolError("offset counts characters from 0, and cannot be negative.")
     if ref in view.hidden_archives:
-        raise ToolError(_HIDDEN)
+        return ToolOutput(HIDDEN)
     free = Room.of(ctx).at() - size(view.entries[index] for index in pinned_facts(view.entries))
     page_tokens = int(min(max(free / 5, _PAGE_TOKENS_MIN), _PAGE_TOKENS_MAX))
     for layer in ctx.plan.middleware:
         for archiver in getattr(layer, "archivers", ()):
             if (text := await resolved(archiver.get(ref))) is not None:
                 return ToolOutput(_page(text, ref, offset, page_tokens))
-    if (match := _LOG_REFERENCE.fullmatch(ref)) and 1 <= (first := int(match[1])) <= ctx.state.seq:
-        if match[2]:
-            return ToolOutput(await _page_of_events(ctx, first, int(match[2]), offset, page_tokens))
-        if first in ctx.state.view.hidden_seqs:
-            raise ToolError(_HIDDEN)
-        for event in await ctx.read_log(first - 1, 1):
-            if message := _message_in(event):
-                page = _page(text_of(message), ref, offset, page_tokens)
-                images = event.images if isinstance(event, e.ToolResult) and not offset else ()
-                fits = estimate_tokens(Message.user(*images)) <= free / 4
-                return ToolOutput(page, images=images if fits else ())
-    raise ToolError(f"Nothing is archived under ref {shorten(ref, 80)!r}. Use a ref exactly as it was given.")
+    match, count = _LOG_REFERENCE.fullmatch(ref), len(ctx.state.view.source_seqs)
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= count:
+        raise ToolError(f"Nothing is archived under ref {shorten(ref, 80)!r}. Use a ref exactly as given.")
+    if match[2]:
+        return ToolOutput(await _page_of_messages(ctx, int(match[1]), int(match[2]), offset, page_tokens))
+    message = await _read_message(ctx, int(ref))
+    images = tuple(image for result in message.tool_results for image in result.images if not offset)
+    fits = estimate_tokens(Message.user(*images)) <= free / 4
+    return ToolOutput(_page(text_of(message), ref, offset, page_tokens), images=images if fits else ())
 
 
-async def _page_of_events(ctx: ToolContext, first: int, last: int, offset: int, tokens: int) -> str:
-    """A page names the event at which the next begins, so none has to read the range from its start."""
+async def _page_of_messages(ctx: ToolContext, first: int, last: int, offset: int, tokens: int) -> str:
+    """A page names the message at which the next begins, so none has to read the range from its start."""
     parts: list[str] = []
-    while first <= last and (
-        events := await ctx.read_log(first - 1, min(_EVENTS_PER_READ, last - first + 1))
-    ):
-        for event in events:
-            message = None if event.seq in ctx.state.view.hidden_seqs else _message_in(event)
-            if message is None:
-                continue
-            text = f"#{event.seq} {message.role}: {text_of(message)}\n"[offset:]
-            if (needed := estimate_tokens(text)) > tokens:
-                shown = "" if parts else start_of(text, tokens)
-                return "".join(parts) + shown + _more(f"{event.seq}-{last}", offset + len(shown))
-            parts.append(text)
-            tokens, offset = tokens - needed, 0
-        first += len(events)
-    return "".join(parts) or "These events hold no conversation."
+    for number in range(first, last + 1):
+        message = await _read_message(ctx, number)
+        text = f"#{number} {message.role}: {text_of(message)}\n"[offset:]
+        if (needed := estimate_tokens(text)) > tokens:
+            shown = "" if parts else start_of(text, tokens)
+            return "".join(parts) + shown + _more(f"{number}-{last}", offset + len(shown))
+        parts.append(text)
+        tokens, offset = tokens - needed, 0
+    return "".join(parts)
+
+
+async def _read_message(ctx: ToolContext, number: int) -> Message:
+    """Only what the model was once told can be read: the rest of the log is not its business."""
+    seq = ctx.state.view.source_seqs[number - 1]
+    if seq in ctx.state.view.hidden_seqs:
+        return Message.user(HIDDEN)
+    match await ctx.read_log(seq - 1, 1) if seq else ():
+        case [e.MessageEvent(message=message) | e.Steer(message=message)]:
+            return message
+        case [e.ToolResult() as result]:
+            return Message("tool", (ToolResultBlock(result.call_id, result.content, images=result.images),))
+        case [e.BackgroundCompleted(content=text) | e.Repair(prompt=text)]:
+            return Message.user(text)
+    return Message.user("[Cancelled by a fork or a rewind.]")
 
 
 def _page(text: str, ref: str, offset: int, tokens: int) -> str:
@@ -90,19 +95,3 @@ def start_of(text: str, tokens: int) -> str:
 
 def _more(ref: str, offset: int) -> str:
     return f"\n[For more: read_spilled ref {ref} offset {offset}]"
-
-
-def _message_in(event: e.StoredEvent) -> Message | None:
-    """What an event told the model. The rest of the log is not the model's to read."""
-    match event:
-        case e.MessageEvent() | e.Steer():
-            return event.message
-        case e.ToolResult():
-            return Message("tool", (ToolResultBlock(event.call_id, event.content, images=event.images),))
-        case e.BackgroundCompleted():
-            return Message("tool", (ToolResultBlock(event.id, event.content),))
-        case e.Repair():
-            return Message.user(event.prompt)
-        case e.Rewound():
-            return Message.user(f"[The conversation was rewound: all after #{event.to_seq} is void.]")
-    return None
