@@ -134,7 +134,9 @@ from perdure.kernel.strategies import (
     ToolCallCodec,
     Verdict,
 )
+from perdure.kernel.testing.checkpointer_suite import checkpointer_conformance
 from perdure.kernel.testing.fake import fake_provider, tool_call
+from perdure.kernel.testing.provider_suite import provider_conformance
 from perdure.kernel.tokens import estimate_tokens
 from perdure.kernel.tools import ToolOutput, define_tool, to_tool_spec
 
@@ -251,6 +253,7 @@ __all__ = [
     "Verdict",
     "WorkspaceChanged",
     "background_completion_message",
+    "checkpointer_conformance",
     "compaction",
     "compose_model_call",
     "compose_policies",
@@ -276,6 +279,7 @@ __all__ = [
     "permission",
     "policy",
     "project_context",
+    "provider_conformance",
     "react_codec",
     "reactive_compaction",
     "reactive_trim",
