@@ -17,6 +17,7 @@ from perdure.kernel import (
     tool_call,
     tool_result_budget_pass,
 )
+from perdure.storage import PostgresCheckpointer
 from tests.support.conversations import GOAL, events_of, request_tokens, result_text, worker
 
 MORE = re.compile(r"\n\[For more: read_spilled ref (\S+) offset (\d+)\]$")
@@ -154,3 +155,14 @@ async def test_a_strict_policy_has_to_allow_the_tool(allow, denied):
     agent = worker(1, chars=40_000, policy=strict_policy(allow=allow))
     await agent.send(GOAL)
     assert (await read_all(agent, (await refs_of(agent))[0]))[1].is_error == denied
+
+
+async def test_a_spilled_result_is_read_from_postgres_after_a_restart(database_url):
+    async with await PostgresCheckpointer.connect(database_url) as log:
+        first = worker(160, chars=300, checkpointer=log, session_id="s")  # Long enough for a snapshot.
+        await first.send(GOAL, raises=True)
+        view = (await first.state()).view
+    async with await PostgresCheckpointer.connect(database_url) as log:
+        second = worker(0, checkpointer=log, session_id="s")
+        assert project_context(await second.history()).messages == view.messages
+        assert (await read_all(second, "3"))[0] == result_text(1, 300)
