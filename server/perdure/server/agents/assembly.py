@@ -16,7 +16,7 @@ from perdure.server.agents.mcp import HostedMcpTools, mcp_servers
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
 from perdure.server.agents.resources import Resources
-from perdure.server.agents.rules import Inherited, Toolkit, configured_policy
+from perdure.server.agents.rules import Toolkit, configured_policy, inherited_policy
 from perdure.server.agents.tool_settings import builtin_names, with_settings
 from perdure.server.config import Config
 from perdure.server.config.mistakes import not_among
@@ -68,7 +68,7 @@ class Hosted:
             try:
                 if (bare := self._bare()).plan() is not self._plan:
                     self._plan, self._agent = self._host(bare)
-            except (ValueError, TypeError, AttributeError) as error:
+            except Exception as error:
                 raise RefusedError(
                     "state", f"the agent {self.name!r} was changed and is unusable: {error}"
                 ) from None
@@ -76,10 +76,8 @@ class Hosted:
 
     def policy_for_descendant(self, descendant: Agent[Any]) -> PermissionPolicy | None:
         """What this agent's own rules forbid or ask about, to be applied to a subagent."""
-        if not (own := _own_policy(self._plan)):
-            return None
-        guards_bash = bool(self.settings.agent) or self.settings.has_rule_for("bash")
-        return Inherited(with_builtin_defaults(own, builtin_names(descendant.tools)), guards_bash)
+        own = _own_policy(self._plan)
+        return own and inherited_policy(own, builtin_names(descendant.tools))
 
     def toolkit(self) -> Toolkit:
         return Toolkit(self._agent.plan().tools, [f"{server}." for server in self._mcp_servers])
@@ -97,6 +95,8 @@ class Hosted:
 
     def _host(self, bare: Agent[Any]) -> tuple[Plan, Agent[Any]]:
         plan, settings = bare.plan(), self.settings
+        if settings.agent:
+            self._site.resources.adopt(bare.model, *bare.middleware)
         tools = list(plan.tools.values())
         if settings.subagents:
             about = {name: self._site.config.agents[name].description for name in settings.subagents}
@@ -167,6 +167,7 @@ class Hosted:
         layer = self._site.modules.find(reference)()
         if not isinstance(layer, Middleware):
             raise ValueError(f"{reference} is not an instance of a subclass of Middleware")
+        self._site.resources.adopt(layer)
         return layer
 
     def _make_sandbox(self) -> Sandbox:
@@ -181,8 +182,9 @@ class Hosted:
     def _blaming(self, *key: str) -> Iterator[None]:
         try:
             yield
-        except (ValueError, TypeError) as error:
-            raise self._site.config.mistake("agents", self.name, *key, problem=str(error)) from error
+        except Exception as error:  # The user's code may raise anything, and a reload must survive it.
+            problem = str(error) if isinstance(error, ValueError) else describe(error)
+            raise self._site.config.mistake("agents", self.name, *key, problem=problem) from error
 
 
 def _own_policy(plan: Plan) -> PermissionPolicy | None:

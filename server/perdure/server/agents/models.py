@@ -41,8 +41,11 @@ class Models:
                 self.of_agent[name] = self._make(self._settings_of(agent), "agents", name)
                 self.choices.setdefault(agent.model, self.of_agent[name])
         for prefix in config.providers.keys() - self._prefixes:
-            problem = f"no model here is of this provider.{did_you_mean(prefix, self._prefixes)}"
-            raise config.mistake("providers", prefix, problem=problem)
+            try:
+                make_provider(f"{prefix}:any")
+            except ValueError:
+                problem = f"there is no such provider.{did_you_mean(prefix, self._prefixes)}"
+                raise config.mistake("providers", prefix, problem=problem) from None
 
     def _settings_of(self, table: ModelConfig) -> ModelConfig:
         """An agent's model keys, laid over those of the `[models.NAME]` table that it names, if it does."""
@@ -58,15 +61,9 @@ class Models:
         try:
             provider = self._provider(settings)
         except ValueError as error:
-            hint = (
-                ""
-                if settings.model in self._config.models
-                else did_you_mean(settings.model, self._config.models)
-            )
-            problem = (
-                f"there is no model {settings.model!r}.{hint}" if hint and ":" not in settings.model else ""
-            )
-            raise self._config.mistake(*key, problem=problem or str(error)) from None
+            raise self._config.mistake(
+                *key, problem=self._misspelling(settings.model) or str(error)
+            ) from None
         codec = settings.codec or provider.codec
         if not (name := settings.fallback):
             return Model(provider, codec)
@@ -78,6 +75,10 @@ class Models:
         # Both get the same request, and any model can take a text codec.
         shared_codec = settings.codec or (fallback.codec_name if codec == "native" else codec)
         return Model(with_fallback(provider, fallback.provider), shared_codec)
+
+    def _misspelling(self, name: str) -> str:
+        hint = "" if ":" in name else did_you_mean(name, self._config.models.keys() - {name})
+        return hint and f"there is no model {name!r}.{hint}"
 
     def _provider(self, settings: ModelConfig) -> Provider:
         prefix = settings.model.partition(":")[0].strip()

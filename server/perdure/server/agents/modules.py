@@ -11,18 +11,28 @@ from pathlib import Path
 from types import ModuleType
 
 from perdure.kernel.errors import describe
-from perdure.server.config import did_you_mean
+from perdure.server.config import Config, did_you_mean
 
 
 class UserModules:
-    """The modules in `folder`, which come before installed ones, as a script's neighbours do."""
+    """The modules beside the config, which come before installed ones, as a script's neighbours do.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    A config that names no module leaves the import path alone, so nothing in its folder can be run.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._folder = config.folder
+        self._are_named = any(
+            agent.agent or agent.middleware or any(":" in tool for tool in agent.tools)
+            for agent in config.agents.values()
+        )
 
     @contextlib.contextmanager
     def afresh(self) -> Iterator[None]:
         """Within the block, the folder's modules are read again. If it fails, the old ones come back."""
+        if not self._are_named:
+            yield
+            return
         if str(self._folder) not in sys.path:
             sys.path.insert(0, str(self._folder))
         old, wrote_no_bytecode = self._evict(), sys.dont_write_bytecode
@@ -39,8 +49,8 @@ class UserModules:
             sys.dont_write_bytecode = wrote_no_bytecode
 
     def forget(self) -> None:
-        self._evict()
-        with contextlib.suppress(ValueError):
+        if self._are_named and str(self._folder) in sys.path:
+            self._evict()
             sys.path.remove(str(self._folder))
 
     def find(self, reference: str) -> "Binding":

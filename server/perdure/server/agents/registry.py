@@ -179,7 +179,7 @@ class Agents:
         return replace(agent, **changes)
 
     async def _make_generation(self, config: Config, earlier: Resources | None) -> _Generation:
-        modules, resources = UserModules(config.folder), Resources(earlier)
+        modules, resources = UserModules(config), Resources(earlier)
         models = Models(config, resources)
         workspaces, hidden = (
             self._data_dir / "workspaces",

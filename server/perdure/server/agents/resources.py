@@ -1,6 +1,7 @@
 """Things that outlive one reading of the config: providers, MCP servers and concurrency limits."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -28,11 +29,17 @@ class Resources:
         thing: _T = self._held[key]
         return thing
 
+    def adopt(self, *things: object) -> None:
+        """Close these too, which the user's code made, unless the next reading meets the same objects."""
+        self._held |= {id(thing): thing for thing in things}
+
     def closers(self, kept_by: "Resources | None" = None) -> list[Callable[[], Awaitable[None]]]:
         """The `aclose` of each thing that `kept_by` has not taken over."""
         kept = kept_by._held if kept_by else {}
         return [
-            thing.aclose for key, thing in self._held.items() if key not in kept and hasattr(thing, "aclose")
+            thing.aclose
+            for key, thing in self._held.items()
+            if key not in kept and inspect.iscoroutinefunction(getattr(thing, "aclose", None))
         ]
 
 

@@ -1,16 +1,15 @@
 """An agent's rules: made from its table, checked against its tools, and passed down to its subagents."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, policy
 from perdure.kernel.gate import judge
 from perdure.server.config import AgentConfig, Config, did_you_mean
 from perdure.server.config.mistakes import not_among
-from perdure.tools.shell_syntax import read_command
+from perdure.tools import with_builtin_defaults
 
 _READ_SPILLED = "read_spilled"
-_ALLOW = Verdict("allow")
 
 
 def configured_policy(config: Config, name: str) -> PermissionPolicy:
@@ -30,20 +29,24 @@ def configured_policy(config: Config, name: str) -> PermissionPolicy:
     return policy(allow=allow, ask=settings.ask, deny=settings.deny, rules=rules, default=settings.default)
 
 
+def inherited_policy(ancestors_own: PermissionPolicy, builtins: Iterable[str]) -> PermissionPolicy:
+    """What an ancestor's policy denies or asks about, for a subagent that has the tools `builtins`.
+
+    Commands are judged piece by piece, but a tool that no rule names is left to the subagent's own policy.
+    """
+    return _Allowing(with_builtin_defaults(_Allowing(ancestors_own, "inherited"), builtins), "")
+
+
 @dataclass(frozen=True, slots=True)
-class Inherited:
-    """What an ancestor's policy denies or asks about, less the built-in tools' defaults."""
+class _Allowing:
+    """Puts all that `policy` allows down to `rule`."""
 
     policy: PermissionPolicy
-    guards_bash: bool
+    rule: str
 
     async def check(self, call: ToolCall) -> Verdict:
         verdict = await judge(self.policy, call)
-        if verdict.decision == "ask" and verdict.rule == "builtin":
-            # A command that cannot be read may hide one that the ancestor denies.
-            hides = self.guards_bash and call.name == "bash" and read_command(call.input["command"]).unclear
-            return verdict if hides else _ALLOW
-        return _ALLOW if verdict.decision == "allow" else verdict
+        return Verdict("allow", self.rule) if verdict.decision == "allow" else verdict
 
 
 @dataclass(frozen=True, slots=True)

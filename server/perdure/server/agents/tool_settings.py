@@ -1,11 +1,11 @@
 """The config's word on timeouts and on what follows a crash, laid over a tool's own."""
 
 from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 from perdure.kernel import Tool, ToolContext
 from perdure.server.config import AgentConfig
-from perdure.server.config.agent_tables import names_tool
 from perdure.tools import BUILTIN_TOOLS
 
 
@@ -22,15 +22,19 @@ def builtin_names(tools: Iterable[Tool | Callable[..., Any]]) -> set[str]:
     return {name for name, ours in BUILTIN_TOOLS.items() if any(tool is ours for tool in originals)}
 
 
+def _names(globs: Iterable[str], tool: str) -> bool:
+    return any(fnmatchcase(tool, glob) for glob in globs)
+
+
 class _Adjusted(Tool):
     def __init__(self, tool: Tool, settings: AgentConfig) -> None:
         self.original = tool
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         # A tool without a timeout waits for a person, or keeps time itself.
         self.timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
-        must_ask = names_tool(settings.ask_if_unknown, tool.name)
+        must_ask = _names(settings.ask_if_unknown, tool.name)
         self.ask_if_unknown = tool.ask_if_unknown or must_ask
-        self.retry_safe = tool.retry_safe or (names_tool(settings.retry_safe, tool.name) and not must_ask)
+        self.retry_safe = tool.retry_safe or (_names(settings.retry_safe, tool.name) and not must_ask)
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
         return self.original.validate(input)

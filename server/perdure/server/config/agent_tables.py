@@ -2,8 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -37,10 +35,6 @@ HOSTING_KEYS = (
     "second_person",
 )
 """What may stand beside `agent`. Everything else is the Python agent's own business."""
-
-
-def names_tool(globs: Iterable[str], tool: str) -> bool:
-    return any(fnmatchcase(tool, glob) for glob in globs)
 
 
 class ProviderConfig(Table):
@@ -158,11 +152,6 @@ class AgentConfig(ModelConfig):
     subagents: Names = []
     max_subagent_depth: Count = 3
     max_subagents: Count = 50
-
-    def has_rule_for(self, tool: str) -> bool:
-        """Whether some rule may deny a call of `tool`, or ask about it."""
-        strict = (glob for rule in self.rules if rule.decision != "allow" for glob in rule.tool)
-        return names_tool([*self.ask, *self.deny, *strict], tool)
 
     @model_validator(mode="before")
     @classmethod

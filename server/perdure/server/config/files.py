@@ -60,7 +60,9 @@ def _parse_dotenv(path: Path, real: Mapping[str, str]) -> dict[str, str]:
             raise SetupError(f"{path}: line {line} is not NAME=VALUE. Check its = and its quotes.")
         if entry.key and entry.value is not None and entry.key not in real:
             known = {**values, **real}
-            values[entry.key] = "".join(part.resolve(known) for part in parse_variables(entry.value))
+            value = "".join(part.resolve(known) for part in parse_variables(entry.value))
+            # As UTF-8 bytes, so that it can be set whatever the locale.
+            values[entry.key] = os.fsdecode(value.encode(errors="surrogateescape"))
     return values
 
 

@@ -67,7 +67,7 @@ def _problem(root: type[BaseModel], error: ErrorDetails) -> str:
     """Values are never quoted, unless from a fixed list: a misplaced one may be a secret."""
     match error["type"]:
         case "extra_forbidden":
-            return _unknown_key(root, error["loc"])
+            return _unknown_key(root, error["loc"], is_table=isinstance(error["input"], dict))
         case "missing":
             return "this key is required"
         case "value_error":
@@ -75,21 +75,25 @@ def _problem(root: type[BaseModel], error: ErrorDetails) -> str:
         case "literal_error":
             expected = error["ctx"]["expected"]
             return f"must be {expected}." + did_you_mean(str(error["input"]), re.findall("'(.*?)'", expected))
+        case "model_type" if len(error["loc"]) == 2:
+            return f"must be a table, such as [{error['loc'][0]}.NAME]"
         case kind if kind in _EXPECTED:
             return f"must be {_EXPECTED[kind]}"
     return re.sub(r"^\w+ should", "must", error["msg"])
 
 
-def _unknown_key(root: type[BaseModel], key: Key) -> str:
+def _unknown_key(root: type[BaseModel], key: Key, is_table: bool) -> str:
     table, name = root, str(key[-1])
     for part in key[:-1]:
         if isinstance(part, str) and part in table.model_fields:
             table = _table_in(table.model_fields[part].annotation) or table
-    if not (hint := did_you_mean(name, table.model_fields)) or table is root:
-        for section, field in root.model_fields.items():
-            if (other := _table_in(field.annotation)) and other is not table and name in other.model_fields:
-                suffix = ".NAME" if typing.get_origin(field.annotation) is dict else ""
-                hint = hint or f" It belongs under [{section}{suffix}]."
+    hint = did_you_mean(name, table.model_fields)
+    for section, field in reversed(root.model_fields.items()):
+        # At the top of the file, a known key most likely lacks its heading.
+        other = _table_in(field.annotation)
+        if ((table is root and not is_table) or not hint) and other and name in other.model_fields:
+            suffix = ".NAME" if typing.get_origin(field.annotation) is dict else ""
+            hint = f" It belongs under [{section}{suffix}]."
     return "unknown key." + (hint or f" The keys here are: {', '.join(table.model_fields)}.")
 
 
