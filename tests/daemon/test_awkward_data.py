@@ -64,8 +64,8 @@ async def test_a_five_megabyte_result_streams_as_a_preview_and_can_be_fetched_wh
 
 async def test_a_spilled_result_is_paged_back_in_after_a_restart(shop, client):
     def read_it_back(request):
-        [reference] = re.findall(r'"(\d+(?:-\d+)?)"', request.tool_results[0].content)[:1]
-        return Call("read_spilled", {"reference": reference})
+        reference = re.search(r"read_spilled ref (\d+)", request.tool_results[0].content)[1]
+        return Call("read_spilled", {"ref": reference})
 
     name = shop.script(Call("awkward", {"kind": "big", "size": 80_000}), "Noted.", read_it_back, "Read.")
     await client.send(name, session=name, agent="cramped")

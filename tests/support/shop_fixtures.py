@@ -54,7 +54,7 @@ class Shop:
         }
 
     def script(self, *replies):
-        """Register one reply per turn, the last repeating. Return a name to use as the prompt and session id."""
+        """Register one reply per turn, the last repeating. Return a name for the prompt and the session."""
         name = f"s{os.getpid()}-{next(_numbers)}"
         self._scripts[name] = by_turn(*replies)
         return name

@@ -1,4 +1,4 @@
-"""Tools for daemon tests. Each journals what it does in a file, outside the log, and can be held by a test."""
+"""Tools for daemon tests. Each journals what it does outside the log, and can be held by a test."""
 
 import asyncio
 import os

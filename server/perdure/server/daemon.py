@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import structlog
 import uvloop
+from pydantic import SecretStr
 
 from perdure import machine
 from perdure.machine import DataFolderLock, SetupError
@@ -104,14 +105,14 @@ async def _start_backend(
 ) -> Backend:
     settings = config.server
     postgres = None if settings.database else await stack.enter_async_context(EmbeddedPostgres(folder.path))
-    url = postgres.dsn if postgres else settings.database and settings.database.get_secret_value()
+    url = postgres.dsn if postgres else _revealed(settings.database)
     agents = await Agents.load(config, folder.path, hidden=[postgres.socket_dir] if postgres else [])
     stack.push_async_callback(agents.aclose)
 
     database = await Database.connect(url, announce=config.webhook is not None, patience_s=None)
     stack.push_async_callback(database.close)
     # Nobody else can reach an embedded database, so there is nobody to notify.
-    listen_url = settings.listen_database and settings.listen_database.get_secret_value()
+    listen_url = _revealed(settings.listen_database)
     notifier = Notifier(database, listen_url, enabled=settings.notifications and not postgres)
     changes = Changes(database, await stack.enter_async_context(notifier))
     replica = Replica(database, listener.advertised_address, settings.lease_ttl_s, folder.identity())
@@ -130,6 +131,10 @@ async def _start_backend(
         Access(database, secret, shared_secret, config),
         Eraser(runtime, feeds, Workspace(folder.path / "workspaces"), settings.retention_days),
     )
+
+
+def _revealed(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None
 
 
 async def _run_until(last: Coroutine[Any, Any, None], *chores: Coroutine[Any, Any, None]) -> None:

@@ -4,7 +4,7 @@ This watches state rather than following a cursor, because a counter across sess
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass
 
 from perdure.kernel.events import ApprovalResolved, InputResolved
@@ -28,7 +28,7 @@ class Inbox:
         self._changes = changes
         self._poll_interval_s = poll_interval_s
 
-    async def watch(self, tenant: str, agent: str = "", session: str = "") -> AsyncIterator[InboxChange]:
+    async def watch(self, tenant: str, agent: str = "", session: str = "") -> AsyncGenerator[InboxChange, None]:
         """Yield all that is pending, then a change, which may be empty, each time that it looks again."""
         loop = asyncio.get_running_loop()
         known: dict[str, tuple[str, int]] = {}  # Request id to its session and seq.

@@ -36,12 +36,12 @@ class Listener:
         self._settings = settings
         if not (settings.tls_cert or settings.insecure or is_loopback(host)):
             raise SetupError(
-                f"{settings.listen} can be reached from other machines, and tokens would cross the network in "
-                "clear. Set tls_cert and tls_key under [server], or pass --insecure if a proxy provides TLS."
+                f"{settings.listen} can be reached from other machines, so tokens would travel in clear. "
+                "Set tls_cert and tls_key under [server], or pass --insecure if a proxy provides TLS."
             )
         _check_free(host, int(port))
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         try:
             if credentials := self._server_credentials():
                 bound = self._server.add_secure_port(settings.listen, credentials)

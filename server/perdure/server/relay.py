@@ -64,8 +64,8 @@ class Relay:
         request = relay_pb2.RelayDeltasRequest(tenant=key[0], session=key[1])
         try:
             async for response in self._ask_owner(key, "RelayDeltas", request):
-                if response.HasField("delta"):
-                    on_delta(key, delta_from_proto(response.delta))
+                if delta := delta_from_proto(response.delta):
+                    on_delta(key, delta)
         except (grpc.RpcError, StorageError) as error:
             log.debug("no relay from the session's owner", session=key[1], error=str(error))
             self._following.pop(key, None)  # So that the next poll tries again.

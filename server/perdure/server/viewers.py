@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, NamedTuple
 
 from perdure.kernel.errors import RefusedError
@@ -59,7 +59,7 @@ class Viewer:
     def wake(self) -> None:
         self._changed.set()
 
-    async def parts(self, cursor: int, heartbeat_s: float) -> AsyncIterator[bytes]:
+    async def parts(self, cursor: int, heartbeat_s: float) -> AsyncGenerator[bytes, None]:
         """Each event after `cursor` once and in order, deltas between them, and b"" as a heartbeat."""
         feed = self.feed
         if not self._queue or self._queue[0].after_seq != cursor:

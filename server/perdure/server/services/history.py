@@ -60,7 +60,7 @@ class HistoryMethods(Service):
     async def reconfigure(self, request: pb.ReconfigureRequest, call: Call) -> pb.ReconfigureResponse:
         caps = {
             name: getattr(request, name) for name in ("max_tokens", "max_cost_usd") if request.HasField(name)
-        }  # type: ignore[arg-type]
+        }
         if caps:
             call.caller.require("approve")
         if request.agent or request.model or not caps:
