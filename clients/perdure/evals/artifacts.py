@@ -1,0 +1,202 @@
+"""Attempts as the files of a niceeval run. Pure: the same attempts always give the same text."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure.evals.diff import workspace_diff
+from perdure.evals.logs import SessionLog
+from perdure.evals.results import VERDICTS, Assertion, Attempt, Cell, cells, repeats
+from perdure.evals.masking import masked, with_masked_files
+from perdure.evals.stream import Json, normalise, observations
+from perdure.evals.trace import spans
+from perdure.kernel.messages import NO_USAGE, Usage
+from perdure.kernel.text import dump_json
+from perdure.wire import event_to_json
+
+_NAME_CHARS_MAX = 80
+_PATH_DEPTH_MAX = 10
+# JSON allows these in a string, but some readers of JSON Lines take them for the end of a line.
+_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def run_files(
+    attempts: Sequence[Attempt], run_id: str, *, redact: bool = True, strict: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Each file's path within the run's folder, and its text. `summary.json` comes last."""
+    hide: Callable[[Any], Any] = masked if redact else lambda value: value
+    results = []
+    for attempt, folder in zip(attempts, _folders(attempts), strict=True):
+        results.append(hide(_result(attempt, strict)) | {"artifactsDir": folder})
+        yield f"{folder}/result.json", json_text(results[-1])
+        for name, text in _attempt_files(attempt, hide, redact):
+            yield f"{folder}/{name}", text
+    yield "summary.json", json_text({"runId": run_id, **_summary(attempts, strict), "results": results})
+
+
+def o11y(log: SessionLog, duration_s: float) -> Json:
+    """What `o11y.json` holds, and validation tests find under `o11y` in `__niceeval__/results.json`."""
+    return {**observations(normalise(log.events)), "durationMs": _ms(duration_s), **_spent(log.usage)}
+
+
+def json_text(value: Any) -> str:
+    """A JSON file's text, indented."""
+    return json.dumps(json.loads(dump_json(value)), indent=2, ensure_ascii=False) + "\n"
+
+
+def safe_name(name: str) -> str:
+    """One part of a path: never hidden, never `..`, never too long, and never the name of a result file."""
+    safe = re.sub(r"[^A-Za-z0-9_.@-]|\A\.|\.(?=(?:jsonl?|txt)\Z)", "_", name, flags=re.ASCII | re.I) or "_"
+    if len(safe) > _NAME_CHARS_MAX:
+        return f"{safe[: _NAME_CHARS_MAX - 9]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+    return safe
+
+
+def _folders(attempts: Sequence[Attempt]) -> Iterator[str]:
+    times = Counter(attempt.id for attempt in attempts)
+    taken: set[str] = set()
+    for attempt in attempts:
+        parts = attempt.id.split("/", _PATH_DEPTH_MAX)
+        if times[attempt.id] > 1:
+            parts += [attempt.agent, attempt.model or "default", f"a{attempt.number}"]
+        folder = wanted = "/".join(map(safe_name, parts))
+        copy = 1
+        while folder.lower() in taken:  # Some file systems ignore case.
+            copy += 1
+            folder = f"{wanted}-{copy}"
+        taken.add(folder.lower())
+        yield folder
+
+
+def _attempt_files(attempt: Attempt, hide: Callable[[Any], Any], redact: bool) -> Iterator[tuple[str, str]]:
+    log, diff = attempt.log, workspace_diff(attempt.log)
+    yield from _log_files(log, hide, redact)
+    yield "trace.json", json_text(hide(spans(log)))
+    yield "o11y.json", json_text(hide(o11y(log, attempt.duration_s)))
+    if attempt.has_workspace or diff.changed or diff.deleted:
+        files = {"generatedFiles": diff.changed, "deletedFiles": diff.deleted, "originalFiles": diff.before}
+        yield "diff.json", json_text(hide(files))
+    if attempt.test_output is not None:
+        yield "test-output.txt", hide(attempt.test_output)
+    if attempt.sources:
+        sources = [{"path": path, "content": content} for path, content in attempt.sources.items()]
+        yield "sources.json", json_text(hide(sources))
+
+
+def _log_files(log: SessionLog, hide: Callable[[Any], Any], redact: bool) -> Iterator[tuple[str, str]]:
+    stream = hide(normalise(log.events))
+    stored = map(with_masked_files, log.events) if redact else log.events
+    yield "events.json", json_text(stream)
+    yield "events.jsonl", _json_lines(stream)
+    yield "transcript.jsonl", _json_lines(hide(event_to_json(event)) for event in stored)
+    for session, child in log.children.items():
+        for name, text in _log_files(child, hide, redact):
+            yield f"__subagents__/{safe_name(session)}/{name}", text
+
+
+def _result(attempt: Attempt, strict: bool) -> Json:
+    verdict, events = attempt.verdict, attempt.log.events
+    # The classic viewers know no `scored`, and the page has no `errored`, so each gets its own key.
+    outcome = ("failed" if strict else "passed") if verdict == "scored" else verdict
+    optional = {
+        "model": attempt.model,
+        "description": attempt.description,
+        "experimentId": attempt.experiment and f"{attempt.experiment}/{attempt.agent}/{attempt.model}",
+        "error": attempt.error,
+        "skipReason": attempt.skip_reason,
+    }
+    result = {
+        "id": attempt.id,
+        "agent": attempt.agent,
+        **{key: value for key, value in optional.items() if value},
+        "attempt": attempt.number,
+        "outcome": outcome,
+        "verdict": "failed" if verdict == "errored" else verdict,
+        "startedAt": _iso(attempt.started_at),
+        "durationMs": _ms(attempt.duration_s),
+        "assertions": [_assertion(assertion) for assertion in attempt.assertions],
+        **_spent(attempt.log.usage),
+        "hasEvents": bool(normalise(events)),
+        "hasTrace": any(event.type == "run_start" for event in events),
+        "hasSources": bool(attempt.sources),
+    }
+    if events:
+        result |= {"session": attempt.log.session, "fingerprint": fingerprint(attempt.log)}
+    return result
+
+
+def fingerprint(log: SessionLog) -> str:
+    """Names a log by its last event. A session id that is used again gives other names."""
+    last = log.history[-1]
+    return hashlib.sha256(f"{log.session} {last.seq} {last.time!r}".encode()).hexdigest()[:32]
+
+
+def _assertion(assertion: Assertion) -> Json:
+    optional = {
+        "threshold": assertion.threshold,
+        "detail": assertion.detail or None,
+        "loc": {"file": assertion.file, "line": assertion.line} if assertion.file else None,
+    }
+    return {
+        "name": assertion.name,
+        "severity": assertion.severity,
+        "score": assertion.score,
+        "passed": assertion.passed,
+        **{key: value for key, value in optional.items() if value is not None},
+    }
+
+
+def _summary(attempts: Sequence[Attempt], strict: bool) -> Json:
+    began = min(attempt.started_at for attempt in attempts)
+    ended = max(attempt.started_at + attempt.duration_s for attempt in attempts)
+    counts = Counter(attempt.verdict for attempt in attempts)
+    summary = {
+        "agent": ", ".join(dict.fromkeys(attempt.agent for attempt in attempts)),
+        "startedAt": _iso(began),
+        "completedAt": _iso(ended),
+        **{verdict: counts[verdict] for verdict in VERDICTS},
+        "durationMs": _ms(ended - began),
+        **_spent(sum((attempt.log.usage for attempt in attempts), NO_USAGE)),
+    }
+    if models := ", ".join(dict.fromkeys(attempt.model for attempt in attempts if attempt.model)):
+        summary["model"] = models
+    if repeats(attempts):
+        summary["cells"] = [_cell(cell) for cell in cells(attempts, strict=strict)]
+    return summary
+
+
+def _cell(cell: Cell) -> Json:
+    return {
+        "evalId": cell.eval_id,
+        "agent": cell.agent,
+        "model": cell.model,
+        "k": cell.k,
+        "passed": cell.passed,
+        "passRate": round(cell.passed / cell.k, 4),
+        "meanDurationMs": _ms(cell.mean_duration_s),
+        "meanTokens": round(cell.mean_tokens),
+        **({} if cell.mean_cost_usd is None else {"meanCostUSD": round(cell.mean_cost_usd, 8)}),
+    }
+
+
+def _spent(usage: Usage) -> Json:
+    tokens = {"inputTokens": usage.input_tokens, "outputTokens": usage.output_tokens}
+    cached = {"cacheReadTokens": usage.cache_read_tokens, "cacheWriteTokens": usage.cache_write_tokens}
+    spent: Json = {"usage": tokens | {key: count for key, count in cached.items() if count}}
+    return spent if usage.cost_usd is None else spent | {"estimatedCostUSD": round(usage.cost_usd, 8)}
+
+
+def _json_lines(values: Iterable[Any]) -> str:
+    return "".join(dump_json(value).translate(_LINE_SEPARATORS) + "\n" for value in values)
+
+
+def _iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _ms(seconds: float) -> int:
+    return max(round(seconds * 1000), 0)
