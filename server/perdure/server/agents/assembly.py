@@ -79,6 +79,15 @@ class Hosted:
         own = _own_policy(self._plan)
         return own and inherited_policy(own, builtin_names(descendant.tools))
 
+    def tools_within(self, max_depth: int) -> Sequence[Tool | Callable[..., Any]]:
+        """The agent's tools, for where an ancestor allows subagents only `max_depth` deep."""
+        if not self.settings.subagents:
+            return self._agent.tools
+        return [
+            *self._plan.tools.values(),
+            self._subagent_tool(min(max_depth, self.settings.max_subagent_depth)),
+        ]
+
     def toolkit(self) -> Toolkit:
         return Toolkit(self._agent.plan().tools, [f"{server}." for server in self._mcp_servers])
 
@@ -99,9 +108,7 @@ class Hosted:
             self._site.resources.adopt(bare.model, *bare.middleware)
         tools = list(plan.tools.values())
         if settings.subagents:
-            about = {name: self._site.config.agents[name].description for name in settings.subagents}
-            limits = {"max_depth": settings.max_subagent_depth, "max_count": settings.max_subagents}
-            tools.append(subagent_tool(about, **limits))
+            tools.append(self._subagent_tool(settings.max_subagent_depth))
         builtins = builtin_names(tools)
         # The daemon must know where a session's files are, to restore and erase them.
         layers = [layer for layer in bare.middleware if not isinstance(layer, Workspace)]
@@ -120,6 +127,10 @@ class Hosted:
             sandbox=self._sandbox if isinstance(bare.sandbox, NoopSandbox) else bare.sandbox,
             policy=with_builtin_defaults(policy, builtins),
         )
+
+    def _subagent_tool(self, max_depth: int) -> Tool:
+        about = {name: self._site.config.agents[name].description for name in self.settings.subagents}
+        return subagent_tool(about, max_depth=max_depth, max_count=self.settings.max_subagents)
 
     def _from_settings(self) -> Agent[Any]:
         settings, model = self.settings, self._site.models.of_agent[self.name]

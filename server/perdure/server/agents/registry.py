@@ -176,6 +176,8 @@ class Agents:
         if ancestors:
             inherited = (current.hosted[ancestor].policy_for_descendant(agent) for ancestor in ancestors)
             changes["policy"] = compose_policies(*filter(None, [agent.policy, *inherited]))
+            max_depth = min(current.config.agents[ancestor].max_subagent_depth for ancestor in ancestors)
+            changes["tools"] = current.hosted[name].tools_within(max_depth)
         return replace(agent, **changes)
 
     async def _make_generation(self, config: Config, earlier: Resources | None) -> _Generation:
