@@ -61,8 +61,9 @@ class BubblewrapSandbox:
             result = await run_command(cls(), Path(folder), "true", _CHECK_TIMEOUT_S)
         if result.exit_code:
             raise SetupError(
-                f"The sandbox cannot start ({result.output.strip()[:300] or 'it timed out'}). Allow unprivileged "
-                f"user namespaces (in a container, in its seccomp and AppArmor profiles too), {_WITHOUT}"
+                f"The sandbox cannot start ({result.output.strip()[:300] or 'it timed out'}). "
+                "Allow unprivileged user namespaces "
+                f"(in a container, in its seccomp and AppArmor profiles too), {_WITHOUT}"
             )
 
     def wrap(self, command: Command) -> Command:

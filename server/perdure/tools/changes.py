@@ -76,6 +76,7 @@ class Index:
     time: float = 0.0
     logged: dict[str, tuple[str, str]] = field(default_factory=dict)
     offered: dict[str, tuple[str, str]] = field(default_factory=dict)
+    has_baseline: bool = False
 
     @classmethod
     def load(cls, file: Path) -> Self:
@@ -86,7 +87,8 @@ class Index:
 
     def save(self, file: Path) -> None:
         Folder(file.parent).write(
-            file.name, json.dumps([self.seq, self.time, self.logged, self.offered]).encode()
+            file.name,
+            json.dumps([self.seq, self.time, self.logged, self.offered, self.has_baseline]).encode(),
         )
 
     def scan(self, folder: Folder) -> tuple[FileChange, ...]:

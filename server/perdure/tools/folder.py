@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from perdure.kernel import FileChange, ToolError
 from perdure.kernel.text import clean_text
@@ -110,7 +110,8 @@ class Folder:
         parts = [] if under == "." else split(under)
         above = ["".join(f"{part}/" for part in parts[:depth]) for depth in range(len(parts) + 1)]
         ignores = [(prefix, spec) for prefix in above[:-1] if (spec := self._gitignore(prefix))]
-        yield from self._walk(above[-1], ignores)
+        # Whoever names an ignored folder wants what is in it.
+        yield from self._walk(above[-1], [] if _is_ignored(above[-1], ignores) else ignores)
 
     def _walk(
         self, prefix: str, ignores: list[tuple[str, GitIgnoreSpec]]
@@ -143,7 +144,7 @@ class Folder:
             text = self.read(prefix + ".gitignore", _GITIGNORE_BYTES_MAX).decode("utf-8-sig", "replace")
         except (OSError, ToolError):
             return None
-        patterns = []
+        patterns: list[Any] = []
         for line in text.splitlines():
             with suppress(Exception):  # Like git, pass over a line that makes no sense.
                 patterns += GitIgnoreSpec.from_lines([line], backend="simple").patterns

@@ -68,6 +68,8 @@ def load_mcp_config(path: Path | str, *, environ: Mapping[str, str] | None = Non
         return parse_mcp_servers(config[key], base=path.absolute().parent, environ=environ)
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}: it is not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -117,11 +119,12 @@ def _server(entry: Mapping[str, Any], base: Path | None, environ: Mapping[str, s
     timeout_s = entry.get("timeout_s", 600.0)
     if isinstance(timeout_s, bool) or not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
         raise ValueError("`timeout_s` must be a number above 0")
+    cwd = Path(base or "", os.path.expanduser(text("cwd", entry["cwd"]))) if "cwd" in entry else base
     return McpServer(
         command=os.path.expanduser(text("command", entry.get("command", "")).strip()),
         args=tuple(text("args", arg) for arg in args),
         env=table("env"),
-        cwd=Path(base or "", os.path.expanduser(text("cwd", entry["cwd"]))) if "cwd" in entry else base,
+        cwd=cwd if "command" in entry else None,
         url=text("url", entry.get("url", "")).strip(),
         headers=table("headers"),
         timeout_s=timeout_s,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import os
+import shutil
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -133,6 +135,11 @@ async def _connect(server: McpServer) -> AsyncIterator[Client]:
             )
             transport = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
         else:
+            named = (
+                os.path.join(server.cwd or "", server.command) if "/" in server.command else server.command
+            )
+            if not shutil.which(named, path=server.env.get("PATH")):
+                raise ToolError(f"the program {server.command} was not found, or is not executable")
             program, *args = supervised((server.command, *server.args))
             # The library adds only HOME, LOGNAME, PATH, SHELL, TERM and USER.
             start = StdioServerParameters(command=program, args=args, env=dict(server.env), cwd=server.cwd)

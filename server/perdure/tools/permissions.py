@@ -24,6 +24,21 @@ def with_builtin_defaults(policy: PermissionPolicy | None, tool_names: Iterable[
     return _BuiltinDefaults(policy or _NoRules(), CHANGING_TOOLS.intersection(tool_names))
 
 
+class _WatchedCall(ToolCall):
+    """A verdict that was given without reading the arguments holds for all arguments."""
+
+    was_read = False
+
+    def __init__(self, call: ToolCall) -> None:
+        super().__init__(call.name, call.arguments, call.id)
+        object.__setattr__(self, "was_read", False)
+
+    def __getattribute__(self, name: str) -> object:
+        if name == "arguments":
+            object.__setattr__(self, "was_read", True)
+        return super().__getattribute__(name)
+
+
 class _NoRules:
     def check(self, call: ToolCall) -> Verdict:
         return Verdict("allow")
@@ -57,9 +72,11 @@ class _BuiltinDefaults:
             if verdict.rule and verdict.decision != "allow":
                 verdicts.append(verdict)
         if reading.unclear:
-            # Only a rule that allows any command at all, the empty one too, can allow an unknown one.
-            anything = await self._judge(running(""))
-            verdicts.append(_ASK_UNCLEAR if anything is _ASK else anything)
+            # It takes a rule that allows any command. Where one may be hidden, no rule may tell them apart.
+            any_command = _WatchedCall(running(""))
+            verdict = await self._judge(any_command)
+            doubtful = verdict is _ASK or (reading.opaque and any_command.was_read)
+            verdicts.append(_ASK_UNCLEAR if doubtful and verdict.decision != "deny" else verdict)
         return max(
             verdicts, key=lambda verdict: (_STRICTNESS[verdict.decision], verdict.rule not in ("", "builtin"))
         )

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -71,8 +72,9 @@ async def _run(command: Command, timeout_s: float | None, output: "_Output") -> 
             await asyncio.wait([output.exited, output.drained], timeout=_STOP_GRACE_S)
         finally:
             output.exited.add_done_callback(lambda _: transport.close())
-    code = transport.get_returncode()
-    return CommandResult(137 if code is None else code if code >= 0 else 128 - code, output.text, timed_out)
+    if (code := transport.get_returncode()) is None or timed_out:
+        code = -signal.SIGKILL
+    return CommandResult(code if code >= 0 else 128 - code, output.text, timed_out)
 
 
 class _Output(asyncio.SubprocessProtocol):

@@ -42,15 +42,18 @@ class SessionFolder:
         self._own, self._template, self._is_named = own, template, named is not None
         self._index_file = own.with_name(f".{own.name}.{'named' if named else 'index'}")
 
-    async def catch_up(self, read_log: ReadLog) -> tuple[Index, bool, list[str]]:
+    async def catch_up(self, read_log: ReadLog) -> tuple[Index, list[str]]:
         """Make the folder, or bring it up to date with what was logged elsewhere.
 
-        Returns the index, whether it is new, and the paths that the log lacks the content of.
+        Returns the index, and the paths that the log lacks the content of.
         """
         made, index = await in_thread(lambda: (self.make(), Index.load(self._index_file)))
-        is_new, events = not index.seq, await read_log(max(index.seq - 1, 0), _PAGE_EVENTS)
-        if not is_new and not (events and abs(events[0].time - index.time) < 0.001):
-            await in_thread(self.remove)  # It belonged to a deleted session that had this id.
+        events = await read_log(max(index.seq - 1, 0), _PAGE_EVENTS)
+        if index.seq and not (events and abs(events[0].time - index.time) < 0.001):
+            # The index is another log's. In the daemon, that was a deleted session with this id.
+            # A library may start each time with a new log, and its files are all that it has.
+            hosted = any(event.type == "session_created" for event in await read_log(0, 1))
+            await in_thread(self.remove if hosted else self._index_file.unlink)
             return await self.catch_up(read_log)
         latest: dict[str, _Logged] = {}
         while events:
@@ -65,8 +68,8 @@ class SessionFolder:
         foreign = _absorb(index, latest)
         lacking = [] if self._is_named else await self._fetch(foreign, read_log, made)
         if not lacking:
-            await in_thread(lambda: index.save(self._index_file))
-        return index, is_new, lacking
+            await in_thread(lambda: self.save(index))
+        return index, lacking
 
     def make(self) -> bool:
         """Make the folder if it is missing, and return whether it was."""
@@ -89,6 +92,9 @@ class SessionFolder:
         changes = index.scan(Folder(self.path))
         index.save(self._index_file)
         return changes
+
+    def save(self, index: Index) -> None:
+        index.save(self._index_file)
 
     def compare(self, files: Mapping[str, FileChange]) -> tuple[FileChange, ...]:
         if not self.path.is_dir():

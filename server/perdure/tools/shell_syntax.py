@@ -23,7 +23,7 @@ _PLAIN = frozenset(
         *("redirected_statement", "command_substitution", "process_substitution", "variable_assignments"),
         *("command_name", "word", "number", "string", "string_content", "raw_string", "concatenation"),
         *("simple_expansion", "variable_name", "special_variable_name", "file_descriptor"),
-        *("heredoc_redirect", "herestring_redirect", "heredoc_start", "heredoc_body", "heredoc_content"),
+        *("heredoc_start", "heredoc_body", "herestring_redirect", "heredoc_content"),
         *("heredoc_end", "test_operator", "unary_expression", "binary_expression", "brace_expression"),
     }
 )
@@ -36,34 +36,41 @@ _WRAPPERS = _SHELLS | {
 _WRAPPER_WORDS_MAX = 12
 _HARMLESS_REDIRECT = re.compile(r"\d*(?:[<>]&\s*(?:\d+|-)|(?:&?>>?|<)\s*/dev/null)")
 _PLAIN_EXPANSION = re.compile(r"\$\{\w+\}")
+_NAMED_DESCRIPTOR = re.compile(r"\{[^\W\d][^,.]*\}")  # `{name}>file` assigns to the variable.
+_HERE_DOCUMENT = re.compile(r"""\d*<<(-?)[ \t]*(['"]?)(\w+)\2(?:[ \t][^\n\\'"`]*)?\n(.*)""", re.DOTALL)
 _SUBSTITUTION = re.compile(r"`|\$[({\[]")
 # The grammar and bash disagree on where these split words.
-_MISREAD = re.compile(r"[^\S \t\n]|[\x00-\x08\x0e-\x1f]|\S\\\n|\n\\")
+_MISREAD = re.compile(r"[^\S \t\n]|[\x00-\x08\x0e-\x1f]|\S\\\n|\n\\|\\[ \t]#")
 
 
 @dataclass(slots=True)
 class Reading:
     """`pieces` must each be allowed. `aliases` are other spellings, and commands that a piece would run
-    in turn, which a rule can only tighten. If it is `unclear`, the command may do more than they say."""
+    in turn, for which a rule can only tighten the verdict."""
 
     pieces: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
-    unclear: bool = False
+    intricate: bool = False  # It has syntax, such as loops or arithmetic, that can change what a piece does.
+    opaque: bool = False  # It may run commands that are not listed.
+
+    @property
+    def unclear(self) -> bool:
+        return self.intricate or self.opaque
 
 
 def read_command(command: str, nesting: int = 0) -> Reading:
     """Split a command into its simple commands, variable assignments and redirects to or from files."""
     source = command.encode(errors="replace")
     if len(source) > _PARSED_BYTES_MAX or nesting > _NESTING_MAX:
-        return Reading(unclear=True)
+        return Reading(opaque=True)
     root = _parser().parse(source).root_node
-    reading = Reading(unclear=root.has_error or bool(_MISREAD.search(command)))
+    reading = Reading(opaque=root.has_error or bool(_MISREAD.search(command)))
     pending = [root]
     while pending and len(reading.pieces) + len(reading.aliases) < _PIECES_MAX:
         node = pending.pop()
         _read_node(node, reading, nesting)
         pending += reversed(node.named_children)
-    reading.unclear |= bool(pending)
+    reading.opaque |= bool(pending)
     return reading
 
 
@@ -79,23 +86,19 @@ def _read_node(node: Node, reading: Reading, nesting: int) -> None:
         case "variable_assignment":
             reading.pieces.append(_text(node))
         case "expansion":
-            reading.unclear |= not _PLAIN_EXPANSION.fullmatch(_text(node))
-            _read_unparsed(_text(node)[2:-1], reading, nesting)
-        case "heredoc_body":
-            start = (
-                next(n for n in node.parent.children if n.type == "heredoc_start") if node.parent else None
-            )
-            if start is None or not set(_text(start)) & set("'\"\\"):
-                _read_unparsed(_text(node), reading, nesting)
-        case "command_substitution" if _text(node).startswith("`") and "\\" in _text(node):
-            _read_unparsed(_text(node)[1:-1].replace("\\", ""), reading, nesting)
-            reading.unclear = True
+            reading.intricate |= not _PLAIN_EXPANSION.fullmatch(_text(node).strip())
+            _read_unparsed(_text(node).strip()[2:-1], reading, nesting)
+        case "heredoc_redirect":
+            _read_here_document(_text(node), reading, nesting)
+        case "command_substitution" if _text(node).lstrip().startswith("`") and "\\" in _text(node):
+            _read_unparsed(_text(node).strip()[1:-1].replace("\\", ""), reading, nesting)
+            reading.opaque = True
         case "compound_statement":
-            reading.unclear |= _text(node).startswith("((")
+            reading.intricate |= _text(node).startswith("((")
         case kind if kind in _BUILTINS:
             reading.pieces.append(_text(node))
         case kind:
-            reading.unclear |= kind not in _PLAIN
+            reading.intricate |= kind not in _PLAIN
 
 
 def _read_simple_command(node: Node, reading: Reading, nesting: int) -> None:
@@ -104,7 +107,8 @@ def _read_simple_command(node: Node, reading: Reading, nesting: int) -> None:
     if not words:
         return
     reading.pieces.append(" ".join(words))
-    reading.unclear |= bool(set(words[0]) & set("$`*?[{"))  # Its name is only known when it runs.
+    reading.opaque |= bool(set(words[0]) & set("$`*?[{"))  # Its name is only known when it runs.
+    reading.intricate |= any(map(_NAMED_DESCRIPTOR.fullmatch, words))
     words = [_unquoted(word) for word in words]
     program = os.path.basename(words[0])
     starts = range(min(len(words), _WRAPPER_WORDS_MAX) if program in _WRAPPERS else 1)
@@ -139,20 +143,33 @@ def _arguments(command: Node) -> list[Node]:
     return sorted(arguments, key=lambda argument: argument.start_byte)
 
 
+def _read_here_document(text: str, reading: Reading, nesting: int) -> None:
+    """The grammar misplaces the ends of unusual ones, so only the plain form is trusted."""
+    if not (parts := _HERE_DOCUMENT.fullmatch(text.lstrip())):
+        reading.opaque = True
+        return
+    strips_tabs, quote, end, body = parts.groups()
+    lines = [line.lstrip("\t") if strips_tabs else line for line in body.split("\n")]
+    reading.opaque |= lines[-1] != end or end in lines[:-1]
+    if not quote:
+        _read_unparsed(body, reading, nesting)
+
+
 def _read_unparsed(text: str, reading: Reading, nesting: int) -> None:
     """Text in which bash makes substitutions that the grammar can miss."""
     if _SUBSTITUTION.search(text):
-        reading.unclear = True
+        reading.opaque = True
         _read_nested(text, reading, nesting)
 
 
 def _read_nested(script: str, reading: Reading, nesting: int) -> None:
     if len(reading.aliases) >= _PIECES_MAX:
-        reading.unclear = True
+        reading.opaque = True
         return
     nested = read_command(script, nesting + 1)
     reading.aliases += nested.pieces + nested.aliases
-    reading.unclear |= nested.unclear
+    reading.intricate |= nested.intricate
+    reading.opaque |= nested.opaque
 
 
 def _unquoted(word: str) -> str:

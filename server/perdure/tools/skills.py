@@ -89,7 +89,7 @@ def _read_skill(file: Path) -> _Skill:
             raise ValueError(f"it is over {_FILE_BYTES_MAX:,} bytes. Move some of it to other files")
         if not (parts := _HEADER.match(read_config_text(file.read_bytes()))):
             raise ValueError("it must begin with `name` and `description` between two lines of ---")
-        header = _parse_header(parts[1])
+        header = _parse_header(parts[1].replace("\N{NO-BREAK SPACE}", " "))
         name = _field(header, "name") or file.parent.name
         if not (description := _field(header, "description")):
             near = difflib.get_close_matches("description", header.keys() - {"description"}, n=1)

@@ -30,7 +30,7 @@ class TextFormat:
             return self.mark + text.encode(self.encoding)
         except UnicodeEncodeError as error:
             raise ToolError(
-                f"The file is in {self.encoding}, which cannot hold {text[error.start]!r}. Nothing was written."
+                f"The file is in {self.encoding}, which cannot hold {text[error.start]!r}."
             ) from None
 
     def with_line_ends(self, text: str) -> str:

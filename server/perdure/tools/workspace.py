@@ -67,7 +67,7 @@ class Workspace(Middleware):
     async def prepare(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> Path:
         """Make the folder or bring it up to date, as a tool's use would, given the session's whole log.
 
-        Raises `ToolError` if the log lacks a file.
+        `scan` then finds a template's files, if they are new. Raises `ToolError` if the log lacks a file.
         """
 
         async def read_log(since_seq: int, limit: int) -> Sequence[StoredEvent]:
@@ -122,12 +122,15 @@ class Workspace(Middleware):
         async with home.lock:
             await ctx.commit()  # What a parallel call recorded must be in the log that is read next.
             try:
-                index, is_new = await _catch_up(home, ctx.read_log)
+                index = await _catch_up(home, ctx.read_log)
             except ToolError as error:
                 ctx.record(ErrorEvent(str(error), "WorkspaceError"))
                 raise
-            if is_new:
+            if not index.has_baseline:
                 ctx.record(*as_events(await in_thread(lambda: home.scan(index)), baseline=True))
+                await ctx.commit()
+                index.has_baseline = True
+                await in_thread(lambda: home.save(index))
         if changes and not ctx.effect.closed:
             self._changing.add(ctx.effect)
         return home.path
@@ -139,7 +142,7 @@ class Workspace(Middleware):
         try:
             async with home.lock:
                 await ctx.commit()
-                index, _ = await _catch_up(home, ctx.read_log)
+                index = await _catch_up(home, ctx.read_log)
                 ctx.record(*as_events(await in_thread(lambda: home.scan(index))))
         except Exception as error:  # The call's result must stand. The next scan finds its changes.
             ctx.warn(f"Changes to the workspace were not recorded: {describe(error)}", "workspace")
@@ -153,15 +156,15 @@ async def workspace_path(ctx: ToolContext, *, changes: bool = True) -> Path:
     raise ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
 
 
-async def _catch_up(home: SessionFolder, read_log: ReadLog) -> tuple[Index, bool]:
-    index, is_new, lacking = await home.catch_up(read_log)
+async def _catch_up(home: SessionFolder, read_log: ReadLog) -> Index:
+    index, lacking = await home.catch_up(read_log)
     if lacking:
         named = ", ".join(lacking[:_PATHS_NAMED_MAX]) + ", …" * (len(lacking) > _PATHS_NAMED_MAX)
         raise ToolError(
-            f"The workspace cannot be restored on this machine, because the log lacks the content of {named}. "
+            f"The workspace cannot be restored on this machine: the log lacks the content of {named}. "
             f"Copy what is missing into {home.path}, or rewind the session and restore its files."
         )
-    return index, is_new
+    return index
 
 
 def _absolute(path: Path | str) -> Path:
