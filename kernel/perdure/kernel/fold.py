@@ -10,6 +10,7 @@ long the log is. `decide` reads the state and says what happens next.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar, assert_never
@@ -29,6 +30,7 @@ from perdure.kernel.view import Entry
 REMEMBERED_MAX = 10_000
 """How many command ids, and how many closed requests, a session remembers."""
 
+_OUR_CALL_ID = re.compile(r"call[0-9]{5,12}")
 _T = TypeVar("_T")
 
 
@@ -141,6 +143,9 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.queue.clear()
                 return
             _spend(state, event.usage)
+            if state.seq == 1:  # A conversation from a `Store`, whose call ids must not be given out again.
+                ids = [call.id for message in state.view.messages for call in message.tool_calls]
+                state.calls_made = max((int(id[4:]) for id in ids if _OUR_CALL_ID.fullmatch(id)), default=0)
             if event.reason == "requested":
                 state.compaction_request = None
         case "hidden":

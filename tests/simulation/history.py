@@ -1,0 +1,50 @@
+"""What was seen from outside the log during one simulation, for the checkers to hold against it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Ack(NamedTuple):
+    session: str
+    command_id: str
+    seq: int
+
+
+class ToolRun(NamedTuple):
+    session: str
+    call_id: str
+    tool: str
+    input: dict
+    key: str
+    head: int  # How much of the log was durable as the tool began.
+
+
+class ModelCall(NamedTuple):
+    session: str
+    start_seq: int
+    request: object
+
+
+class Stream(NamedTuple):
+    """The events that one open session showed its viewers, from `after_seq` on."""
+
+    session: str
+    after_seq: int
+    events: list
+
+
+@dataclass
+class History:
+    logs: dict = field(default_factory=dict)
+    acks: list = field(default_factory=list)
+    tool_runs: list = field(default_factory=list)
+    model_calls: list = field(default_factory=list)
+    streams: list = field(default_factory=list)
+    deltas: list = field(default_factory=list)  # (session, delta, the log's head at the time)
+    released: dict = field(default_factory=dict)  # Each session as its last owner had it.
+    resident: list = field(default_factory=list)  # Sessions that a replica still held at the end.
+    tasks_left: int = 0
+    livelocked: bool = False
+    errors: list = field(default_factory=list)  # Exceptions that no injected fault explains.
+    faults: Counter = field(default_factory=Counter)

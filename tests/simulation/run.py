@@ -1,0 +1,100 @@
+"""Run the simulation: `python -m tests.simulation.run SEEDS`, or `--show SEED` for one seed's logs."""
+
+import argparse
+import asyncio
+import sys
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from random import Random
+
+from tests.simulation.checkers import CHECKERS
+from tests.simulation.clock import VirtualLoop
+from tests.simulation.cluster import Cluster
+from tests.simulation.history import History
+from tests.simulation.workload import Workload
+
+
+def simulate(seed):
+    """Run one seed until nothing more can happen, and return its history."""
+    history, loop = History(), VirtualLoop()
+    loop.set_exception_handler(lambda _, context: history.errors.append(context.get("exception", context)))
+
+    async def begin():
+        cluster = Cluster(Random(seed), history)
+        Workload(cluster).start()
+        return cluster
+
+    begun = loop.create_task(begin())
+    loop.run_forever()
+    cluster, left = begun.result(), asyncio.all_tasks(loop)
+    history.livelocked, history.tasks_left = loop.livelocked, len(left)
+    history.resident = [session for session, row in cluster.rows.items() if row.owner]
+
+    cluster.replicas, living = [], cluster.replicas
+    for replica in living:
+        replica.crash()
+    for task in left:
+        task.cancel()
+    if left:
+        loop.run_until_complete(asyncio.wait(left, timeout=10))
+    loop.close()
+    return history
+
+
+def check(seed):
+    """Simulate and run every checker. A failure names its seed."""
+    try:
+        history = simulate(seed)
+        for checker in CHECKERS:
+            checker(history)
+    except Exception as error:
+        error.add_note(f"Seed {seed} failed. See its logs: python -m tests.simulation.run --show {seed}")
+        raise
+    return history
+
+
+def _tally(seed):
+    try:
+        history = check(seed)
+    except Exception as error:
+        print("".join(traceback.format_exception(error, limit=-1)), file=sys.stderr)
+        return Counter(failures=1)
+    faults = Counter()
+    for (fault, _), count in history.faults.items():
+        faults[fault] += count
+    events = sum(map(len, history.logs.values()))
+    return Counter(events=events, commands=len(history.acks), tools=len(history.tool_runs)) + faults
+
+
+def _show(seed):
+    history = simulate(seed)
+    for session, log in history.logs.items():
+        print(session, *(f"  {event.time % 1000:7.3f} {event}" for event in log), sep="\n")
+    print(dict(history.faults))
+    for error in history.errors:
+        traceback.print_exception(error)
+    check(seed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", type=int, nargs="?", default=5_000)
+    parser.add_argument("--first", type=int, default=0, help="the seed to start from")
+    parser.add_argument("--processes", type=int, help="one a core, unless set")
+    parser.add_argument("--show", type=int, metavar="SEED")
+    options = parser.parse_args()
+    if options.show is not None:
+        return _show(options.show)
+    started, totals = time.monotonic(), Counter()
+    with ProcessPoolExecutor(options.processes) as pool:
+        for tally in pool.map(_tally, range(options.first, options.first + options.seeds), chunksize=100):
+            totals.update(tally)
+    failures = totals.pop("failures", 0)
+    print(f"{options.seeds} seeds, {failures} failed, in {time.monotonic() - started:.0f} s: {dict(totals)}")
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""The promises hold for a few hundred seeds, and each checker notices when its rule is broken."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from perdure.kernel import Verdict, decide, fold, gate, model_call, subagents
+from perdure.kernel.commands import Cancel
+from perdure.kernel.effect import Effect
+from perdure.kernel.intake import Intake
+from perdure.kernel.jobs import JOBS
+from perdure.kernel.journal import Journal
+from perdure.kernel.session import Session
+from tests.simulation import checkers, cluster
+from tests.simulation.run import check, simulate
+
+
+def test_the_promises_hold_through_crashes_and_races():
+    faults, kinds = Counter(), set()
+    for seed in range(400):
+        history = check(seed)
+        faults += history.faults
+        kinds.update(event.type for log in history.logs.values() for event in log)
+
+    # A simulation that never gets anywhere would pass too.
+    assert {fault for fault, _ in faults} == {"crash", "stale owner", "drain", "unclear", "lost race"}
+    assert len({place for fault, place in faults if fault == "crash"}) == 8
+    assert faults["lost race", "owner"] and faults["lost race", "command"]
+    assert kinds >= {
+        *("steer", "cancel_requested", "approval_resolved", "input_resolved", "reconfigured", "repair"),
+        *("background_completed", "subagent_completed", "run_stopping", "compaction", "error"),
+    }
+
+
+def test_a_seed_always_gives_the_same_history():
+    for seed in range(10):
+        assert simulate(seed).logs == simulate(seed).logs
+
+
+def test_a_failure_names_its_seed(monkeypatch):
+    monkeypatch.setattr(cluster.SimulatedHost, "show_events", lambda *_: 1 / 0)
+    with pytest.raises(AssertionError) as failure:
+        check(7)
+    assert "--show 7" in failure.value.__notes__[0]
+
+
+def acknowledge_before_the_commit(patch):
+    async def submit(self, command):
+        return self.post(command).first_seq
+
+    patch(Intake, "submit", submit)
+
+
+def forget_command_ids(patch):
+    patch(fold, "REMEMBERED_MAX", 0)
+
+
+def drop_follow_ups(patch):
+    deliver = fold._deliver
+
+    def lossy(state, *, follow_ups):
+        deliver(state, follow_ups=follow_ups)
+        state.queue.clear()
+
+    patch(fold, "_deliver", lossy)
+
+
+def start_before_the_commit(patch):
+    async def begin(self):
+        self.grounded = True
+
+    patch(Effect, "begin", begin)
+
+
+def repeat_interrupted_calls(patch):
+    call_tool = JOBS["call_tool"]
+
+    async def forgetful(effect):
+        effect.session.state.calls[effect.job.key].started = False
+        await call_tool(effect)
+
+    patch(JOBS, "call_tool", forgetful)
+
+
+def begin_the_turn_again_after_a_crash(patch):
+    patch(model_call._Attempts, "logged", property(lambda _: 0))
+
+
+def stay_in_memory_while_waiting(patch):
+    at_rest = Session.at_rest.fget
+    patch(Session, "at_rest", property(lambda self: at_rest(self) and not self.state.requests))
+
+
+def hide_what_others_appended(patch):
+    overtaken = Session.on_overtaken
+    patch(Session, "on_overtaken", lambda self, _, dropped: overtaken(self, [], dropped=dropped))
+
+
+def take_any_approval_for_this_one(patch):
+    def lax(ctx, verdict):
+        return Verdict("allow") if ctx.state.resolved else verdict
+
+    patch(gate, "_after_approvals", lax)
+
+
+def keep_decisions_after_a_lost_race(patch):
+    record = Journal.record
+
+    def stubborn(self, event, *, fact):
+        record(self, event, fact=fact or event.type in ("turn_end", "turn_start", "tool_call_start"))
+
+    patch(Journal, "record", stubborn)
+
+
+def let_a_cancelled_call_start_a_task(patch):
+    patch(fold, "_is_cancelled", lambda *_: False)
+
+
+def release_without_comparing_the_head(patch):
+    release = cluster.Lease.release
+
+    async def blind(self, session, head, wake_at):
+        while not await release(self, session, self.cluster.head(session), wake_at):
+            pass
+        return True
+
+    patch(cluster.Lease, "release", blind)
+
+
+def leave_abandoned_questions_open(patch):
+    patch(decide, "_is_moot", lambda *_: False)
+
+
+def stop_a_child_that_has_yet_to_start(patch):
+    patch(subagents, "replace", lambda *_, **__: replace(Cancel()))
+
+
+BREAKAGES = [
+    (acknowledge_before_the_commit, checkers.nothing_acknowledged_is_lost),
+    (forget_command_ids, checkers.nothing_acknowledged_is_lost),
+    (drop_follow_ups, checkers.nothing_acknowledged_is_lost),
+    (start_before_the_commit, checkers.no_tool_runs_twice),
+    (repeat_interrupted_calls, checkers.no_tool_runs_twice),
+    (begin_the_turn_again_after_a_crash, checkers.a_resumed_run_asks_the_same),
+    (stay_in_memory_while_waiting, checkers.waiting_is_free),
+    (hide_what_others_appended, checkers.every_viewer_sees_the_same_history),
+    (take_any_approval_for_this_one, checkers.no_tool_runs_without_its_approval),
+    (keep_decisions_after_a_lost_race, checkers.nothing_starts_after_a_cancel),
+    (release_without_comparing_the_head, checkers.every_run_ends_or_waits_on_something_named),
+    (leave_abandoned_questions_open, checkers.every_run_ends_or_waits_on_something_named),
+    (let_a_cancelled_call_start_a_task, checkers.nothing_starts_after_a_cancel),
+    (stop_a_child_that_has_yet_to_start, checkers.every_run_ends_or_waits_on_something_named),
+]
+
+
+@pytest.mark.parametrize(("breakage", "checker"), BREAKAGES, ids=lambda part: part.__name__)
+def test_a_checker_fails_when_its_rule_is_broken(breakage, checker, monkeypatch):
+    def patch(target, name, value):
+        (monkeypatch.setitem if isinstance(target, dict) else monkeypatch.setattr)(target, name, value)
+
+    breakage(patch)
+    with pytest.raises(AssertionError):
+        for seed in range(1_500):
+            checker(simulate(seed))
+
+
+def test_every_checker_is_shown_to_fail():
+    assert {checker for _, checker in BREAKAGES} == set(checkers.CHECKERS)
