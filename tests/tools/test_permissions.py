@@ -126,6 +126,8 @@ async def test_allowing_the_whole_tool_allows_loops_and_redirects_too():
         "r\\\nm -rf x",
         "$'rm' -rf x",
         "a=rm; $a -rf x",
+        "echo <<E\nE#$(rm -rf x)",
+        "echo <<<$\nrm -rf x",
         "echo <<E\n$a`rm -rf x`",
         "echo <<'E'#\t`rm -rf x`\nE",
         "echo <<-E{>&2[\n$$(rm -rf x)\t",

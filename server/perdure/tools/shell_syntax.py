@@ -22,7 +22,7 @@ _PLAIN = frozenset(
         *("if_statement", "elif_clause", "else_clause", "while_statement", "do_group"),
         *("redirected_statement", "command_substitution", "process_substitution", "variable_assignments"),
         *("command_name", "word", "number", "string", "string_content", "raw_string", "concatenation"),
-        *("simple_expansion", "variable_name", "special_variable_name", "file_descriptor"),
+        *("variable_name", "special_variable_name", "file_descriptor"),
         *("heredoc_start", "heredoc_body", "herestring_redirect", "heredoc_content"),
         *("heredoc_end", "test_operator", "unary_expression", "binary_expression", "brace_expression"),
     }
@@ -69,6 +69,8 @@ def read_command(command: str, nesting: int = 0) -> Reading:
     while pending and len(reading.pieces) + len(reading.aliases) < _PIECES_MAX:
         node = pending.pop()
         _read_node(node, reading, nesting)
+        if node.type == "heredoc_end":  # The grammar takes any line that begins with the word for the end.
+            reading.opaque |= source[node.end_byte : node.end_byte + 1] not in (b"", b"\n")
         pending += reversed(node.named_children)
     reading.opaque |= bool(pending)
     return reading
@@ -88,6 +90,8 @@ def _read_node(node: Node, reading: Reading, nesting: int) -> None:
         case "expansion":
             reading.intricate |= not _PLAIN_EXPANSION.fullmatch(_text(node).strip())
             _read_unparsed(_text(node).strip()[2:-1], reading, nesting)
+        case "simple_expansion":  # The grammar joins a lone `$` to the next word, even on the next line.
+            reading.opaque |= len(_text(node).split()) > 1
         case "heredoc_redirect":
             _read_here_document(_text(node), reading, nesting)
         case "command_substitution" if _text(node).lstrip().startswith("`") and "\\" in _text(node):
