@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 
+from google.protobuf.message import DecodeError
+
 from perdure.kernel.events import Delta, StoredEvent, TextDelta
 from perdure.kernel.partial import PartialReply
 from perdure.server import frames
@@ -129,15 +131,19 @@ class Feeds:
         found = await positions(self._database, [feed.key for feed, _ in feeds])
         for feed, head_before in feeds:
             position = found.get(feed.key)
+            if self._feeds.get(feed.key) is not feed:
+                continue
             if position is None or feed.incarnation not in (None, position.incarnation):
-                if head_before and self._feeds.get(feed.key) is feed:
+                if head_before:
                     self.close(feed.key)
                 continue
             feed.incarnation = position.incarnation
             if position.head > feed.head:
                 await self._read_up_to(feed, position)
-            if feed.run_open and feed.viewers and not self._runtime.driven(feed.key):
-                self._relay.follow(feed.key, position.epoch, self._on_delta)
+            if feed.run_open and feed.viewers and position.owner_address:
+                self._relay.follow(feed.key, position.owner_address, self._on_delta)
+            else:
+                self._relay.stop_following(feed.key)
 
     async def keep_fresh(self) -> None:
         loop, poll_at = asyncio.get_running_loop(), 0.0
@@ -191,4 +197,7 @@ class Feeds:
 
 
 def _kind_of(row: bytes) -> str:
-    return events_pb2.Event.FromString(row).WhichOneof("kind") or "unknown"
+    try:
+        return events_pb2.Event.FromString(row).WhichOneof("kind") or "unknown"
+    except DecodeError:  # That is for its viewers to report. This task serves every session's.
+        return "unknown"

@@ -16,7 +16,8 @@ from perdure.kernel.host import Host
 from perdure.kernel.plan import Plan
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
-from perdure.storage import Lease, Notice
+from perdure.server.suspects import TAKEOVERS_MAX
+from perdure.storage import DatabaseUnavailableError, Lease, Notice, StorageError
 
 if TYPE_CHECKING:
     from perdure.server.runtime import Runtime
@@ -24,8 +25,7 @@ if TYPE_CHECKING:
 Key: TypeAlias = tuple[str, str]
 """A tenant and a session id."""
 
-TAKEOVERS_MAX = 5
-"""A session whose owner dies this often with no progress between is taken to be the cause."""
+_RESEND_AFTER_S = 0.2
 
 log = structlog.get_logger()
 
@@ -55,7 +55,13 @@ class Hosted(Host):
         self._runtime.show_delta(self.key, delta)
 
     async def send(self, session_id: str, command: SessionCommand) -> None:
-        await self._runtime.submit((self.tenant, session_id), command)
+        """A fault that will pass is waited out, since raising it would stop this session too."""
+        while True:
+            try:
+                await self._runtime.submit((self.tenant, session_id), command)
+                return
+            except DatabaseUnavailableError:
+                await asyncio.sleep(_RESEND_AFTER_S)
 
     @property
     def ready(self) -> bool:
@@ -68,6 +74,7 @@ class Hosted(Host):
     def drive_if_owned(self) -> None:
         if self.lease.epoch is not None and self.driver is None and self.usable:
             self.driver = self._runtime.start(self._own())
+            self._runtime.on_claimed(self)
 
     def abandon(self, why: str) -> None:
         """Stop at once, as a crash would. Commands under way are tried again."""
@@ -77,10 +84,16 @@ class Hosted(Host):
 
     async def _load(self) -> None:
         try:
+            if self.lease.takeovers > 2 * TAKEOVERS_MAX:
+                raise RuntimeError("its daemon keeps dying while it reads it")
             self.session = await Session.open(self.lease.session, self.lease, self)
-        except BaseException:
+        except BaseException as error:
             self.broken = True
-            raise
+            if isinstance(error, DatabaseUnavailableError) or not isinstance(error, Exception):
+                raise
+            remedy = "Fork it from an earlier event, or delete it; `perdure doctor` checks every log."
+            problem = f"session {self.key[1]!r} cannot be read ({describe(error)}). {remedy}"
+            raise RefusedError("state", problem) from error
         if self.broken:
             self.abandon("the session was taken over while it was being read")
 
@@ -89,10 +102,14 @@ class Hosted(Host):
         try:
             try:
                 await self._drive_until_released()
-            except Exception as error:
+            except (LeaseLost, asyncio.CancelledError):
+                raise
+            except BaseException as error:  # Whatever a tool or a middleware saw fit to raise.
                 await self._give_up(error)
-        except LeaseLost as loss:
-            self.broken = True
+        except (LeaseLost, StorageError) as loss:
+            self.abandon(str(loss))
+            self._runtime.replica.disown(self.lease)
+            self.lease.epoch = None
             log.warning("session lost", reason=str(loss))
         finally:
             self.driver = None
@@ -100,8 +117,6 @@ class Hosted(Host):
         self.drive_if_owned()
 
     async def _drive_until_released(self) -> None:
-        if self.lease.takeovers > 2 * TAKEOVERS_MAX:
-            raise RuntimeError("its daemon keeps dying while it reads this session")
         await self.loaded
         session = self.session
         if self.lease.takeovers > TAKEOVERS_MAX:
@@ -126,12 +141,12 @@ class Hosted(Host):
         for task_id in list(self.session.state.tasks):
             self.session.commands.post(Cancel(task_id, cause))
 
-    async def _give_up(self, error: Exception) -> None:
+    async def _give_up(self, error: BaseException) -> None:
         """One bad session must not touch another, nor be claimed over and over."""
         self.abandon(describe(error))
         elsewhere = self.ready and self.session.state.agent not in self._runtime.agents.names
-        if elsewhere and await self.lease.release(self.session.journal.head, self.now()):
+        if elsewhere and await self.lease.release(None, self.now()):
             return  # It was switched to an agent that another replica has.
+        await self.lease.stop(describe(error))  # This raises if the cause was that another has taken over.
         log.error("session stopped", problem=describe(error), exc_info=not isinstance(error, RefusedError))
-        await self.lease.stop(describe(error))
         self._runtime.changes.announce(Notice(*self.key, 1, listing_changed=True))

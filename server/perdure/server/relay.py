@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 import grpc
 import structlog
@@ -16,10 +15,12 @@ from perdure.v1 import relay_pb2, relay_pb2_grpc
 from perdure.wire import delta_from_proto, from_proto
 
 _CHANNELS_MAX = 64
+_OWNER_CHECK_S = 1.0
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 5_000),
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.max_receive_message_length", 16 * 2**20),
 ]
@@ -35,14 +36,15 @@ class Relay:
         self._metadata = (("authorization", f"Bearer {secret}"),)
         self._credentials = credentials
         self._channels: dict[str, grpc.aio.Channel] = {}
-        self._following: dict[Key, tuple[int | None, asyncio.Task[None]]] = {}
+        self._following: dict[Key, tuple[str, asyncio.Task[None]]] = {}
 
-    def follow(self, key: Key, epoch: int | None, on_delta: Callable[[Key, Delta], None]) -> None:
-        """Keep one stream of a session's deltas open to whoever owns it in `epoch`."""
+    def follow(self, key: Key, address: str, on_delta: Callable[[Key, Delta], None]) -> None:
+        """Have one stream of a session's deltas open to its owner at `address`, unless that is us."""
         followed = self._following.get(key)
-        if followed is None or followed[0] != epoch:
+        if followed is None or followed[0] != address or followed[1].done():
             self.stop_following(key)
-            self._following[key] = epoch, asyncio.create_task(self._follow(key, on_delta))
+            if address != self._replica.address:
+                self._following[key] = address, asyncio.create_task(self._follow(key, address, on_delta))
 
     def stop_following(self, key: Key) -> None:
         if followed := self._following.pop(key, None):
@@ -51,8 +53,24 @@ class Relay:
     async def output(self, key: Key, task_id: str, cursor: int) -> AsyncIterator[TaskOutput]:
         request = relay_pb2.RelayOutputRequest(tenant=key[0], session=key[1], task_id=task_id, cursor=cursor)
         with contextlib.suppress(grpc.RpcError, StorageError):
-            async for response in self._ask_owner(key, "RelayOutput", request):
-                yield from_proto(response, TaskOutput)
+            address = await self._replica.owner_address(*key)
+            if not address or address == self._replica.address:
+                return
+            call = (await self._stub(address)).RelayOutput(request, metadata=self._metadata)
+            reading = asyncio.ensure_future(call.read())
+            try:
+                while True:
+                    if not (await asyncio.wait([reading], timeout=_OWNER_CHECK_S))[0]:
+                        if await self._replica.owner_address(*key) != address:
+                            return  # A frozen owner would never end the stream.
+                    elif isinstance(response := reading.result(), relay_pb2.RelayOutputResponse):
+                        yield from_proto(response, TaskOutput)
+                        reading = asyncio.ensure_future(call.read())
+                    else:
+                        return
+            finally:
+                reading.cancel()
+                call.cancel()
 
     async def close(self) -> None:
         for key in list(self._following):
@@ -60,32 +78,23 @@ class Relay:
         for channel in self._channels.values():
             await channel.close()
 
-    async def _follow(self, key: Key, on_delta: Callable[[Key, Delta], None]) -> None:
+    async def _follow(self, key: Key, address: str, on_delta: Callable[[Key, Delta], None]) -> None:
         request = relay_pb2.RelayDeltasRequest(tenant=key[0], session=key[1])
+        call = (await self._stub(address)).RelayDeltas(request, metadata=self._metadata)
         try:
-            async for response in self._ask_owner(key, "RelayDeltas", request):
+            async for response in call:
                 if delta := delta_from_proto(response.delta):
                     on_delta(key, delta)
-        except (grpc.RpcError, StorageError) as error:
+        except grpc.RpcError as error:  # The next poll tries again.
             log.debug("no relay from the session's owner", session=key[1], error=str(error))
-            self._following.pop(key, None)  # So that the next poll tries again.
+        finally:
+            call.cancel()
 
-    async def _ask_owner(self, key: Key, method: str, request: object) -> AsyncIterator[Any]:
-        address = await self._replica.owner_address(*key)
-        if address and address != self._replica.address:
-            stub = relay_pb2_grpc.RelayServiceStub(await self._channel(address))
-            call = getattr(stub, method)(request, metadata=self._metadata)
-            try:
-                async for response in call:
-                    yield response
-            finally:
-                call.cancel()
-
-    async def _channel(self, address: str) -> grpc.aio.Channel:
+    async def _stub(self, address: str) -> "relay_pb2_grpc.RelayServiceAsyncStub":
         channel = self._channels.pop(address, None)
         if channel is None and self._credentials:
             channel = grpc.aio.secure_channel(address, self._credentials, _OPTIONS)
         channel = self._channels[address] = channel or grpc.aio.insecure_channel(address, _OPTIONS)
         if len(self._channels) > _CHANNELS_MAX:  # Replicas come and go under new addresses.
             await self._channels.pop(next(iter(self._channels))).close()
-        return channel
+        return relay_pb2_grpc.RelayServiceStub(channel)

@@ -20,11 +20,13 @@ from perdure.server.agents import Agents
 from perdure.server.changes import Changes, pause
 from perdure.server.config import Config
 from perdure.server.hosted import Hosted, Key
+from perdure.server.suspects import TAKEOVERS_TRUSTED, Suspects
 from perdure.storage import DatabaseUnavailableError, Lease, Notice, Replica, StorageError
 from perdure.storage.positions import positions
 
 _CLAIM_BATCH = 100
 _CLAIM_PAUSE_S = 0.02  # Others' notices prompt a claim at most this often.
+_TRIAL_POLL_S = 0.1
 _SUBMIT_TRIES = 5
 
 log = structlog.get_logger()
@@ -44,6 +46,10 @@ class Runtime:
         self._tasks: set[asyncio.Task[None]] = set()
         self._look_for_work = asyncio.Event()
         self._left_work_behind = False
+        self._promised: set[Hosted] = set()  # Their commands may claim them, so each holds a place.
+        self._being_claimed = 0
+        self._suspects = Suspects()
+        self._poll_at = 0.0
         replica.on_lost = lambda: self.abandon_all("this replica's lease ran out")
         changes.listen_to_others(self._on_notice)
 
@@ -59,8 +65,12 @@ class Runtime:
                     agent = await self._agent_of(hosted.session, command)
                     if check:
                         check(hosted.session)
-                    hosted.lease.wants_claim = agent in self.agents.names and self._room() > 0
-                    return await hosted.session.commands.submit(command)
+                    crowded = agent in self.agents.names and not self._hold_place(hosted)
+                    hosted.lease.wants_claim = agent in self.agents.names and not crowded
+                    seq = await hosted.session.commands.submit(command)
+                    if crowded:  # A place may have come free while the command was being committed.
+                        self._look_for_work.set()
+                    return seq
             except (LeaseLost, CheckpointConflictError):
                 continue  # It changed hands meanwhile. A command that did land is known by its id.
         raise DatabaseUnavailableError(f"session {key[1]!r} keeps changing hands; try again")
@@ -100,33 +110,38 @@ class Runtime:
 
     async def keep_claiming(self) -> None:
         """Take the sessions that are due and have no live owner, and poll for what notices missed."""
-        loop, poll_at = asyncio.get_running_loop(), 0.0
-        while not self.draining:
+        loop, trying_suspects = asyncio.get_running_loop(), False
+        while True:
+            if polling := loop.time() >= self._poll_at:
+                self._poll_at = loop.time() + self._settings.poll_interval_s
             with contextlib.suppress(StorageError):  # Health reports it, and the next round tries again.
-                await self._claim()
-                if loop.time() >= poll_at:
-                    poll_at = loop.time() + self._settings.poll_interval_s
+                self._left_work_behind = False
+                while await self._claim(_CLAIM_BATCH, TAKEOVERS_TRUSTED):
+                    pass
+                for takeovers_max, count in self._suspects.vacancies() if polling or trying_suspects else ():
+                    await self._claim(count, takeovers_max)
+                trying_suspects = bool(self._suspects.on_trial())
+                if polling:
                     await self._poll_owned()
             await asyncio.sleep(_CLAIM_PAUSE_S)
-            await pause(self._look_for_work, self._settings.poll_interval_s)
+            await pause(
+                self._look_for_work, _TRIAL_POLL_S if trying_suspects else self._poll_at - loop.time()
+            )
 
-    async def _claim(self) -> None:
-        while (wanted := min(self._room(), _CLAIM_BATCH)) > 0:
-            leases = await self.replica.claim(self.agents.names, wanted)
-            for lease in leases:
-                self._adopt(lease)
-            if len(leases) < wanted:
-                self._left_work_behind = False
-                return
-        self._left_work_behind = True
+    async def _claim(self, count: int, takeovers_max: int | None) -> bool:
+        """Claim up to `count` sessions, as room allows, and return whether there may be more."""
+        wanted = self._being_claimed = max(min(self._room(), count), 0)
+        try:
+            leases = await self.replica.claim(self.agents.names, wanted, takeovers_max) if wanted else []
+        finally:
+            self._being_claimed = 0
+        for lease in leases:
+            self._adopt(lease)
+        return 0 < wanted == len(leases)
 
     def _adopt(self, lease: Lease) -> None:
         key = (lease.tenant, lease.session)
         self.abandon(key, "the session was claimed anew")
-        if lease.takeovers:
-            log.info("session taken over", tenant=lease.tenant, session=lease.session, tries=lease.takeovers)
-            for listener in self.on_takeover:
-                listener(key)
         hosted = self._open[key] = Hosted(self, lease)
         hosted.drive_if_owned()
 
@@ -144,17 +159,24 @@ class Runtime:
 
     def _on_notice(self, notice: Notice | None) -> None:
         session = notice and self.driven((notice.tenant, notice.session))
-        if notice and notice.head == 0:
-            self.abandon((notice.tenant, notice.session), "the session was deleted")
+        if notice and session and notice.head == 0:
+            self._poll_at = 0.0  # It was erased, but ours may be a new session with its id. A poll can tell.
         elif notice and session and notice.head > session.journal.head:
             session.journal.catch_up_soon()
         if notice is None or notice.listing_changed:
             self._look_for_work.set()
 
     def _room(self) -> int:
-        room = 0 if self.draining else self._settings.max_sessions - self.owned
+        taken = self.owned + len(self._promised) + self._being_claimed
+        room = 0 if self.draining else self._settings.max_sessions - taken
         self._left_work_behind |= room <= 0
         return room
+
+    def _hold_place(self, hosted: Hosted) -> bool:
+        """Whether a command may claim the session. One that is owned may be on the point of release."""
+        if hosted not in self._promised and not hosted.driver and self._room() > 0:
+            self._promised.add(hosted)
+        return not self.draining and (hosted.driver is not None or hosted in self._promised)
 
     def start(self, driver: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a session's driver, apart from the context of whichever call woke it."""
@@ -163,18 +185,29 @@ class Runtime:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def on_claimed(self, hosted: Hosted) -> None:
+        self._promised.discard(hosted)
+        self._suspects.add(lease := hosted.lease)
+        if lease.takeovers:
+            log.info("session taken over", tenant=lease.tenant, session=lease.session, tries=lease.takeovers)
+            for listener in self.on_takeover:
+                listener(hosted.key)
+
     def on_released(self, hosted: Hosted) -> None:
+        if hosted.users and hosted.usable and hosted.lease.wants_claim:
+            self._promised.add(hosted)
         self._close_if_unused(hosted)
         for listener in self.on_release:
             listener(hosted.key)
-        if self._left_work_behind:
-            self._look_for_work.set()
 
     def _close_if_unused(self, hosted: Hosted) -> None:
         if hosted.users or hosted.driver or (hosted.usable and hosted.lease.epoch is not None):
             return
         if self._open.get(hosted.key) is hosted:
             del self._open[hosted.key]
+        self._promised.discard(hosted)
+        if self._left_work_behind:
+            self._look_for_work.set()
         if not hosted.ready:
             hosted.loaded.cancel()
         elif hosted.session.journal.settled:
@@ -195,7 +228,7 @@ class Runtime:
     async def drain(self) -> None:
         """Take no more work, and hand each session over as soon as its running tools have ended."""
         self.draining = True
-        for key in self._open:
+        for key in list(self._open):
             if session := self.driven(key):
                 session.drain()
         with contextlib.suppress(TimeoutError):

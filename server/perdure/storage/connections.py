@@ -18,11 +18,13 @@ Connection: TypeAlias = (
 
 CONNECT_TIMEOUT_S = 10.0
 STATEMENT_TIMEOUT_S = 60.0
+BRIEF_LOCKS = "set local idle_in_transaction_session_timeout = '5s'"
+"""For a transaction that locks sessions, so that a process that freezes in it cannot keep them."""
 
 # Settings of other drivers, which asyncpg would pass on to a server that refuses them.
 _FOREIGN_SETTINGS = re.compile(r"(?<=[?&])(connect_timeout|keepalives\w*|pgbouncer)=[^&]*&?")
-# Lost connection, rollback, lack of resources, shutdown, failed I/O; a read-only standby; a lock timeout.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "55P03")
+# Lost connection, rollback, lack of resources, shutdown, failed I/O; a read-only standby; timeouts.
+_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "55P03", "25P03")
 _BAD_URL = (
     "the database URL cannot be read. Write it as postgresql://USER:PASSWORD@HOST:PORT/NAME, "
     "with any special characters in the password percent-encoded."

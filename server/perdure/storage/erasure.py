@@ -1,6 +1,6 @@
 """Erasing whole sessions, the only way that an event ever leaves the log."""
 
-from perdure.storage.connections import Connection
+from perdure.storage.connections import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 
 _FAMILY = """
@@ -32,6 +32,7 @@ async def erase(database: Database, tenant: str, session: str) -> list[str]:
 
     async def delete(connection: Connection) -> None:
         async with connection.transaction():
+            await connection.execute(BRIEF_LOCKS)
             # The rows go first: that waits for appends under way, whose events the next statements then see.
             gone = await connection.fetch(_DELETE_SESSIONS, tenant, session)
             for table in ("events", "bodies", "snapshots", "requests", "outbox"):

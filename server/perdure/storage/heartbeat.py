@@ -15,15 +15,20 @@ from collections.abc import Callable
 from perdure.storage.connections import Line, storage_error
 from perdure.storage.database import Database
 
-_JOIN = """
-with retired as (delete from perdure.replicas where expires_at < now() or (folder_id = $2 and $4))
+# Nobody could renew while Postgres was down, so after its start everyone gets a lease's time to.
+_EXPIRED = "expires_at < now() and pg_postmaster_start_time() < now() - make_interval(secs => {ttl_s})"
+_JOIN = f"""
+with retired as (
+    delete from perdure.replicas where ({_EXPIRED.format(ttl_s="$3")}) or (folder_id = $2 and $4)
+)
 insert into perdure.replicas (address, folder_id, expires_at)
 values ($1, $2, now() + make_interval(secs => $3)) returning id
 """
-_RENEW = """
+_RENEW = f"""
 with reaped as (
     delete from perdure.replicas where id in (
-        select id from perdure.replicas where $3 and id <> $1 and expires_at < now() for update skip locked
+        select id from perdure.replicas where $3 and id <> $1 and {_EXPIRED.format(ttl_s="$2")}
+        for update skip locked
     )
 )
 update perdure.replicas set expires_at = now() + make_interval(secs => $2) where id = $1 returning id

@@ -33,10 +33,11 @@ class Lease(PostgresCheckpointer):
         self.wants_claim = False
         self._replica = replica
 
-    async def release(self, head: int, wake_at: float | None = None) -> bool:
+    async def release(self, head: int | None, wake_at: float | None = None) -> bool:
         """Give the session up until Unix time `wake_at`, or with `None` until the next command.
 
         Return False, and keep the session, if its log no longer ends at `head`: a command has arrived.
+        With `None`, any head will do.
         """
         return await self._release(head, wake_at=wake_at)
 
@@ -64,6 +65,7 @@ class Lease(PostgresCheckpointer):
         if self.epoch is None:
             fields = {"wakes": True, "replica": self._replica.id, "ticket": ticket}
         write = prepare_write(self.tenant, session, head, events, announce=self.database.announce, **fields)
+        replica_id = self._replica.id
         try:
             outcome = await self.database.committer.submit(write)
         except BaseException:
@@ -74,6 +76,12 @@ class Lease(PostgresCheckpointer):
             raise self._lost()
         if outcome.claim:
             self.epoch, self.takeovers = outcome.claim
+        elif outcome.verdict == "ok" and "progressed" in write.fields:
+            self.takeovers = 0
+        # After a freeze this reply may be old, and the next owner may have called the outcome unknown.
+        doubtful = not self._replica.valid and any(event.type == "tool_call_start" for event in events)
+        if doubtful and not await self._replica.is_still(replica_id):
+            raise self._lost()
         return outcome
 
     def _lost(self) -> LeaseLost:

@@ -19,6 +19,7 @@ from perdure.storage.projection import project
 COALESCE_S = 0.01
 PING_INTERVAL_S = 10.0
 PING_TIMEOUT_S = 2.0
+_LAST_WORD_S = 0.5
 _CHANNEL = "perdure"
 _PAYLOAD_BYTES_MAX = 7900  # Postgres refuses 8,000.
 _SEND = f"select pg_notify('{_CHANNEL}', payload) from unnest($1::text[]) as payload"
@@ -52,6 +53,8 @@ class Notifier:
         self._subscribers: list[Callable[[Notice | None], object]] = []
         self._unsent: dict[tuple[str, str], Notice] = {}
         self._has_unsent = asyncio.Event()
+        self._all_sent = asyncio.Event()
+        self._all_sent.set()
         self._echoed = asyncio.Event()
         self._tried = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -74,6 +77,7 @@ class Notifier:
                 listing_changed=notice.listing_changed or earlier.listing_changed,
             )
         self._unsent[notice.tenant, notice.session] = notice
+        self._all_sent.clear()
         self._has_unsent.set()
 
     async def start(self) -> None:
@@ -89,6 +93,8 @@ class Notifier:
         return self.hears
 
     async def stop(self) -> None:
+        if self._tasks and not self._all_sent.is_set():  # The last word may be of a handover.
+            await _wait(self._all_sent, _LAST_WORD_S)
         tasks, self._tasks = self._tasks, []
         if tasks:
             self._database.on_commit.remove(self._publish_commit)
@@ -116,6 +122,8 @@ class Notifier:
                     await line.fetch(_SEND, list(self._payloads(notices)))
                 except Exception as error:
                     _log.debug("Notices were dropped: %s", error)
+                if not self._unsent:
+                    self._all_sent.set()
 
     def _payloads(self, notices: list[Notice]) -> Iterator[str]:
         """The sender's name, then a line for each notice. The name alone is a ping."""

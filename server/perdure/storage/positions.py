@@ -6,7 +6,8 @@ from typing import NamedTuple
 from perdure.storage.database import Database
 
 _POSITIONS = """
-select k.tenant, k.id, s.key, s.head, s.running, s.epoch
+select k.tenant, k.id, s.key, s.head, s.running, s.epoch,
+    (select address from perdure.replicas r where r.id = s.owner and r.expires_at > now())
 from unnest($1::text[], $2::text[]) as k(tenant, id),
     lateral (select * from perdure.sessions s where (s.tenant, s.id) = (k.tenant, k.id) limit 1) s
 """
@@ -19,6 +20,7 @@ class Position(NamedTuple):
     head: int
     run_open: bool
     epoch: int | None
+    owner_address: str | None  # Of a live owner.
 
 
 async def positions(database: Database, keys: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Position]:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
-from perdure.storage.connections import Connection
+from perdure.storage.connections import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
 from perdure.storage.projection import Change, project
@@ -73,6 +73,7 @@ async def _compare_all(database: Database, *, repair: bool) -> list[Difference]:
 async def _compare(connection: Connection, key: int, repair: bool) -> list[Difference]:
     # A repair holds appends off. A check only needs to see one instant.
     async with connection.transaction(isolation="read_committed" if repair else "repeatable_read"):
+        await connection.execute(BRIEF_LOCKS)
         lock = "for no key update" if repair else ""
         row = await connection.fetchrow(f"select * from perdure.sessions where key = $1 {lock}", key)
         if row is None:

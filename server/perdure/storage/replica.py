@@ -16,7 +16,10 @@ from perdure.storage.errors import StorageError
 from perdure.storage.heartbeat import Heartbeat
 from perdure.storage.lease import Lease
 
+_VERDICT_POLL_S = 0.02
+
 # A session that is ours under an abandoned ticket was claimed by a statement whose reply nobody got.
+# One that is ours in a disowned epoch was dropped without a release.
 _CLAIM = """
 update perdure.sessions set owner = $1, ticket = $2, epoch = nextval('perdure.epochs'),
     takeovers = case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
@@ -24,7 +27,8 @@ where key = any(array(
     select key from perdure.sessions
     where wake_at <= now() and agent = any($3::text[])
         and (owner is null or owner <> all(array(select id from perdure.replicas))
-             or (owner = $1 and ticket = any($4::int8[])))
+             or (owner = $1 and (ticket = any($4::int8[]) or epoch = any($6::int8[]))))
+        and ($7::int is null or owner is null or takeovers < $7)
         and exists (select from perdure.replicas where id = $1)
     order by wake_at limit $5 for no key update skip locked
 ))
@@ -65,6 +69,7 @@ class Replica:
         self._heartbeat = Heartbeat(database, address, folder_id, lease_ttl_s, self._report_lost)
         self._tickets = itertools.count(1)
         self._abandoned: deque[int] = deque(maxlen=4096)
+        self._disowned: deque[int] = deque(maxlen=4096)
 
     @property
     def id(self) -> int:
@@ -85,13 +90,19 @@ class Replica:
         with contextlib.suppress(StorageError):  # Its row will expire instead.
             await self.database.fetch(_LEAVE, self.id)
 
-    async def claim(self, agents: Collection[str], limit: int) -> list[Lease]:
-        """Take up to `limit` due sessions of these agents that nobody alive owns, longest due first."""
+    async def claim(
+        self, agents: Collection[str], limit: int, takeovers_max: int | None = None
+    ) -> list[Lease]:
+        """Take up to `limit` due sessions of these agents that nobody alive owns, longest due first.
+
+        Leave those whose count of takeovers would then be above `takeovers_max`.
+        """
 
         async def take(connection: Connection) -> list[asyncpg.Record]:
             tickets.append(self.new_ticket())
             abandoned = [*self._abandoned, *tickets[:-1]]
-            return await connection.fetch(_CLAIM, self.id, tickets[-1], list(agents), abandoned, limit)
+            arguments = tickets[-1], list(agents), abandoned, limit, list(self._disowned), takeovers_max
+            return await connection.fetch(_CLAIM, self.id, *arguments)
 
         tickets: list[int] = []  # One for each try.
         try:
@@ -117,6 +128,17 @@ class Replica:
     def abandon(self, ticket: int) -> None:
         """Let `claim` take again whatever was claimed under `ticket`, since nobody is running it."""
         self._abandoned.append(ticket)
+
+    def disown(self, lease: Lease) -> None:
+        """Let `claim` take a session again that nobody here runs, should it still be this replica's."""
+        if lease.epoch is not None:
+            self._disowned.append(lease.epoch)
+
+    async def is_still(self, id: int) -> bool:
+        """Whether this replica has kept `id`. If its lease has lapsed, wait for the heartbeat to find out."""
+        while self.id == id and not self.valid:
+            await asyncio.sleep(_VERDICT_POLL_S)
+        return self.id == id
 
     def _report_lost(self) -> None:
         self._loop.call_soon_threadsafe(self.on_lost)
