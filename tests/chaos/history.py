@@ -1,0 +1,127 @@
+"""What clients were told and what tools did, and the checks of both against the log."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Acknowledged(NamedTuple):
+    session: str
+    command_id: str
+    seq: int
+
+
+class Effect(NamedTuple):
+    tool: str
+    session: str
+    call_id: str
+    operation: str
+
+
+@dataclass
+class History:
+    acknowledged: list = field(default_factory=list)
+    refused: set = field(default_factory=set)  # Command ids.
+    approved: set = field(default_factory=set)  # Of (session, call id).
+    views: dict = field(default_factory=dict)  # A session, to the events that each of its viewers got.
+    texts: list = field(default_factory=list)  # Of (session, a model call's seq, its deltas joined).
+    timed_out: list = field(default_factory=list)
+    effects: list = field(default_factory=list)
+    requests: list = field(default_factory=list)  # Of (plan, number of messages, digest).
+    logs: dict = field(default_factory=dict)
+    still_due: list = field(default_factory=list)
+    differences: list = field(default_factory=list)
+
+    def events(self, type):
+        return [(session, e) for session, log in self.logs.items() for e in log if e.type == type]
+
+
+def lost_or_doubled_commands(history):
+    logged = defaultdict(list)
+    for session, log in history.logs.items():
+        for event in log:
+            if getattr(event, "command_id", "") and event.type not in ("session_created", "message"):
+                logged[session, event.command_id].append(event.seq)
+                if event.command_id in history.refused:
+                    yield f"{session}: {event.command_id} was refused, yet is event {event.seq}"
+    for session, command_id, seq in history.acknowledged:
+        # The command that creates a session is answered with the seq of `session_created`.
+        if logged[session, command_id] != [2 if seq == 1 else seq]:
+            yield f"{session}: {command_id} was acknowledged as {seq}, and is at {logged[session, command_id]}"
+
+
+def repeated_side_effects(history):
+    done = Counter(effect.operation for effect in history.effects if effect.tool != "look")
+    yield from (f"{operation} was done {times} times" for operation, times in done.items() if times > 1)
+
+
+def side_effects_that_the_log_belies(history):
+    started = {(session, event.call_id) for session, event in history.events("tool_call_start")}
+    results = {(session, event.call_id): event for session, event in history.events("tool_result")}
+    done = {(effect.session, effect.call_id) for effect in history.effects}
+    for call in done:
+        if call not in started or call not in results or results[call].status in ("denied", "failed"):
+            yield f"{call} had its effect, and the log says {results.get(call)}"
+    for call, result in results.items():
+        if result.status == "completed" and result.name != "subagent" and call not in done:
+            yield f"{call} is logged as completed, and had no effect"
+
+
+def unapproved_calls(history):
+    for effect in history.effects:
+        if effect.tool == "refund" and (effect.session, effect.call_id) not in history.approved:
+            yield f"{effect} was approved by nobody"
+
+
+def changed_model_requests(history):
+    digests = defaultdict(set)
+    for plan, messages, digest in history.requests:
+        digests[plan, messages].add(digest)
+    yield from (f"{step} was sent in {len(seen)} forms" for step, seen in digests.items() if len(seen) > 1)
+
+
+def gaps_or_duplicates_at_viewers(history):
+    for session, views in history.views.items():
+        log = history.logs.get(session, [])
+        for view in views:
+            if view != log[: len(view)] or not any(event.type == "done" for event in view):
+                yield f"{session}: a viewer got {[event.seq for event in view]} of {len(log)} events"
+    for session, seq, text in history.texts:
+        start, *later = history.logs[session][seq - 1 :]
+        end = next((e for e in later if e.type in ("model_call_start", "model_call_end")), None)
+        finished = end and end.type == "model_call_end" and end.finish_reason != "interrupted"
+        whole = next(e.message.text for e in later if e.type == "message") if finished else text
+        if start.type != "model_call_start" or not whole.startswith(text):
+            yield f"{session}: the deltas of event {seq} came to {text!r}, and its message is {whole!r}"
+
+
+def stuck_or_failed_runs(history):
+    yield from (f"{session}: a run did not end in time" for session in history.timed_out)
+    yield from (f"{session} never came to rest" for session in history.still_due)
+    for session, log in history.logs.items():
+        count = Counter(event.type for event in log)
+        if count["run_start"] != count["done"] or count["tool_use"] != count["tool_result"]:
+            yield f"{session} has a run or a call with no end, or with two"
+    for session, done in history.events("done"):
+        if done.reason not in ("stop", "aborted"):
+            yield f"{session}: {done}"
+
+
+def projections_that_differ(history):
+    yield from map(str, history.differences)
+
+
+CHECKS = (
+    lost_or_doubled_commands,
+    repeated_side_effects,
+    side_effects_that_the_log_belies,
+    unapproved_calls,
+    changed_model_requests,
+    gaps_or_duplicates_at_viewers,
+    stuck_or_failed_runs,
+    projections_that_differ,
+)
+
+
+def violations(history):
+    return {check.__name__.replace("_", " "): list(check(history)) for check in CHECKS}
