@@ -5,7 +5,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $$(grep -l '^service ' $(PROTOS) || echo $(PROTOS))
 
-.PHONY: setup demo test test-all test-live chaos check format proto lock
+.PHONY: simulate setup demo test test-all test-live chaos check format proto lock
 
 setup: .venv/.installed
 
@@ -29,6 +29,9 @@ test-live: setup
 
 chaos: setup
 	$(BIN)/python -m tests.chaos.run --faults $(or $(FAULTS),200) --runs $(or $(RUNS),5000) --seed $(or $(SEED),1)
+
+simulate: setup
+	$(BIN)/python -m tests.simulation.run $(or $(SEEDS),5000)
 
 check: setup
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 import asyncio
 
-_ITERATIONS_MAX = 100_000
+_ITERATIONS_MAX = 20_000
 
 
 class VirtualLoop(asyncio.BaseEventLoop):

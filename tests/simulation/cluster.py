@@ -17,6 +17,7 @@ from tests.simulation.history import Stream
 EPOCH_S = 1_000_000.0
 _LEASE_TTL_S = 0.3
 _POLL_S = 0.2
+_STALE_S = 1.0  # Until a stale owner that writes nothing learns of its loss, by polling.
 _DRAIN_GRACE_S = 0.1
 _LATENCIES_S = (0.0, 0.001, 0.001, 0.002, 0.005, 0.02)
 
@@ -93,6 +94,7 @@ class Cluster:
         """End a lease without telling its holder."""
         row = self.rows[session]
         if row.owner and row.epoch == epoch:
+            self.loop.call_later(_STALE_S, row.owner.notice_loss, epoch)
             row.epoch, row.owner = row.epoch + 1, None
             self.set_due(session, self.now())
 
@@ -244,6 +246,10 @@ class SimulatedHost(Host):
         if self.lease.epoch is not None and not self.driving:
             self.driving = True
             self.cluster.spawn(self._own())
+
+    def notice_loss(self, epoch):
+        if self.session and self.lease.epoch == epoch:
+            self.session.abandon(LeaseLost())
 
     async def _own(self):
         try:

@@ -32,13 +32,15 @@ def simulate(seed):
     history.livelocked, history.tasks_left = loop.livelocked, len(left)
     history.resident = [session for session, row in cluster.rows.items() if row.owner]
 
-    cluster.replicas, living = [], cluster.replicas
-    for replica in living:
-        replica.crash()
-    for task in left:
-        task.cancel()
+    async def end():
+        for replica in list(cluster.replicas):
+            replica.crash()
+        for task in left:
+            task.cancel()
+        await asyncio.wait(left, timeout=10)
+
     if left:
-        loop.run_until_complete(asyncio.wait(left, timeout=10))
+        loop.run_until_complete(end())
     loop.close()
     return history
 

@@ -33,6 +33,11 @@ def test_the_promises_hold_through_crashes_and_races():
     }
 
 
+@pytest.mark.parametrize("seed", [873, 1122, 1138, 3819])
+def test_a_seed_that_once_failed_passes(seed):
+    check(seed)
+
+
 def test_a_seed_always_gives_the_same_history():
     for seed in range(10):
         assert simulate(seed).logs == simulate(seed).logs

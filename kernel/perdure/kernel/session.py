@@ -79,7 +79,9 @@ class Session:
     # The loop
 
     def drive(self) -> None:
-        """Become the one process that runs this session's jobs."""
+        """Become the one process that runs this session's jobs. Raise what stopped it, if anything has."""
+        if self.journal.failure:  # Its jobs would fail and be started again without end.
+            raise self.journal.failure
         if self.state.unknown_seq:
             raise RefusedError("state", too_new(self.state))
         if self._plan is None:
