@@ -1,0 +1,38 @@
+"""Every Python example in the library's guides runs, and passes mypy strict as a user's code."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    f"{page}_{number}": code
+    for page in ("kernel", "context")
+    for number, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S), 1
+    )
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+async def test_an_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = compile(EXAMPLES[name], name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if inspect.iscoroutine(running := eval(code, {"__name__": "__main__"})):
+        await running
+
+
+@pytest.mark.timeout(600)
+def test_the_examples_pass_mypy_strict(tmp_path):
+    assert {"kernel_1", "context_1"} <= EXAMPLES.keys()
+    for name, code in EXAMPLES.items():
+        (tmp_path / f"{name}.py").write_text(code)
+    options = ["--strict", "--follow-imports=silent", "--disable-error-code=top-level-await"]
+    command = [sys.executable, "-m", "mypy", *options, "--cache-dir=.mypy_cache/examples"]
+    checked = subprocess.run([*command, *tmp_path.glob("*.py")], cwd=ROOT, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
