@@ -46,8 +46,8 @@ def lost_or_doubled_commands(history):
                     yield f"{session}: {event.command_id} was refused, yet is event {event.seq}"
     for session, command_id, seq in history.acknowledged:
         # The command that creates a session is answered with the seq of `session_created`.
-        if logged[session, command_id] != [2 if seq == 1 else seq]:
-            yield f"{session}: {command_id} was acknowledged as {seq}, and is at {logged[session, command_id]}"
+        if (found := logged[session, command_id]) != [2 if seq == 1 else seq]:
+            yield f"{session}: {command_id} was acknowledged as {seq}, and is at {found}"
 
 
 def repeated_side_effects(history):

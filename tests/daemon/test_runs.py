@@ -7,9 +7,7 @@ import pytest
 from perdure.kernel import ImageBlock, RefusedError
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, Hold, HttpError, Reply
-from tests.support.shop_fixtures import finished, logged, of_type, pending
-
-with_and_without_a_crash = pytest.mark.parametrize("crash", [False, True], ids=["unbroken", "killed"])
+from tests.support.shop_fixtures import finished, logged, of_type, pending, with_and_without_a_crash
 
 
 async def test_a_run_streams_its_deltas_and_events_and_the_session_carries_on(shop, client):

@@ -1,5 +1,6 @@
 """One daemon with a shop's agents, shared by the tests that need no config of their own."""
 
+import contextlib
 import itertools
 import os
 from pathlib import Path
@@ -11,6 +12,8 @@ from tests.support.model_server import HttpError, ScriptedModel, by_turn
 
 _TOOLS = [f"shop_tools:{name}" for name in ("refund", "deploy", "wire", "lookup", "hog", "build", "awkward")]
 _numbers = itertools.count(1)
+
+with_and_without_a_crash = pytest.mark.parametrize("crash", [False, True], ids=["unbroken", "killed"])
 
 
 class Shop:
@@ -58,6 +61,15 @@ class Shop:
         name = f"s{os.getpid()}-{next(_numbers)}"
         self._scripts[name] = by_turn(*replies)
         return name
+
+    @contextlib.contextmanager
+    def replying(self, words, reply):
+        """Give `reply` to any request that holds `words`, such as one for a summary."""
+        self.model.always(lambda request: reply if words.encode() in request.raw else self._reply(request))
+        try:
+            yield
+        finally:
+            self.model.always(self._reply)
 
     def requests(self, name):
         return [request for request in self.model.requests if request.user_texts[:1] == [name]]

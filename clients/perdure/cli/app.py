@@ -1,5 +1,7 @@
 """The table of commands, and how one ends. A command's module is imported only when it is used."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -73,6 +75,7 @@ def build_app() -> App:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit. A failure that we expect is one line on standard error."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log what we are about to say in plain words.
+    atexit.register(gc.freeze)  # A last search for garbage would take a tenth of a short command's time.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

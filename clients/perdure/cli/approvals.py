@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, connect, first_of
+from perdure.cli.common import Json, Text, connect, first_of
 from perdure.cli.failures import CommandError
 from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.wording import request_card, verdict, wanted
@@ -76,7 +76,7 @@ async def deny(id: RequestId, /, *, reason: str = "", json: Json = False) -> Non
         _report("Denied", id, await client.deny(id, reason), json)
 
 
-async def answer(id: RequestId, text: str, /, *, json: Json = False) -> None:
+async def answer(id: RequestId, text: Text, /, *, json: Json = False) -> None:
     """Answer a question, or give a call's real result.
 
     Args:

@@ -1,6 +1,7 @@
 """What the client commands share: their client, and parameters that mean the same everywhere."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -11,6 +12,13 @@ from perdure.client import Client
 
 _T = TypeVar("_T")
 
+
+def _not_an_option(_: object, text: str) -> None:
+    if re.fullmatch(r"--[a-z][\w-]*(=\S*)?", text):
+        raise ValueError("There is no such option.")
+
+
+Text: TypeAlias = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_an_option)]
 Json: TypeAlias = Annotated[bool, Parameter(help="Print one JSON object a line.")]
 SessionId: TypeAlias = Annotated[str, Parameter(help="The session's id.")]
 Seq: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]

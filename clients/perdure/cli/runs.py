@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, Seq, SessionId, connect, first_of
+from perdure.cli.common import Json, Seq, SessionId, Text, connect, first_of
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, print_json, say, spent
 from perdure.cli.transcript import PlainScreen, Transcript, failure
@@ -20,7 +20,7 @@ _STDIN_BYTES_MAX = 16 << 20
 
 
 async def run(
-    prompt: str,
+    prompt: Text,
     /,
     *,
     agent: str = "",
@@ -81,7 +81,7 @@ async def watch(session: SessionId, /, *, after: Seq = 0, follow: bool = False, 
         raise CommandError(f"The run in {session} {failure(view.done)}.")
 
 
-async def steer(session: SessionId, text: str, /, *, json: Json = False) -> None:
+async def steer(session: SessionId, text: Text, /, *, json: Json = False) -> None:
     """Give the model a message before its next call.
 
     Args:

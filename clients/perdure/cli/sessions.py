@@ -120,7 +120,7 @@ async def state(session: SessionId, /, *, at: Seq = 0, json: Json = False) -> No
             "usage": spent(found.usage),
         }
     )
-    rows = [(entry.seq, entry.origin, _words(entry)) for entry in found.entries]
+    rows: list[tuple[int, str, str]] = [(entry.seq, entry.origin, _words(entry)) for entry in found.entries]
     rows += [(entry.seq, "queued", _words(entry)) for entry in found.queued]
     rows += [(event.seq, event.type, summary(event)) for event in (*found.requests, *found.tasks)]
     print()

@@ -1,0 +1,34 @@
+"""What a session's page links to that is not a page."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from perdure.client import Client
+from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
+from perdure.kernel.messages import ImageBlock
+from perdure.web.console.forms import number
+from perdure.web.text import as_json
+from perdure.wire import event_to_json
+
+_PLAIN_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # An SVG can hold scripts.
+
+
+async def whole_event(request: Request, client: Client) -> Response:
+    return Response(as_json(event_to_json(await _event(request, client))), media_type="application/json")
+
+
+async def image(request: Request, client: Client) -> Response:
+    event, images = await _event(request, client), []
+    if isinstance(event, MessageEvent | Steer):
+        images = [block for block in event.message.content if isinstance(block, ImageBlock)]
+    elif isinstance(event, ToolResult):
+        images = list(event.images)
+    index = number(request.path_params["index"], "The image")
+    if index >= len(images) or images[index].media_type not in _PLAIN_IMAGES:
+        raise HTTPException(404, "That event has no such image, or none of a kind that is safe to show.")
+    return Response(images[index].data, media_type=images[index].media_type)
+
+
+async def _event(request: Request, client: Client) -> StoredEvent:
+    return await client.event(request.path_params["session"], number(request.path_params["seq"], "The event"))

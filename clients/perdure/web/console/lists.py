@@ -1,0 +1,78 @@
+"""The inbox, the list of sessions, and the page that starts one."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
+
+from perdure.web.console.cards import Cards
+from perdure.web.console.forms import number
+from perdure.web.console.live import LivePage, Part
+
+INBOX_STEP, INBOX_MAX = 20, 200
+SESSIONS_PER_PAGE = 50
+
+_LIST_INTERVAL_S = 0.5
+
+
+class InboxPage(LivePage):
+    template = "console/inbox.html"
+
+    async def load(self) -> None:
+        self._limit = min(number(self.request.query_params.get("show", ""), "show") or INBOX_STEP, INBOX_MAX)
+        self._cards = Cards(self)
+
+    async def on_pending(self) -> None:
+        await self._cards.show(self.pending[: self._limit])
+
+    def regions(self) -> Mapping[str, Iterable[Part]]:
+        more = min(self._limit + INBOX_STEP, INBOX_MAX) if self._limit < INBOX_MAX else 0
+        unshown = max(len(self.pending) - self._limit, 0)
+        end = self.part("inbox-end", "console/parts.html", "inbox_end", len(self._cards), unshown, more)
+        return {"requests": self._cards.parts(with_context=True), "after-requests": [end]}
+
+
+class SessionsPage(LivePage):
+    template = "console/sessions.html"
+
+    async def load(self) -> None:
+        query = self.request.query_params
+        self.filters = {name: query.get(name, "").strip() for name in ("search", "agent", "status", "parent")}
+        self._after = query.get("after", "")
+        self.catalog = await self.client.catalog()
+        await self._list()
+
+    async def follow(self, tasks: asyncio.TaskGroup) -> None:
+        stale = asyncio.Event()
+        tasks.create_task(self._keep_listing(stale))
+        async with aclosing(self.client.watch_sessions()) as changes:
+            async for _ in changes:
+                stale.set()
+
+    def regions(self) -> Mapping[str, Iterable[Part]]:
+        arguments = self._sessions, self.filters, bool(self._after), self.person
+        return {"sessions": [self.part("session-table", "console/parts.html", "session_table", *arguments)]}
+
+    async def _keep_listing(self, stale: asyncio.Event) -> None:
+        while await stale.wait():
+            stale.clear()
+            await self._list()
+            self.changed.set()
+            await asyncio.sleep(_LIST_INTERVAL_S)
+
+    async def _list(self) -> None:
+        filters = self.filters
+        self._sessions = await self.client.sessions_page(
+            search=filters["search"],
+            agent=filters["agent"],
+            status=filters["status"],
+            parent=filters["parent"] or (None if any(filters.values()) else ""),  # A filter finds subagents too.
+            page_size=SESSIONS_PER_PAGE,
+            page_token=self._after,
+        )
+
+
+class NewSessionPage(LivePage):
+    template = "console/new_session.html"
+
+    async def load(self) -> None:
+        self.catalog = await self.client.catalog()

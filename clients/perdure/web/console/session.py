@@ -1,0 +1,168 @@
+"""One session: as it is now, or as it was at any event."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from starlette.exceptions import HTTPException
+
+from perdure.client import Task
+from perdure.kernel import events as e
+from perdure.web.console.cards import Cards
+from perdure.web.console.forms import number
+from perdure.web.console.live import LivePage, Part
+from perdure.web.console.logs import WINDOW_EVENTS, as_window, read_window
+from perdure.web.transcript import Aside, Said, transcript
+from perdure.web.waterfall import turns
+
+VIEWS = {"": "Conversation", "timing": "Timing", "log": "Log"}
+
+_PARTS = "console/session_parts.html"
+_CARDS_MAX = 20
+_CHILDREN_MAX = 10
+_TASKS_MAX = 10
+_OUTPUT_CHARS_MAX = 8000
+_REFRESH_INTERVAL_S = 0.2
+_IDLE_REFRESH_S = 5.0  # A subagent's status, or a problem, can change with no event here.
+
+
+class SessionPage(LivePage):
+    template = "console/session.html"
+    views = VIEWS
+
+    async def load(self) -> None:
+        query = self.request.query_params
+        self.id: str = self.request.path_params["session"]
+        self.view = query.get("view", "")
+        if self.view not in VIEWS:
+            raise HTTPException(404, "A session has no such view.")
+        self._cards = Cards(self)
+        self._outputs: dict[str, str] = {}
+        self._drafts: dict[str, str] = {}
+        await self._refresh()
+        at, head = query.get("at", ""), self.session.head
+        self.at = head if at == "last" else min(number(at, "at"), head)
+        self.unrestored = number(query.get("unrestored", ""), "unrestored")
+        self.events = await read_window(self.client, self.id, self.at or self.session.head)
+        self._tasks = await self._read_tasks()
+        self._agents = await self.client.agents()
+
+    async def on_pending(self) -> None:
+        own = [request for request in self.pending if self.id in (request.session, *request.ancestors)]
+        await self._cards.show([] if self.at else own[:_CARDS_MAX])
+
+    async def follow(self, tasks: asyncio.TaskGroup) -> None:
+        stale = asyncio.Event()
+        tasks.create_task(self._keep_refreshing(stale))
+        if self.at:
+            return
+        self._follow_tasks(tasks)
+        async with self.client.watch(self.id, self.events[-1].seq if self.events else 0) as stream:
+            async for event in stream:
+                if isinstance(event, e.Delta):
+                    self._drafts[event.type] = self._drafts.get(event.type, "")[: event.offset] + event.text
+                else:
+                    self._add(event)
+                    stale.set()
+                if isinstance(event, e.BackgroundStarted | e.BackgroundCompleted):
+                    self._tasks = await self._read_tasks()
+                    self._follow_tasks(tasks)
+                self.changed.set()
+
+    def regions(self) -> Mapping[str, Iterable[Part]]:
+        session, first_seq = self.session, self.events[0].seq if self.events else 1
+        body = {"": self._conversation, "timing": self._timing, "log": self._log}[self.view]
+        return {
+            "heading": [self.part("title", _PARTS, "title", session)],
+            "earlier": [self.part("earlier-link", _PARTS, "earlier", self.id, self.view, first_seq - 1)],
+            "items": list(body()) or [self.part("nothing", _PARTS, "nothing", self.view)],
+            "requests": self._cards.parts(with_context=False),
+            "send-controls": [self.part("send-buttons", _PARTS, "send_buttons", session.status != "idle")],
+            "facts": [
+                self.part("summary", _PARTS, "summary", session, *self._context()),
+                self.part("children", _PARTS, "children", self.id, self._children),
+            ],
+            "tasks": [
+                self.part(f"task-{task.id}", _PARTS, "task", self.id, task, self._outputs.get(task.id, ""), self.person)
+                for task in self._tasks
+            ],
+        }
+
+    def _conversation(self) -> Iterator[Part]:
+        agent, per_event = self.session.agent, Counter[int]()
+        for item in transcript(self.events):
+            per_event[item.seq] += 1
+            yield self.part(f"item-{item.seq}-{per_event[item.seq]}", "parts.html", item.macro, item, agent, self.id)
+        thinking, text = self._drafts.get("thinking_delta"), self._drafts.get("text_delta")
+        if thinking:
+            yield self.part("draft-thinking", "parts.html", "aside", Aside("Thinking…", thinking), agent, "")
+        if text:
+            yield self.part("draft", "parts.html", "said", Said("assistant", text, tag="writing"), agent, "")
+        elif self.session.status == "running" and not self.at:
+            yield self.part("working", _PARTS, "working")
+
+    def _timing(self) -> Iterator[Part]:
+        for turn in turns(self.events):
+            yield self.part(f"turn-{turn.seq}", "parts.html", "waterfall", turn, self.id)
+
+    def _log(self) -> Iterator[Part]:
+        for event in self.events:
+            yield self.part(f"event-{event.seq}", _PARTS, "log_row", self.id, event)
+
+    def _context(self) -> tuple[int, int]:
+        """The size of the last request, and the model's window. Either is 0 if it is not known."""
+        session = self.session
+        hosted = (a for a in self._agents if a.name == session.agent and session.model in ("", a.model))
+        tokens, window = 0, next((agent.context_window for agent in hosted), 0)
+        for event in self.events:
+            match event:
+                case e.ModelCallEnd() if not event.error:
+                    tokens = event.usage.input_tokens or event.estimated_tokens
+                case e.Compaction():
+                    tokens = event.tokens_after
+                case e.ContextStatus():
+                    tokens, window = event.tokens, event.window
+        return tokens, window
+
+    def _add(self, event: e.StoredEvent) -> None:
+        self.events.append(event)
+        if len(self.events) > 2 * WINDOW_EVENTS:
+            self.events = as_window(self.events)
+        is_reply = isinstance(event, e.MessageEvent) and event.origin == "model"
+        has_failed = isinstance(event, e.ModelCallEnd) and event.error
+        if is_reply or has_failed or isinstance(event, e.ModelCallStart | e.Repair | e.TurnEnd | e.Done):
+            self._drafts.clear()
+
+    async def _refresh(self) -> None:
+        self.session = await self.client.session(self.id)
+        self._children = await self.client.sessions_page(parent=self.id, page_size=_CHILDREN_MAX)
+
+    async def _keep_refreshing(self, stale: asyncio.Event) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_IDLE_REFRESH_S):
+                    await stale.wait()
+            stale.clear()
+            await self._refresh()
+            self.changed.set()
+            await asyncio.sleep(_REFRESH_INTERVAL_S)
+
+    async def _read_tasks(self) -> list[Task]:
+        tasks = await self.client.tasks(self.id)
+        return sorted(tasks, key=lambda task: (task.status != "running", -task.started_at))[:_TASKS_MAX]
+
+    def _follow_tasks(self, group: asyncio.TaskGroup) -> None:
+        self._outputs = {task.id: self._outputs[task.id] for task in self._tasks if task.id in self._outputs}
+        for task in self._tasks:
+            if task.status == "running" and task.id not in self._outputs:
+                self._outputs[task.id] = ""
+                group.create_task(self._follow_output(task.id))
+
+    async def _follow_output(self, task_id: str) -> None:
+        async with contextlib.aclosing(self.client.watch_task(self.id, task_id)) as updates:
+            async for update in updates:
+                if task_id not in self._outputs:
+                    return
+                self._outputs[task_id] = (self._outputs[task_id] + update.output)[-_OUTPUT_CHARS_MAX:]
+                self.changed.set()

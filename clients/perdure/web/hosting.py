@@ -1,0 +1,107 @@
+"""Putting an ASGI app on a port, inside a program that has other work."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import re
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from perdure.machine import SetupError
+
+_ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>\d{1,5})", re.ASCII)
+_CONNECTIONS_MAX = 4000
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. With `client_ca`, a browser must show a certificate that it signed."""
+
+    cert: Path
+    key: Path
+    client_ca: Path | None = None
+
+
+class Port:
+    """A bound port. `flag` is the option that chose it, for messages."""
+
+    def __init__(self, address: str, flag: str, tls: Tls | None = None) -> None:
+        self.host, number = split_address(address, flag)
+        self.tls = tls
+        family = socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
+        try:
+            self.socket = socket.create_server((self.host.strip("[]"), number), family=family, backlog=1024)
+        except OSError as error:
+            cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise SetupError(f"Cannot serve pages on {address}: {cause}. Choose another with {flag}.") from None
+        self.number: int = self.socket.getsockname()[1]
+
+    @property
+    def url(self) -> str:
+        host = "localhost" if self.host in ("0.0.0.0", "[::]") else self.host
+        return f"{'https' if self.tls else 'http'}://{host}:{self.number}"
+
+
+def split_address(address: str, flag: str) -> tuple[str, int]:
+    if not (match := _ADDRESS.fullmatch(address)) or int(match["port"]) > 65535:
+        raise SetupError(f"{flag}: {address!r} is not an address. Write HOST:PORT, as in 127.0.0.1:7438.")
+    return match["host"], int(match["port"])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@contextlib.asynccontextmanager
+async def hosting(app: ASGIApp, port: Port) -> AsyncIterator[None]:
+    """Serve `app` for the length of the block, then drop its connections and close the port."""
+    tls = port.tls
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        limit_concurrency=_CONNECTIONS_MAX,
+        timeout_graceful_shutdown=2,
+        ssl_certfile=tls and tls.cert,
+        ssl_keyfile=tls and tls.key,
+        ssl_ca_certs=str(tls.client_ca) if tls and tls.client_ca else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.client_ca else ssl.CERT_NONE,
+    )
+    with port.socket:
+        try:
+            config.load()
+        except OSError as error:
+            raise SetupError(
+                f"Cannot use the TLS files: {error.strerror}. Check that they are a matching PEM pair."
+            ) from None
+        server = _Server(config)
+        serving = asyncio.create_task(server.serve([port.socket]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await serving
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They are the program's.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for connection in list(self.server_state.connections):  # An event stream never ends by itself.
+            connection.transport.abort()
+        await super().shutdown(sockets)

@@ -1,0 +1,155 @@
+"""Any number of viewers, attaching at any time, some of them slow."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from perdure.kernel import RefusedError
+from perdure.server.feeds import Feed
+from perdure.server.viewers import QUEUE_BYTES_MAX, Viewer
+from perdure.v1 import runs_pb2, runs_pb2_grpc
+from tests.support.model_server import Call, Hold, Reply
+from tests.support.shop_fixtures import finished, of_type, pending, with_and_without_a_crash
+
+
+@contextlib.asynccontextmanager
+async def raw_watch(daemon, session, address=None, **options):
+    """A stream with gRPC's default settings and none of our client's help."""
+    async with grpc.aio.insecure_channel(address or daemon.address, list(options.items())) as channel:
+        request = runs_pb2.WatchRequest(session=session, until_idle=True)
+        yield runs_pb2_grpc.RunServiceStub(channel).Watch(
+            request, metadata=[("authorization", f"Bearer {daemon.token}")]
+        )
+
+
+async def test_a_late_viewer_gets_the_text_so_far_and_then_the_rest(shop, client):
+    hold = Hold()
+    name = shop.script(Reply("One ", "two ", hold, "three."))
+    async with client.run(name, session=name) as events:
+        await anext(event async for event in events if event.type == "text_delta" and event.text == "two ")
+
+    texts = []
+    async for event in client.watch(name, until_idle=True):
+        if event.type == "text_delta":
+            texts.append(event.text)
+            hold.release()
+
+    assert texts == ["One two ", "three."]
+
+
+async def test_a_long_answer_reaches_a_viewer(shop, client):
+    name = shop.script("x" * 9_000)
+
+    events = [event async for event in client.run(name, session=name)]
+
+    assert events[-1].text == "x" * 9_000
+
+
+@with_and_without_a_crash
+async def test_a_viewer_that_keeps_reconnecting_gets_each_event_once(shop, client, crash):
+    name = shop.script(*[Reply("Step ", "on.", Call("lookup"), pace_s=0.002)] * 15, "End.")
+    await client.start(name, session=name)
+
+    seen = []
+    while not seen or seen[-1].type != "done":
+        async with client.watch(name, after_seq=len(seen)) as events:
+            async for event in events:
+                seen += [event] if event.type != "text_delta" else []
+                if event.type in ("done", "tool_result", "text_delta") and (event in seen or len(seen) % 2):
+                    break
+        if crash and len(of_type(seen, "tool_result")) == 2:
+            shop.daemon.restart()
+            crash = False
+
+    assert seen == await client.log(name)
+
+
+async def test_a_cursor_past_the_end_and_an_unknown_session_are_errors(shop, client):
+    name = shop.script("Hi.")
+    await client.send(name, session=name)
+
+    for session, after_seq, code in [(name, 1000, "invalid"), ("unknown", 0, "not_found")]:
+        with pytest.raises(RefusedError) as refused:
+            await anext(client.watch(session, after_seq))
+        assert refused.value.code == code
+
+
+async def test_a_stalled_viewer_holds_nobody_up_and_catches_up_from_the_log(shop, client):
+    hold = Hold()
+    calls = [Call("awkward", {"kind": "big", "size": 250_000})] * 20
+    rounds = iter([[hold, *calls], *[calls] * 9])
+    name = shop.script(lambda request: next(rounds, "End."))
+    await client.start(name, session=name)
+
+    async with raw_watch(shop.daemon, name) as stalled:
+        await stalled.read()
+        hold.release()
+        healthy = [event.seq async for event in client.watch(name, until_idle=True) if hasattr(event, "seq")]
+        late = []
+        while (response := await stalled.read()) is not grpc.aio.EOF:
+            late += response.frame.events
+
+    assert [event.seq for event in late] == healthy == list(range(1, len(late) + 1))
+    assert sum(len(event.tool_result.content) for event in late) == 50_000_000
+    await client.delete(name)
+
+
+async def test_a_viewers_queue_never_grows_past_its_bound():
+    feed = Feed(("default", "s"), SimpleNamespace())
+    feed.viewers.add(viewer := Viewer(feed))
+
+    for seq in range(500):
+        feed.add_events(seq, [b"x" * 100_000], ["tool_result"])
+        assert sum(len(item.part) for item in viewer._queue) <= QUEUE_BYTES_MAX
+
+
+async def test_heartbeats_keep_a_waiting_stream_alive_through_a_proxy_that_cuts_idle_ones(shop, client):
+    name = shop.script(Call("refund", {"amount": 1}), "Approved at last.")
+    await client.start(name, session=name)
+    [request] = await pending(client, name)
+    host, port = shop.daemon.address.split(":")
+
+    async def forward(reader, writer, idle_s):
+        with contextlib.closing(writer), contextlib.suppress(TimeoutError, ConnectionError):
+            while data := await asyncio.wait_for(reader.read(65536), idle_s):
+                writer.write(data)
+
+    async def proxy(client_reader, client_writer):
+        reader, writer = await asyncio.open_connection(host, port)
+        await asyncio.gather(forward(client_reader, writer, None), forward(reader, client_writer, 1.5))
+
+    server = await asyncio.start_server(proxy, "127.0.0.1", 0)
+    address, heartbeats, events = f"127.0.0.1:{server.sockets[0].getsockname()[1]}", 0, []
+    with contextlib.closing(server):
+        async with raw_watch(shop.daemon, name, address) as stream:
+            async for response in stream:
+                events += response.frame.events
+                heartbeats += response.frame == runs_pb2.Frame(session=name)
+                if heartbeats == 8:  # At 0.3 s each, well past the proxy's limit.
+                    await client.approve(request.id, command_id="late")
+
+    assert events[-1].done.text == "Approved at last."
+
+
+async def test_changes_across_sessions_are_streamed(shop, client):
+    name = shop.script(Call("refund", {"amount": 1}), "Done.")
+    changes = client.watch_sessions(active_after=0)
+
+    async def until(happened):
+        async for change in changes:
+            if happened(change):
+                return
+
+    def has_status(status):
+        return lambda change: (name, status) in [(session.id, session.status) for session in change.changed]
+
+    await client.start(name, session=name)
+    await until(has_status("waiting"))
+    await client.approve((await pending(client, name))[0].id)
+    await until(has_status("idle"))
+    assert (await finished(client, name))[-1].text == "Done."
+    await client.delete(name)
+    await until(lambda change: name in change.deleted)
