@@ -5,7 +5,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $$(grep -l '^service ' $(PROTOS) || echo $(PROTOS))
 
-.PHONY: simulate setup demo test test-all test-live chaos check format proto lock
+.PHONY: setup demo test test-all test-live chaos simulate bench check format proto lock
 
 setup: .venv/.installed
 
@@ -32,6 +32,9 @@ chaos: setup
 
 simulate: setup
 	$(BIN)/python -m tests.simulation.run $(or $(SEEDS),5000)
+
+bench: setup
+	$(BIN)/python -m tests.benchmarks.run $(ARGS)
 
 check: setup
 	$(BIN)/ruff check .
