@@ -1,4 +1,4 @@
-"""The event log, its owners and its projections."""
+"""The event log, its owners, its projections and the tokens that open it."""
 
 from alembic import op
 
@@ -112,6 +112,22 @@ _LOG = [
     """,
 ]
 
+_SECRETS = [
+    """
+    create table perdure.tokens (
+        tenant text not null,
+        name text not null,
+        roles text[] not null,
+        digest bytea not null unique,  -- SHA-256 of the secret, which is never stored.
+        created_at timestamptz not null default now(),
+        primary key (tenant, name)
+    )
+    """,
+    # Replicas share this. Whoever can read it can read the logs too, and it opens only their deltas.
+    "create table perdure.relay (secret text primary key)",
+    "insert into perdure.relay values (gen_random_uuid()::text || gen_random_uuid()::text)",
+]
+
 # Every row satisfies these two predicates, and only the listings state them. Without them, a plan made
 # while a table is small may look one row up through a listing's index, and stay cached as it grows.
 _LISTED = "where active_at > '-infinity'"
@@ -160,7 +176,7 @@ _GUARDS = [
 
 
 def upgrade() -> None:
-    for statement in (*_LOG, *_INDEXES, *_GUARDS):
+    for statement in (*_LOG, *_SECRETS, *_INDEXES, *_GUARDS):
         op.execute(statement)
     for table in ("events", "bodies"):
         op.execute(
