@@ -194,8 +194,8 @@ async def test_projections_dropped_and_rebuilt_come_out_the_same(shop, client, p
     before = postgres.query(_PROJECTIONS, url=shop.database_url)
 
     postgres.query("delete from perdure.requests", url=shop.database_url)
-    wipe = "update perdure.sessions set title = '', agent = '', runs = 0, pending = 0, input_tokens = 0, parent = ''"
-    postgres.query(wipe, url=shop.database_url)
+    blanks = "title = '', agent = '', runs = 0, pending = 0, input_tokens = 0, parent = ''"
+    postgres.query(f"update perdure.sessions set {blanks}", url=shop.database_url)
     async with await Database.connect(shop.database_url) as database:
         assert await check_projections(database)
         await rebuild_projections(database)
@@ -204,5 +204,6 @@ async def test_projections_dropped_and_rebuilt_come_out_the_same(shop, client, p
 
 
 _PROJECTIONS = """
-select to_jsonb(s)::text from perdure.sessions s union all select to_jsonb(r)::text from perdure.requests r order by 1
+select to_jsonb(s)::text from perdure.sessions s
+union all select to_jsonb(r)::text from perdure.requests r order by 1
 """

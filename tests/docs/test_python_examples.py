@@ -5,6 +5,7 @@ import inspect
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -31,8 +32,8 @@ async def test_an_example_runs(name, tmp_path, monkeypatch):
 def test_the_examples_pass_mypy_strict(tmp_path):
     assert {"kernel_1", "context_1"} <= EXAMPLES.keys()
     for name, code in EXAMPLES.items():
-        (tmp_path / f"{name}.py").write_text(code)
-    options = ["--strict", "--follow-imports=silent", "--disable-error-code=top-level-await"]
+        (tmp_path / f"{name}.py").write_text("async def main() -> None:\n" + textwrap.indent(code, "    "))
+    options = ["--strict", "--follow-imports=silent"]
     command = [sys.executable, "-m", "mypy", *options, "--cache-dir=.mypy_cache/examples"]
     checked = subprocess.run([*command, *tmp_path.glob("*.py")], cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure.kernel import Message, Middleware, RefusedError, SteerController, State, tool_call
+from perdure.kernel import Message, Middleware, RefusedError, State, SteerController, tool_call
 from perdure.kernel.commands import Send, handle
 from perdure.kernel.fold import apply
 from tests.support.kernel import scripted, texts
