@@ -11,9 +11,9 @@ from typing import Any
 
 import structlog
 
-from perdure.kernel.commands import SessionCommand
+from perdure.kernel.commands import Log, SessionCommand
 from perdure.kernel.errors import CheckpointConflictError, LeaseLost, RefusedError
-from perdure.kernel.events import Delta
+from perdure.kernel.events import Delta, SessionCreated
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
 from perdure.server.agents import Agents
@@ -91,8 +91,9 @@ class Runtime:
             self._close_if_unused(hosted)
 
     async def _agent_of(self, session: Session, command: SessionCommand) -> str:
-        if session.state.seq == 0 and command.creates:
-            return self.agents.resolve(command.creates.agent)
+        first = command.creates or (isinstance(command, Log) and command.event)
+        if session.state.seq == 0 and isinstance(first, SessionCreated):
+            return self.agents.resolve(first.agent)
         if session.state.seq == 0 and not await session.journal.catch_up():
             raise no_such_session(session.id)
         return _hosted_agent(session.id, session.state)
