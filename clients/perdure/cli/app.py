@@ -49,6 +49,7 @@ COMMANDS = {
         ("token", "admin:app", "Create, list and revoke tokens."),
         ("whoami", "admin:whoami", "Show the daemon and the token in use."),
         ("doctor", "doctor:doctor", "Check this machine and the config."),
+        ("migrate", "migrate:migrate", "Bring the database's schema up to date."),
         ("completion", "app:completion", "Print a completion script for a shell."),
     ),
 }

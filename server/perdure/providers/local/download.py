@@ -26,9 +26,10 @@ _PREFERRED_QUANTIZATIONS = ("q4_k_m", "q8_0")
 class _Progress(tqdm):
     """A bar that also shows when stderr is a log, though seldom."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, title: str = "Downloading", **options: Any) -> None:
         interval_s = 0.1 if sys.stderr.isatty() else 10
-        super().__init__(*args, **{**options, "disable": False, "mininterval": interval_s})  # type: ignore[no-untyped-call]
+        options |= {"desc": title, "disable": False, "mininterval": interval_s}
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 
 def download(model: str, scratch: Path, result: Path) -> None:
@@ -55,7 +56,7 @@ def download(model: str, scratch: Path, result: Path) -> None:
     hub.hf_hub_download(repo, weights, revision=info.sha, local_dir=scratch, tqdm_class=_Progress)
 
     if converting:
-        convert.to_gguf(scratch, result, progress=lambda names: _Progress(names, desc="Converting", unit=""))
+        convert.to_gguf(scratch, result, progress=lambda names: _Progress(names, title="Converting", unit=""))
     else:
         (scratch / weights).rename(result)
     with result.open("rb") as written:
