@@ -48,7 +48,7 @@ COMMANDS = {
         ("agents", "admin:agents", "List the daemon's agents."),
         ("token", "admin:app", "Create, list and revoke tokens."),
         ("whoami", "admin:whoami", "Show the daemon and the token in use."),
-        ("doctor", "doctor:doctor", "Check this machine and the config."),
+        ("doctor", "doctor:doctor", "Check the config, models, database and logs."),
         ("migrate", "migrate:migrate", "Bring the database's schema up to date."),
         ("completion", "app:completion", "Print a completion script for a shell."),
     ),

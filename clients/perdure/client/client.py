@@ -1,5 +1,6 @@
 """The async client."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -8,6 +9,7 @@ from perdure.client.admin_calls import AdminCalls
 from perdure.client.approval_calls import ApprovalCalls
 from perdure.client.connection import Connection
 from perdure.client.discovery import Discovery, tls_credentials
+from perdure.client.link import Tls
 from perdure.client.run_calls import RunCalls
 from perdure.client.session_calls import SessionCalls
 
@@ -27,6 +29,8 @@ class Client(RunCalls, ApprovalCalls, SessionCalls, AdminCalls):
         tls_ca: The authority to trust in place of the usual ones. By default `PERDURE_TLS_CA`.
         tls_cert: The client's certificate. By default `PERDURE_TLS_CERT`.
         tls_key: Its key. By default `PERDURE_TLS_KEY`.
+        tls_name: The name to expect in the daemon's certificate, if not its host. By default
+            `PERDURE_TLS_NAME`.
         patience_s: How long to keep trying once a daemon is lost. One never reached is an error at once.
         silence_s: How long a stream may go without even a heartbeat before it is opened again.
         on_connection: Called with `False` when the daemon is lost and with `True` when it is back.
@@ -41,13 +45,16 @@ class Client(RunCalls, ApprovalCalls, SessionCalls, AdminCalls):
         tls_ca: str | Path | None = None,
         tls_cert: str | Path | None = None,
         tls_key: str | Path | None = None,
+        tls_name: str | None = None,
         patience_s: float = 120.0,
         silence_s: float = 45.0,
         on_connection: Callable[[bool], object] | None = None,
     ) -> None:
         credentials = tls_credentials(tls, tls_ca, tls_cert, tls_key)
         discovery = Discovery(server, token)
-        self._connection = Connection(discovery, credentials, patience_s, silence_s, on_connection)
+        name = tls_name or os.environ.get("PERDURE_TLS_NAME", "").strip()
+        security = Tls(credentials, name) if credentials else None
+        self._connection = Connection(discovery, security, patience_s, silence_s, on_connection)
 
     @property
     def server(self) -> str:

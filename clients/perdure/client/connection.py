@@ -11,7 +11,7 @@ import grpc
 
 from perdure.client.discovery import Discovery
 from perdure.client.errors import ClientError, UnreachableError, is_transient, translate
-from perdure.client.link import Link
+from perdure.client.link import Link, Tls
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.text import clean_text
 
@@ -31,14 +31,14 @@ class Connection:
     def __init__(
         self,
         discovery: Discovery,
-        credentials: grpc.ChannelCredentials | None,
+        tls: Tls | None,
         patience_s: float,
         silence_s: float,
         on_connection: Callable[[bool], object] | None,
     ) -> None:
         self.online = True
         self._discovery = discovery
-        self._credentials = credentials
+        self._tls = tls
         self._patience_s = patience_s
         self._silence_s = silence_s
         self._on_connection = on_connection
@@ -126,7 +126,7 @@ class Connection:
         if self._closed:
             raise ClientError("This client is closed. Make a new one.")
         if self._link is None:
-            self._link = Link(self._discovery.endpoint(self._links_failed), self._credentials)
+            self._link = Link(self._discovery.endpoint(self._links_failed), self._tls)
         self._link.users += 1
         return self._link
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from dataclasses import dataclass
 from functools import cached_property
 
 import grpc
@@ -31,16 +32,29 @@ _OPTIONS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """`name` is what the daemon's certificate must be for. If it is empty, that is the host."""
+
+    credentials: grpc.ChannelCredentials
+    name: str
+
+
 class Link:
     """A channel and its stubs. `users` counts the calls on it, so that it is never closed under one."""
 
-    def __init__(self, endpoint: Endpoint, credentials: grpc.ChannelCredentials | None) -> None:
+    def __init__(self, endpoint: Endpoint, tls: Tls | None) -> None:
         self.endpoint = endpoint
         self.users = 0
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.is_loopback))]
+        options: list[tuple[str, object]] = [
+            *_OPTIONS,
+            ("grpc.enable_http_proxy", int(not endpoint.is_loopback)),
+        ]
+        if tls and tls.name:
+            options.append(("grpc.ssl_target_name_override", tls.name))
         self.channel = (
-            grpc.aio.secure_channel(endpoint.address, credentials, options)
-            if credentials
+            grpc.aio.secure_channel(endpoint.address, tls.credentials, options)
+            if tls
             else grpc.aio.insecure_channel(endpoint.address, options)
         )
         self._authorization = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()

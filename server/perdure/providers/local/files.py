@@ -31,6 +31,13 @@ async def fetch(model: str | None = None) -> Path:
         return own_file or await _cached_weights(model)
 
 
+def weights_at_hand(model: str | None = None) -> Path | None:
+    """The GGUF file that `fetch` would return, if that needs no download. Raises `SetupError`."""
+    with naming_other_models():
+        weights = _own_file(model or DEFAULT_MODEL) or _place_in_cache(model or DEFAULT_MODEL)
+        return weights if weights.exists() else None
+
+
 async def llama_server() -> Path:
     """The machine's llama-server, else conda-forge's."""
     if on_path := shutil.which("llama-server"):
@@ -70,9 +77,13 @@ def _require_gguf(path: Path, model: str) -> None:
             raise SetupError(f"{model} is not a GGUF file")
 
 
-async def _cached_weights(model: str) -> Path:
+def _place_in_cache(model: str) -> Path:
     name = f"{model.split('/')[1]}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
-    weights = cache_dir() / "models" / f"{name}.gguf"
+    return cache_dir() / "models" / f"{name}.gguf"
+
+
+async def _cached_weights(model: str) -> Path:
+    weights = _place_in_cache(model)
     if weights.exists():
         return weights
     async with file_lock(
