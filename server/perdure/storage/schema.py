@@ -9,6 +9,8 @@ from perdure.storage.connections import Connection, Target, cause_of
 from perdure.storage.errors import StorageError
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
+_REVISIONS = "perdure.migrations:"
+_NO_PRIVILEGE = "42501"
 _upgrading = threading.Lock()
 
 
@@ -17,11 +19,7 @@ async def ensure_schema(connection: Connection, target: Target, *, migrate: bool
     found = await _revision(connection)
     if found == REVISION:
         return
-    if found > REVISION:
-        raise StorageError(
-            f"the database at {target} has schema {found}, from a newer perdure than this one, "
-            f"which knows {REVISION}. Upgrade perdure."
-        )
+    _refuse_newer(found, target)
     if not migrate:
         raise StorageError(
             f"the database at {target} has {f'schema {found}' if found else 'no perdure schema'}, and this "
@@ -36,6 +34,14 @@ async def ensure_schema(connection: Connection, target: Target, *, migrate: bool
         _upgrading.release()
 
 
+def _refuse_newer(found: str, target: Target) -> None:
+    if found > REVISION:
+        raise StorageError(
+            f"the database at {target} has schema {found}, from a newer perdure than this one, "
+            f"which knows {REVISION}. Upgrade perdure."
+        )
+
+
 async def _revision(connection: Connection) -> str:
     if not await connection.fetchval("select to_regclass('perdure.alembic_version') is not null"):
         return ""
@@ -45,13 +51,16 @@ async def _revision(connection: Connection) -> str:
 async def _upgrade(target: Target) -> None:
     from alembic import command
     from alembic.config import Config
+    from alembic.runtime.migration import MigrationContext
     from sqlalchemy import NullPool, text
     from sqlalchemy.exc import DBAPIError
     from sqlalchemy.ext.asyncio import create_async_engine
 
     def run_revisions(connection: Any) -> None:
+        migration = MigrationContext.configure(connection, opts={"version_table_schema": "perdure"})
+        _refuse_newer(migration.get_current_revision() or "", target)  # It may have had the lock first.
         config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", "perdure.migrations:")
+        config.set_main_option("script_location", _REVISIONS)
         command.upgrade(config, "head")
 
     # One transaction holds the lock and every change, so this works through a pooler and is all or nothing.
@@ -67,10 +76,12 @@ async def _upgrade(target: Target) -> None:
                 await connection.execute(text("create schema perdure"))
             await connection.run_sync(run_revisions)
     except DBAPIError as error:
-        cause = cause_of(error.orig.__cause__ or error.orig if error.orig else error)
+        cause = error.orig.__cause__ or error.orig if error.orig else error
+        remedy = "Nothing was changed."
+        if getattr(cause, "sqlstate", "") == _NO_PRIVILEGE:
+            remedy = "The database user must own the schema `perdure`, or be allowed to create it."
         raise StorageError(
-            f"cannot set up the schema in the database at {target}: {cause}. "
-            "The database user must own the schema `perdure`, or be allowed to create it."
+            f"cannot set up the schema in the database at {target}: {cause_of(cause)}. {remedy}"
         ) from error
     finally:
         await engine.dispose()

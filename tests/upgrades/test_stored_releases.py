@@ -1,0 +1,97 @@
+"""This version reads, folds and carries on whatever each released one stored."""
+
+import asyncio
+import shutil
+import typing
+
+import asyncpg
+import pytest
+
+from perdure.kernel import Approval
+from perdure.kernel.events import StoredEvent
+from perdure.storage import Database, PostgresCheckpointer, SqliteCheckpointer, check_projections
+from tests.support.shop_fixtures import finished, of_type, pending
+from tests.upgrades.office import new_agent
+from tests.upgrades.release import SAMPLES, STORED, Release, meaning_of, office_daemon, pg_dump
+
+RELEASES = [Release(folder.name) for folder in sorted(STORED.iterdir())]
+for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.version)
+
+
+@pytest.fixture
+async def restored_url(release, database_url):
+    connection = await asyncpg.connect(database_url)
+    await connection.execute(release.sql)
+    await connection.close()
+    return database_url
+
+
+def without_new_fields(found, stored):
+    if isinstance(found, dict) and isinstance(stored, dict):
+        return {key: without_new_fields(found[key], stored[key]) for key in stored if key in found}
+    if isinstance(found, list) and isinstance(stored, list) and len(found) == len(stored):
+        return [without_new_fields(*pair) for pair in zip(found, stored, strict=True)]
+    return found
+
+
+async def assert_means_the_same(log, expected):
+    assert sorted(await log.list()) == sorted(expected)
+    for session, stored in expected.items():
+        assert without_new_fields(meaning_of(session, await log.read(session)), stored) == stored
+
+
+def test_every_type_of_event_is_stored():
+    def types_in(logs):
+        return {event["type"] for log in logs for event in log["events"]}
+
+    every = {each.type for each in typing.get_args(StoredEvent)}
+    folded = types_in(log for release in RELEASES for log in release.expected["postgres"].values())
+    sampled = types_in(release.expected["sqlite"][SAMPLES] for release in RELEASES)
+    remedy = "Log one in freeze.py and sample_events.py, raise the version, and run freeze.py."
+    assert (every - folded, every - sampled) == ({"unknown"}, set()), remedy
+
+
+@for_each_release
+async def test_a_stored_database_reads_and_folds_as_it_did(release, restored_url):
+    async with await PostgresCheckpointer.connect(restored_url) as log:
+        await assert_means_the_same(log, release.expected["postgres"])
+        assert await check_projections(log.database) == []
+
+
+@for_each_release
+async def test_an_upgraded_database_has_the_schema_of_a_new_one(restored_url, postgres):
+    urls = restored_url, postgres.create_database()
+    for url in urls:
+        await (await Database.connect(url)).close()
+    upgraded, new = (pg_dump(postgres, url, "--schema-only") for url in urls)
+    assert upgraded == new, "A released revision was edited. Put the change in a new one."
+
+
+@for_each_release
+async def test_a_daemon_carries_on_the_sessions_of_a_stored_database(release, restored_url, tmp_path):
+    daemon = office_daemon(tmp_path, restored_url)
+    try:
+        await asyncio.to_thread(daemon.start)
+        async with daemon.client() as client, daemon.client(release.expected["token"]) as approver:
+            for session in ("refund", "delegate"):
+                await approver.approve((await pending(approver, session))[0].id)
+                assert (await finished(client, session))[-1].text.endswith("refunded 9007199254740993")
+            await approver.answer((await pending(approver, "book"))[0].id, "20:00")
+            assert (await finished(client, "book"))[-1].text == "Result: booked for 20:00"
+            assert of_type(await finished(client, "wire"), "tool_result")[0].status == "unknown"
+            for session in ("tour", "fork", "new"):
+                assert (await client.send("note", session=session)).text == "Result: noted"
+    finally:
+        daemon.kill()
+    assert "Traceback" not in daemon.output
+
+
+@for_each_release
+async def test_a_library_reads_and_carries_on_a_stored_sqlite_file(release, tmp_path):
+    async def approve(request):
+        return Approval(True)
+
+    async with SqliteCheckpointer(shutil.copy(release.sqlite, tmp_path)) as log:
+        await assert_means_the_same(log, release.expected["sqlite"])
+        agent = new_agent(checkpointer=log, session_id="refund", approval_handler=approve)
+        assert (await agent.resume()).text == "Result: refunded 9007199254740993"
