@@ -145,6 +145,8 @@ class ScriptedModel:
                     await self._answer(
                         SeenRequest(_APIS[path], json.loads(raw), raw, headers), reader, writer
                     )
+                elif isinstance(page := self.pages.get(path), HttpError):
+                    _send_whole(writer, page.status, {"error": {"message": page.message}})
                 elif path in self.pages:
                     _send_whole(writer, 200, self.pages[path])
                 else:

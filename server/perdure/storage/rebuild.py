@@ -1,8 +1,14 @@
 """Checking the projections against the log, and making them again from it. Daemons may keep running."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from perdure.kernel.commands import too_new
+from perdure.kernel.errors import describe
+from perdure.kernel.events import StoredEvent
+from perdure.kernel.fold import apply
+from perdure.kernel.state import State
 from perdure.storage.connections import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
@@ -49,28 +55,31 @@ class Difference(NamedTuple):
     expected: object
 
 
-async def check_projections(database: Database) -> list[Difference]:
-    """Read every log and report where the projections differ from it. A damaged log is reported as "log"."""
-    return await _compare_all(database, repair=False)
+async def check_projections(database: Database, *, fold: bool = False) -> list[Difference]:
+    """Read every log and report where the projections differ from it.
+
+    A damaged log is reported as "log". With `fold`, so is one that this version could not run.
+    """
+    return await _compare_all(database, repair=False, fold=fold)
 
 
-async def rebuild_projections(database: Database) -> list[Difference]:
+async def rebuild_projections(database: Database, *, fold: bool = False) -> list[Difference]:
     """Make the projections what the logs say, and return what differed."""
-    return await _compare_all(database, repair=True)
+    return await _compare_all(database, repair=True, fold=fold)
 
 
-async def _compare_all(database: Database, *, repair: bool) -> list[Difference]:
+async def _compare_all(database: Database, *, repair: bool, fold: bool) -> list[Difference]:
     differences: list[Difference] = []
     after = 0
     sql = f"select key from perdure.sessions where key > $1 order by key limit {_PAGE}"
     while keys := [row[0] for row in await database.fetch(sql, after)]:
         for key in keys:
-            differences += await database.run(functools.partial(_compare, key=key, repair=repair))
+            differences += await database.run(functools.partial(_compare, key=key, repair=repair, fold=fold))
         after = keys[-1]
     return differences
 
 
-async def _compare(connection: Connection, key: int, repair: bool) -> list[Difference]:
+async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -> list[Difference]:
     # A repair holds appends off. A check only needs to see one instant.
     async with connection.transaction(isolation="read_committed" if repair else "repeatable_read"):
         await connection.execute(BRIEF_LOCKS)
@@ -80,7 +89,7 @@ async def _compare(connection: Connection, key: int, repair: bool) -> list[Diffe
             return []
         tenant, session = row["tenant"], row["id"]
         try:
-            change, head = await _project_log(connection, tenant, session, key)
+            change, head = await _project_log(connection, tenant, session, key, fold)
         except StorageError as error:
             return [Difference(tenant, session, "log", str(error), "a readable log")]
         expected = {**_EMPTY, **change.columns, **change.added, "head": head}
@@ -103,11 +112,26 @@ async def _compare(connection: Connection, key: int, repair: bool) -> list[Diffe
         return found
 
 
-async def _project_log(connection: Connection, tenant: str, session: str, key: int) -> tuple[Change, int]:
-    change, head = Change(), 0
+async def _project_log(
+    connection: Connection, tenant: str, session: str, key: int, fold: bool
+) -> tuple[Change, int]:
+    change, state, head = Change(), State(), 0
     while rows := await connection.fetch(_EVENTS, tenant, key, head):
         head += len(rows)
         if rows[-1]["seq"] != head:
             raise StorageError(f"the log of session {session!r} has a gap before event {rows[-1]['seq']}")
-        project(decode_all([row[0] for row in rows], session), change)
+        events = decode_all([row[0] for row in rows], session)
+        if fold:
+            _fold(state, events)
+        project(events, change)
     return change, head
+
+
+def _fold(state: State, events: Iterable[StoredEvent]) -> None:
+    for event in events:
+        try:
+            apply(state, event)
+        except Exception as error:
+            raise StorageError(f"event {event.seq} does not fold: {describe(error)}") from error
+        if state.unknown_seq:
+            raise StorageError(too_new(state))

@@ -1,0 +1,43 @@
+"""`perdure doctor`."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from perdure.cli.common import Json
+from perdure.cli.output import one_line, paint, print_json
+
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red", "skipped": "dim"}
+
+
+async def doctor(
+    *,
+    config: Path | None = None,
+    database: str | None = None,
+    data_dir: Path | None = None,
+    rebuild: bool = False,
+    json: Json = False,
+) -> int:
+    """Check an installation: config, sandbox, models, database, and every log. Daemons may keep running.
+
+    Args:
+        config: The config file, as for `serve`.
+        database: The Postgres URL, as for `serve`. Without one, the running daemon's own Postgres.
+        data_dir: The data folder, as for `serve`.
+        rebuild: Make the session list and the approval inbox again from the logs, where they differ.
+    """
+    from perdure.server.doctor import examine
+    from perdure.server.logs import configure_logging
+
+    configure_logging("error", "text")  # The findings say what a daemon would warn of.
+    report, faults = sys.stdout, 0
+    with contextlib.redirect_stdout(sys.stderr):  # The user's modules may print as they load.
+        async for finding in examine(config, rebuild=rebuild, database=database, data_dir=data_dir):
+            faults += finding.status == "fault"
+            with contextlib.redirect_stdout(report):
+                if json:
+                    print_json(finding)
+                else:
+                    status = paint(f"{finding.status:<7}", _COLOURS[finding.status])
+                    print(f"{status}  {finding.check:<13}  {one_line(finding.message)}", flush=True)
+    return 1 if faults else 0

@@ -1,0 +1,67 @@
+"""The checks of what agents need: their config and code, the sandbox, and their models."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from perdure.kernel import ModelProvider, ProviderError, State
+from perdure.machine import SetupError
+from perdure.providers.probe import parts_of, probe
+from perdure.server.agents import Agents
+from perdure.server.config import Config
+from perdure.server.doctor.findings import Finding, counted
+from perdure.tools import BubblewrapSandbox
+
+
+async def examine_agents(config: Config, data_dir: Path) -> AsyncIterator[Finding]:
+    try:
+        agents = await Agents.load(config, data_dir)
+    except SetupError as error:
+        yield Finding("config", "fault", str(error))
+        yield await _sandbox(config)
+        yield Finding("models", "skipped", "The agents must load first.")
+        return
+    async with contextlib.aclosing(agents):
+        source = config.path or "The built-in config"
+        yield Finding("config", "ok", f"{source} has {counted(len(agents.names), 'agent')}.")
+        yield await _sandbox(config)
+        for finding in await asyncio.gather(*map(_model, _models_of(agents))):
+            yield finding
+
+
+async def _sandbox(config: Config) -> Finding:
+    with_bash = {name: agent.sandbox.kind for name, agent in config.agents.items() if "bash" in agent.tools}
+    if with_bash and set(with_bash.values()) == {"none"}:
+        return _unconfined(list(with_bash))
+    try:
+        await BubblewrapSandbox.check()
+    except SetupError as error:
+        if with_bash:
+            return Finding("sandbox", "fault", str(error))
+        return Finding("sandbox", "warning", f"An agent with bash could not start here. {error}")
+    if unconfined := [name for name, kind in with_bash.items() if kind == "none"]:
+        return _unconfined(unconfined)
+    return Finding("sandbox", "ok", "Commands run confined by bubblewrap.")
+
+
+def _unconfined(agents: list[str]) -> Finding:
+    problem = f"Commands of {', '.join(agents)} run with all the daemon's rights."
+    return Finding("sandbox", "warning", f'{problem} Remove sandbox = "none" to confine them.')
+
+
+def _models_of(agents: Agents) -> list[ModelProvider]:
+    """Each model that an agent or a client can use, fallbacks included, once."""
+    models = [agents.agent_for(State(agent=name)).model for name in agents.names]
+    models += map(agents.model, agents.models)
+    return list({id(part): part for model in models for part in parts_of(model)}.values())
+
+
+async def _model(model: ModelProvider) -> Finding:
+    try:
+        found = await probe(model)
+    except ProviderError as error:
+        return Finding("models", "fault", str(error))
+    if found is None:
+        return Finding("models", "skipped", f"{model.id} is your own provider, which only a run can try.")
+    return Finding("models", "ok" if found.ready else "warning", found.words)

@@ -1,0 +1,48 @@
+"""What an operator's checks ask of the database. Nothing here writes."""
+
+import contextlib
+
+import asyncpg
+
+from perdure.storage.connections import Line, Target, storage_error
+from perdure.storage.database import Database
+
+_MISSING_GUARDS = """
+select guard || ' on perdure.' || guarded
+from unnest(array['events', 'bodies']) guarded, unnest(array['append_only', 'whole_sessions_only']) guard
+where not exists (
+    select from pg_trigger
+    where tgrelid = to_regclass('perdure.' || guarded) and tgname = guard and tgenabled in ('O', 'A')
+)
+"""
+
+
+async def server_settings(target: Target) -> dict[str, str]:
+    """Postgres's parameters, by name. It needs no schema."""
+    with contextlib.closing(Line(target)) as line:
+        try:
+            return {row[0]: row[1] for row in await line.fetch("select name, setting from pg_settings")}
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            raise storage_error(error, target) from error
+
+
+async def missing_guards(database: Database) -> list[str]:
+    """The triggers that should keep the log append-only, and are gone or turned off."""
+    return [row[0] for row in await database.fetch(_MISSING_GUARDS)]
+
+
+async def live_replicas(database: Database) -> list[str]:
+    sql = "select distinct address from perdure.replicas where expires_at > now() order by 1"
+    return [row[0] for row in await database.fetch(sql)]
+
+
+async def log_sizes(database: Database) -> tuple[int, int]:
+    """How many sessions there are, and how many events."""
+    (row,) = await database.fetch("select count(*), coalesce(sum(head), 0) from perdure.sessions")
+    return row[0], row[1]
+
+
+async def stopped_sessions(database: Database) -> list[tuple[str, str, str]]:
+    """The tenant, id and problem of each session that a daemon gave up running."""
+    sql = "select tenant, id, problem from perdure.sessions where problem <> '' order by key"
+    return [(row[0], row[1], row[2]) for row in await database.fetch(sql)]

@@ -1,0 +1,174 @@
+"""`perdure doctor` passes a healthy installation, and each check fails when its subject is broken."""
+
+import json
+import subprocess
+
+import pytest
+
+from perdure.kernel import events as e
+from perdure.machine import SetupError
+from perdure.migrations import REVISION
+from perdure.server.doctor import examine
+from perdure.server.migrate import migrate_database
+from perdure.storage import PostgresCheckpointer, get_session
+from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
+from tests.support.model_server import HttpError
+
+KEY = "hunter2-hunter2"
+
+
+@pytest.fixture
+def doctor(tmp_path, model_server):
+    """Examine a config, and return each check's findings as `status: message`."""
+    model_server.pages["/v1/models"] = {"data": [{"id": "scripted"}]}
+
+    async def run(config=None, **options):
+        (tmp_path / "perdure.toml").write_text(config or agent_table(model_server))
+        found = {}
+        async for it in examine(tmp_path / "perdure.toml", **{"data_dir": tmp_path / "data", **options}):
+            found[it.check] = f"{found.get(it.check, '')}\n{it.status}: {it.message}".lstrip()
+        return found
+
+    return run
+
+
+def faults(found):
+    return {check for check, lines in found.items() if "fault: " in lines}
+
+
+async def test_it_checks_a_running_daemons_own_postgres_and_says_when_that_is_down(
+    open_dir, model_server, doctor
+):
+    daemon = Daemon(open_dir, None, agent_table(model_server))
+    assert "has no database yet" in (await doctor(data_dir=daemon.data_dir))["database"]
+    try:
+        async with daemon.start().client() as client:
+            await client.create_session(session="s")
+        printed = daemon.cli("doctor", "--data-dir", daemon.data_dir, "--json").stdout
+        assert daemon.stop() == 0
+    finally:
+        daemon.kill()
+
+    found = {line["check"]: line for line in map(json.loads, printed.splitlines())}
+    healthy = ("config", "models", "database", "schema", "daemons", "logs", "projections")
+    assert [found[check]["status"] for check in healthy] == ["ok"] * len(healthy)
+    assert daemon.address in found["daemons"]["message"] and "1 session" in found["logs"]["message"]
+    assert model_server.requests == []
+    assert "Start `perdure serve`" in (await doctor(data_dir=daemon.data_dir))["database"]
+
+
+def test_a_fault_is_one_line_and_fails_the_command(tmp_path):
+    (tmp_path / "perdure.toml").write_text("[agents.a]\nsytem = 'Hello'")
+    done = subprocess.run([*PERDURE, "doctor"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (1, "")
+    (line,) = done.stdout.splitlines()
+    assert line.split()[:2] == ["fault", "config"] and "Did you mean 'system'?" in line
+
+
+async def test_the_database_and_its_schema(doctor, postgres, database_url):
+    def sql(statement):
+        postgres.query(statement, url=database_url)
+
+    found = await doctor(database=f"postgresql://me:{KEY}@127.0.0.1:{free_port()}/x")
+    assert faults(found) == {"database"} and "refused" in found["database"] and KEY not in str(found)
+
+    found = await doctor(database=database_url)
+    assert faults(found) == {"schema"} and "no perdure schema" in found["schema"]
+    assert "fsync off" in found["database"]
+
+    for _ in range(2):
+        assert (await migrate_database(None, database_url)).endswith(f"has schema {REVISION}.")
+    found = await doctor(database=database_url)
+    assert not faults(found) and found["notifications"].startswith("ok") and "No daemon" in found["daemons"]
+
+    sql("alter table perdure.events disable trigger append_only")
+    assert "fault: The log can be altered" in (await doctor(database=database_url))["schema"]
+    sql("update perdure.alembic_version set version_num = '9999'")
+    assert "from a newer perdure" in (await doctor(database=database_url))["schema"]
+    read_only = f"{database_url}&default_transaction_read_only=on"
+    assert "is read-only" in (await doctor(database=read_only))["database"]
+
+
+async def test_migrate_finds_its_database_or_says_how_to_name_one(tmp_path, database_url, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SetupError, match="--database or PERDURE_DATABASE_URL"):
+        await migrate_database(None, None)
+    (tmp_path / "perdure.toml").write_text(f"[server]\ndatabase = '{database_url}'")
+    assert REVISION in await migrate_database(None, None)
+
+    (tmp_path / "perdure.toml").write_text("[models.a]\nmodel = 'openai:x'\napi_key.env = 'NOT_IN_THE_JOB'")
+    monkeypatch.setenv("PERDURE_DATABASE_URL", database_url)
+    done = subprocess.run([*PERDURE, "migrate"], capture_output=True, text=True)
+    assert done.returncode == 0 and f"has schema {REVISION}" in done.stdout, done.stderr
+
+
+async def test_notifications_that_are_not_heard(
+    doctor, postgres, storage_database, database_url, model_server, monkeypatch
+):
+    monkeypatch.setattr("perdure.storage.notifier.PING_TIMEOUT_S", 0.1)
+    elsewhere = f"{agent_table(model_server)}[server]\nlisten_database = '{postgres.url()}'\n"
+
+    assert faults(await doctor(elsewhere, database=database_url)) == {"notifications"}
+    assert not faults(await doctor(f"{elsewhere}notifications = false", database=database_url))
+
+
+async def test_logs_that_do_not_fold_and_projections_that_differ(
+    doctor, storage_database, storage_sql, database_url
+):
+    log = PostgresCheckpointer(storage_database, "acme")
+    await log.append("good", [e.SessionCreated("support"), e.RunStart(1)])
+    await storage_sql.execute("update perdure.sessions set runs = 7, problem = 'its agent has gone'")
+    found = await doctor(database=database_url)
+    assert faults(found) == {"projections"} and "acme/good: runs" in found["projections"]
+    assert "its agent has gone" in found["sessions"]
+
+    assert "ok: Rebuilt" in (await doctor(database=database_url, rebuild=True))["projections"]
+    assert (await get_session(storage_database, "acme", "good")).runs == 1
+    assert not faults(await doctor(database=database_url))
+
+    await log.append("bad", [e.SessionCreated("support"), e.TurnStart(1)])
+    await log.append("newer", [e.SessionCreated("support"), e.UnknownEvent(body=b"\xfa\x3e\x00")])
+    found = await doctor(database=database_url, rebuild=True)
+    assert faults(found) == {"logs"} and "acme/bad: event 2 does not fold" in found["logs"]
+    assert "acme/newer: event 2 was written by a newer perdure" in found["logs"]
+
+
+async def test_a_sandbox_that_cannot_start(doctor, model_server, tmp_path, monkeypatch):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'No permissions to create a namespace'; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+
+    found = await doctor(agent_table(model_server, tools=["bash"]))
+    assert found["sandbox"].startswith("fault: The sandbox cannot start (No permissions")
+    assert (await doctor())["sandbox"].startswith("warning: An agent with bash could not start")
+    found = await doctor(agent_table(model_server, tools=["bash"], sandbox="none"))
+    assert not faults(found) and "all the daemon's rights" in found["sandbox"]
+
+
+async def test_models_are_reached_without_a_call_or_a_download(doctor, model_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("PERDURE_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "own.gguf").write_bytes(b"GGUF")
+    served, root = model_server.base_url, model_server.base_url.removesuffix("/v1")
+    model_server.pages["/locked/models"] = HttpError(401, f"{KEY} is no key of ours")
+    models = {
+        "openai:scripted": (served, "ok", "answers."),
+        "openai:typo": (served, "warning", "does not list that model"),
+        "openai:bare": (f"{root}/bare", "warning", "gives no list of models"),
+        "openai:locked": (f"{root}/locked", "fault", "Check the key in api_key"),
+        "ollama:down": (f"http://127.0.0.1:{free_port()}", "fault", "Start it with `ollama serve`"),
+        "local": (None, "warning", "Its first call downloads it"),
+        f"local:{tmp_path}/own.gguf": (None, "ok", "has its weights"),
+    }
+    config = "".join(
+        f"[models.m{number}]\nmodel = '{model}'\n"
+        + (f"base_url = '{url}'\napi_key = '{KEY}'\n" if url else "")
+        for number, (model, (url, _, _)) in enumerate(models.items())
+    )
+    config += "[agents.a]\nmodel = 'm0'\nfallback = 'local:/no/such.gguf'\n"
+
+    lines = (await doctor(config))["models"].splitlines()
+    for model, (_, status, words) in models.items():
+        assert any(line.startswith(f"{status}: {model} ") and words in line for line in lines), model
+    assert any(line.startswith("fault: ") and "no file /no/such.gguf" in line for line in lines)
+    assert KEY not in str(lines) and not model_server.requests and not (tmp_path / "cache").exists()
