@@ -19,7 +19,9 @@ _COPY_TIMEOUT_S = 600.0
 class HistoryMethods(Service):
     @rpc("run", timeout_s=_COPY_TIMEOUT_S)
     async def fork(self, request: pb.ForkRequest, call: Call) -> pb.ForkResponse:
-        source, into = call.key(request.session), key_or_new(call, request.into, request.command_id)
+        source = call.key(request.session)
+        # A command id is unique within one session only, so the source goes into the new id too.
+        into = key_or_new(call, request.into, request.command_id and f"{source[1]}\0{request.command_id}")
         workspace = await self._workspace_to_restore(source) if request.restore_files else None
         log, command_id = self.log_of(call), call.command_id(request.command_id)
         head = await fork_session(log, source[1], request.at_seq, into[1], command_id=command_id, by=call.by)
