@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 import grpc
 import structlog
@@ -16,7 +18,7 @@ from perdure.wire import delta_from_proto, from_proto
 
 _CHANNELS_MAX = 64
 _OWNER_CHECK_S = 1.0
-_OPTIONS = [
+_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 5_000),
@@ -31,11 +33,20 @@ log = structlog.get_logger()
 class Relay:
     """If an owner cannot be reached, viewers still get every event, and so whole messages."""
 
-    def __init__(self, replica: Replica, secret: str, credentials: grpc.ChannelCredentials | None) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        secret: str,
+        credentials: grpc.ChannelCredentials | None,
+        certificate: Path | None = None,
+    ) -> None:
         self._replica = replica
         self._metadata = (("authorization", f"Bearer {secret}"),)
         self._credentials = credentials
+        name = certificate and _shared_name(certificate, replica.address)
+        self._options = [*_OPTIONS, ("grpc.ssl_target_name_override", name)] if name else _OPTIONS
         self._channels: dict[str, grpc.aio.Channel] = {}
+        self._reported: set[str] = set()  # The addresses found out of reach, among those of the channels.
         self._following: dict[Key, tuple[str, asyncio.Task[None]]] = {}
 
     def follow(self, key: Key, address: str, on_delta: Callable[[Key, Delta], None]) -> None:
@@ -81,20 +92,43 @@ class Relay:
     async def _follow(self, key: Key, address: str, on_delta: Callable[[Key, Delta], None]) -> None:
         request = relay_pb2.RelayDeltasRequest(tenant=key[0], session=key[1])
         call = (await self._stub(address)).RelayDeltas(request, metadata=self._metadata)
+        reached = False
         try:
             async for response in call:
+                reached = True
                 if delta := delta_from_proto(response.delta):
                     on_delta(key, delta)
-        except grpc.RpcError as error:  # The next poll tries again.
-            log.debug("no relay from the session's owner", session=key[1], error=str(error))
+        except grpc.aio.AioRpcError as error:  # The next poll tries again.
+            if not reached and address not in self._reported:
+                self._reported.add(address)
+                log.warning("no live text from another replica", advertise=address, problem=error.details())
         finally:
             call.cancel()
 
     async def _stub(self, address: str) -> "relay_pb2_grpc.RelayServiceAsyncStub":
         channel = self._channels.pop(address, None)
         if channel is None and self._credentials:
-            channel = grpc.aio.secure_channel(address, self._credentials, _OPTIONS)
+            channel = grpc.aio.secure_channel(address, self._credentials, self._options)
         channel = self._channels[address] = channel or grpc.aio.insecure_channel(address, _OPTIONS)
         if len(self._channels) > _CHANNELS_MAX:  # Replicas come and go under new addresses.
-            await self._channels.pop(next(iter(self._channels))).close()
+            self._reported.discard(oldest := next(iter(self._channels)))
+            await self._channels.pop(oldest).close()
         return relay_pb2_grpc.RelayServiceStub(channel)
+
+
+def _shared_name(certificate: Path, own_address: str) -> str | None:
+    """The name to expect of every replica, if this one's certificate names the service and not its host."""
+    from cryptography import x509
+
+    extensions = x509.load_pem_x509_certificate(certificate.read_bytes()).extensions
+    names = [
+        str(name.value)
+        for extension in extensions
+        if isinstance(extension.value, x509.SubjectAlternativeName)
+        for name in extension.value
+        if isinstance(name, x509.DNSName | x509.IPAddress)
+    ]
+    host = own_address.rpartition(":")[0].strip("[]").lower()
+    if not names or any(fnmatchcase(host, name.lower()) for name in names):
+        return None
+    return names[0].replace("*", "replica")
