@@ -1,6 +1,11 @@
 """`perdure serve`."""
 
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.server.daemon import Serving
 
 
 def serve(
@@ -25,5 +30,36 @@ def serve(
     from perdure.server import daemon
 
     daemon.serve(
-        config=config, listen=listen, web=web, database=database, data_dir=data_dir, insecure=insecure
+        config=config,
+        frontend=_console,
+        listen=listen,
+        web=web,
+        database=database,
+        data_dir=data_dir,
+        insecure=insecure,
+    )
+
+
+def _console(serving: "Serving") -> AbstractAsyncContextManager[object]:
+    from perdure.client import Client
+    from perdure.web.console import running_console
+    from perdure.web.hosting import Tls
+
+    settings = serving.config.server
+    cert, key = settings.tls_cert, settings.tls_key
+    tls = Tls(cert, key, settings.tls_client_ca) if cert and key else None
+    name = tls.host_name() if tls else None  # The certificate may not name the address that we call.
+
+    def connect(token: str) -> Client:
+        return Client(
+            serving.address, token, tls=bool(tls), tls_ca=cert, tls_cert=cert, tls_key=key, tls_name=name
+        )
+
+    return running_console(
+        settings.web,
+        connect,
+        own_token=serving.token,
+        tls=tls,
+        insecure=settings.insecure,
+        or_any_port="web" not in settings.model_fields_set,  # A second daemon need only change --listen.
     )

@@ -1,7 +1,6 @@
 """`perdure web`."""
 
 import asyncio
-import signal
 from pathlib import Path
 
 from perdure.cli.failures import CommandError
@@ -25,7 +24,7 @@ def web(
     from perdure.client import Client
     from perdure.client.discovery import Discovery
     from perdure.web.console import running_console
-    from perdure.web.hosting import Tls
+    from perdure.web.hosting import Tls, until_stopped
 
     if bool(tls_cert) != bool(tls_key):
         raise CommandError("HTTPS needs both --tls-cert and --tls-key.")
@@ -33,9 +32,6 @@ def web(
     own_token = Discovery(None, None).endpoint(0).token
 
     async def run() -> None:
-        stopping = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         async with running_console(
             listen,
             lambda token: Client(token=token),
@@ -44,6 +40,6 @@ def web(
             insecure=insecure,
             flag="--listen",
         ):
-            await stopping.wait()
+            await until_stopped()
 
     asyncio.run(run())

@@ -45,7 +45,9 @@ def compare(path: str, old: str, new: str, note: str = "") -> Diff:
             lines += [Line("added", after[n].removesuffix("\n"), 0, n + 1) for n in range(new_from, new_to)]
             continue
         shift = new_from - old_from
-        same = [Line("same", before[n].removesuffix("\n"), n + 1, n + 1 + shift) for n in range(old_from, old_to)]
+        same = [
+            Line("same", before[n].removesuffix("\n"), n + 1, n + 1 + shift) for n in range(old_from, old_to)
+        ]
         lead = _CONTEXT_LINES if old_from or new_from else 0
         trail = _CONTEXT_LINES if (old_to, new_to) != (len(before), len(after)) else 0
         if (skipped := len(same) - lead - trail) > 1:

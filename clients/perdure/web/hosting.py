@@ -5,6 +5,7 @@ import contextlib
 import errno
 import ipaddress
 import re
+import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
+from cryptography import x509
 from starlette.types import ASGIApp
 
 from perdure.machine import SetupError
@@ -28,25 +30,43 @@ class Tls:
     key: Path
     client_ca: Path | None = None
 
+    def host_name(self) -> str | None:
+        """A name that the certificate is good for, if it lists any."""
+        extensions = x509.load_pem_x509_certificate(self.cert.read_bytes()).extensions
+        listed = [it.value for it in extensions if isinstance(it.value, x509.SubjectAlternativeName)]
+        hosts = (it for names in listed for it in names if isinstance(it, x509.DNSName | x509.IPAddress))
+        return next((str(host.value).replace("*", "any") for host in hosts), None)
+
 
 class Port:
-    """A bound port. `flag` is the option that chose it, for messages."""
+    """A bound port. `flag` is the option that chose it, for messages. With `or_any`, any free one will do."""
 
-    def __init__(self, address: str, flag: str, tls: Tls | None = None) -> None:
+    def __init__(self, address: str, flag: str, tls: Tls | None = None, *, or_any: bool = False) -> None:
         self.host, number = split_address(address, flag)
         self.tls = tls
-        family = socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
         try:
-            self.socket = socket.create_server((self.host.strip("[]"), number), family=family, backlog=1024)
+            self.socket = _bind(self.host, number, or_any)
         except OSError as error:
             cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
-            raise SetupError(f"Cannot serve pages on {address}: {cause}. Choose another with {flag}.") from None
+            raise SetupError(
+                f"Cannot serve pages on {address}: {cause}. Choose another with {flag}."
+            ) from None
         self.number: int = self.socket.getsockname()[1]
 
     @property
     def url(self) -> str:
         host = "localhost" if self.host in ("0.0.0.0", "[::]") else self.host
         return f"{'https' if self.tls else 'http'}://{host}:{self.number}"
+
+
+def _bind(host: str, number: int, or_any: bool) -> socket.socket:
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), number), family=family, backlog=1024)
+    except OSError as error:
+        if or_any and error.errno == errno.EADDRINUSE:
+            return _bind(host, 0, or_any=False)
+        raise
 
 
 def split_address(address: str, flag: str) -> tuple[str, int]:
@@ -94,6 +114,14 @@ async def hosting(app: ASGIApp, port: Port) -> AsyncIterator[None]:
         finally:
             server.should_exit = True
             await serving
+
+
+async def until_stopped() -> None:
+    """Wait for SIGTERM or Ctrl-C."""
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    await stopping.wait()
 
 
 class _Server(uvicorn.Server):

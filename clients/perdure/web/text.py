@@ -17,7 +17,18 @@ from perdure.kernel.text import shorten
 _MARK = re.compile(r"⟨U\+[0-9A-F]{4,6}⟩")
 _LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]")
-_BOOKKEEPING = {"seq", "type", "time", "id", "call_id", "callId", "command_id", "provider_id", "digest", "traceparent"}
+_BOOKKEEPING = {
+    "seq",
+    "type",
+    "time",
+    "id",
+    "call_id",
+    "callId",
+    "command_id",
+    "provider_id",
+    "digest",
+    "traceparent",
+}
 
 
 def exact(text: object) -> Markup:
@@ -38,7 +49,9 @@ def markdown(text: str) -> Markup:
 def as_json(value: Any) -> str:
     """Indented JSON in which invisible characters are escapes, so that it can be read and edited."""
     text = json.dumps(value, indent=2, ensure_ascii=False)
-    return _NOT_ASCII.sub(lambda char: char[0] if reveal(char[0]) == char[0] else json.dumps(char[0])[1:-1], text)
+    return _NOT_ASCII.sub(
+        lambda char: char[0] if reveal(char[0]) == char[0] else json.dumps(char[0])[1:-1], text
+    )
 
 
 def outline(record: Mapping[str, Any]) -> str:
@@ -69,7 +82,9 @@ class _Markdown(MarkdownIt):
 def _image(renderer: RendererHTML, tokens: Sequence[Token], index: int, *_: Any) -> str:
     # Fetching an image would carry off whatever the model put in its address.
     token = tokens[index]
-    return f'<span class="muted">[image not loaded: {escape(token.content)} {escape(token.attrs["src"])}]</span>'
+    return (
+        f'<span class="muted">[image not loaded: {escape(token.content)} {escape(token.attrs["src"])}]</span>'
+    )
 
 
 def _link(renderer: RendererHTML, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:

@@ -100,7 +100,10 @@ def transcript(events: Sequence[e.StoredEvent]) -> list[Item]:
         else:
             items += [_placed(item, event) for item in _items_of(event)]
     unseen = _unseen(events)
-    return [replace(item, unseen=True) if {item.seq, getattr(item, "result_seq", 0)} & unseen else item for item in items]
+    return [
+        replace(item, unseen=True) if {item.seq, getattr(item, "result_seq", 0)} & unseen else item
+        for item in items
+    ]
 
 
 def _placed(item: Item, event: e.StoredEvent) -> Item:

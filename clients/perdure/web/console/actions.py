@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from perdure.client import Client, IfBusy
 from perdure.kernel.text import parse_object
-from perdure.web.console.forms import number
+from perdure.web.forms import number
 from perdure.web.rendering import url
 
 Form: TypeAlias = Mapping[str, str]
@@ -69,5 +69,6 @@ async def rewind(client: Client, form: Form) -> str:
 
 
 ACTIONS: dict[str, Action] = {
-    action.__name__.replace("_", "-"): action for action in (answer, start, send, cancel, cancel_task, fork, rewind)
+    action.__name__.replace("_", "-"): action
+    for action in (answer, start, send, cancel, cancel_task, fork, rewind)
 }

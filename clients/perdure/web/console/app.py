@@ -17,11 +17,11 @@ from perdure.web import agui
 from perdure.web.console import downloads
 from perdure.web.console.actions import ACTIONS, Action
 from perdure.web.console.clients import Clients, while_online
-from perdure.web.console.forms import read_form
 from perdure.web.console.lists import InboxPage, NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
+from perdure.web.forms import read_form
 from perdure.web.guard import Guard
 from perdure.web.hosting import Port, Tls, hosting, is_loopback, split_address
 from perdure.web.rendering import page, static_files, url
@@ -39,6 +39,7 @@ async def running_console(
     own_token: str = "",
     tls: Tls | None = None,
     insecure: bool = False,
+    or_any_port: bool = False,
     flag: str = "--web",
 ) -> AsyncIterator[str]:
     """Serve the console and the AG-UI endpoint, print where, and yield the URL.
@@ -52,7 +53,7 @@ async def running_console(
             f"The console at {address} could be reached from other machines, and tokens would cross the "
             "network in clear. Give it a TLS certificate and key, or pass --insecure if a proxy provides TLS."
         )
-    port = Port(address, flag, tls)
+    port = Port(address, flag, tls, or_any=or_any_port)
     async with contextlib.aclosing(Clients(connect)) as clients:
         sign_in = SignIn(clients, own_token, port.number)
         app = Guard(_app(clients, sign_in), local_only=is_local and not insecure, bearer_prefix="/agui")
@@ -104,7 +105,9 @@ def _doing(action: Action) -> _Handler:
         location = await action(client, form)
         if _accepts(request, "application/json"):
             return JSONResponse({"location": location})
-        return RedirectResponse(location or (url("sessions", form["session"]) if form["session"] else "/"), 303)
+        return RedirectResponse(
+            location or (url("sessions", form["session"]) if form["session"] else "/"), 303
+        )
 
     return handle
 
@@ -133,7 +136,9 @@ async def _failed(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": message}, status)
     title = _TITLES.get(status, "That did not work")
     retry = status == 503 and request.method == "GET"
-    return page("error.html", status, title=title, message=message, retry=retry, home="Go to the inbox")
+    return page(
+        "error.html", status, title=title, message=message, retry=retry, home=("/", "Go to the inbox")
+    )
 
 
 def _accepts(request: Request, media_type: str) -> bool:

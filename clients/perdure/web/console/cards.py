@@ -78,14 +78,18 @@ async def read_card(client: Client, request: PendingRequest) -> Card:
     seq = request.event.seq
     recent = transcript(await read_between(client, request.session, max(seq - _CONTEXT_EVENTS, 0), seq))
     said = [item for item in recent if isinstance(item, Said) and not item.unseen][-_CONTEXT_MESSAGES:]
-    before = tuple(Said(it.role, shorten(default_redactor(it.text), _CONTEXT_CHARS_MAX), it.by) for it in said)
+    before = tuple(
+        Said(it.role, shorten(default_redactor(it.text), _CONTEXT_CHARS_MAX), it.by) for it in said
+    )
     fields, command, diff = request.input, None, None
     match request.tool, fields:
         case _, {"command": str()}:
             command = fields.pop("command")
         case "edit_file", {"path": str(), "old": str(), "new": str()}:
             note = "Line numbers count from the start of the replaced text."
-            diff = await asyncio.to_thread(compare, fields.pop("path"), fields.pop("old"), fields.pop("new"), note)
+            diff = await asyncio.to_thread(
+                compare, fields.pop("path"), fields.pop("old"), fields.pop("new"), note
+            )
         case ("write_file", {"path": str(), "content": str()}) | ("delete_file", {"path": str()}):
             path, new = fields.pop("path"), fields.pop("content") if request.tool == "write_file" else ""
             old = await _last_recorded(client, request.session, path, seq)

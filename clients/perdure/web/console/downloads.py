@@ -7,7 +7,7 @@ from starlette.responses import Response
 from perdure.client import Client
 from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
 from perdure.kernel.messages import ImageBlock
-from perdure.web.console.forms import number
+from perdure.web.forms import number
 from perdure.web.text import as_json
 from perdure.wire import event_to_json
 
@@ -32,3 +32,7 @@ async def image(request: Request, client: Client) -> Response:
 
 async def _event(request: Request, client: Client) -> StoredEvent:
     return await client.event(request.path_params["session"], number(request.path_params["seq"], "The event"))
+
+
+async def as_eval(request: Request, client: Client) -> Response:
+    raise HTTPException(501, "Not yet.")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 
 from perdure.web.console.cards import Cards
-from perdure.web.console.forms import number
 from perdure.web.console.live import LivePage, Part
+from perdure.web.forms import number
 
 INBOX_STEP, INBOX_MAX = 20, 200
 SESSIONS_PER_PAGE = 50
@@ -65,7 +65,8 @@ class SessionsPage(LivePage):
             search=filters["search"],
             agent=filters["agent"],
             status=filters["status"],
-            parent=filters["parent"] or (None if any(filters.values()) else ""),  # A filter finds subagents too.
+            parent=filters["parent"]
+            or (None if any(filters.values()) else ""),  # A filter finds subagents too.
             page_size=SESSIONS_PER_PAGE,
             page_token=self._after,
         )

@@ -116,7 +116,9 @@ class LivePage:
         except* (ClientError, RefusedError) as errors:
             error = errors.exceptions[0]
             is_gone = isinstance(error, RefusedError) and error.code in ("not_found", "invalid")
-            await emit({"reload": True} if is_gone or isinstance(error, UnauthenticatedError) else {"offline": True})
+            await emit(
+                {"reload": True} if is_gone or isinstance(error, UnauthenticatedError) else {"offline": True}
+            )
 
     async def _send_changes(self, emit: Callable[[object], Awaitable[None]]) -> None:
         sent: dict[str, list[tuple[str, str]]] = {}

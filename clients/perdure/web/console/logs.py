@@ -9,7 +9,10 @@ WINDOW_EVENTS = 400
 async def read_between(client: Client, session: str, after_seq: int, last_seq: int) -> list[StoredEvent]:
     """The events after `after_seq`, up to and including `last_seq`. Large ones are previews."""
     events: list[StoredEvent] = []
-    while after_seq < last_seq and (page := await client.log_page(session, after_seq, last_seq - after_seq)).events:
+    while (
+        after_seq < last_seq
+        and (page := await client.log_page(session, after_seq, last_seq - after_seq)).events
+    ):
         events += page.events
         after_seq = events[-1].seq
     return events
@@ -20,7 +23,7 @@ async def read_window(client: Client, session: str, last_seq: int) -> list[Store
 
 
 def as_window(events: list[StoredEvent]) -> list[StoredEvent]:
-    """The last `WINDOW_EVENTS` at most, starting between turns if it can, to keep calls with their results."""
+    """The last `WINDOW_EVENTS` at most. It starts between turns if it can, so calls keep their results."""
     events = events[-WINDOW_EVENTS:]
     if events and events[0].seq > 1:
         for index, event in enumerate(events[: WINDOW_EVENTS // 2]):

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from perdure.client import Task
 from perdure.kernel import events as e
 from perdure.web.console.cards import Cards
-from perdure.web.console.forms import number
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import WINDOW_EVENTS, as_window, read_window
+from perdure.web.forms import number
 from perdure.web.transcript import Aside, Said, transcript
 from perdure.web.waterfall import turns
 
@@ -84,7 +84,15 @@ class SessionPage(LivePage):
                 self.part("children", _PARTS, "children", self.id, self._children),
             ],
             "tasks": [
-                self.part(f"task-{task.id}", _PARTS, "task", self.id, task, self._outputs.get(task.id, ""), self.person)
+                self.part(
+                    f"task-{task.id}",
+                    _PARTS,
+                    "task",
+                    self.id,
+                    task,
+                    self._outputs.get(task.id, ""),
+                    self.person,
+                )
                 for task in self._tasks
             ],
         }
@@ -93,7 +101,9 @@ class SessionPage(LivePage):
         agent, per_event = self.session.agent, Counter[int]()
         for item in transcript(self.events):
             per_event[item.seq] += 1
-            yield self.part(f"item-{item.seq}-{per_event[item.seq]}", "parts.html", item.macro, item, agent, self.id)
+            yield self.part(
+                f"item-{item.seq}-{per_event[item.seq]}", "parts.html", item.macro, item, agent, self.id
+            )
         thinking, text = self._drafts.get("thinking_delta"), self._drafts.get("text_delta")
         if thinking:
             yield self.part("draft-thinking", "parts.html", "aside", Aside("Thinking…", thinking), agent, "")

@@ -13,7 +13,7 @@ from starlette.responses import RedirectResponse, Response
 
 from perdure.client import UnauthenticatedError
 from perdure.web.console.clients import Clients, while_online
-from perdure.web.console.forms import read_form
+from perdure.web.forms import read_form
 from perdure.web.rendering import page
 
 CODE_LIFE_S = 15 * 60
@@ -47,7 +47,9 @@ class SignIn:
         then = _own_path(request.query_params.get("next", ""))
         if not (code := request.query_params.get("code")) or request.method != "GET":
             return page("console/sign_in.html", next=then, problem="")
-        if time.monotonic() < self._code_expires_at and secrets.compare_digest(code.encode(), self._code.encode()):
+        if time.monotonic() < self._code_expires_at and secrets.compare_digest(
+            code.encode(), self._code.encode()
+        ):
             self._code_expires_at = 0.0
             return self._signed_in(request, self._own_token, then)
         try:
@@ -65,7 +67,9 @@ class SignIn:
             async with while_online(client):
                 await client.whoami()
         except UnauthenticatedError:
-            return page("console/sign_in.html", 401, next=then, problem="The daemon does not accept that token.")
+            return page(
+                "console/sign_in.html", 401, next=then, problem="The daemon does not accept that token."
+            )
         return self._signed_in(request, token, then)
 
     async def sign_out(self, request: Request) -> Response:
@@ -78,7 +82,9 @@ class SignIn:
         response = RedirectResponse(then, 303)
         sealed = self._seal.encrypt(token.encode()).decode()
         # Lax, so that a link from a chat message opens signed in. No GET changes a session.
-        response.set_cookie(self._cookie, sealed, _COOKIE_LIFE_S, secure=secure, httponly=True, samesite="lax")
+        response.set_cookie(
+            self._cookie, sealed, _COOKIE_LIFE_S, secure=secure, httponly=True, samesite="lax"
+        )
         return response
 
     @cached_property
