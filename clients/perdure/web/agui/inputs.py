@@ -1,0 +1,62 @@
+"""What a UI posts, in the daemon's terms."""
+
+import base64
+import hashlib
+import json
+
+from ag_ui import core as ag
+from pydantic import ValidationError
+
+from perdure.client import RefusedError
+from perdure.kernel.messages import ImageBlock, Message, TextBlock
+from perdure.kernel.text import clean_text, shorten
+
+BODY_BYTES_MAX = 32_000_000
+RESUME_ENTRIES_MAX = 1000
+
+
+def parse_input(body: bytearray) -> ag.RunAgentInput:
+    try:
+        # Half an emoji is valid in a browser's JSON. Refusing it would close its thread for good.
+        text = clean_text(json.dumps(json.loads(body), ensure_ascii=False))
+    except (ValueError, RecursionError) as error:
+        raise RefusedError("invalid", f"the body is not JSON: {error}") from None
+    try:
+        given = ag.RunAgentInput.model_validate_json(text)
+    except ValidationError as error:
+        raise invalid("the body is not a RunAgentInput", error) from None
+    if not given.thread_id:  # The client would make up a session that the UI could never name again.
+        raise RefusedError("invalid", "threadId is empty")
+    if len(given.resume or ()) > RESUME_ENTRIES_MAX:
+        raise RefusedError("invalid", f"resume has more than {RESUME_ENTRIES_MAX} entries")
+    return given
+
+
+def invalid(what: str, error: ValidationError) -> RefusedError:
+    first = error.errors()[0]
+    place = shorten(".".join(map(str, first["loc"])), 100)
+    return RefusedError("invalid", ": ".join(filter(None, [what, place, shorten(first["msg"], 200)])))
+
+
+def command_id_of(message: ag.UserMessage) -> str:
+    """Follows from the message, since a UI that tries again often does so under a new `runId`."""
+    digest = hashlib.sha256(message.model_dump_json(include={"id", "content"}).encode())
+    return f"agui-{digest.hexdigest()[:32]}"
+
+
+def to_kernel(message: ag.UserMessage) -> Message:
+    if isinstance(message.content, str):
+        return Message.user(message.content)
+    texts = [part.text for part in message.content if isinstance(part, ag.TextPart)]
+    images = [_image(part) for part in message.content if not isinstance(part, ag.TextPart)]
+    return Message.user(TextBlock("\n".join(texts)), *images)
+
+
+def _image(part: object) -> ImageBlock:
+    if not (isinstance(part, ag.ImagePart) and isinstance(part.source, ag.DataSource)):
+        raise RefusedError("invalid", "a message may hold text, and images whose source is of type `data`")
+    try:
+        data = base64.b64decode("".join(part.source.value.split()), validate=True)
+    except ValueError:
+        raise RefusedError("invalid", "an image's data is not base64") from None
+    return ImageBlock(part.source.mime_type, data)

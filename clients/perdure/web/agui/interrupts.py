@@ -1,0 +1,110 @@
+"""Pending requests as interrupts, and resume entries as their answers."""
+
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from ag_ui import core as ag
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from perdure.client import Client, PendingRequest, reveal
+from perdure.kernel.events import ApprovalRequest
+from perdure.web.agui.inputs import invalid
+
+# An interrupt's id also says how far its run had streamed, so that any replica can carry on from there.
+_INTERRUPT_ID = re.compile(r"(?P<request>.+)~(?P<cursor>[0-9]{1,9})")
+
+_Text = Annotated[str, Field(pattern=r"\S")]
+
+
+class Payload(BaseModel):
+    # With a misspelt `editedArgs` ignored, the call would run as the approver did not want it.
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", strict=True)
+
+    async def send(self, client: Client, request_id: str) -> int:
+        raise NotImplementedError
+
+
+class Approval(Payload):
+    approved: bool
+    edited_args: dict[str, Any] | None = Field(None, description="Replaces the arguments whole.")
+    always: Literal["call", "tool"] | None = Field(None, description="Allow this for the whole thread.")
+    reason: str = Field("", description="Why it is denied. The model reads this.")
+
+    async def send(self, client: Client, request_id: str) -> int:
+        if not self.approved:
+            return await client.deny(request_id, self.reason)
+        return await client.approve(request_id, input=self.edited_args, always=self.always or "")
+
+
+class Answer(Payload):
+    answer: _Text
+
+    async def send(self, client: Client, request_id: str) -> int:
+        return await client.answer(request_id, self.answer)
+
+
+class Settlement(Payload):
+    result: _Text | None = Field(None, description="What the call really did.")
+    run_again: bool = Field(False, description="Run it again, though it may have had its effect.")
+
+    @model_validator(mode="after")
+    def _says_one_thing(self) -> "Settlement":
+        if bool(self.result) == self.run_again:
+            raise ValueError("give either result or runAgain")
+        return self
+
+    async def send(self, client: Client, request_id: str) -> int:
+        return await (client.answer(request_id, self.result) if self.result else client.approve(request_id))
+
+
+_PAYLOADS: dict[str, type[Payload]] = {
+    "approval": Approval,
+    "budget": Approval,
+    "question": Answer,
+    "unknown_outcome": Settlement,
+}
+
+
+def to_interrupt(request: PendingRequest, cursor: int, *, call_is_shown: bool) -> ag.Interrupt:
+    event = request.event
+    metadata: dict[str, Any] = {
+        "kind": request.kind,
+        "requestId": request.id,
+        "session": request.session,
+        "agent": request.agent,
+        "tool": request.tool,
+        "input": request.input,
+    }
+    if isinstance(event, ApprovalRequest):
+        reason = "tool_call" if call_is_shown else "confirmation"
+        message = f"Allow {event.tool} with {event.arguments}? {event.reason}".strip()
+    else:
+        reason = "confirmation" if event.kind == "budget" else "input_required"
+        message = event.prompt
+        metadata["options"] = list(event.options)
+    return ag.Interrupt(
+        id=f"{request.id}~{cursor}",
+        reason=reason,
+        message=reveal(message),
+        tool_call_id=event.call_id if call_is_shown else None,
+        response_schema=_PAYLOADS[request.kind].model_json_schema(),
+        expires_at=datetime.fromtimestamp(event.deadline, UTC).isoformat() if event.deadline else None,
+        metadata=metadata,
+    )
+
+
+def split_id(entry: ag.ResumeEntry) -> tuple[str, int] | None:
+    """The request and the cursor in an entry's id, unless no interrupt of ours could have that id."""
+    match = _INTERRUPT_ID.fullmatch(entry.interrupt_id)
+    return (match["request"], int(match["cursor"])) if match else None
+
+
+def payload_of(entry: ag.ResumeEntry, request: PendingRequest) -> Payload:
+    if entry.status == "cancelled":
+        return Approval.model_validate({"approved": False})
+    try:
+        return _PAYLOADS[request.kind].model_validate(entry.payload)
+    except ValidationError as error:
+        raise invalid(f"the payload for {entry.interrupt_id} does not fit its schema", error) from None

@@ -1,0 +1,184 @@
+"""One AG-UI run: submit what is new, then stream the session until it stops or waits for a person."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from ag_ui import core as ag
+
+from perdure.client import Client, ClientError, EventStream, PendingRequest, RefusedError
+from perdure.kernel import events as e
+from perdure.web.agui.failures import code_of
+from perdure.web.agui.inputs import command_id_of, to_kernel
+from perdure.web.agui.interrupts import payload_of, split_id, to_interrupt
+from perdure.web.agui.translation import Translation, seq_of
+
+_QUIET_S = 0.2  # Calls made together ask at about the same time, and should interrupt together.
+_HEARTBEAT_S = 15.0
+
+
+class Run:
+    """`cursor` is the last stored event that has been translated."""
+
+    def __init__(self, client: Client, given: ag.RunAgentInput) -> None:
+        self.cursor = 0
+        self._client = client
+        self._given = given
+        self._session = given.thread_id
+        self._translation = Translation(given)
+        self._ignored: list[ag.ResumeEntry] = []
+
+    async def submit(self, agent: str) -> None:
+        """Commit the new message and the answers, and settle where the stream begins."""
+        entries = [(entry, split_id(entry)) for entry in self._given.resume or ()]
+        waiting = await self._client.approvals(session=self._session) if entries else []
+        pending = {request.id: request for request in waiting}
+        answers = []
+        for entry, parts in entries:  # All are checked before any is sent.
+            if request := pending.get(parts[0]) if parts else None:
+                answers.append((entry, request.id, payload_of(entry, request)))
+            else:
+                self._ignored.append(entry)
+
+        messages = self._given.messages
+        resumed_at = [parts[1] for _, parts in entries if parts]
+        if not resumed_at or (messages and messages[-1].role == "user"):
+            self.cursor = await self._send_last_user_message(agent)
+        self.cursor = min(resumed_at, default=self.cursor)
+
+        for entry, request_id, payload in answers:
+            try:
+                await payload.send(self._client, request_id)
+            except RefusedError as refusal:
+                if refusal.code != "answered":
+                    raise
+                self._ignored.append(entry)
+
+    async def events(self) -> AsyncGenerator[list[ag.BaseEvent], None]:
+        """The run's events, in batches. An empty batch is a heartbeat."""
+        yield [
+            ag.RunStartedEvent(
+                thread_id=self._session, run_id=self._given.run_id, protocol_version=ag.PROTOCOL_VERSION
+            ),
+            *(
+                ag.CustomEvent(name="perdure.not_pending", value={"interruptId": entry.interrupt_id})
+                for entry in self._ignored
+            ),
+        ]
+        try:
+            async with aclosing(self._follow()) as batches:
+                async for batch in batches:
+                    yield batch
+        except (RefusedError, ClientError) as error:
+            is_new_thread = code_of(error) == "not_found" and not (self.cursor or self._given.messages)
+            failure = ag.RunErrorEvent(message=str(error), code=code_of(error))
+            yield self._ending(await self._outcome([]) if is_new_thread else failure)
+
+    async def _send_last_user_message(self, agent: str) -> int:
+        """Return the cursor before it. The rest of the UI's history is not read: the log is the truth."""
+        message = next(
+            (each for each in reversed(self._given.messages) if isinstance(each, ag.UserMessage)), None
+        )
+        if message is None:
+            return 0
+        if seq := seq_of(message, self._session):  # Someone sent it from another frontend.
+            return seq - 1
+        receipt = await self._client.start(
+            to_kernel(message), session=self._session, agent=agent, command_id=command_id_of(message)
+        )
+        return receipt.seq - 1
+
+    async def _follow(self) -> AsyncGenerator[list[ag.BaseEvent], None]:
+        stream = self._client.watch(self._session, self.cursor, until_idle=True, whole=True)
+        may_be_waiting = True
+        sent_at = time.monotonic()
+        async with aclosing(_with_pauses(stream)) as items:
+            async for item in items:
+                batch = self._translate(item) if item else []
+                if batch or time.monotonic() - sent_at > _HEARTBEAT_S:
+                    sent_at = time.monotonic()
+                    yield batch
+                may_be_waiting |= isinstance(item, e.Request)
+                if item or self._translation.model_is_writing or not (may_be_waiting or stream.nested):
+                    continue
+                pending = await self._client.approvals(session=self._session)
+                may_be_waiting = bool(pending)
+                if pending and (await self._client.session(self._session)).head <= self.cursor:
+                    break
+            else:  # A detached task may be asking, though the run has ended.
+                pending = await self._client.approvals(session=self._session)
+        yield self._ending(await self._outcome(pending))
+
+    def _translate(self, event: e.AgentEvent) -> list[ag.BaseEvent]:
+        if isinstance(event, e.Resolved) and event.decision == "expired":
+            for entry in self._ignored:
+                if entry.status == "resolved" and entry.interrupt_id.startswith(f"{event.id}~"):
+                    raise RefusedError("answered", f"interrupt {entry.interrupt_id} has expired; cancel it")
+        if not isinstance(event, e.Delta):
+            self.cursor = event.seq
+        return list(self._translation.translate(event))
+
+    async def _outcome(self, pending: list[PendingRequest]) -> ag.RunFinishedEvent | ag.RunErrorEvent:
+        done = self._translation.done
+        outcome: ag.RunFinishedOutcome
+        if pending:
+            outcome = ag.RunFinishedInterruptOutcome(
+                interrupts=[await self._interrupt(each) for each in pending]
+            )
+        elif done is None or done.reason == "stop":
+            outcome = ag.RunFinishedSuccessOutcome()
+        elif done.reason == "aborted":
+            outcome = ag.RunFinishedCancelledOutcome()
+        else:
+            return ag.RunErrorEvent(message=done.error or "the agent used up its turns", code=done.reason)
+        return ag.RunFinishedEvent(thread_id=self._session, run_id=self._given.run_id, outcome=outcome)
+
+    async def _interrupt(self, request: PendingRequest) -> ag.Interrupt:
+        is_own = request.session == self._session
+        call_is_shown = is_own and self._translation.transcript.has_call(request.event.call_id)
+        return to_interrupt(
+            await self._client.whole_request(request), self.cursor, call_is_shown=call_is_shown
+        )
+
+    def _ending(self, last: ag.RunFinishedEvent | ag.RunErrorEvent) -> list[ag.BaseEvent]:
+        if spent := self._translation.usage:
+            last.usage = [
+                ag.TokenUsage(
+                    input_tokens=sum(usage.input_tokens for usage in spent),
+                    output_tokens=sum(usage.output_tokens for usage in spent),
+                    cached_input_tokens=sum(usage.cache_read_tokens for usage in spent),
+                    cache_write_input_tokens=sum(usage.cache_write_tokens for usage in spent),
+                )
+            ]
+        return [*self._translation.transcript.close(), last]
+
+
+async def _with_pauses(stream: EventStream) -> AsyncGenerator[e.AgentEvent | None, None]:
+    """The stream's items, and `None` each time that it has been quiet for a moment."""
+    items: asyncio.Queue[e.AgentEvent | Exception] = asyncio.Queue(64)
+
+    async def read() -> None:  # In a task of its own, since a timeout would end the stream.
+        try:
+            async with stream:
+                while True:
+                    await items.put(await anext(stream))
+        except Exception as error:
+            await items.put(error)
+
+    reading = asyncio.create_task(read())
+    try:
+        while True:
+            try:
+                async with asyncio.timeout(_QUIET_S):
+                    item = await items.get()
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(item, StopAsyncIteration):
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        reading.cancel()
