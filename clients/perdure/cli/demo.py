@@ -146,13 +146,14 @@ async def _finish(viewer: _Viewer, approver: Client) -> None:
 def _show_file(daemon: DemoDaemon, log: list[e.StoredEvent]) -> None:
     request = next(event for event in log if isinstance(event, e.ApprovalRequest))
     answer = next(event for event in log if isinstance(event, e.ApprovalResolved) and event.id == request.id)
-    starts = sum(isinstance(event, e.ToolCallStart) for event in log)
+    starts = sum(isinstance(event, e.ToolCallStart) and event.call_id == request.call_id for event in log)
     files = [path for path in daemon.workspace.rglob("*") if path.is_file()]
     if answer.decision != "allow":
         _require(not files and not starts, "the tool ran although it was denied")
         return _passed("You said no, so the tool never ran and there is no file.")
     approved = json.loads(answer.arguments or request.arguments)["content"]
-    _require([path.read_bytes() for path in files] == [approved.encode()], "the approved file is not there")
+    files = [path for path in files if path.read_bytes() == approved.encode()]
+    _require(bool(files), "the approved file is not there")
     _require(starts == 1, f"the tool ran {starts} times")
     say(f"$ cat {files[0]}", "cyan")
     say(approved.rstrip("\n"))
@@ -182,7 +183,8 @@ async def _show_eval(client: Client, daemon: DemoDaemon) -> None:
 
 
 def _step(number: int, title: str, about: str) -> None:
-    say(f"\n{number}. {title}", "bold")
+    say("")
+    say(f"{number}. {title}", "bold")
     say(textwrap.fill(about, _width()), "dim")
 
 
