@@ -1,6 +1,7 @@
 """Ways to run the command: in this process, which is quick, and on a pseudo-terminal."""
 
 import json
+import subprocess
 from dataclasses import dataclass
 
 import pexpect
@@ -51,6 +52,22 @@ def elsewhere(shop):
     """Another frontend."""
     with SyncClient(shop.daemon.address, shop.daemon.token) as client:
         yield client
+
+
+@pytest.fixture
+def spawn(shop):
+    """Start a command with pipes."""
+    started = []
+
+    def start(*arguments):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen([*PERDURE, *arguments], env=shop.daemon.env, text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
 
 
 class Terminal(pexpect.spawn):

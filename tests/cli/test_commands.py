@@ -5,9 +5,7 @@ import json
 import subprocess
 import sys
 
-import pytest
-
-from tests.support.daemon import PERDURE, free_port
+from tests.support.daemon import free_port
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, wait_for
 
 HOSTILE = "a\x1b]0;title\x07b\x1b[2J\x9b\u202ec [bold]d[/bold]"
@@ -16,21 +14,6 @@ HOSTILE = "a\x1b]0;title\x07b\x1b[2J\x9b\u202ec [bold]d[/bold]"
 def waiting(elsewhere, session):
     wait_for(lambda: elsewhere.approvals(session=session), "a request")
     return elsewhere.approvals(session=session)[0]
-
-
-@pytest.fixture
-def spawn(shop):
-    started = []
-
-    def start(*arguments):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen([*PERDURE, *arguments], env=shop.daemon.env, text=True, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        with process:
-            process.kill()
 
 
 def test_run_prints_only_the_reply_on_standard_output(shop, perdure):
@@ -111,22 +94,6 @@ def test_a_question_is_answered_with_text(shop, perdure, elsewhere):
     perdure("watch", name)
 
     assert "green" in shop.requests(name)[-1].tool_results[-1].content
-
-
-def test_with_no_terminal_run_says_what_it_waits_for_and_outlasts_a_sigkill(shop, elsewhere, spawn):
-    child = shop.script(Call("refund", {"amount": 5}), "Refunded")
-    name = shop.script(Call("subagent", {"agent": "helper", "prompt": child}), "All done")
-    run, inbox = spawn("run", name, "--session", name), spawn("approvals", "--watch", "--json", "--session", name)
-    id = waiting(elsewhere, name).id
-    assert any(f"perdure approve {id}" in line for line in run.stderr)
-    assert json.loads(inbox.stdout.readline())["id"] == id
-
-    shop.daemon.restart()
-    elsewhere.approve(id)
-
-    assert (run.stdout.read(), run.wait()) == ("All done\n", 0)
-    assert "Reconnected" in run.stderr.read()
-    assert {"id": id, "status": "closed"}.items() <= json.loads(inbox.stdout.readline()).items()
 
 
 def test_steer_and_cancel_reach_a_busy_run(shop, perdure):
@@ -218,7 +185,9 @@ def test_control_sequences_never_reach_the_output_of_any_command(shop, perdure, 
     for ended in printed:
         assert not set(ended.out + ended.err) & set("\x1b\x07\x9b\u202e")
     assert "⟨U+202E⟩c [bold]d[/bold]" in printed[0].out
-    assert HOSTILE in [block.get("text") for o in printed[3].objects if "message" in o for block in o["message"]["content"]]
+    assert HOSTILE in [
+        block.get("text") for o in printed[3].objects if "message" in o for block in o["message"]["content"]
+    ]
 
 
 def test_a_closed_pipe_is_quiet(shop, elsewhere, spawn):
@@ -229,9 +198,19 @@ def test_a_closed_pipe_is_quiet(shop, elsewhere, spawn):
 
 
 def test_a_client_command_loads_nothing_heavy(shop):
-    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from perdure.cli import main; main()"
+    report = (
+        "import atexit, sys, perdure.cli; atexit.register(lambda: print(*sys.modules)); perdure.cli.main()"
+    )
     command = [sys.executable, "-c", report, "run", shop.script("Hello")]
     loaded = subprocess.run(command, env=shop.daemon.env, capture_output=True, text=True, check=True).stdout
 
-    heavy = {"perdure.server", "asyncpg", "openai", "pydantic", "prompt_toolkit", "opentelemetry", "rich.console"}
+    heavy = {
+        "perdure.server",
+        "asyncpg",
+        "openai",
+        "pydantic",
+        "prompt_toolkit",
+        "opentelemetry",
+        "rich.console",
+    }
     assert "perdure.client" in loaded.split() and not heavy & set(loaded.split())

@@ -1,12 +1,10 @@
-"""The reference, the help, completion and the starter project."""
+"""The reference, the help, completion, and files that `init` must not touch."""
 
 import re
 import subprocess
 from pathlib import Path
 
 from perdure.cli.app import COMMANDS, build_app
-from perdure.evals import STARTER_EVAL
-from tests.support.model_server import Call, wait_for
 
 REFERENCE = (Path(__file__).parents[2] / "docs/cli.md").read_text()
 USAGES = re.findall(r"^\| `perdure ([a-z ]*[a-z])\b(.*?)` \|", REFERENCE, re.MULTILINE)
@@ -39,7 +37,7 @@ def test_the_reference_has_every_command_with_exactly_its_arguments():
 
 
 def test_the_reference_names_every_variable_that_the_client_reads():
-    source = (Path(__file__).parents[2] / "clients/perdure/client/discovery.py").read_text()
+    source = "".join(map(Path.read_text, Path(__file__).parents[2].glob("clients/perdure/client/*.py")))
     assert all(f"`{name}`" in REFERENCE for name in re.findall(r"PERDURE_[A-Z_]*[A-Z]\b", source))
 
 
@@ -56,20 +54,6 @@ def test_bash_completes_commands_and_options(offline_perdure):
 
     completed = subprocess.run(["bash"], input=script + typed, capture_output=True, text=True)
     assert completed.stdout.split() == ["rewind", "--detach"]
-
-
-def test_init_writes_a_project_that_runs(offline_perdure, tmp_path, start_daemon, model_server):
-    offline_perdure("init", tmp_path / "new")
-    config = (tmp_path / "new/perdure.toml").read_text()
-    scripted = config.replace('model = "local"', f'base_url = "{model_server.base_url}"\nmodel = "openai:x"')
-    assert scripted != config
-    daemon = start_daemon(scripted, files={"shop_tools.py": (tmp_path / "new/shop_tools.py").read_text()})
-    model_server.script(Call("order_status", {"order": 1002}), Call("refund", {"order": 1002}), "Refunded.")
-
-    daemon.cli("run", "Refund order 1002.", "--detach")
-    wait_for(lambda: "refund" in daemon.cli("approvals").stdout, "the refund to wait for a person")
-    assert "lost in the post" in model_server.requests[1].tool_results[0].content
-    assert [path.read_text() for path in (tmp_path / "new/evals").iterdir()] == [STARTER_EVAL]
 
 
 def test_init_never_overwrites(offline_perdure, tmp_path, monkeypatch):

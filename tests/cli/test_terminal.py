@@ -1,5 +1,8 @@
 """The commands as a person uses them, on a pseudo-terminal."""
 
+import json
+import re
+
 from tests.support.model_server import Call, Hold, Reply, wait_for
 
 ASKED = "[y]es"
@@ -59,7 +62,12 @@ def test_ctrl_c_leaves_run_but_not_the_run(shop, terminal, elsewhere):
 def test_chat_streams_markdown_and_takes_steers_approvals_and_ctrl_c(shop, terminal, elsewhere):
     first, second = Hold(), Hold()
     name = shop.script(
-        Reply("Some **bold** <tag> &#8238;\x1b]0;x\x07\n\n", "- unfinished", first, Call("refund", {"amount": 5})),
+        Reply(
+            "Some **bold** <tag> &#8238;\x1b]0;x\x07\n\n",
+            "- unfinished",
+            first,
+            Call("refund", {"amount": 5}),
+        ),
         Reply("Thinking", second),
         "Heard you",
     )
@@ -96,24 +104,34 @@ def test_chat_streams_markdown_and_takes_steers_approvals_and_ctrl_c(shop, termi
     assert again.ends() == 0 and ASKED not in again.shown
 
 
-def test_chat_keeps_its_prompt_across_a_sigkill(shop, terminal):
-    name = shop.script(Call("refund", {"amount": 5}), "Finished")
-    chat = terminal("chat", "--session", name)
+def test_chat_and_commands_with_no_terminal_outlast_a_sigkill(shop, terminal, spawn, elsewhere):
+    chatting, child = (shop.script(Call("refund", {"amount": 5}), "Refunded") for _ in range(2))
+    piped = shop.script(Call("subagent", {"agent": "helper", "prompt": child}), "All done")
+    run = spawn("run", piped, "--session", piped)
+    inbox = spawn("approvals", "--watch", "--json", "--session", piped)
+    chat = terminal("chat", "--session", chatting)
     chat.sees("›")
-    chat.enter(name)
+    chat.enter(chatting)
     chat.sees(ASKED)
+    id = json.loads(inbox.stdout.readline())["id"]
+    assert any(f"perdure approve {id}" in line for line in run.stderr)
+
     shop.daemon.kill()
     chat.sees("Lost the daemon")
     chat.enter("y")
     shop.daemon.start()
-    chat.sees("Reconnected", "Finished")
-    chat.enter("/exit")
+    elsewhere.approve(id)
 
-    assert chat.ends() == 0 and shop.journal(name) == ["refund 5 0"]
+    chat.sees("Reconnected", "Refunded")
+    chat.enter("/exit")
+    assert chat.ends() == 0 and shop.journal(chatting) == ["refund 5 0"]
+    assert (run.stdout.read(), run.wait()) == ("All done\n", 0) and "Reconnected" in run.stderr.read()
+    assert {"id": id, "status": "closed"}.items() <= json.loads(inbox.stdout.readline()).items()
 
 
 def test_the_inbox_asks_about_each_request_as_it_arrives(shop, terminal, elsewhere):
-    name = shop.script([Call("refund", {"amount": amount}) for amount in (1, 2, 3)], "Finished")
+    calls = [Call("refund", {"amount": amount}) for amount in (1, 2, 3)]
+    name = shop.script(["Now \x1b]0;x\x07\x9b\u202e", *calls], "Finished")
     inbox = terminal("approvals", "--watch", "--session", name)
     inbox.sees("Waiting for requests")
     elsewhere.start(name, session=name)
@@ -128,6 +146,7 @@ def test_the_inbox_asks_about_each_request_as_it_arrives(shop, terminal, elsewhe
 
     assert inbox.ends() in (0, 130) and shop.journal(name) == ["refund 3 0"]
     assert "too much" in shop.requests(name)[-1].tool_results[1].content
+    assert "Now ⟨U+001B⟩]0;x" in inbox.shown and not re.search("\x1b]|[\x07\x9b\u202e]", inbox.shown)
 
 
 def test_delete_asks_first(shop, terminal, elsewhere):

@@ -38,7 +38,9 @@ class Proxy:
         self._writers.append(writer)
         with contextlib.suppress(OSError), contextlib.closing(writer):
             far_reader, far_writer = await asyncio.open_connection(*self._target)
-            await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer, self._idle_limit_s))
+            await asyncio.gather(
+                self._pump(reader, far_writer), self._pump(far_reader, writer, self._idle_limit_s)
+            )
 
     async def _pump(self, reader, writer, idle_limit_s=None):
         with contextlib.suppress(OSError), contextlib.closing(writer):

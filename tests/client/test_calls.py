@@ -38,7 +38,9 @@ async def test_a_command_id_makes_one_session_and_one_run_however_often_it_is_se
 
 async def test_images_and_broken_text_can_be_sent(shop, client):
     name = shop.script("Seen")
-    await client.send([f"{name} caf\udce9", kernel.ImageBlock("image/png", b"\x89PNG\r\n\x1a\n")], session=name)
+    await client.send(
+        [f"{name} caf\udce9", kernel.ImageBlock("image/png", b"\x89PNG\r\n\x1a\n")], session=name
+    )
 
     message = of_type(await client.log(name), "message")[0].message
     assert message.text == f"{name} caf\ufffd" and message.content[1].media_type == "image/png"

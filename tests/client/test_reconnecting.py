@@ -59,7 +59,10 @@ async def test_text_that_is_sent_again_after_a_cut_is_not_shown_again(shop):
         log = await client.log(name)
 
     assert proxy.connections == 2
-    assert "".join(delta.text for delta in of_type(events, "text_delta")) in ("naïve 🙂 two", "naïve 🙂 two three")
+    assert "".join(delta.text for delta in of_type(events, "text_delta")) in (
+        "naïve 🙂 two",
+        "naïve 🙂 two three",
+    )
     assert stored(events) == log[events[0].seq - 1 :]
 
 
@@ -94,25 +97,29 @@ async def test_a_call_that_is_unsafe_to_repeat_is_not_sent_again(shop, client):
 
 async def test_a_silent_connection_is_noticed_by_its_missing_heartbeats(shop, client):
     name = shop.script(Call("refund", {"amount": 5}), "Done")
-    async with Proxy(shop.daemon.address) as proxy:
-        async with Client(proxy.address, shop.daemon.token, silence_s=1) as viewer:
-            async for event in viewer.run(name, session=name):
-                if event.type == "approval_request":
-                    proxy.mute()
-                    await client.approve(event.id)
+    async with (
+        Proxy(shop.daemon.address) as proxy,
+        Client(proxy.address, shop.daemon.token, silence_s=1) as viewer,
+    ):
+        async for event in viewer.run(name, session=name):
+            if event.type == "approval_request":
+                proxy.mute()
+                await client.approve(event.id)
 
     assert event.text == "Done" and proxy.connections >= 2
 
 
 async def test_a_quiet_stream_outlasts_a_proxys_idle_limit(shop, client):
     name = shop.script(Call("refund", {"amount": 5}), "Done")
-    async with Proxy(shop.daemon.address, idle_limit_s=1) as proxy:
-        async with Client(proxy.address, shop.daemon.token, patience_s=10) as viewer:
-            sending = asyncio.create_task(viewer.send(name, session=name))
-            [request] = await pending(client, name)
-            await asyncio.sleep(1.5)  # The quiet is what is being tested.
-            await client.approve(request.id)
-            assert (await sending).text == "Done"
+    async with (
+        Proxy(shop.daemon.address, idle_limit_s=1) as proxy,
+        Client(proxy.address, shop.daemon.token, patience_s=10) as viewer,
+    ):
+        sending = asyncio.create_task(viewer.send(name, session=name))
+        [request] = await pending(client, name)
+        await asyncio.sleep(1.5)  # The quiet is what is being tested.
+        await client.approve(request.id)
+        assert (await sending).text == "Done"
 
 
 async def test_a_stream_moves_to_the_next_replica(shop, client):

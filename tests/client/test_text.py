@@ -14,7 +14,9 @@ from perdure.wire import delta_to_proto
 
 
 @pytest.mark.parametrize("prose", [False, True])
-@pytest.mark.parametrize("char", "\x00\x07\x08\r\x1b\x7f\x9b\xad\u200b\u200d\u202e\u2066\u2028\u3164\U000e0041\ud800")
+@pytest.mark.parametrize(
+    "char", "\x00\x07\x08\r\x1b\x7f\x9b\xad\u200b\u200d\u202e\u2066\u2028\u3164\U000e0041\ud800"
+)
 def test_a_hidden_character_is_named(char, prose):
     assert reveal(f"a{char}b", prose=prose) == f"a⟨U+{ord(char):04X}⟩b"
 

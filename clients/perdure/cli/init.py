@@ -63,5 +63,7 @@ def _write_new(path: Path, text: str) -> bool:
         except FileExistsError:
             return False
     except OSError as error:
-        raise CommandError(f"Cannot write {path}: {error.strerror}. Name a folder that you can write to.") from None
+        raise CommandError(
+            f"Cannot write {path}: {error.strerror}. Name a folder that you can write to."
+        ) from None
     return True
