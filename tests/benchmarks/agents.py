@@ -1,0 +1,57 @@
+"""The agents that perdure is measured with. They have the default parts, and a policy to pass."""
+
+import asyncio
+import time
+
+from perdure.kernel import Agent, Message, ModelResponse, ToolCall, policy
+from tests.benchmarks.contenders.script import result_of
+
+
+class ScriptedModel:
+    id = "scripted:steps"
+    context_window = 128_000
+
+    def __init__(self, script, tool):
+        self._script, self._tool = script, tool
+
+    async def stream(self, request):
+        results = request.messages[-1].tool_results
+        done = int(results[0].call_id.removeprefix("call")) if results else 0
+        step = self._script.model(request.messages[0].text, done)
+        reply = "done" if step is None else ToolCall(self._tool, f'{{"step":{step}}}')
+        yield ModelResponse(Message.assistant(reply))
+
+
+def stepper(script, tool="lookup"):
+    """An agent that takes as many steps with `tool` as its prompt says."""
+
+    async def lookup(step: int) -> str:
+        """Return about 1 kB of text."""
+        return await script.tool(step)
+
+    async def refund(step: int) -> str:
+        """Return the time at which it started."""
+        return str(time.monotonic())
+
+    async def count_tasks(step: int) -> int:
+        """Return the number of tasks on the event loop."""
+        return len(asyncio.all_tasks())
+
+    tools = {"lookup": lookup, "refund": refund, "count_tasks": count_tasks}
+    model = ScriptedModel(script, tool)
+    return Agent(model, tools=[tools[tool]], policy=policy(ask="refund"), max_turns=100_000)
+
+
+class _Forgetful:
+    """The script without its records, which would grow in a daemon whose memory is being watched."""
+
+    def model(self, prompt, done):
+        return done + 1 if done < int(prompt.split()[1]) else None
+
+    async def tool(self, step):
+        return result_of(step)
+
+
+steps = stepper(_Forgetful())
+asks = stepper(_Forgetful(), "refund")
+counts_tasks = stepper(_Forgetful(), "count_tasks")

@@ -1,0 +1,67 @@
+"""A bare DBOS workflow on Postgres with two steps per loop and no agent framework."""
+
+from dbos import DBOS, SetWorkflowID
+
+from tests.benchmarks.contenders.script import POOL_SIZE, Contender, call_id, script
+
+
+class OnDBOS(Contender):
+    """Launching and resuming, which pydantic-ai shares."""
+
+    async def open(self, url, variant):
+        DBOS(
+            config={
+                "name": "bench",
+                "system_database_url": url,
+                "sys_db_pool_size": POOL_SIZE,
+                "application_version": "1",
+                "enable_otlp": False,
+                "log_level": "ERROR",
+            }
+        )
+        self.workflow = self.define()
+        DBOS.launch()
+
+    def define(self):
+        raise NotImplementedError
+
+    async def run(self, session, steps):
+        with SetWorkflowID(session):
+            await self.workflow(f"{session} {steps}")
+
+    async def result(self, session):
+        handle = await DBOS.retrieve_workflow_async(session)
+        return await handle.get_result()
+
+    async def resume(self, session):
+        await self.result(session)  # launch() has already recovered it
+
+
+class BareDBOS(OnDBOS):
+    def define(self):
+        @DBOS.step()
+        async def model(messages: list[dict]) -> dict:
+            step = script.model(messages[0]["content"], messages[-1].get("step", 0))
+            if step is None:
+                return {"role": "assistant", "content": "done"}
+            return {"role": "assistant", "call": call_id(step), "tool": "lookup", "step": step}
+
+        @DBOS.step()
+        async def lookup(call: dict) -> dict:
+            return call | {"role": "tool", "content": await script.tool(call["step"])}
+
+        @DBOS.workflow()
+        async def agent(prompt: str) -> str:
+            messages = [{"role": "user", "content": prompt}]
+            while "call" in (reply := await model(messages)):
+                messages += [reply, await lookup(reply)]
+            return reply["content"]
+
+        return agent
+
+    async def results_stored(self, session):
+        steps = await DBOS.list_workflow_steps_async(session)
+        return sum(step["output"]["role"] == "tool" for step in steps)
+
+
+contender = BareDBOS()
