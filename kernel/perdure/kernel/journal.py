@@ -104,12 +104,6 @@ class Journal:
         return await self._wait(found)
 
     def catch_up_soon(self) -> None:
-        """`catch_up`, for a host that has heard of a command and need not wait for it."""
-        if len(self._catching_up) < 2:  # One read may be under way, and too early to see it.
-            self._catching_up.append(asyncio.get_running_loop().create_future())
-            self.flush()
-
-    def catch_up_soon(self) -> None:
         """`catch_up`, for a caller that has heard of an append and does not wait."""
         if self.failure is None and not self._catching_up:
             self._catching_up.append(asyncio.get_running_loop().create_future())
