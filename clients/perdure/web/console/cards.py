@@ -86,20 +86,29 @@ async def read_card(client: Client, request: PendingRequest) -> Card:
         case _, {"command": str()}:
             command = fields.pop("command")
         case "edit_file", {"path": str(), "old": str(), "new": str()}:
-            note = "Line numbers count from the start of the replaced text."
-            diff = await asyncio.to_thread(
-                compare, fields.pop("path"), fields.pop("old"), fields.pop("new"), note
-            )
+            path, old, new = fields.pop("path"), fields.pop("old"), fields.pop("new")
+            recorded = await _last_recorded(client, request.session, path, seq)
+            diff = await asyncio.to_thread(_edit_diff, path, recorded, old, new)
         case ("write_file", {"path": str(), "content": str()}) | ("delete_file", {"path": str()}):
             path, new = fields.pop("path"), fields.pop("content") if request.tool == "write_file" else ""
-            old = await _last_recorded(client, request.session, path, seq)
-            note = "Compared with the last version in the log."
-            if old is None:
-                note = "No earlier text was found in the log. If the file exists, all that it holds is lost."
-            elif "\r\n" in old and "\r" not in new:  # The tool keeps a file's own line ends.
-                old = old.replace("\r\n", "\n")
-            diff = await asyncio.to_thread(compare, path, old or "", new, note)
+            recorded = await _last_recorded(client, request.session, path, seq)
+            diff = await asyncio.to_thread(_write_diff, path, recorded, new)
     return Card(request, default_redactor(session.title), before, fields, command, diff)
+
+
+def _edit_diff(path: str, recorded: str | None, old: str, new: str) -> Diff:
+    """In its place in the file, if the log shows where that is."""
+    if recorded and old and recorded.count(old) == 1:
+        return compare(path, recorded, recorded.replace(old, new))
+    return compare(path, old, new, numbered=False)
+
+
+def _write_diff(path: str, recorded: str | None, new: str) -> Diff:
+    if recorded is None:
+        return compare(path, "", new, "The log has no earlier version. If the file exists, its text is lost.")
+    if "\r" not in new:  # The tool keeps a file's own line ends.
+        recorded = recorded.replace("\r\n", "\n")
+    return compare(path, recorded, new, "Compared with the last version in the log.")
 
 
 async def _last_recorded(client: Client, session: str, path: str, seq: int) -> str | None:

@@ -4,15 +4,16 @@ const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
 const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
 const calendar = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 
-function span(seconds) {
+function span(seconds, precise = false) {
   const [unit, size] = UNITS.find(([, size]) => seconds >= size) ?? UNITS.at(-1);
-  return `${Math.floor(seconds / size)} ${unit}`;
+  const rest = precise && size >= 3600 && seconds % size >= 60 ? ` ${span(seconds % size)}` : "";
+  return `${Math.floor(seconds / size)} ${unit}${rest}`;
 }
 
 function wording(at, form) {
   const age = (Date.now() - at) / 1000;
   if (form === "ago") return age < 5 ? "just now" : `${span(age)} ago`;
-  if (form === "until") return age > -1 ? "now" : `in ${span(-age)}`;
+  if (form === "until") return age > -1 ? "now" : `in ${span(-age, true)}`;
   return (at.toDateString() === new Date().toDateString() ? clock : calendar).format(at);
 }
 
