@@ -4,11 +4,13 @@ import asyncio
 import itertools
 
 import asyncpg
+import grpc
 import pytest
 
 from perdure.kernel import RefusedError
+from perdure.v1 import relay_pb2, relay_pb2_grpc
 from tests.replicas.pair import statuses, text_until
-from tests.support.daemon import eventually
+from tests.support.daemon import TOKEN, eventually
 from tests.support.model_server import Call, Hold, Reply
 from tests.support.shop_fixtures import finished, logged, of_type, pending
 
@@ -40,6 +42,17 @@ async def test_a_viewer_elsewhere_gets_a_tasks_output_while_it_runs(pair):
     assert output.startswith("looking\n") and update.task.status == "completed"
 
 
+@pytest.mark.parametrize("token", ["", TOKEN], ids=["no token", "the admin's token"])
+async def test_only_a_replica_may_use_the_relay(pair, token):
+    async with grpc.aio.insecure_channel(pair.a.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        relay, metadata = relay_pb2_grpc.RelayServiceStub(channel), [("authorization", f"Bearer {token}")]
+        for call in (
+            relay.RelayDeltas(relay_pb2.RelayDeltasRequest(), metadata=metadata),
+            relay.RelayOutput(relay_pb2.RelayOutputRequest(), metadata=metadata),
+        ):
+            assert (await call.code()).name == ("PERMISSION_DENIED" if token else "UNAUTHENTICATED")
+
+
 async def test_a_cancel_through_another_replica_keeps_the_partial_text(pair):
     words = [f"w{n} " for n in range(20)]
     name = pair.shop.script(Reply(*words, Hold(), "never"))
@@ -64,7 +77,7 @@ async def test_a_cancel_through_another_replica_stops_a_running_subagent(pair):
 
     await pair.on_b.cancel(name)
 
-    assert [(await finished(pair.on_b, each))[-1].reason for each in (name, child)] == ["aborted"] * 2
+    assert [(await logged(pair.on_b, each, "done")).reason for each in (name, child)] == ["aborted"] * 2
     assert len(pair.shop.requests(task)) == 1
 
 
@@ -91,6 +104,7 @@ async def test_an_answer_wakes_the_only_replica_with_the_agent_after_it_lost_its
     name = pair.shop.script(Call("refund", {"amount": 5}), "Refunded.")
     await pair.on_a.start(name, session=name, agent="rare")
     [request] = await pending(pair.on_b, name)
+    await eventually(lambda: is_released(pair, name))  # Waiting is free.
     approver = await pair.on_a.create_token(f"approver-{name}", ["view", "approve"])
 
     listeners = "from pg_stat_activity where datname = current_database() and query ilike 'listen%'"
@@ -150,7 +164,7 @@ async def test_one_command_sent_to_both_replicas_at_once_applies_once(pair):
     assert pair.shop.journal(name) == ["deploy"]
 
 
-async def test_callers_that_hang_up_leave_no_session_stuck(pair, postgres):
+async def test_callers_that_hang_up_leave_no_session_stuck(pair):
     names = [pair.shop.script("Done.") for _ in range(20)]
     for n, name in enumerate(names):
         call = asyncio.create_task(pair.on_a.start(name, session=name, command_id=name))
@@ -183,6 +197,15 @@ async def test_a_workspace_follows_its_session_from_replica_to_replica(pair):
     reads = [e.content for e in of_type(await pair.on_a.log(name), "tool_result") if e.name == "read_file"]
     assert "from a" in reads[0] and "from b" in reads[1]
     assert [path.read_text() for path in pair.b.data_dir.glob(f"workspaces/*/{name}/a.txt")] == ["from b"]
+
+
+async def test_a_session_that_wrote_no_files_gets_a_fresh_workspace(pair):
+    name = pair.shop.script("Hello.", Call("write_file", {"path": "a.txt", "content": "new"}), "Written.")
+    await pair.on_a.send(name, session=name)
+    await eventually(lambda: is_released(pair, name))
+
+    assert (await pair.on_b.send("Write.", session=name)).text == "Written."
+    assert [path.name for path in pair.b.data_dir.glob(f"workspaces/*/{name}/*")] == ["a.txt"]
 
 
 async def test_a_run_stops_with_the_reason_where_the_log_lacks_a_file(pair):
@@ -223,6 +246,8 @@ async def test_a_bad_log_stops_its_own_session_with_a_reason_and_no_other(pair, 
         assert problem in await eventually(reason)
     with pytest.raises(RefusedError, match=problem):
         await pair.on_b.steer(bad, "Hello?")
+    due = "select wake_at is not null from perdure.sessions where id = $1"  # For a newer replica to claim.
+    assert postgres.query(due, bad, url=pair.database_url)[0][0] == ("newer" in problem)
     pair.shop.open_gate(gate)
     assert statuses(await finished(pair.on_b, good)) == ["completed"]
     assert await pair.on_b.delete(bad) == [bad]

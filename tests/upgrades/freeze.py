@@ -65,6 +65,7 @@ async def write_postgres(release, postgres, folder):
             await leave_work_open(client)
     finally:
         daemon.kill()
+    postgres.query("update perdure.replicas set folder_id = 'gone'")  # It holds this machine's name.
     release.dump.write_bytes(gzip.compress(pg_dump(postgres, postgres.url()).encode(), mtime=0))
     async with await PostgresCheckpointer.connect(postgres.url()) as log:
         return {"token": token.secret, "postgres": await meanings(log)}

@@ -26,6 +26,7 @@ Key: TypeAlias = tuple[str, str]
 """A tenant and a session id."""
 
 _RESEND_AFTER_S = 0.2
+_LEFT_TO_NEWER_S = 10.0  # In a rolling upgrade, the next to claim a session may know its new events.
 
 log = structlog.get_logger()
 
@@ -147,6 +148,7 @@ class Hosted(Host):
         elsewhere = self.ready and self.session.state.agent not in self._runtime.agents.names
         if elsewhere and await self.lease.release(None, self.now()):
             return  # It was switched to an agent that another replica has.
-        await self.lease.stop(describe(error))  # This raises if the cause was that another has taken over.
+        wake_at = self.now() + _LEFT_TO_NEWER_S if self.ready and self.session.state.unknown_seq else None
+        await self.lease.stop(describe(error), wake_at)  # This raises if another has taken over.
         log.error("session stopped", problem=describe(error), exc_info=not isinstance(error, RefusedError))
         self._runtime.changes.announce(Notice(*self.key, 1, listing_changed=True))

@@ -41,9 +41,9 @@ class Lease(PostgresCheckpointer):
         """
         return await self._release(head, wake_at=wake_at)
 
-    async def stop(self, problem: str) -> None:
-        """Give up a session that cannot be run. Its row shows `problem` until the next command."""
-        await self._release(None, problem=as_column(problem))
+    async def stop(self, problem: str, wake_at: float | None = None) -> None:
+        """Give up a session that cannot be run. Its row shows `problem` until the next command or claim."""
+        await self._release(None, problem=as_column(problem), wake_at=wake_at)
 
     async def _release(self, head: int | None, **fields: Any) -> bool:
         if self.epoch is None:

@@ -21,7 +21,7 @@ _VERDICT_POLL_S = 0.02
 # A session that is ours under an abandoned ticket was claimed by a statement whose reply nobody got.
 # One that is ours in a disowned epoch was dropped without a release.
 _CLAIM = """
-update perdure.sessions set owner = $1, ticket = $2, epoch = nextval('perdure.epochs'),
+update perdure.sessions set owner = $1, ticket = $2, epoch = nextval('perdure.epochs'), problem = '',
     takeovers = case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
 where key = any(array(
     select key from perdure.sessions
