@@ -1,17 +1,163 @@
 """`perdure eval`."""
 
 import asyncio
+import os
+import signal
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, TypeAlias
 
-from cyclopts import App
+from cyclopts import App, Parameter, validators
 
-from perdure.cli.failures import CommandError
-from perdure.cli.output import note, say
+from perdure.cli.common import SessionId, connect
+from perdure.cli.eval_report import Report
+from perdure.cli.failures import CommandError, explain
+from perdure.cli.output import note, print_table, say
 from perdure.client import Client
 from perdure.evals import recorder
-from perdure.evals.run_folder import DEFAULT_OUT
+from perdure.evals.capture import capture_session, eval_file_name
+from perdure.evals.discovery import discover, selected
+from perdure.evals.junit import junit_xml
+from perdure.evals.results import Attempt
+from perdure.evals.run_folder import DEFAULT_OUT, check_writable, write_run
+from perdure.evals.runner import plan_trials, run_trials
+from perdure.evals.temporary_daemon import temporary_daemon
 
 app = App(name="eval", help="Record, run and view evals.")
+
+_EVALS = Path("evals")
+_FAILED, _CRASHED, _INTERRUPTED = 1, 2, 130
+_Names: TypeAlias = Annotated[Sequence[str], Parameter(consume_multiple=False)]
+_Positive = Parameter(validator=validators.Number(gt=0))
+
+
+@app.command
+def run(
+    path: Path = _EVALS,
+    /,
+    *,
+    only: _Names = (),
+    tag: _Names = (),
+    agent: _Names = (),
+    model: _Names = (),
+    runs: Annotated[int | None, _Positive] = None,
+    live: bool = False,
+    judge: str = "",
+    strict: bool = False,
+    timeout: Annotated[float | None, _Positive] = None,
+    jobs: Annotated[int, _Positive] = 4,
+    config: Path | None = None,
+    out: Path = DEFAULT_OUT,
+    junit: Path | None = None,
+    no_redact: bool = False,
+) -> int:
+    """Run evals, on the daemon that PERDURE_SERVER names or else on a temporary one.
+
+    Args:
+        path: A folder, an eval's file or an experiment's file. By default `evals`.
+        only: Run only this id, folder or pattern. May be repeated.
+        tag: Run only evals with this tag. May be repeated.
+        agent: Run each eval on this agent. May be repeated.
+        model: Run each eval on this configured model. May be repeated.
+        runs: Try each this many times, and report pass rates.
+        live: Replay captured sessions with the agent's model, not the recorded one.
+        judge: The configured model that judges answers.
+        strict: Fail also when a soft assertion falls short.
+        timeout: Seconds for each attempt. By default the eval's own, or 600.
+        jobs: How many attempts run at once. 4 by default.
+        config: Start a temporary daemon from this config. By default `perdure.toml`.
+        out: Where run folders go. By default `.niceeval`.
+        junit: Also write JUnit XML to this file.
+        no_redact: Leave secrets in the output and the files.
+    """
+    evals, experiment = discover(path)
+    evals = selected(evals, only, tag)
+    experiment = replace(
+        experiment,
+        agents=agent or experiment.agents,
+        models=model or experiment.models,
+        runs=runs or experiment.runs,
+    )
+    check_writable(out)
+    stop = asyncio.Event()
+
+    async def main() -> list[Attempt]:
+        async with _daemon(config) as client:
+            trials = await plan_trials(client, evals, experiment, judge=judge, live=live, timeout_s=timeout)
+            report = Report(trials, strict=strict, redact=not no_redact)
+            with report.progress(), _stopping_on_signal(stop):
+                attempts = await run_trials(
+                    client, trials, jobs=jobs, stop=stop, on_start=report.on_start, on_end=report.on_end
+                )
+            report.finish(attempts)
+            if attempts:
+                say(f"Results: {write_run(attempts, out, redact=not no_redact, strict=strict)}")
+                if junit:
+                    _write(junit, junit_xml(attempts, strict=strict, redact=not no_redact), "--junit")
+            return attempts
+
+    try:
+        attempts = asyncio.run(main())
+    except Exception as error:
+        if explain(error) is not None or isinstance(error, BrokenPipeError):
+            raise
+        traceback.print_exc()
+        return _CRASHED
+    return _INTERRUPTED if stop.is_set() else _FAILED * any(it.fails(strict=strict) for it in attempts)
+
+
+@app.command(name="list")
+def list_evals(path: Path = _EVALS, /) -> None:
+    """List the evals that `run` would find.
+
+    Args:
+        path: A folder, an eval's file or an experiment's file. By default `evals`.
+    """
+    rows = [(it.id, ",".join(it.tags), it.description) for it in discover(path)[0]]
+    print_table(["id", "tags", "description"], rows, empty="There are no evals.")
+
+
+@app.command
+def capture(
+    session: SessionId, /, *, out: Path | None = None, force: bool = False, no_redact: bool = False
+) -> None:
+    """Write an eval that replays a real session, and print its path.
+
+    Args:
+        out: The file, whose name ends in `.eval.py`, or a folder for it. By default `evals`.
+        force: Replace the file if it exists.
+        no_redact: Leave secrets in the file.
+    """
+
+    async def main() -> str:
+        async with connect() as client:
+            return await capture_session(client, session, redact=not no_redact)
+
+    out = out or _EVALS
+    file = out if out.suffix == ".py" else out / eval_file_name(session)
+    if not file.name.endswith(".eval.py"):
+        raise CommandError(f"{file} would never be found: an eval's name must end in .eval.py.")
+    if file.exists() and not force:
+        raise CommandError(f"{file} exists. Name another file with --out, or replace it with --force.")
+    _write(file, asyncio.run(main()).encode(), "--out")
+    say(str(file))
+
+
+@app.command
+def view(folder: Path = DEFAULT_OUT, /, *, listen: str | None = None, no_open: bool = False) -> None:
+    """Show results in a local page, the latest run first.
+
+    Args:
+        folder: The folder of run folders, or one of them. By default `.niceeval`.
+        listen: `HOST:PORT` for the page.
+        no_open: Do not open a browser.
+    """
+    from perdure.web.eval_viewer import serve_viewer
+
+    serve_viewer(folder, listen=listen, open_browser=not no_open)
 
 
 @app.command
@@ -28,7 +174,7 @@ def record(*sessions: str, out: Path = DEFAULT_OUT, follow: bool = False, no_red
         raise CommandError("Name the sessions to record or pass --follow, but not both.")
 
     async def main() -> None:
-        async with Client() as client:
+        async with connect() as client:
             if not follow:
                 return say(str(await recorder.record_sessions(client, sessions, out, redact=not no_redact)))
             note(f"Recording each run into {out} as it ends. Ctrl-C stops.")
@@ -36,3 +182,40 @@ def record(*sessions: str, out: Path = DEFAULT_OUT, follow: bool = False, no_red
                 say(str(folder))
 
     asyncio.run(main())
+
+
+def _daemon(config: Path | None) -> AbstractAsyncContextManager[Client]:
+    """Never the daemon that happens to run on this machine: its config may be older than the file's."""
+    if os.environ.get("PERDURE_SERVER") and not config:
+        return connect()
+    note("Starting a temporary daemon…")
+    return temporary_daemon(config)
+
+
+@contextmanager
+def _stopping_on_signal(stop: asyncio.Event) -> Iterator[None]:
+    """The first signal keeps the results so far. A second ends the command at once."""
+    loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+
+    def restore() -> None:
+        for number in numbers:
+            loop.remove_signal_handler(number)
+
+    def on_signal() -> None:
+        restore()
+        stop.set()
+
+    for number in numbers:
+        loop.add_signal_handler(number, on_signal)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def _write(file: Path, content: bytes, option: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+    except OSError as error:
+        raise CommandError(f"Cannot write {file}: {error.strerror}. Name another with {option}.") from None

@@ -1,6 +1,49 @@
 """Evals: any session as niceeval result files, a runner with pass@k, and a session as a regression test."""
 
+from perdure.evals.capture import capture_session
+from perdure.evals.definitions import Experiment, define_eval
+from perdure.evals.errors import EvalError
+from perdure.evals.eval import Eval
+from perdure.evals.matchers import (
+    Matcher,
+    command_succeeded,
+    equals,
+    excludes,
+    includes,
+    is_defined,
+    is_false,
+    is_true,
+    make_assertion,
+    matches,
+    satisfies,
+    similarity,
+)
 from perdure.evals.recorder import follow, record_sessions
+from perdure.evals.results import Assertion
+from perdure.evals.scope import Turn
 from perdure.evals.starter import STARTER_EVAL
 
-__all__ = ["STARTER_EVAL", "follow", "record_sessions"]
+__all__ = [
+    "STARTER_EVAL",
+    "Assertion",
+    "Eval",
+    "EvalError",
+    "Experiment",
+    "Matcher",
+    "Turn",
+    "capture_session",
+    "command_succeeded",
+    "define_eval",
+    "equals",
+    "excludes",
+    "follow",
+    "includes",
+    "is_defined",
+    "is_false",
+    "is_true",
+    "make_assertion",
+    "matches",
+    "record_sessions",
+    "satisfies",
+    "similarity",
+]

@@ -10,8 +10,8 @@ from typing import Any
 
 from perdure.evals.diff import workspace_diff
 from perdure.evals.logs import SessionLog
-from perdure.evals.results import VERDICTS, Assertion, Attempt, Cell, cells, repeats
 from perdure.evals.masking import masked, with_masked_files
+from perdure.evals.results import VERDICTS, Assertion, Attempt, Cell, cells, repeats
 from perdure.evals.stream import Json, normalise, observations
 from perdure.evals.trace import spans
 from perdure.kernel.messages import NO_USAGE, Usage
@@ -154,11 +154,11 @@ def _summary(attempts: Sequence[Attempt], strict: bool) -> Json:
     began = min(attempt.started_at for attempt in attempts)
     ended = max(attempt.started_at + attempt.duration_s for attempt in attempts)
     counts = Counter(attempt.verdict for attempt in attempts)
-    summary = {
+    summary: Json = {
         "agent": ", ".join(dict.fromkeys(attempt.agent for attempt in attempts)),
         "startedAt": _iso(began),
         "completedAt": _iso(ended),
-        **{verdict: counts[verdict] for verdict in VERDICTS},
+        **{str(verdict): counts[verdict] for verdict in VERDICTS},
         "durationMs": _ms(ended - began),
         **_spent(sum((attempt.log.usage for attempt in attempts), NO_USAGE)),
     }

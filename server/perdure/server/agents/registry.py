@@ -16,8 +16,9 @@ from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
 from perdure.server.agents.resources import Resources, Retirement
 from perdure.server.agents.rules import check_rules
-from perdure.server.config import Config
+from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among
+from perdure.server.replay import replaying
 from perdure.tools import BubblewrapSandbox, Workspace
 
 _log = structlog.get_logger()
@@ -123,6 +124,9 @@ class Agents:
             raise RefusedError("not_found", not_among(name, self.models, "model"))
         return self._current.models.choices[name].provider
 
+    def settings(self, name: str) -> AgentConfig:
+        return self._current.config.agents[self.resolve(name)]
+
     def workspace(self, name: str) -> Workspace:
         return self._current.hosted[self.resolve(name)].workspace
 
@@ -144,6 +148,10 @@ class Agents:
 
         Raise `RefusedError` if the agent, the model or an ancestor's agent is not configured here.
         """
+        agent, recording = self._configured_for(state), state.created and state.created.recording
+        return replaying(agent, recording) if recording else agent
+
+    def _configured_for(self, state: State) -> Agent[Any]:
         current = self._current
         name = state.agent or self.default
         ancestors = state.created.ancestor_agents if state.created else ()

@@ -9,6 +9,7 @@ from perdure.kernel.state import State
 from perdure.kernel.streams import read_stream
 from perdure.kernel.time_travel import state_at
 from perdure.server.checks import checked_json
+from perdure.server.replay_recording import parse_recording
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service
 from perdure.tools import run_command
@@ -27,6 +28,10 @@ class EvalService(Service):
         if command_id in state.commands:
             return pb.PutFilesResponse(seq=state.commands[command_id])
         workspace = self.agents.workspace(self.agents.resolve(state.agent))
+        if (
+            workspace.folder
+        ):  # A fixture would overwrite real files, and the next attempt would see the tests.
+            raise RefusedError("state", "this agent's sessions share one workspace: use one that has its own")
         try:
             changes = await workspace.put(*key, dict(request.files))
         except ValueError as error:
@@ -51,6 +56,7 @@ class EvalService(Service):
     @rpc("admin")
     async def start_recorded(self, request: pb.StartRecordedRequest, call: Call) -> pb.StartRecordedResponse:
         checked_json("recording", request.recording)
+        parse_recording(request.recording)
         session = await self.create(
             call, request.session, request.agent, request.model, request.command_id, request.recording
         )

@@ -1,0 +1,183 @@
+"""A real session as the source of an eval that replays it."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from perdure.client import Client
+from perdure.evals.artifacts import safe_name
+from perdure.evals.errors import EvalError
+from perdure.evals.logs import SessionLog
+from perdure.evals.masking import masked
+from perdure.evals.recording import steps_of
+from perdure.evals.stream import Json, parsed_input
+from perdure.kernel import events as e
+
+_WIDTH = 100
+_EXPIRED = "nobody approved this call before its deadline."  # The model then reads what it did at the time.
+_SOURCE = '''\
+"""Captured from a real session. No real tool runs in this eval.
+
+`perdure eval run` replays it with the recorded model, and `perdure eval run --live` with the agent's own.
+{cut}"""
+
+{imports}from perdure.evals import Eval, define_eval
+{more_imports}
+
+@define_eval(agent={agent}, description={description})
+async def replay(t: Eval) -> None:
+    t.replay(RECORDING)
+{actions}
+
+{assertions}
+
+
+RECORDING = {recording}
+'''
+
+
+async def capture_session(client: Client, session: str, *, redact: bool = True) -> str:
+    """The text of an `.eval.py` file that replays the session's finished runs."""
+    return eval_source(session, await client.log(session), redact=redact)
+
+
+def eval_file_name(session: str) -> str:
+    return f"{safe_name(session)}.eval.py"
+
+
+def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool = True) -> str:
+    hide: Callable[[Any], Any] = masked if redact else lambda value: value
+    events, cut = _replayable(history)
+    steps = hide(steps_of(events))
+    if not steps or "user" not in steps[0]:
+        raise EvalError(f"Session {session} has no finished run to capture{cut and f' before {cut}'}.")
+    inputs = [step for step in steps if "user" in step]
+    has_images = any("images" in step for step in inputs)
+    log = SessionLog(session, events)
+    return _SOURCE.format(
+        cut=cut and f"It stops before {cut}.\n",
+        imports="from base64 import b64decode\n\n" * has_images,
+        more_imports="from perdure.kernel import ImageBlock\n" * has_images,
+        agent=_literal(log.agent),
+        description=_literal(f"Replays session {session}"),
+        actions="\n".join(f"    await t.{action}" for action in _actions(events, iter(inputs), hide)),
+        assertions="\n".join(f"    t.{assertion}" for assertion in _assertions(steps, log.done)),
+        recording=_literal(steps),
+    )
+
+
+def _replayable(history: Sequence[e.StoredEvent]) -> tuple[Sequence[e.StoredEvent], str]:
+    """The finished runs before the first event that no replay can repeat, and what that event is."""
+    end, run_is_open = 0, False
+    for index, event in enumerate(history):
+        match event:
+            case e.RunStart() | e.Done():
+                run_is_open = isinstance(event, e.RunStart)
+                end = end if run_is_open else index + 1
+            case e.Rewound() | e.Hidden() | e.Forked() | e.Reconfigured():
+                is_harmless = isinstance(event, e.Forked) and not run_is_open
+                is_harmless |= isinstance(event, e.Reconfigured) and not (event.agent and end)
+                if not is_harmless:
+                    return history[:end], f"event {event.seq} ({event.type})"
+    return history[:end], "the run that is still open" if run_is_open and end else ""
+
+
+def _actions(
+    events: Sequence[e.StoredEvent], inputs: Iterator[Json], hide: Callable[[Any], Any]
+) -> Iterator[str]:
+    """What people did, in order. Steers are in the recording, which knows just when they came."""
+    calls: list[str] = []
+    pending: dict[str, e.Request] = {}
+    interrupted = withdrawn = False
+    for event in events:
+        match event:
+            case e.MessageEvent(origin="user"):
+                yield _send(next(inputs))
+            case e.MessageEvent(origin="model"):
+                calls = [call.id for call in event.message.tool_calls]
+            case e.ApprovalRequest() | e.InputRequest(kind="question") if event.call_id in calls:
+                pending[event.id] = event
+            case e.ApprovalResolved() | e.InputResolved() if event.id in pending:
+                request = pending[event.id]
+                rivals = [it for it in pending.values() if it.tool == request.tool]
+                del pending[event.id]
+                if event.decision == "withdrawn":
+                    withdrawn = True
+                else:
+                    yield _answer(request, event, hide, by_input=len(rivals) > 1)
+            case e.Steer(mode="interrupt"):
+                interrupted = True
+            case e.Done():
+                if withdrawn:
+                    yield "cancel()"
+                if interrupted:
+                    yield _send(next(inputs))
+                interrupted = withdrawn = False
+
+
+def _send(step: Json) -> str:
+    images = [
+        f"ImageBlock({_literal(image['media_type'])}, b64decode({_literal(image['base64'])}))"
+        for image in step.get("images", ())
+    ]
+    return f"send({', '.join([_literal(step['user'], 4), *images])})"
+
+
+def _answer(request: e.Request, answer: e.Resolved, hide: Callable[[Any], Any], *, by_input: bool) -> str:
+    options: Json = {}
+    if by_input:
+        options["where"] = request.input if isinstance(request, e.ApprovalRequest) else request.prompt
+    if answer.decision != "allow":
+        reason = answer.reason if isinstance(answer, e.ApprovalResolved) else answer.text
+        verb, first = "deny", request.tool
+        options["reason"] = _EXPIRED if answer.decision == "expired" else reason
+    elif isinstance(answer, e.ApprovalResolved):
+        verb, first = "approve", request.tool
+        options |= {"input": answer.arguments and parsed_input(answer.arguments), "always": answer.always}
+    else:
+        verb, first = "answer", hide(answer.text)
+    named = [f"{name}={_literal(hide(value), 4)}" for name, value in options.items() if value]
+    return f"{verb}({', '.join([_literal(first, 4), *named])})"
+
+
+def _assertions(steps: Sequence[Json], done: e.Done | None) -> Iterator[str]:
+    if done and done.reason == "stop":
+        yield "succeeded()"
+    calls = [call for step in steps for call in step.get("calls", ())]
+    for tool, count in Counter(call["tool"] for call in calls).items():
+        yield f"called_tool({_literal(tool)}, count={count})"
+    if not calls:
+        yield "used_no_tools()"
+    elif all(call.get("status") in (None, "denied") for call in calls):
+        yield "no_failed_actions()"
+
+
+def _literal(value: Any, indent: int = 0) -> str:
+    """A JSON value as Python. A long one has an item a line, and long text a line a line."""
+    if len(flat := _flat(value)) + indent <= _WIDTH - 20:
+        return flat
+    if isinstance(value, dict):
+        ends, lines = "{}", [f"{_flat(key)}: {_literal(item, indent + 4)}," for key, item in value.items()]
+    elif isinstance(value, list):
+        ends, lines = "[]", [f"{_literal(item, indent + 4)}," for item in value]
+    elif isinstance(value, str) and len(parts := value.splitlines(keepends=True)) > 1:
+        ends, lines = "()", [*map(_flat, parts)]
+    else:
+        return flat
+    return "".join(
+        [ends[0], *(f"\n{' ' * (indent + 4)}{line}" for line in lines), f"\n{' ' * indent}", ends[1]]
+    )
+
+
+def _flat(value: Any) -> str:
+    match value:
+        case dict():
+            return "{" + ", ".join(f"{_flat(key)}: {_flat(item)}" for key, item in value.items()) + "}"
+        case list():
+            return "[" + ", ".join(map(_flat, value)) + "]"
+        case str() if value.isprintable():
+            return json.dumps(value, ensure_ascii=False)
+        case str():  # `repr` also escapes what would hide or reorder code on a screen.
+            return repr(value) if '"' in value or "'" in value else f'"{repr(value)[1:-1]}"'
+    return repr(value)

@@ -1,0 +1,114 @@
+"""What an eval's or an experiment's file declares, and the attempts that follow from it."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack, overload
+
+from perdure.evals.errors import EvalError
+
+if TYPE_CHECKING:
+    from perdure.evals.eval import Eval
+
+_Function: TypeAlias = Callable[["Eval"], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """An eval as `define_eval` makes it. Discovery gives it its `id`, its `file` and that file's `source`."""
+
+    function: _Function
+    description: str = ""
+    agent: str = ""
+    model: str = ""
+    judge: str = ""
+    tags: Sequence[str] = ()
+    timeout_s: float | None = None
+    workspace: Path | None = None
+    tests: Path | None = None
+    test_command: str = ""
+    id: str = ""
+    file: str = ""
+    source: str = field(default="", repr=False)
+
+
+class _Options(TypedDict, total=False):
+    description: str
+    agent: str
+    model: str
+    judge: str
+    tags: Sequence[str]
+    timeout_s: float
+    workspace: Path | str
+    tests: Path | str
+    test_command: str
+
+
+@overload
+def define_eval(function: _Function, /) -> Definition: ...
+@overload
+def define_eval(**options: Unpack[_Options]) -> Callable[[_Function], Definition]: ...
+def define_eval(function: _Function | None = None, /, **options: Any) -> Any:
+    """Make an eval of an async function that takes an `Eval`. A decorator, with or without options.
+
+    `agent`, `model` and `judge` are names from the daemon's config. `workspace` is a folder whose files the
+    session starts with. `tests` is a folder that joins them once the agent has finished, for `test_command`
+    (by default pytest) to run. Both are relative to the eval's file. The description is the docstring.
+    """
+    if unknown := options.keys() - _Options.__optional_keys__:
+        known = ", ".join(_Options.__annotations__)
+        raise EvalError(f"define_eval has no option {min(unknown)!r}. Its options are: {known}.")
+    if function is None:
+        return lambda function: define_eval(function, **options)
+    if not inspect.iscoroutinefunction(function):
+        raise EvalError("an eval is an async function: write `async def`")
+    if not options.get("timeout_s", 1) > 0:
+        raise EvalError("timeout_s must be more than 0")
+    for name in options.keys() & {"workspace", "tests"}:
+        options[name] = folder = (Path(inspect.getfile(function)).parent / options[name]).resolve()
+        if not folder.is_dir():
+            raise EvalError(f"its {name} folder, {folder}, does not exist")
+    summary = (inspect.getdoc(function) or "").partition("\n")[0]
+    return Definition(
+        function, **{"description": summary, **options, "tags": _names(options.get("tags", ()))}
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Experiment:
+    """Tries each of `evals` on each agent and each model, `runs` times.
+
+    `evals` are ids, folders or patterns such as `refunds/*`. What is left out is as each eval has it.
+    """
+
+    evals: Sequence[str] = ()
+    agents: Sequence[str] = ()
+    models: Sequence[str] = ()
+    runs: int = 1
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("evals", "agents", "models"):
+            object.__setattr__(self, name, _names(getattr(self, name)))
+        if not (isinstance(self.runs, int) and self.runs >= 1):
+            raise EvalError(f"runs must be a whole number, 1 or more, not {self.runs!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One attempt that is still to be made. With no `model`, the agent has its own, which is `label`."""
+
+    definition: Definition
+    agent: str
+    model: str
+    label: str
+    number: int
+    experiment: str
+    judge: str
+    live: bool
+    timeout_s: float
+
+
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))

@@ -1,0 +1,81 @@
+"""One attempt's session: commanding it, and reading its log until it comes to rest."""
+
+import asyncio
+from collections.abc import Sequence
+
+from perdure.client import Client, PendingRequest
+from perdure.kernel.events import Delta, StoredEvent
+from perdure.kernel.fold import apply
+from perdure.kernel.state import State
+
+
+class Driver:
+    def __init__(self, client: Client, session: str) -> None:
+        self.client = client
+        self.session = session
+        self.history: list[StoredEvent] = []
+        self.state = State()
+        self._nested: Sequence[PendingRequest] = ()
+        self._answered: set[str] = set()
+
+    @property
+    def pending(self) -> list[PendingRequest]:
+        state = self.state
+        own = [PendingRequest(it.id, self.session, state.agent, (), it) for it in state.requests.values()]
+        return [request for request in (*own, *self._nested) if request.id not in self._answered]
+
+    async def settle(self, seq: int) -> None:
+        """Read on past event `seq`, until no run is open or it can only wait for a person."""
+        rested = asyncio.Event()
+
+        def look() -> None:
+            if self.state.seq >= seq and self._is_at_rest():
+                rested.set()
+
+        def on_nested(requests: Sequence[PendingRequest]) -> None:
+            self._nested = requests
+            look()
+
+        async def read() -> None:
+            async with self.client.watch(
+                self.session, self.state.seq, whole=True, on_nested=on_nested
+            ) as events:
+                async for event in events:
+                    if not isinstance(event, Delta):
+                        self._take(event)
+                        look()
+
+        self._nested = ()
+        racing = [asyncio.create_task(read()), asyncio.create_task(rested.wait())]
+        try:
+            ended, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in racing:
+                task.cancel()
+            await asyncio.gather(*racing, return_exceptions=True)
+        ended.pop().result()
+
+    async def settle_after_answer(self, request: PendingRequest, seq: int) -> None:
+        self._answered.add(request.id)
+        await self.settle(seq if request.session == self.session else 0)
+
+    async def catch_up(self) -> None:
+        for event in await self.client.log(self.session, self.state.seq):
+            self._take(event)
+
+    def _take(self, event: StoredEvent) -> None:
+        self.history.append(event)
+        apply(self.state, event)
+
+    def _is_at_rest(self) -> bool:
+        state, run = self.state, self.state.run
+        if run is None:
+            return not any(queued.wakes for queued in state.queue)
+        if not self.pending:
+            return False
+        if run.turn is None:  # It waits for a task, or for its budget to be raised.
+            asks_for_budget = any(not request.call_id for request in state.requests.values())
+            return not run.aborting and (asks_for_budget or not (run.needs_reply or state.queue))
+        open_calls = [call for id in run.turn.call_ids if not (call := state.calls[id]).result]
+        asking = {name for it in self.pending for name in (it.id, it.session, *it.ancestors)}
+        return bool(open_calls) and not run.ending and all(call.waits_for in asking for call in open_calls)

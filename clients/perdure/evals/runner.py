@@ -1,0 +1,204 @@
+"""Making attempts at evals, several at a time."""
+
+import asyncio
+import itertools
+import linecache
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from perdure.client import Client
+from perdure.evals.definitions import Definition, Experiment, Trial
+from perdure.evals.discovery import where_in
+from perdure.evals.divergence import divergence
+from perdure.evals.errors import EvalError
+from perdure.evals.eval import Eval, Stop
+from perdure.evals.logs import SessionLog, with_children
+from perdure.evals.recording import steps_of
+from perdure.evals.results import Assertion, Attempt
+from perdure.evals.workspace import validate
+from perdure.kernel.errors import AgentError, describe
+
+DEFAULT_TIMEOUT_S = 600.0
+ATTEMPTS_MAX = 100_000
+_CLOSING_TIMEOUT_S = 15.0
+
+
+async def plan_trials(
+    client: Client,
+    evals: Sequence[Definition],
+    experiment: Experiment,
+    *,
+    judge: str = "",
+    live: bool = False,
+    timeout_s: float | None = None,
+) -> list[Trial]:
+    """Cross the evals with the experiment. Raise `EvalError` for a name that the daemon does not know."""
+    catalog = await client.catalog()
+    own_models = {agent.name: agent.model for agent in catalog.agents}
+    # One judge for all agents and models, or their scores could not be compared.
+    usual_judge = "" if catalog.default_agent else next(iter(catalog.models), "")
+    trials: list[Trial] = []
+    for it in evals:
+        agents, models = (
+            experiment.agents or [it.agent or catalog.default_agent],
+            experiment.models or [it.model],
+        )
+        _require_known(it, "agent", agents, [*own_models])
+        _require_known(it, "model", [*filter(None, [*models, judge or it.judge])], catalog.models)
+        if len(trials) + len(agents) * len(models) * experiment.runs > ATTEMPTS_MAX:
+            raise EvalError(f"That is over {ATTEMPTS_MAX} attempts. Lower --runs, or choose fewer evals.")
+        trials += [
+            Trial(
+                it,
+                agent,
+                model,
+                label=model or own_models[agent],
+                number=number,
+                experiment=experiment.id,
+                judge=judge or it.judge or usual_judge,
+                live=live,
+                timeout_s=timeout_s or it.timeout_s or DEFAULT_TIMEOUT_S,
+            )
+            for agent, model, number in itertools.product(agents, models, range(experiment.runs))
+        ]
+    return trials
+
+
+async def run_trials(
+    client: Client,
+    trials: Sequence[Trial],
+    *,
+    jobs: int = 4,
+    stop: asyncio.Event | None = None,
+    on_start: Callable[[Attempt], object] = lambda attempt: None,
+    on_end: Callable[[Attempt], object] = lambda attempt: None,
+) -> list[Attempt]:
+    """The attempts, in the trials' order. `stop` skips those under way, and lets no more begin."""
+    attempts: list[Attempt] = []
+    waiting, stop = iter(trials), stop or asyncio.Event()
+
+    async def work() -> None:
+        while not stop.is_set() and (trial := next(waiting, None)):
+            attempts.append(attempt := _new_attempt(trial))
+            on_start(attempt)
+            await _make_attempt(Eval(client, trial, attempt), trial, attempt, stop)
+            on_end(attempt)
+
+    await asyncio.gather(*(work() for _ in range(min(jobs, len(trials)))))
+    return attempts
+
+
+def _new_attempt(trial: Trial) -> Attempt:
+    definition = trial.definition
+    return Attempt(
+        definition.id,
+        trial.agent,
+        trial.label,
+        number=trial.number,
+        started_at=time.time(),
+        description=definition.description,
+        experiment=trial.experiment,
+        has_workspace=bool(definition.workspace),
+        sources={definition.file: definition.source},
+    )
+
+
+async def _make_attempt(t: Eval, trial: Trial, attempt: Attempt, stop: asyncio.Event) -> None:
+    racing = [asyncio.create_task(_play(t, trial, attempt)), asyncio.create_task(stop.wait())]
+    ended, _ = await asyncio.wait(racing, timeout=trial.timeout_s, return_when=asyncio.FIRST_COMPLETED)
+    for task in racing:
+        task.cancel()
+    await asyncio.wait(racing, timeout=_CLOSING_TIMEOUT_S)
+    attempt.duration_s = time.time() - attempt.started_at
+    if not ended:
+        attempt.error = f"timed out after {trial.timeout_s:g} s"
+    elif racing[0] not in ended:
+        attempt.skip_reason = "interrupted"
+    elif racing[0].cancelled():
+        attempt.error = "something that the eval was waiting for was cancelled"
+    await _close(t, attempt)
+    _shorten_paths(trial.definition, attempt)
+
+
+async def _play(t: Eval, trial: Trial, attempt: Attempt) -> None:
+    definition = trial.definition
+    try:
+        ran_to_its_end = await _call(t, definition, attempt)
+        if t._recording and t._is_open and not attempt.skip_reason:
+            recording = t._recording
+            played = steps_of(t.log.history)
+            report = divergence(
+                recording["steps"], played, live=recording["live"], ignore=recording["ignore"]
+            )
+            attempt.assertions.insert(0, Assertion("follows_recording", float(not report), report))
+        if ran_to_its_end and (definition.tests or definition.test_command):
+            await _validate(t, trial, attempt)
+        if not attempt.skip_reason:
+            await t.judge._deliberate()
+    except (Exception, SystemExit) as error:
+        line = 0 if isinstance(error, AgentError) else where_in(definition.file, error)
+        attempt.error = describe(error) + (f" (line {line})" if line else "")
+
+
+async def _call(t: Eval, definition: Definition, attempt: Attempt) -> bool:
+    try:
+        await definition.function(t)
+    except Stop:
+        return False
+    except AssertionError as error:
+        line = where_in(definition.file, error)
+        name = linecache.getline(definition.file, line).strip() or "assert"
+        attempt.assertions.append(Assertion(name, 0.0, str(error), file=definition.file, line=line))
+        return False
+    return True
+
+
+async def _validate(t: Eval, trial: Trial, attempt: Attempt) -> None:
+    """The log is read first, so that the tests are no part of the agent's diff or transcript."""
+    await t._open()
+    await _read_log(t, attempt)
+    attempt.duration_s = time.time() - attempt.started_at
+    if seq := await t.client.cancel(t.session, "its eval has ended"):
+        await t._driver.settle(seq)
+        while not t._driver.state.idle:  # Its detached tasks are still stopping.
+            await t._driver.settle(t._driver.state.seq + 1)
+    await validate(t.client, trial.definition, attempt, trial.timeout_s)
+
+
+async def _close(t: Eval, attempt: Attempt) -> None:
+    """Keep the log, and leave nothing running or in anyone's inbox."""
+    if not t._is_open:
+        return
+    try:
+        async with asyncio.timeout(_CLOSING_TIMEOUT_S):
+            try:
+                if not attempt.log.session:
+                    await _read_log(t, attempt)
+            finally:
+                await t.client.cancel(t.session, "its eval has ended")
+    except (AgentError, TimeoutError) as error:
+        attempt.error = attempt.error or f"session {t.session} could not be closed: {describe(error)}"
+
+
+async def _read_log(t: Eval, attempt: Attempt) -> None:
+    attempt.log = SessionLog(t.session, tuple(t._driver.history))  # All there is, if the daemon is gone.
+    await t._driver.catch_up()
+    attempt.log = await with_children(t.client, t.session, tuple(t._driver.history))
+
+
+def _shorten_paths(definition: Definition, attempt: Attempt) -> None:
+    """Results name the eval's file as seen from the current folder."""
+    name = os.path.relpath(definition.file)
+    attempt.sources = {name: definition.source}
+    attempt.assertions = [replace(it, file=name) if it.file else it for it in attempt.assertions]
+
+
+def _require_known(definition: Definition, what: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            problem = (
+                f"the daemon has no {what} {name!r}" if name else f"name an {what}, in it or with --{what}"
+            )
+            raise EvalError(f"{definition.id}: {problem}. The {what}s are: {', '.join(known)}.")
