@@ -283,6 +283,7 @@ class ApprovalRequest(Event, _Arguments):
     reason: str = ""
     preamble: str = ""
     deadline: float | None = None
+    second_person: bool = False  # Whoever started the work may not approve it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,7 +63,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             pass
         case "turn_start":
             run = _run(state)
-            run.turns, run.turn = event.turn, Turn(event.turn)
+            run.turns, run.turn, run.waited_on = event.turn, Turn(event.turn), None
             state.turn_traceparent = event.traceparent
             _deliver(state, follow_ups=not run.needs_reply)
         case "model_call_start":
@@ -125,7 +125,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.children[event.session] = event
             state.children_started += 1
             call = state.calls[event.call_id]
-            call.waits_for, call.started = event.session, False
+            call.waits_for, call.waited_on, call.started = event.session, event, False
         case "subagent_completed":
             del state.children[event.session]
             _spend(state, event.usage)
@@ -240,11 +240,13 @@ def _cancel_everything(state: State) -> None:
 def _open_request(state: State, request: e.Request) -> None:
     state.requests[request.id] = request
     if call := state.calls.get(request.call_id):
-        call.waits_for = request.id
+        call.waits_for, call.waited_on = request.id, request
         if isinstance(request, e.ApprovalRequest):
             call.asked_digest = request.digest
         elif request.kind == "question" and call.retry_safe:
             call.started = False  # It has stepped aside.
+    elif state.run:
+        state.run.waited_on = request
 
 
 def _close_request(state: State, event: e.Resolved) -> tuple[e.Request, Call | None]:

@@ -46,6 +46,7 @@ _API_KEY = re.compile(
     (?: (?<!://) | (?=[\w.-]++ (?::[\w-]*+)? @) )  # Never a URL's host.
     (?: eyJ[\w-]++ \. e[\w-]++ \. [\w-]*+
       | (?:sk-|glpat-|xox[a-z]-|gh[pousr]_|github_pat_|[sr]k_(?:live|test)_) [\w-]{10,}+
+      | pd_[0-9a-f]{48}
       | (?:AKIA|ASIA) [A-Z0-9]{16,}+ )
     """,
     re.VERBOSE | re.ASCII,

@@ -43,7 +43,7 @@ class Session:
         self._running: dict[Job, Effect] = {}
         self._finished: set[Job] = set()
         self._wanted: dict[Job, None] = {}
-        self._observers: list[Observer] = []
+        self.observers: list[Observer] = []
         self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
         self._alarm: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
@@ -86,7 +86,7 @@ class Session:
             raise RefusedError("state", too_new(self.state))
         if self._plan is None:
             self._plan = self.host.plan_for(self.state)
-            self._observers = observers(self._plan.middleware, self.id)
+            self.observers = observers(self._plan.middleware, self.id)
             self.journal.exclusive = True
             self.advance()
 
@@ -188,9 +188,9 @@ class Session:
         """Stop driving a session that is at rest."""
         self._plan, self.journal.exclusive = None, False
         self._set_alarm(None, 0.0)
-        for observer in self._observers:
+        for observer in self.observers:
             observer.close()
-        self._observers = []
+        self.observers = []
 
     def abandon(self, reason: BaseException) -> None:
         """Stop at once and log nothing more, as a crash would."""
@@ -199,7 +199,7 @@ class Session:
     # For jobs and hosts
 
     def record(self, event: StoredEvent, *, fact: bool) -> None:
-        for observer in self._observers:
+        for observer in self.observers:
             event = observer.on_record(event, self.state)
         self.journal.record(event, fact=fact)
 
@@ -248,7 +248,7 @@ class Session:
     def on_committed(self, events: Sequence[StoredEvent], started: float) -> None:
         if self._finished and self.journal.settled:  # Until now, a lost race could want them again.
             self._finished.intersection_update(self._wanted)
-        for observer in self._observers:
+        for observer in self.observers:
             observer.on_commit(events, started, self.host.now())
         self.host.show_events(events)
         self.tasks.on_committed(events)

@@ -37,6 +37,7 @@ class Call:
     settlement: InputResolved | None = None
     child_result: SubagentCompleted | None = None
     result: ToolResult | None = None
+    waited_on: Request | SubagentStarted | None = None  # The last thing that it waited for.
 
 
 @dataclass(slots=True)
@@ -61,6 +62,7 @@ class Run:
     cancelled: bool = False  # Aborting along with its tasks, which an interrupt leaves running.
     error: ErrorEvent | None = None
     stopping: StopReason | None = None
+    waited_on: Request | None = None  # A request that has held up the next turn.
 
     @property
     def ending(self) -> StopReason | None:

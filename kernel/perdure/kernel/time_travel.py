@@ -26,8 +26,9 @@ async def fork_session(
     try:
         return await log.append(into, events, expected_head=0)
     except CheckpointConflictError:
+        retried = command_id, source
         for event in await log.read(into, at_seq, 1):
-            if command_id and isinstance(event, Forked) and event.command_id == command_id:
+            if command_id and isinstance(event, Forked) and (event.command_id, event.source) == retried:
                 return event.seq
         raise RefusedError("state", f"session {into!r} already exists") from None
 

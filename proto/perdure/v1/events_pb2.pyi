@@ -1349,6 +1349,7 @@ class ApprovalRequest(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     PREAMBLE_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    SECOND_PERSON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What to name when answering."""
     call_id: _builtins.str
@@ -1364,6 +1365,8 @@ class ApprovalRequest(_message.Message):
     """What the model said before the call."""
     deadline: _builtins.float
     """When the call will be denied if nobody has answered."""
+    second_person: _builtins.bool
+    """Whoever started the run or task may not allow this call."""
     def __init__(
         self,
         *,
@@ -1376,10 +1379,11 @@ class ApprovalRequest(_message.Message):
         reason: _builtins.str = ...,
         preamble: _builtins.str = ...,
         deadline: _builtins.float | None = ...,
+        second_person: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "id", b"id", "preamble", b"preamble", "reason", b"reason", "rule", b"rule", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "id", b"id", "preamble", b"preamble", "reason", b"reason", "rule", b"rule", "second_person", b"second_person", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015

@@ -172,6 +172,10 @@ class SdkProvider(ABC):
         yield self._finished(response, request)
 
     @property
+    def base_url(self) -> str:
+        return self._endpoint.base_url
+
+    @property
     def _is_default_endpoint(self) -> bool:
         return self._endpoint.base_url.removesuffix("/v1") == self.default_base_url.removesuffix("/v1")
 

@@ -32,6 +32,7 @@ class Viewer:
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
         self.until_idle = False
+        self.cursor: int | None = None  # The last event that its client has taken.
         self._queue: deque[Item] = deque()
         self._queued_bytes = 0
         self._behind = False
@@ -65,6 +66,7 @@ class Viewer:
         if not self._queue or self._queue[0].after_seq != cursor:
             self.fall_behind()
         while True:
+            self.cursor = cursor
             if feed.deleted:
                 raise RefusedError("not_found", f"session {feed.key[1]!r} was deleted")
             if self._behind and cursor < feed.head:

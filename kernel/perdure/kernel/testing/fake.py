@@ -32,7 +32,7 @@ class FakeProvider:
 
     def __init__(
         self,
-        replies: Sequence[Reply | Script] | Script,
+        replies: Sequence[object] | Script,  # To a type checker, a mixed list in a variable holds objects.
         *,
         id: str = "fake:model",
         context_window: int | None = None,
@@ -41,7 +41,9 @@ class FakeProvider:
         self.context_window = context_window
         self.requests: list[ModelRequest] = []
         self._script = replies if callable(replies) else None
-        self._replies = deque(() if callable(replies) else [replies] if isinstance(replies, str) else replies)
+        self._replies: deque[Any] = deque(
+            () if callable(replies) else [replies] if isinstance(replies, str) else replies
+        )
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
         self.requests.append(request)
@@ -53,7 +55,9 @@ class FakeProvider:
         for part in parts if isinstance(parts, list | tuple) else [parts]:
             if isinstance(part, Exception):
                 raise part
-            blocks.append(block := TextBlock(part) if isinstance(part, str) else part)  # type: ignore[arg-type]
+            if not isinstance(part, str | ContentBlock):
+                raise TypeError(f"a scripted reply is text, a block or an exception, not {part!r}")
+            blocks.append(block := TextBlock(part) if isinstance(part, str) else part)
             if isinstance(block, TextBlock | ThinkingBlock):
                 for word in _WORDS.findall(block.text):
                     yield TextDelta(word) if isinstance(block, TextBlock) else ThinkingDelta(word)
