@@ -32,6 +32,10 @@ _SUBMIT_TRIES = 5
 log = structlog.get_logger()
 
 
+class _ChangedHandsError(DatabaseUnavailableError):
+    """A session was released or taken over in the middle of a call, which may be made again."""
+
+
 class Runtime:
     def __init__(self, replica: Replica, agents: Agents, changes: Changes, config: Config) -> None:
         self.replica = replica
@@ -71,8 +75,8 @@ class Runtime:
                     if crowded:  # A place may have come free while the command was being committed.
                         self._look_for_work.set()
                     return seq
-            except (LeaseLost, CheckpointConflictError):
-                continue  # It changed hands meanwhile. A command that did land is known by its id.
+            except _ChangedHandsError:
+                continue  # A command that did land is known by its id.
         raise DatabaseUnavailableError(f"session {key[1]!r} keeps changing hands; try again")
 
     @contextlib.asynccontextmanager
@@ -86,6 +90,8 @@ class Runtime:
                 await asyncio.wait([hosted.loaded])
             hosted.loaded.result()
             yield hosted
+        except (LeaseLost, CheckpointConflictError):
+            raise _ChangedHandsError(f"session {key[1]!r} has just changed hands; try again") from None
         finally:
             hosted.users -= 1
             self._close_if_unused(hosted)
