@@ -1,0 +1,140 @@
+import { randomUUID } from "node:crypto";
+
+import type { MessageInitShape } from "@bufbuild/protobuf";
+
+import { type ClientOptions, Connection, type Rpc, type Services } from "./connection.js";
+import { RefusedError } from "./errors.js";
+import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
+import { EventStream, readWhole, type WatchOptions } from "./stream.js";
+
+export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
+
+export interface CommandOptions {
+  /** Made up if left out. Pass your own to have a command apply once across your own restarts. */
+  commandId?: string;
+  signal?: AbortSignal;
+}
+
+export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole"> {
+  /** Created if it is new, and made up if left out. */
+  session?: string;
+  agent?: string;
+  /** What becomes of the input if a run is open. By default the model reads it before its next call. */
+  ifBusy?: "steer" | "follow_up" | "interrupt" | "reject";
+  /** The W3C trace context that the run belongs to. */
+  traceparent?: string;
+}
+
+export interface ApproveOptions extends CommandOptions {
+  /** Takes the place of the call's arguments: an object, or JSON text. */
+  input?: object | string;
+  /** Also allow this exact call, or any call of this tool, for the rest of the session. */
+  always?: "call" | "tool";
+}
+
+/**
+ * A daemon's API. Streams carry on from their cursor when the daemon restarts, and commands are sent again
+ * with the same id, so they apply once. A command returns the `seq` of its first event.
+ */
+export class Client {
+  readonly #connection: Connection;
+
+  constructor(options: ClientOptions = {}) {
+    this.#connection = new Connection(options);
+  }
+
+  /** Sends input. Once that is in the log, returns the session's stream from there until no run is open. */
+  async run(input: Input, options: RunOptions = {}): Promise<EventStream> {
+    const { session, agent, ifBusy, traceparent, whole, signal } = options;
+    const { text, images } = typeof input === "string" ? { text: input, images: [] } : input;
+    const request = { session, agent, ifBusy, text, images, commandId: idOf(options) };
+    const headers = traceparent ? { traceparent } : undefined;
+    const sent = await this.call((to, call) => to.runs.send(request, { ...call, headers }), signal);
+    return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, whole, signal });
+  }
+
+  /** A session's events and deltas. Nothing is sent until it is iterated. */
+  watch(session: string, options: WatchOptions = {}): EventStream {
+    return new EventStream(this.#connection, session, options);
+  }
+
+  /** Gives the model a message before its next call. */
+  async steer(session: string, text: string, options: CommandOptions = {}): Promise<number> {
+    const request = { session, text, commandId: idOf(options) };
+    return (await this.call((to, call) => to.runs.steer(request, call), options.signal)).seq;
+  }
+
+  /** Stops the run, its tasks and its subagents. Returns 0 if all was idle. */
+  async cancel(session: string, reason = "", options: CommandOptions = {}): Promise<number> {
+    const request = { session, reason, commandId: idOf(options) };
+    return (await this.call((to, call) => to.runs.cancel(request, call), options.signal)).seq;
+  }
+
+  /** All that waits for a person, oldest first and uncut. Either filter takes in the subagents below it. */
+  async approvals(filter: { agent?: string; session?: string } = {}): Promise<PendingRequest[]> {
+    const requests: PendingRequest[] = [];
+    let pageToken = "";
+    do {
+      const page = await this.call((to, call) => to.approvals.listApprovals({ ...filter, pageToken }, call));
+      requests.push(...page.requests);
+      pageToken = page.nextPageToken;
+    } while (pageToken);
+    for (const request of requests) {
+      request.event &&= await readWhole(this.#connection, request.session, request.event);
+    }
+    return requests;
+  }
+
+  /** Allows a call. For an unknown outcome this runs the call again; for a budget it raises the caps. */
+  approve(id: string, { input, always, ...options }: ApproveOptions = {}): Promise<number> {
+    const edited = typeof input === "object" ? JSON.stringify(input) : input;
+    return this.#close({ id, allow: true, arguments: edited, always }, options);
+  }
+
+  /** Denies a call or declines a question. The model reads `reason`. */
+  deny(id: string, reason = "", options: CommandOptions = {}): Promise<number> {
+    return this.#close({ id, text: reason }, options);
+  }
+
+  /** Answers a question, or gives the real result of a call whose outcome is unknown. */
+  async answer(id: string, text: string, options: CommandOptions = {}): Promise<number> {
+    // With no text, the call of an unknown outcome would run again.
+    if (!text.trim()) throw new RefusedError("invalid", "the answer is empty");
+    return this.#close({ id, allow: true, text }, options);
+  }
+
+  /**
+   * Any other unary call, with the same retries and errors. `rpc` may run more than once, so make a
+   * command's id outside it.
+   */
+  call<T>(rpc: Rpc<Promise<T>>, signal?: AbortSignal): Promise<T> {
+    return this.#connection.call(rpc, signal);
+  }
+
+  /** Any other streaming call. `rpc` runs again each time that the stream breaks. */
+  stream<T>(rpc: Rpc<AsyncIterable<T>>, signal?: AbortSignal): AsyncIterable<T> {
+    return this.#connection.stream(rpc, signal);
+  }
+
+  /** The generated clients with no retries, for calls that take no command id and are not safe to repeat. */
+  get services(): Services {
+    return this.#connection.services;
+  }
+
+  /** Ends the calls that are still open. Runs carry on. An idle client does not keep Node alive. */
+  close(): void {
+    this.#connection.close();
+  }
+
+  async #close(
+    answer: MessageInitShape<typeof AnswerRequestSchema>,
+    options: CommandOptions,
+  ): Promise<number> {
+    const request = { ...answer, commandId: idOf(options) };
+    return (await this.call((to, call) => to.approvals.answer(request, call), options.signal)).seq;
+  }
+}
+
+function idOf(options: CommandOptions): string {
+  return options.commandId || randomUUID();
+}

@@ -1,0 +1,8 @@
+/** The TypeScript client of a perdure daemon. The generated messages are in `perdure/v1/*`. */
+
+export { Client } from "./client.js";
+export type { ApproveOptions, CommandOptions, Input, RunOptions } from "./client.js";
+export type { ClientOptions, Services } from "./connection.js";
+export { ClientError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
+export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";
+export type { EventStream, WatchOptions } from "./stream.js";

@@ -1,0 +1,49 @@
+import assert from "node:assert/strict";
+
+import { Client, RefusedError, UnreachableError } from "perdure";
+import type { Session } from "perdure/v1/sessions";
+
+const [name, nobody] = process.argv.slice(2) as [string, string];
+const client = new Client({ server: `${nobody},${process.env.PERDURE_SERVER}` });
+
+assert.throws(() => new Client({ server: "http://localhost" }), /HOST:PORT/);
+await assert.rejects(new Client({ server: nobody }).approvals(), UnreachableError);
+await assert.rejects(new Client({ token: "wrong" }).approvals(), { name: "UnauthenticatedError" });
+await assert.rejects(client.run(" "), { name: "RefusedError", code: "invalid", message: /empty/ });
+await assert.rejects(Array.fromAsync(client.watch("no-such-session")), { code: "not_found" });
+await assert.rejects(Array.fromAsync(client.watch(name, { afterSeq: -1 })), RefusedError);
+
+const run = await client.run(name, { session: name, whole: true });
+const lengths: number[] = [];
+for await (const item of run) {
+  const block = item.type === "message" ? item.message?.content[0]?.kind : undefined;
+  if (block?.case === "text") lengths.push(block.value.text.length);
+  if (item.type === "approvalRequest") break;
+}
+assert.deepEqual(lengths, [name.length, 300_000]);
+
+const { session }: { session?: Session } = await client.services.sessions.getSession({ session: name });
+assert.equal(session?.status, "waiting", "leaving a stream cancels nothing");
+const [request] = await client.approvals({ session: name });
+await assert.rejects(client.answer(request!.id, " "), RefusedError);
+const denied = await client.deny(request!.id, "No.", { commandId: "mine" });
+assert.equal(await client.deny(request!.id, "No.", { commandId: "mine" }), denied);
+await assert.rejects(client.approve(request!.id), {
+  code: "answered",
+  details: { decision: "deny", by: "admin" },
+});
+
+const stopping = new AbortController();
+const watching = Array.fromAsync(client.watch(name, { signal: stopping.signal }));
+await client.steer(name, "Hurry.");
+stopping.abort(new Error("enough"));
+await assert.rejects(watching, /enough/);
+
+await client.cancel(name);
+const cursor = run.cursor;
+const rest = (await Array.fromAsync(run)).filter((item) => "seq" in item);
+assert.equal(rest[0]?.seq, cursor + 1);
+assert.equal(rest.find((item) => item.type === "done")?.reason, "aborted");
+
+client.close();
+await assert.rejects(client.approvals(), /closed/);
