@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import threading
 from pathlib import Path
 
@@ -112,10 +113,10 @@ async def test_the_grpcurl_examples_list_the_services_and_run_an_agent(daemon):
 @pytest.mark.system
 @pytest.mark.timeout(900)
 def test_the_python_examples_pass_mypy_strict(tmp_path):
-    (tmp_path / "examples.py").write_text(
-        "\n".join([*blocks("python")[:2], "client = Client()", *blocks("python")[2:]])
-    )
-    options = ["--strict", "--follow-imports=silent", "--disable-error-code=top-level-await"]
+    whole_programs, fragments = "\n".join(blocks("python")[:2]), "\n".join(blocks("python")[2:])
+    inside = f"async def rest(client: Client) -> None:\n{textwrap.indent(fragments, '    ')}"
+    (tmp_path / "examples.py").write_text(f"{whole_programs}\n{inside}")
+    options = ["--strict", "--follow-imports=silent"]
     command = [sys.executable, "-m", "mypy", *options, "--cache-dir=.mypy_cache/examples"]
     checked = subprocess.run([*command, tmp_path / "examples.py"], cwd=ROOT, capture_output=True, text=True)
 

@@ -18,7 +18,8 @@ class Tour:
         self.folder = folder
         self.command = [perdure, "demo", *arguments]
         self.env = {**os.environ, "TMPDIR": str(folder), "NO_COLOR": "1", "PROMPT_TOOLKIT_NO_CPR": "1", **env}
-        self.env.pop("PYTHONPATH", None)
+        for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+            self.env.pop(name, None)
 
     @property
     def options(self):
