@@ -113,14 +113,13 @@ async def retry_on_overflow(
     raise Superseded
 
 
-def to_entries(messages: Sequence[Message], known: Iterable[Entry] = ()) -> list[Entry]:
+def to_entries(messages: Sequence[Message], known: Sequence[Entry] = ()) -> list[Entry]:
     """Find each message's entry among `known`. A changed call or result keeps its place in the log."""
     same: dict[int, list[Entry]] = {}
-    by_call: dict[tuple[str, str], Entry] = {}
     for entry in known:
         same.setdefault(id(entry.message), []).append(entry)
-        if key := _call_key(entry.message):
-            by_call[key] = entry
+    has_new = any(id(message) not in same for message in messages)
+    by_call = {_call_key(entry.message): entry for entry in known} if has_new else {}
     entries = []
     for message in messages:
         if found := same.get(id(message)):

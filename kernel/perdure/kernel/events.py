@@ -7,6 +7,7 @@ mirrors these classes field for field. Fields are only ever added.
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from perdure.kernel.frozen import frozen
 from perdure.kernel.messages import NO_USAGE, ImageBlock, Message, Usage
 from perdure.kernel.model import ToolSpec
 from perdure.kernel.text import parse_object
@@ -58,7 +59,7 @@ class _Arguments:
 # Sessions
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SessionCreated(CommandEvent):
     """The first event of a hosted session. A subagent's names its ancestors, the root first."""
 
@@ -71,7 +72,7 @@ class SessionCreated(CommandEvent):
     model: str = ""  # Set when it overrides the agent's.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Configured(Event):
     """The model, system prompt and tools of the requests that follow. Logged whenever they change."""
 
@@ -83,7 +84,7 @@ class Configured(Event):
     digest: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reconfigured(CommandEvent):
     """Someone changed the session's agent, model or budget, from its next turn. Empty means unchanged."""
 
@@ -94,7 +95,7 @@ class Reconfigured(CommandEvent):
     max_cost_usd: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Forked(CommandEvent):
     """The events before this one are a copy of `source` up to `at_seq`. The fork starts idle."""
 
@@ -103,7 +104,7 @@ class Forked(CommandEvent):
     at_seq: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rewound(CommandEvent):
     """The model's view went back to what it was at `to_seq`."""
 
@@ -113,7 +114,7 @@ class Rewound(CommandEvent):
     working_state: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Hidden(CommandEvent):
     """The model no longer sees what event `target_seq` said."""
 
@@ -124,7 +125,7 @@ class Hidden(CommandEvent):
 # Runs and turns
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RunStart(CommandEvent):
     """A run began. `traceparent` is the W3C trace context of the caller, if it sent one."""
 
@@ -133,7 +134,7 @@ class RunStart(CommandEvent):
     traceparent: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Steer(CommandEvent):
     """Input arrived while a run was open. The model reads it at the point that `mode` names."""
 
@@ -142,7 +143,7 @@ class Steer(CommandEvent):
     mode: SteerMode = "steer"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CancelRequested(CommandEvent):
     """Someone asked to stop one background task, or with no `task_id` everything. `done` follows."""
 
@@ -151,7 +152,7 @@ class CancelRequested(CommandEvent):
     reason: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TurnStart(Event):
     """A turn began: one model call and the tool calls that it asks for. Numbered from 1 in each run."""
 
@@ -160,7 +161,7 @@ class TurnStart(Event):
     traceparent: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelCallStart(Event):
     """The model is about to be called. A later attempt replaces any partial text of an earlier one."""
 
@@ -168,7 +169,7 @@ class ModelCallStart(Event):
     attempt: int = 1
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelCallEnd(Event):
     """An attempt ended. With an `error` it failed, and viewers drop its partial text.
 
@@ -184,7 +185,7 @@ class ModelCallEnd(Event):
     estimated_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class MessageEvent(CommandEvent):
     """A message joined the conversation. An `interrupted` one is the text written before a cancel."""
 
@@ -194,7 +195,7 @@ class MessageEvent(CommandEvent):
     interrupted: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Repair(Event):
     """The model's output was unusable because of `problem`, and `prompt` asks it to try again."""
 
@@ -203,7 +204,7 @@ class Repair(Event):
     prompt: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TurnEnd(Event):
     """A turn ended, and each of its calls has its result."""
 
@@ -211,7 +212,7 @@ class TurnEnd(Event):
     turn: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ErrorEvent(CommandEvent):
     """The run cannot go on. `kind` is the class of the exception, `status` a provider's HTTP status."""
 
@@ -221,7 +222,7 @@ class ErrorEvent(CommandEvent):
     status: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RunStopping(Event):
     """The run takes no more turns, and its `after_agent` hooks are due. Logged only if it has any."""
 
@@ -229,7 +230,7 @@ class RunStopping(Event):
     reason: StopReason
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Done(Event):
     """A run ended. `text` is its last answer; `usage` includes its summaries and subagents."""
 
@@ -244,7 +245,7 @@ class Done(Event):
 # Tools and the people who oversee them
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolUse(Event, _Arguments):
     """The model asked for a tool. One follows an assistant message for each of its calls."""
 
@@ -254,7 +255,7 @@ class ToolUse(Event, _Arguments):
     arguments: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PermissionDecision(Event):
     """A policy's verdict on a call. In a `dry_run` it was only recorded."""
 
@@ -266,7 +267,7 @@ class PermissionDecision(Event):
     dry_run: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ApprovalRequest(Event, _Arguments):
     """A call waits for a person. `arguments` are redacted, and `digest` binds the answer to the real ones.
 
@@ -286,7 +287,7 @@ class ApprovalRequest(Event, _Arguments):
     second_person: bool = False  # Whoever started the work may not approve it.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ApprovalResolved(CommandEvent):
     """An approval request was closed. `arguments` is set when the approver edited the call."""
 
@@ -299,7 +300,7 @@ class ApprovalResolved(CommandEvent):
     always: Always = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class InputRequest(Event, _Arguments):
     """The session waits for a person: to answer a question, settle an unknown outcome, or raise a budget."""
 
@@ -314,7 +315,7 @@ class InputRequest(Event, _Arguments):
     deadline: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class InputResolved(CommandEvent):
     """An input request was closed. `text` is the answer, the real result, or the reason for a denial.
 
@@ -328,7 +329,7 @@ class InputResolved(CommandEvent):
     call_id: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolCallStart(Event):
     """A tool is about to run. This is committed first, so that a crash cannot repeat it unnoticed."""
 
@@ -337,7 +338,7 @@ class ToolCallStart(Event):
     retry_safe: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolResult(Event):
     """A call's one result. `unknown` means that it may or may not have had its effect."""
 
@@ -353,7 +354,7 @@ class ToolResult(Event):
         return self.status != "completed"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FileChange:
     """A file's new state. `recorded` is false when its content was too large to keep."""
 
@@ -365,7 +366,7 @@ class FileChange:
     recorded: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class WorkspaceChanged(CommandEvent):
     """Files changed in the session's workspace. `baseline` ones were put there, not made by the agent."""
 
@@ -377,7 +378,7 @@ class WorkspaceChanged(CommandEvent):
 # Background tasks and subagents
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BackgroundStarted(CommandEvent, _Arguments):
     """A background task began. One with a `tool` runs as a call whose id is the task's.
 
@@ -394,7 +395,7 @@ class BackgroundStarted(CommandEvent, _Arguments):
     wakes: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BackgroundCompleted(Event):
     """A background task ended. The model is told once."""
 
@@ -409,7 +410,7 @@ class BackgroundCompleted(Event):
         return self.status != "completed"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SubagentStarted(Event):
     """A call handed `prompt` to `agent` in the child session `session`."""
 
@@ -421,7 +422,7 @@ class SubagentStarted(Event):
     traceparent: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SubagentCompleted(CommandEvent):
     """A child session finished its work."""
 
@@ -433,7 +434,7 @@ class SubagentCompleted(CommandEvent):
     usage: Usage = NO_USAGE
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ParentNotified(Event):
     """This child session's result is committed to its parent's log."""
 
@@ -443,7 +444,7 @@ class ParentNotified(Event):
 # Context
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CompactionRequested(CommandEvent):
     """Someone asked for a compaction before the next turn."""
 
@@ -451,7 +452,7 @@ class CompactionRequested(CommandEvent):
     instructions: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Compaction(Event):
     """The model's view changed by `splices`, which touch the events from `first_seq` to `last_seq`.
 
@@ -469,7 +470,7 @@ class Compaction(Event):
     working_state: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ContextStatus(Event):
     """The context engine acted, and went down to `level`."""
 
@@ -482,7 +483,7 @@ class ContextStatus(Event):
 # The rest
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Diagnostic(CommandEvent):
     """Something that a person may want to know. The model never sees it."""
 
@@ -492,7 +493,7 @@ class Diagnostic(CommandEvent):
     level: Literal["info", "warning", "error"] = "info"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Custom(Event):
     """An event of a tool's or a middleware's own. The session remembers the last `data` of each `name`."""
 
@@ -501,7 +502,7 @@ class Custom(Event):
     data: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UnknownEvent(Event):
     """An event from a newer version. Unless it is `informational`, this version won't run the session."""
 
@@ -513,7 +514,7 @@ class UnknownEvent(Event):
 # Deltas
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TextDelta:
     """More of the answer: `text` goes at character `offset` of the attempt begun by event `call_seq`."""
 
@@ -523,7 +524,7 @@ class TextDelta:
     offset: int = field(default=0, repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ThinkingDelta:
     """More of the model's reasoning, placed like a `TextDelta`."""
 

@@ -1,13 +1,13 @@
 """What a conversation is made of, in terms that belong to no provider."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from perdure.kernel.frozen import frozen
 from perdure.kernel.text import clean_text, parse_object
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TextBlock:
     """Plain text."""
 
@@ -18,7 +18,7 @@ class TextBlock:
         object.__setattr__(self, "text", clean_text(self.text))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ImageBlock:
     """An image: its raw bytes and a media type such as `image/png`."""
 
@@ -27,7 +27,7 @@ class ImageBlock:
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ThinkingBlock:
     """A model's reasoning. It is sent back, signature and all, only to the `provider` that made it."""
 
@@ -40,7 +40,7 @@ class ThinkingBlock:
         object.__setattr__(self, "text", clean_text(self.text))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolCall:
     """A model's request to run a tool, with its arguments as JSON text.
 
@@ -64,7 +64,7 @@ class ToolCall:
         return parse_object(self.arguments)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolResultBlock:
     """What the model is told about one call."""
 
@@ -78,7 +78,7 @@ class ToolResultBlock:
         object.__setattr__(self, "content", clean_text(self.content))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OpaqueBlock:
     """Something only its `provider` understands, such as encrypted reasoning. Kept unchanged."""
 
@@ -93,7 +93,7 @@ ContentBlock: TypeAlias = TextBlock | ImageBlock | ThinkingBlock | ToolCall | To
 Role: TypeAlias = Literal["user", "assistant", "tool"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Message:
     """One message of a conversation.
 
@@ -149,7 +149,7 @@ def _blocks(content: str | Sequence[str | ContentBlock]) -> tuple[ContentBlock, 
     return tuple([TextBlock(part) if isinstance(part, str) else part for part in parts])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Usage:
     """Tokens spent. `input_tokens` counts the whole prompt, the cached parts included.
 

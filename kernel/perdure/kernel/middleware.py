@@ -14,6 +14,8 @@ from perdure.kernel.tools import ToolOutput
 if TYPE_CHECKING:
     from perdure.kernel.contexts import Context, ModelCallContext, ToolContext, TurnContext
 
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 _C = TypeVar("_C", contravariant=True)
 _R = TypeVar("_R", covariant=True)
 
@@ -95,14 +97,14 @@ def compose_model_call(
     middleware: Iterable[Middleware], call: Callable[[ModelCallContext], Awaitable[ModelResponse]]
 ) -> Callable[[ModelCallContext], Awaitable[ModelResponse]]:
     """Put `call` inside each layer's `wrap_model_call`, the first layer outermost."""
-    return _compose(hooks(middleware, "wrap_model_call"), call)
+    return compose(hooks(middleware, "wrap_model_call"), call)
 
 
 def compose_tool_call(
     middleware: Iterable[Middleware], call: Callable[[ToolContext], Awaitable[ToolOutput]]
 ) -> Callable[[ToolContext], Awaitable[ToolOutput]]:
     """Put `call` inside each layer's `wrap_tool_call`, the first layer outermost."""
-    return _compose(hooks(middleware, "wrap_tool_call"), call)
+    return compose(hooks(middleware, "wrap_tool_call"), call)
 
 
 async def run_lifecycle(
@@ -116,7 +118,7 @@ async def run_lifecycle(
         await run(ctx, *arguments)
 
 
-def _compose(wrappers: Sequence[Callable[..., Any]], call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def compose(wrappers: Sequence[Callable[..., Any]], call: Callable[[_A], _B]) -> Callable[[_A], _B]:
     for wrap in reversed(wrappers):
         call = _layer(wrap, call)
     return call

@@ -1,16 +1,16 @@
 """What goes to a model and what comes back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from perdure.kernel.frozen import frozen
 from perdure.kernel.messages import NO_USAGE, Message, Usage
 from perdure.kernel.text import parse_object
 
 FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "refusal"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolSpec:
     """A tool as the model sees it. `parameters` is a JSON Schema, as JSON text."""
 
@@ -23,7 +23,7 @@ class ToolSpec:
         return parse_object(self.parameters)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelRequest:
     """One request to a model.
 
@@ -42,7 +42,7 @@ class ModelRequest:
     temperature: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ModelResponse:
     """A model's whole reply. `model` names the model that answered, as `provider:name`, if known."""
 

@@ -11,7 +11,7 @@ from perdure.kernel.contexts import ModelCallContext, TurnContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import CodecError, ProviderError, describe
 from perdure.kernel.messages import NO_USAGE, Message, ToolCall, Usage
-from perdure.kernel.middleware import compose_model_call, run_lifecycle
+from perdure.kernel.middleware import compose, run_lifecycle
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.partial import PartialReply
 from perdure.kernel.streams import read_stream
@@ -51,12 +51,13 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
         seq = session.state.seq
         if ctx.turn == 1:
             await run_lifecycle(plan.middleware, "before_agent", ctx)
-        await run_lifecycle(plan.middleware, "before_model", ctx)
+        for hook in plan.before_model:
+            await hook(ctx)
         if session.state.seq != seq:
             specs = await _configure(ctx)
     await attempts.start()
     request = ModelRequest(ctx.messages, plan.system, specs, output_schema=plan.output.schema)
-    onion = compose_model_call(plan.middleware, attempts.call)
+    onion = compose(plan.model_wrappers, attempts.call)
     response = await onion(ModelCallContext(effect, plan, request, attempts.show, plan.model))
     attempts.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
     message = _with_our_ids(response.message, session.state.calls_made)
@@ -117,7 +118,7 @@ class _Attempts:
     def show(self, delta: e.Delta) -> None:
         session = self._effect.session
         if self._open and not self._effect.closed:
-            session.host.show_delta(session.partial.add(type(delta)(clean_text(delta.text))))
+            session.host.show_delta(session.partial.add(type(delta), clean_text(delta.text)))
 
     def end(
         self, usage: Usage = NO_USAGE, finish: str = "", model: str = "", error: str = "", estimate: int = 0

@@ -1,35 +1,30 @@
 """The text of the model call under way, for viewers who come late and for a cancel to keep."""
 
-from io import StringIO
-
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
 
 
 class PartialReply:
     def __init__(self, call_seq: int = 0) -> None:
         self.call_seq = call_seq
-        self._text = StringIO(newline="")
-        self._thinking = StringIO(newline="")
+        self._pieces: dict[type[Delta], list[str]] = {ThinkingDelta: [], TextDelta: []}
+        self.lengths: dict[type[Delta], int] = {ThinkingDelta: 0, TextDelta: 0}
 
     @property
     def text(self) -> str:
-        return self._text.getvalue()
+        return "".join(self._pieces[TextDelta])
 
     @property
     def thinking(self) -> str:
-        return self._thinking.getvalue()
+        return "".join(self._pieces[ThinkingDelta])
 
-    def add(self, delta: Delta) -> Delta:
-        """Keep a delta, and return it with its place filled in."""
-        kept = self._text if isinstance(delta, TextDelta) else self._thinking
-        offset = kept.tell()
-        kept.write(delta.text)
-        return type(delta)(delta.text, self.call_seq, offset)
+    def add(self, kind: type[Delta], text: str) -> Delta:
+        """Keep more text, and return it as a delta with its place filled in."""
+        offset = self.lengths[kind]
+        self._pieces[kind].append(text)
+        self.lengths[kind] += len(text)
+        return kind(text, self.call_seq, offset)
 
     def so_far(self) -> list[Delta]:
         """Deltas that bring a viewer up to date."""
-        whole: list[Delta] = [
-            ThinkingDelta(self.thinking, self.call_seq),
-            TextDelta(self.text, self.call_seq),
-        ]
+        whole = [kind("".join(pieces), self.call_seq) for kind, pieces in self._pieces.items()]
         return [delta for delta in whole if delta.text]

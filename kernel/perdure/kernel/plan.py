@@ -49,6 +49,9 @@ class Plan:
         if agent.policy:  # Innermost, so that it judges the arguments that the tool will really get.
             layers.append(PermissionGate(agent.policy, deadline_s=agent.approval_deadline_s))
         self.middleware = tuple(layers)
+        self.before_model = hooks(layers, "before_model")
+        self.model_wrappers = hooks(layers, "wrap_model_call")
+        self.tool_wrappers = hooks(layers, "wrap_tool_call")
         self._tool_sources = hooks(layers, "tools")
 
         self.gates = [layer for layer in layers if isinstance(layer, PermissionGate) and not layer.dry_run]

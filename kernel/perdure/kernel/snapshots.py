@@ -9,29 +9,36 @@ import logging
 import pickle
 from typing import Any
 
-from perdure.kernel import events, fold, messages, model, notices, state, tokens, view
+from perdure.kernel import events, fold, frozen, messages, model, notices, state, tokens, view
 from perdure.kernel.state import State
 from perdure.kernel.strategies import Checkpointer, SnapshotCache
 
+_FIRST_PAGE_EVENTS = 50  # A session that is new or shorter than this opens with one read.
 _PAGE_EVENTS = 5_000
-_FOLD_MODULES = {m.__name__: m for m in (events, fold, messages, model, notices, state, tokens, view)}
+_FOLD_MODULES = {m.__name__: m for m in (events, fold, frozen, messages, model, notices, state, tokens, view)}
 
 logger = logging.getLogger(__name__)
 
 
 async def load_state(log: Checkpointer, session: str, up_to: int | None = None) -> tuple[State, int]:
     """Return the state at `up_to` or at the head, and how many events had to be folded to get it."""
-    loaded = await _load_snapshot(log, session)
-    if loaded is None or (up_to is not None and loaded.seq > up_to):
-        loaded = State()
-    start = loaded.seq
-    while wanted := _PAGE_EVENTS if up_to is None else min(_PAGE_EVENTS, up_to - loaded.seq):
-        page = await log.read(session, loaded.seq, wanted)
-        for event in page:
-            fold.apply(loaded, event)
-        if len(page) < wanted:
-            break
+    loaded, start = State(), 0
+    if await _fold_page(log, session, loaded, _FIRST_PAGE_EVENTS, up_to):
+        snapshot = await _load_snapshot(log, session)
+        if snapshot and (up_to is None or snapshot.seq <= up_to):
+            loaded, start = snapshot, snapshot.seq
+        while await _fold_page(log, session, loaded, _PAGE_EVENTS, up_to):
+            pass
     return loaded, loaded.seq - start
+
+
+async def _fold_page(log: Checkpointer, session: str, into: State, size: int, up_to: int | None) -> bool:
+    """Fold up to `size` more events, and return whether there may be others."""
+    wanted = size if up_to is None else min(size, up_to - into.seq)
+    page = await log.read(session, into.seq, wanted) if wanted else ()
+    for event in page:
+        fold.apply(into, event)
+    return len(page) == size
 
 
 async def save_snapshot(cache: SnapshotCache, session: str, current: State) -> int:

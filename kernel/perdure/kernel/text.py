@@ -4,8 +4,9 @@ A lone surrogate becomes U+FFFD, NUL is kept, and NaN and the infinities become 
 "NaN", "Infinity" and "-Infinity". JSON travels as text, so big integers and key order survive.
 """
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 JSON_DEPTH_MAX = 64
@@ -29,7 +30,7 @@ def dump_json(value: object) -> str:
 def parse_object(text: str) -> dict[str, Any]:
     """Parse a strict JSON object, such as a call's arguments. Raise `ValueError` with the cause."""
     try:
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = _from_json(text)
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(value, dict):
@@ -46,9 +47,14 @@ def shorten(text: str, chars_max: int) -> str:
 
 
 def _to_json(value: object) -> str:
-    import pydantic_core  # Here, so that a client that only reads events starts sooner.
+    return _json_writer()(value, inf_nan_mode="strings", fallback=str).decode()
 
-    return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=str).decode()
+
+@functools.cache
+def _json_writer() -> Callable[..., bytes]:
+    from pydantic_core import to_json  # Here, so that a client that only reads events starts sooner.
+
+    return to_json
 
 
 def _cleaned(value: Any, depth: int) -> Any:
@@ -74,3 +80,6 @@ def _too_deep() -> ValueError:
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not valid JSON")
+
+
+_from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode

@@ -2,16 +2,7 @@
 
 from collections.abc import Iterable
 
-from perdure.kernel.messages import (
-    ContentBlock,
-    ImageBlock,
-    Message,
-    OpaqueBlock,
-    TextBlock,
-    ThinkingBlock,
-    ToolCall,
-    ToolResultBlock,
-)
+from perdure.kernel.messages import ContentBlock, Message
 
 _IMAGE_TOKENS = 1_600
 _FRAMING_TOKENS = 4
@@ -30,19 +21,24 @@ def estimate_tokens(content: str | Message | Iterable[Message]) -> int:
         extra_bytes = len(content.encode(errors="replace")) - len(content)
         return (2 * len(content) + 3 * extra_bytes + 7) // 8
     if isinstance(content, Message):
-        return _FRAMING_TOKENS + sum(map(_block_tokens, content.content))
-    return sum(map(estimate_tokens, content))
+        content = (content,)
+    tokens = 0
+    for message in content:
+        tokens += _FRAMING_TOKENS
+        for block in message.content:
+            tokens += _block_tokens(block)
+    return tokens
 
 
 def _block_tokens(block: ContentBlock) -> int:
-    match block:
-        case ToolResultBlock():
+    match block.type:
+        case "tool_result":
             return _FRAMING_TOKENS + estimate_tokens(block.content) + _IMAGE_TOKENS * len(block.images)
-        case ToolCall():
+        case "tool_call":
             return _FRAMING_TOKENS + estimate_tokens(block.name) + estimate_tokens(block.arguments)
-        case TextBlock() | ThinkingBlock():
+        case "text" | "thinking":
             return estimate_tokens(block.text)
-        case ImageBlock():
+        case "image":
             return _IMAGE_TOKENS
-        case OpaqueBlock():
+        case "opaque":
             return estimate_tokens(block.data)

@@ -7,7 +7,7 @@ from perdure.kernel.contexts import Context, ToolContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import ToolError, describe
 from perdure.kernel.limits import RESULT_CHARS_MAX
-from perdure.kernel.middleware import compose_tool_call
+from perdure.kernel.middleware import compose
 from perdure.kernel.notices import outcome_unknown, refusal_of
 from perdure.kernel.state import Call
 from perdure.kernel.strategies import Tool
@@ -65,7 +65,7 @@ async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
     if tool is None:
         names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
         raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
-    onion = compose_tool_call(ctx.plan.middleware, _execute)
+    onion = compose(ctx.plan.tool_wrappers, _execute)
     return to_output(await onion(ToolContext(ctx.effect, ctx.plan, validated_call(tool, call.call), tool)))
 
 

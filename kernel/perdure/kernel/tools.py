@@ -149,7 +149,8 @@ def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
         input = call.input
     except ValueError as error:
         raise ToolError(f"Invalid arguments for {tool.name}: {error}") from None
-    return replace(call, arguments=dump_json(tool.validate(input)))
+    arguments = dump_json(tool.validate(input))
+    return call if arguments == call.arguments else replace(call, arguments=arguments)
 
 
 async def _in_thread(call: Callable[[], object], ctx: ToolContext) -> object:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from perdure.kernel.frozen import frozen
 from perdure.kernel.messages import Message, ToolResultBlock
 from perdure.kernel.tokens import estimate_tokens
 
@@ -12,7 +13,7 @@ Origin: TypeAlias = Literal["user", "model", "tool", "task", "notice", "summary"
 HIDDEN = "[An operator hid this content.]"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Entry:
     """A message in the view, and the event that it came from.
 
@@ -32,7 +33,7 @@ class Entry:
     last_number: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Splice:
     """One change to the view: `entries` take the place of those from index `start` up to `end`."""
 
@@ -54,10 +55,11 @@ class View:
     hidden_seqs: set[int] = field(default_factory=set)  # What must not be read back from an archive.
     hidden_archives: set[str] = field(default_factory=set)
     scale: float = 1.0  # Tokens that the provider counted, per token estimated, in the last request.
+    _messages: list[Message] = field(default_factory=list, repr=False)  # Those of `entries`, quick to copy.
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        return tuple([entry.message for entry in self.entries])
+        return tuple(self._messages)
 
     @property
     def tokens(self) -> int:
@@ -72,14 +74,20 @@ class View:
         self.source_seqs.append(entry.seq)
         number = len(self.source_seqs) if entry.seq else 0
         self.entries.append(Entry(entry.message, entry.origin, entry.seq, number=number))
+        self._messages.append(entry.message)
         self.estimated_tokens += estimate_tokens(entry.message)
 
     def splice(self, splices: Iterable[Splice]) -> None:
         """Apply changes whose indexes all refer to the view as it is now."""
         for change in sorted(splices, key=lambda change: change.start, reverse=True):
+            self._count(self.entries[change.start : change.end], -1)
             self.entries[change.start : change.end] = change.entries
-        self.estimated_tokens = estimate_tokens(self.messages)
-        self.archived = sum(1 for entry in self.entries if entry.archive)
+            self._messages[change.start : change.end] = [entry.message for entry in change.entries]
+            self._count(change.entries, 1)
+
+    def _count(self, entries: Sequence[Entry], sign: int) -> None:
+        self.estimated_tokens += sign * estimate_tokens([entry.message for entry in entries])
+        self.archived += sign * sum(1 for entry in entries if entry.archive)
 
     def hide(self, seq: int) -> None:
         """Blank what event `seq` put here. No index moves, so a compaction under way stays valid."""
@@ -97,7 +105,8 @@ class View:
             elif results and results[0].call_id in orphans:
                 message = Message.user(f"[Result of a hidden tool call]\n{results[0].content}")
                 self.entries[index] = replace(entry, message=message)
-        self.splice(())
+        self._messages = [entry.message for entry in self.entries]
+        self.estimated_tokens = estimate_tokens(self._messages)
 
 
 def changes_between(old: Sequence[Entry], new: Sequence[Entry]) -> tuple[Splice, ...]:
@@ -109,6 +118,9 @@ def changes_between(old: Sequence[Entry], new: Sequence[Entry]) -> tuple[Splice,
     added: list[Entry] = []
     start = 0
     for entry in new:
+        if not added and start < len(old) and old[start] is entry:  # As most are.
+            start += 1
+            continue
         kept = next((i for i in places.get(entry.seq, ()) if i >= start and old[i] == entry), None)
         if kept is None:
             added.append(entry)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from perdure.kernel.events import Delta, StoredEvent, TextDelta
+from perdure.kernel.events import Delta, StoredEvent
 from perdure.kernel.partial import PartialReply
 from perdure.server import frames
 from perdure.server.changes import pause
@@ -20,9 +20,11 @@ from perdure.server.runtime import Runtime
 from perdure.server.viewers import QUEUE_BYTES_MAX, Item, Viewer
 from perdure.storage import Database, Notice, StorageError, read_rows
 from perdure.storage.positions import Position, positions
+from perdure.storage.projection import WITHIN_A_STEP
 from perdure.v1 import events_pb2
 
 _RUN_IS_OPEN_AFTER = {"run_start": True, "steer": True, "done": False, "forked": False}
+_ROUTINE = WITHIN_A_STEP | {"message"}
 
 
 class Feed:
@@ -50,7 +52,7 @@ class Feed:
             elif kind == "subagent_started":
                 self.subagents_seen.set()
         self.head = after_seq + len(rows)
-        self._show(Item(after_seq, self.head, frames.events_part(rows)))
+        self._show(Item(after_seq, self.head, frames.events_part(rows), _ROUTINE.issuperset(kinds)))
         for delta in () if shown_text else self.text_so_far():
             self._show(Item(self.head, self.head, frames.delta_part(delta)))
 
@@ -66,12 +68,10 @@ class Feed:
         """Show what is new in a delta, but never before its call's start or after its end."""
         if delta.call_seq > self.partial.call_seq:
             self.partial = PartialReply(delta.call_seq)
-        known = len(self.partial.text if isinstance(delta, TextDelta) else self.partial.thinking)
-        if delta.call_seq != self.partial.call_seq or not delta.offset <= known < delta.offset + len(
-            delta.text
-        ):
+        known = self.partial.lengths[type(delta)]
+        if delta.call_seq != self.partial.call_seq or not 0 <= known - delta.offset < len(delta.text):
             return
-        new = self.partial.add(type(delta)(delta.text[known - delta.offset :]))
+        new = self.partial.add(type(delta), delta.text[known - delta.offset :])
         if self._last_call_end < delta.call_seq <= self.head:
             self._show(Item(self.head, self.head, frames.delta_part(new)))
 

@@ -1,5 +1,6 @@
 """Stream frames, put together from bytes, so that a stored event is never encoded a second time."""
 
+import functools
 from collections.abc import Iterable
 
 from perdure.kernel.events import Delta
@@ -11,12 +12,17 @@ _Frame = runs_pb2.Frame
 
 def field(number: int, payload: bytes) -> bytes:
     """One length-delimited protobuf field. A message is its fields, joined."""
-    size, header = len(payload), bytearray([number << 3 | 2])
+    return _header(number, len(payload)) + payload
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(number: int, size: int) -> bytes:
+    header = bytearray([number << 3 | 2])
     while size > 0x7F:
         header.append(size & 0x7F | 0x80)
         size >>= 7
     header.append(size)
-    return bytes(header) + payload
+    return bytes(header)
 
 
 def events_part(rows: Iterable[bytes]) -> bytes:

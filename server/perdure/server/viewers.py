@@ -18,14 +18,19 @@ if TYPE_CHECKING:
 QUEUE_BYTES_MAX = 1_000_000
 _ITEM_OVERHEAD_BYTES = 100
 _PAGE_EVENTS = 2_000
+_ROUTINE_GAP_S = 0.04  # Sending a frame costs as much as a commit, so a fast session's commits share them.
 
 
 class Item(NamedTuple):
-    """Part of a frame, for a viewer whose cursor is `after_seq`. A delta does not move the cursor."""
+    """Part of a frame, for a viewer whose cursor is `after_seq`. A delta does not move the cursor.
+
+    `routine` events come from the middle of a step, and nobody is waiting to act on them.
+    """
 
     after_seq: int
     last_seq: int
     part: bytes
+    routine: bool = False
 
 
 class Viewer:
@@ -38,6 +43,7 @@ class Viewer:
         self._behind = False
         self._aside: dict[str, bytes] = {}
         self._changed = asyncio.Event()
+        self._gathering = False  # It sent events a moment ago, so routine ones need not wake it.
 
     def put(self, item: Item) -> None:
         if not self._behind:
@@ -45,7 +51,8 @@ class Viewer:
             self._queued_bytes += len(item.part) + _ITEM_OVERHEAD_BYTES
             if self._queued_bytes > QUEUE_BYTES_MAX:
                 self.fall_behind()
-        self._changed.set()
+        if not (item.routine and self._gathering):
+            self._changed.set()
 
     def put_aside(self, name: str, part: bytes) -> None:
         """Queue something that stands apart from the log, in place of the last of its name."""
@@ -80,14 +87,19 @@ class Viewer:
                 self._behind = False
                 for delta in feed.text_so_far():
                     self._queue.append(Item(cursor, cursor, frames.delta_part(delta)))
+            elif self.until_idle and not (feed.run_open or self._queue or self._aside):
+                return
+            elif self._gathering:
+                await pause(self._changed, _ROUTINE_GAP_S)
+                self._gathering = False
             elif self._queue:
                 cursor, part = self._take(cursor)
+                self._gathering = cursor != self.cursor and not (self._queue or self._aside)
+                self._changed.clear()
                 if part:
                     yield part
             elif self._aside:
                 yield self._aside.popitem()[1]
-            elif self.until_idle and not feed.run_open:
-                return
             elif not await pause(self._changed, heartbeat_s):
                 yield b""
 

@@ -5,7 +5,7 @@ of its own: `ok`, `conflict`, `fenced`, or `busy` when another transaction holds
 skipped and new ones are inserted in order, so batches neither deadlock nor wait for one slow session.
 
 $1 is the writes as JSON. $2 to $5 hold the events of all of them: kind, time, the row's bytes, and the
-whole bytes where those differ. A write's event `seq` is at index `seq + shift`.
+whole bytes if any differ. A write's event `seq` is at index `seq + shift`.
 """
 
 import functools

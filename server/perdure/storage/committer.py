@@ -126,7 +126,7 @@ class Committer:
             [event.type for event in events],
             [event.time for event in events],
             rows,
-            wholes,
+            wholes if "bodies" in parts else [],
         )
         _tell(self.on_batch, len(batch), len(events), time.perf_counter() - began)
         if self.failures:

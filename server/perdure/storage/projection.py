@@ -4,7 +4,7 @@ The result depends on the events alone, and not on how they are cut into appends
 no earlier state, and projecting a whole log at once gives what its appends gave one by one.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from perdure.kernel.text import clean_text, shorten
 TITLE_CHARS_MAX = 120
 
 # These leave `active_at` alone. It is indexed, and a step should touch no index of the session's row.
-_WITHIN_A_STEP = frozenset(
+WITHIN_A_STEP = frozenset(
     {
         "turn_start",
         "model_call_start",
@@ -34,6 +34,7 @@ _WITHIN_A_STEP = frozenset(
         "custom",
     }
 )
+_WITHOUT_EFFECT = WITHIN_A_STEP - {"model_call_end", "tool_result", "compaction"}
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class Change:
     """The effect of some events. `columns` replace the row's, except that a title, once set, stays."""
 
     columns: dict[str, Any] = field(default_factory=dict)
-    added: Counter[str] = field(default_factory=Counter)
+    added: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     opened: dict[str, int] = field(default_factory=dict)  # Request id to seq.
     closed: list[str] = field(default_factory=list)  # Requests that earlier events opened.
     announced: list[int] = field(default_factory=list)
@@ -54,9 +55,11 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
     change = change or Change()
     columns = change.columns
     for event in events:
+        if event.type in _WITHOUT_EFFECT and event.seq != 1:
+            continue
         if event.seq == 1:
             columns["created_at"] = columns["active_at"] = event.time
-        if event.type not in _WITHIN_A_STEP and not (event.type == "message" and event.origin == "model"):
+        if event.type not in WITHIN_A_STEP and not (event.type == "message" and event.origin == "model"):
             columns["active_at"] = event.time
         match event.type:
             case "model_call_end" | "compaction" | "subagent_completed":
@@ -95,7 +98,8 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
             case "forked":
                 columns.update(_lineage((), ()), running=False, stopping=False, stop_reason="")
                 columns["created_at"] = event.time
-                change.added, change.opened, change.announced, change.forked = Counter(), {}, [], True
+                change.opened, change.announced, change.forked = {}, [], True
+                change.added.clear()
     return change
 
 
@@ -117,7 +121,7 @@ def _lineage(ancestors: tuple[str, ...], agents: tuple[str, ...]) -> dict[str, A
     }
 
 
-def _spend(added: Counter[str], usage: Usage) -> None:
+def _spend(added: defaultdict[str, int], usage: Usage) -> None:
     added["input_tokens"] += usage.input_tokens
     added["output_tokens"] += usage.output_tokens
     added["cache_read_tokens"] += usage.cache_read_tokens

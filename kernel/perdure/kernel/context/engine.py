@@ -71,13 +71,13 @@ class ContextEngine(Middleware):
             level = 5
         else:
             level = await self._descend(view, ctx)
-        if view.tokens > view.room.at():
+        if (tokens := view.tokens) > view.room.at():
             await view.keep_facts_alone()
-            level = 5
-        if view.tokens >= size(entries) and not (isinstance(ctx, Draft) and ctx.working_state):
-            view.entries = entries
+            tokens, level = view.tokens, 5
+        if tokens >= (before := size(entries)) and not (isinstance(ctx, Draft) and ctx.working_state):
+            view.entries, tokens = entries, before
         if ctx.reason != "requested":
-            require_fit(ctx, view.tokens)
+            require_fit(ctx, tokens)
         if isinstance(ctx, Draft):
             ctx.level = level
         return hand_back(ctx, view.entries)
@@ -117,7 +117,8 @@ class ContextEngine(Middleware):
         Otherwise a large input would mean a compaction, and perhaps a paid plan, on every turn.
         """
         floor, share = view.floor_tokens, (self.high_mark - self.low_mark) / (1 - self.low_mark)
-        return view.tokens < floor + (view.room.at() - floor) * share and view.tokens <= view.room.at()
+        tokens, room = view.tokens, view.room.at()
+        return tokens < floor + (room - floor) * share and tokens <= room
 
     async def _plan(
         self, view: Reduction, ctx: CompactionContext, target: float, whole: dict[int, Entry]
