@@ -32,6 +32,7 @@ from perdure.server.logs import configure_logging
 from perdure.server.relay import Relay
 from perdure.server.runtime import Runtime
 from perdure.server.services import Backend
+from perdure.server.telemetry import Telemetry, start_telemetry
 from perdure.server.webhooks import Announcer
 from perdure.storage import Database, Notifier, Replica
 from perdure.storage.tokens import relay_secret
@@ -61,12 +62,16 @@ def serve(config: Path | None = None, *, frontend: Frontend | None = None, **fla
     settings = read_config()
     configure_logging(settings.server.log_level, settings.server.log_format)
     folder = DataFolder((settings.server.data_dir or machine.data_dir()).absolute())
-    with DataFolderLock(folder.path):
-        uvloop.run(_serve(settings, read_config, folder, frontend))
+    with start_telemetry(settings.server) as telemetry, DataFolderLock(folder.path):
+        uvloop.run(_serve(settings, read_config, folder, frontend, telemetry))
 
 
 async def _serve(
-    config: Config, read_config: Callable[[], Config], folder: DataFolder, frontend: Frontend | None
+    config: Config,
+    read_config: Callable[[], Config],
+    folder: DataFolder,
+    frontend: Frontend | None,
+    telemetry: Telemetry,
 ) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -78,7 +83,8 @@ async def _serve(
         listener = Listener(config.server)
         stack.push_async_callback(listener.stop)
         secret = folder.owner_secret()
-        backend = await _start_backend(stack, config, folder, listener, secret)
+        backend = await _start_backend(stack, config, folder, listener, secret, telemetry)
+        telemetry.watch(backend)
         await listener.start(backend)
         folder.publish_address(listener.local_address)
         if frontend and config.server.web != "off":
@@ -101,12 +107,18 @@ async def _serve(
 
 
 async def _start_backend(
-    stack: AsyncExitStack, config: Config, folder: DataFolder, listener: Listener, secret: str
+    stack: AsyncExitStack,
+    config: Config,
+    folder: DataFolder,
+    listener: Listener,
+    secret: str,
+    telemetry: Telemetry,
 ) -> Backend:
     settings = config.server
     postgres = None if settings.database else await stack.enter_async_context(EmbeddedPostgres(folder.path))
     url = postgres.dsn if postgres else _revealed(settings.database)
-    agents = await Agents.load(config, folder.path, hidden=[postgres.socket_dir] if postgres else [])
+    hidden = [postgres.socket_dir] if postgres else []
+    agents = await Agents.load(config, folder.path, hidden=hidden, outermost=telemetry.middleware)
     stack.push_async_callback(agents.aclose)
 
     database = await Database.connect(url, announce=config.webhook is not None, patience_s=None)
@@ -120,7 +132,7 @@ async def _start_backend(
     stack.push_async_callback(runtime.stop)
 
     shared_secret = await relay_secret(database)
-    relay = Relay(replica, shared_secret, listener.peer_credentials())
+    relay = Relay(replica, shared_secret, listener.peer_credentials(), settings.tls_cert)
     stack.push_async_callback(relay.close)
     feeds = Feeds(runtime, relay, settings.poll_interval_s)
     return Backend(

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 import structlog
 from structlog.typing import EventDict, Processor
@@ -20,6 +21,9 @@ _CHATTY_LIBRARIES = (
     "asyncio",
 )
 
+annotators: list[Callable[[], dict[str, str]]] = []
+"""Each is asked for fields to add to every line."""
+
 
 def configure_logging(level: str, format: str) -> None:
     """`format` is "json", "text", or "auto" for text on a terminal and JSON elsewhere."""
@@ -35,6 +39,7 @@ def configure_logging(level: str, format: str) -> None:
         structlog.processors.TimeStamper(fmt="%H:%M:%S" if as_text else "iso", utc=not as_text),
         structlog.processors.format_exc_info,
         _redact,
+        _annotate,
     ]
     structlog.configure(
         processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
@@ -46,6 +51,12 @@ def configure_logging(level: str, format: str) -> None:
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     for name in _CHATTY_LIBRARIES:  # Below this they print URLs and headers.
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _annotate(logger: object, method: str, line: EventDict) -> EventDict:
+    for annotator in annotators:
+        line.update(annotator())
+    return line
 
 
 def _redact(logger: object, method: str, line: EventDict) -> EventDict:

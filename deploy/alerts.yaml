@@ -1,0 +1,83 @@
+# Prometheus alert rules. Every replica reports the same perdure_cluster_ figures, so those take the maximum.
+groups:
+  - name: perdure
+    rules:
+      - alert: PerdureDown
+        expr: absent(perdure_sessions_owned)
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No perdure replica reports metrics.
+          description: Nothing is lost, but no session moves until a replica is back.
+
+      - alert: PerdureDatabaseDown
+        expr: perdure_database_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use Postgres."
+          description: Its commands and runs wait. `perdure doctor` names the cause.
+
+      - alert: PerdureSessionsUnclaimed
+        expr: max by (job) (perdure_cluster_sessions_unclaimed) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} sessions have work to do and no replica."
+          description: Every replica is at max_sessions, or none has their agent in its config.
+
+      - alert: PerdureReplicaNearlyFull
+        expr: perdure_sessions_owned / perdure_sessions_capacity > 0.9
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is at {{ $value | humanizePercentage }} of max_sessions."
+          description: Add a replica, or raise max_sessions if this one has CPU to spare.
+
+      - alert: PerdureCommitsSlow
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(perdure_commit_duration_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The slowest 1% of commits take {{ $value | humanizeDuration }} or more.
+          description: Each step waits for two. Look at Postgres's disk, and at the replicas' CPU.
+
+      - alert: PerdureSessionsTakenOver
+        expr: sum by (job) (increase(perdure_takeovers_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Sessions were taken over from a replica that died or froze.
+          description: They carry on, but tools that were running have an unknown outcome.
+
+      - alert: PerdureModelCallsFailing
+        expr: |
+          sum by (job, gen_ai_request_model) (rate(gen_ai_client_inference_duration_seconds_count{error_type!=""}[10m]))
+            / sum by (job, gen_ai_request_model) (rate(gen_ai_client_inference_duration_seconds_count[10m])) > 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.gen_ai_request_model }} fail."
+          description: These failed after their retries. The error is in each session's log.
+
+      - alert: PerdureApprovalWaiting
+        expr: max by (job) (perdure_cluster_approvals_oldest_age_seconds) > 4 * 3600
+        labels: { severity: info }
+        annotations:
+          summary: A request has waited {{ $value | humanizeDuration }} for a person.
+          description: "`perdure approvals` lists them."
+
+      - alert: PerdureWebhooksBehind
+        expr: max by (job) (perdure_cluster_webhooks_queued) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} webhook messages are not delivered."
+          description: The daemon's log has the receiver's answer.
+
+      - alert: PerdureViewerBehind
+        expr: perdure_viewer_lag > 1000
+        for: 10m
+        labels: { severity: info }
+        annotations:
+          summary: A viewer on {{ $labels.instance }} is {{ $value }} events behind.
+          description: It holds up no run, and will read what it missed from the log.

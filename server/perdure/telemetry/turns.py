@@ -1,0 +1,275 @@
+"""One session's turns as traces, drawn from its events.
+
+A turn's span is opened by `turn_start`, which carries its id into the log. It is closed when the turn
+ends or begins to wait. Whichever process carries on opens another under it, and draws the wait then.
+Parents are always named, never taken from the current context, which may belong to another session.
+"""
+
+import time
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, StatusCode, TraceFlags, Tracer
+
+from perdure.kernel import events as e
+from perdure.kernel.messages import NO_USAGE, ToolCall
+from perdure.kernel.plan import Plan
+from perdure.kernel.state import Call, Run, State
+from perdure.telemetry import names
+from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
+
+_NAME_CHARS_MAX = 128  # A model may ask for a tool of any name.
+_TOOL_ERRORS = {"failed": "tool_error", "unknown": "outcome_unknown"}
+_driven: ContextVar["Turns | None"] = ContextVar("perdure.turns", default=None)
+
+
+class Turns:
+    """The `Observer` of one session."""
+
+    def __init__(self, tracer: Tracer, instruments: Instruments, session_id: str) -> None:
+        self.session_id = session_id
+        self.latest: Span = trace.INVALID_SPAN  # The open span, or else the last one.
+        self.traced_calls: set[str] = set()  # Those whose result has its span already.
+        self._tracer = tracer
+        self._instruments = instruments
+        self._caller = trace.get_current_span()  # A library's caller. The daemon drives in an empty context.
+        self._plan: Plan | None = None
+        self._met: Span | None = None
+        self._agent = "agent"
+        self._state: State | None = None
+        self._context = Context()
+        self._traceparent = ""
+        self._opened_at: float | None = None
+        self._error = ""
+        self._turns_in_run = 0
+        self._last_event_at = time.time()
+        _driven.set(self)
+
+    # For the middleware
+
+    def meet(self, plan: Plan, tenant: str) -> None:
+        """Learn what events do not say: the model, and the name of an agent that is not hosted."""
+        if self._met is self.latest and self._plan is plan:
+            return
+        self._plan, self._met = plan, self.latest
+        if plan.name != self._agent:
+            self._agent = plan.name
+            self._name_the_span()
+        if self._opened_at is not None and self.latest.is_recording():
+            model = {names.REQUEST_MODEL: names.split_model(plan.model.id)[1]}
+            self.latest.set_attributes(model | {names.TENANT: tenant} if tenant else model)
+
+    def context(self, state: State) -> Context:
+        """What to put a span under. If the turn was left off, here or elsewhere, this takes it up again."""
+        self._state = state
+        if self._opened_at is None:
+            first_part = _span_of(state.turn_traceparent)
+            if not (state.run and state.run.turn):
+                return _under(first_part)
+            self._open(state, state.run, state.run.turn.number, first_part, resumed=True)
+            self._traceparent = state.turn_traceparent
+        return self._context
+
+    def show_wait(self, state: State, cause: e.Request | e.SubagentStarted, parent: Context) -> None:
+        attributes: dict[str, Any] = {names.CONVERSATION: self.session_id, names.CALL_ID: cause.call_id}
+        if isinstance(cause, e.SubagentStarted):
+            kind, attributes[names.WAIT_SESSION] = "subagent", cause.session
+        else:
+            kind = cause.kind if isinstance(cause, e.InputRequest) else "approval"
+            decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
+            attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
+        self._draw(f"wait {kind}", parent, attributes, cause.time, time.time())
+
+    def tool_attributes(self, call: ToolCall) -> dict[str, Any]:
+        return {
+            names.OPERATION: "execute_tool",
+            names.TOOL: call.name[:_NAME_CHARS_MAX],
+            names.TOOL_TYPE: "function",
+            names.AGENT: self._agent,
+            names.CONVERSATION: self.session_id,
+            names.CALL_ID: call.id,
+        } | ({names.TOOL_CALL_ID: call.provider_id[:_NAME_CHARS_MAX]} if call.provider_id else {})
+
+    def end_tool(self, span: Span, tool: str, outcome: str, seconds: float, error: str = "") -> None:
+        labels = {names.TOOL: tool, names.OUTCOME: outcome}
+        if error := error or _TOOL_ERRORS.get(outcome, ""):
+            labels[names.ERROR_TYPE] = error
+            mark_failed(span, error)
+        span.set_attribute(names.OUTCOME, outcome)
+        span.end()
+        if outcome not in ("waiting", "interrupted"):
+            self._instruments.tool.record(seconds, labels)
+
+    # For the session
+
+    def on_record(self, event: e.StoredEvent, state: State) -> e.StoredEvent:
+        self._state = state
+        match event.type:
+            case "turn_start" if state.run:
+                self._start_turn(state, state.run, event.turn)
+                event = replace(event, traceparent=self._traceparent)
+            case "model_call_end":
+                self._end_attempt(event)
+            case "tool_result":
+                self._end_call(state, state.calls[event.call_id], event)
+            case "background_completed":
+                self.traced_calls.discard(event.id)
+            case "compaction":
+                self._show_compaction(state, event)
+            case "error":
+                self._error = event.kind
+            case "done" if state.run:
+                self._turns_in_run = state.run.turns
+            case "run_start":
+                self._caller = trace.INVALID_SPAN
+        if not isinstance(event, e.CommandEvent):
+            self._last_event_at = time.time()
+        return event
+
+    def on_commit(self, events: Sequence[e.StoredEvent], started: float, ended: float) -> None:
+        if self._opened_at is not None and self.latest.is_recording():
+            attributes = {names.COMMIT_FIRST_SEQ: events[0].seq, names.COMMIT_EVENTS: len(events)}
+            self._draw("commit", self._context, attributes, started, ended)
+        self._count(events)
+        if self._state and not _is_working(self._state):
+            self._close("waiting" if self._state.run and self._state.run.turn else "")
+
+    def close(self) -> None:
+        state, self._state = self._state, None
+        if state and state.run and state.run.turn:
+            self._close("interrupted" if _is_working(state) else "waiting")
+        self._close()
+
+    def _start_turn(self, state: State, run: Run, number: int) -> None:
+        if self._opened_at is not None and self._traceparent != state.turn_traceparent:
+            return  # Its `turn_start` lost a race for the log, and this is the same turn again.
+        self._close()
+        self._open(state, run, number, _span_of(run.traceparent) if run.traceparent else self._caller)
+        self._traceparent = _traceparent_of(self.latest)
+        if run.waited_on:
+            self.show_wait(state, run.waited_on, self._context)
+
+    def _open(self, state: State, run: Run, turn: int, parent: Span, resumed: bool = False) -> None:
+        self._agent = state.agent or self._agent
+        attributes: dict[str, Any] = {
+            names.OPERATION: "invoke_agent",
+            names.AGENT: self._agent,
+            names.CONVERSATION: self.session_id,
+            names.RUN: run.number,
+            names.TURN: turn,
+        }
+        if resumed:
+            attributes[names.RESUMED] = True
+        before = _span_of(state.turn_traceparent).get_span_context()
+        links = [Link(before)] if before.is_valid else []
+        name = f"invoke_agent {self._agent}"
+        self.latest = self._tracer.start_span(name, _under(parent), attributes=attributes, links=links)
+        self._context, self._opened_at, self._error = _under(self.latest), time.perf_counter(), ""
+
+    def _name_the_span(self) -> None:
+        if self._opened_at is not None:
+            self.latest.update_name(f"invoke_agent {self._agent}")
+            self.latest.set_attribute(names.AGENT, self._agent)
+
+    def _close(self, outcome: str = "") -> None:
+        if self._opened_at is None:
+            return
+        labels = {names.AGENT: self._agent}
+        if self._error:
+            labels[names.ERROR_TYPE] = self._error
+            mark_failed(self.latest, self._error)
+        if outcome:
+            self.latest.set_attribute(names.OUTCOME, outcome)
+        self.latest.end()
+        self._instruments.turn.record(time.perf_counter() - self._opened_at, labels, self._context)
+        self._opened_at = None
+
+    def _end_attempt(self, event: e.ModelCallEnd) -> None:
+        if self._plan and event.usage != NO_USAGE:
+            self._instruments.spend(event.usage, model_labels(event.model or self._plan.model.id))
+        if event.error and event.finish_reason != "interrupted" and self._opened_at is not None:
+            self.latest.add_event("model attempt failed")
+
+    def _end_call(self, state: State, call: Call, result: e.ToolResult) -> None:
+        """Give a span to a call that got its result without running: denied, invalid or cut off."""
+        if result.call_id in self.traced_calls:
+            return self.traced_calls.remove(result.call_id)
+        parent, attributes = self.context(state), self.tool_attributes(call.call)
+        if call.waited_on and not call.started:
+            self.show_wait(state, call.waited_on, parent)
+        span = self._tracer.start_span(
+            f"execute_tool {attributes[names.TOOL]}", parent, attributes=attributes
+        )
+        known = call.started or call.waited_on or (self._plan and result.name in self._plan.tools)
+        self.end_tool(span, result.name if known else names.OTHER, result.status, 0.0)
+
+    def _show_compaction(self, state: State, event: e.Compaction) -> None:
+        attributes: dict[str, Any] = {
+            names.CONVERSATION: self.session_id,
+            names.COMPACTION_REASON: event.reason,
+            names.COMPACTION_TOKENS_BEFORE: event.tokens_before,
+            names.COMPACTION_TOKENS_AFTER: event.tokens_after,
+        }
+        if event.usage != NO_USAGE:  # A compactor may use any model, and the event does not say which.
+            attributes |= usage_attributes(event.usage)
+            self._instruments.spend(event.usage, {names.OPERATION: "compaction"})
+        asked_at = state.compaction_request.time if state.compaction_request else 0.0
+        began = max(self._last_event_at, asked_at) if event.reason == "requested" else self._last_event_at
+        self._draw("compaction", self.context(state), attributes, began, time.time())
+
+    def _count(self, events: Sequence[e.StoredEvent]) -> None:
+        """Counted once committed, since until then an event may be dropped and recorded again."""
+        for event in events:
+            if event.type == "message" and event.origin == "model":
+                self._instruments.tool_calls.record(len(event.message.tool_calls), {names.AGENT: self._agent})
+            elif event.type == "done":
+                self._instruments.runs.add(1, {names.AGENT: self._agent, names.OUTCOME: event.reason})
+                self._instruments.inference_calls.record(self._turns_in_run, {names.AGENT: self._agent})
+
+    def _draw(self, name: str, parent: Context, attributes: dict[str, Any], began: float, end: float) -> None:
+        """A span for something that is over. `began` may be by another machine's clock."""
+        start_ns = int(min(began, end) * 1e9)
+        self._tracer.start_span(name, parent, attributes=attributes, start_time=start_ns).end(int(end * 1e9))
+
+
+def current_span_context() -> SpanContext:
+    """For a log line: the current span, or else the latest turn of the session that is being driven."""
+    current = trace.get_current_span().get_span_context()
+    return current if current.is_valid or not (turns := _driven.get()) else turns.latest.get_span_context()
+
+
+def mark_failed(span: Span, error_type: str) -> None:
+    """An error's own words may quote a prompt, so they stay in the log."""
+    span.set_attribute(names.ERROR_TYPE, error_type)
+    span.set_status(StatusCode.ERROR)
+
+
+def _is_working(state: State) -> bool:
+    """Whether a turn is open, and has something to do but wait."""
+    if not (state.run and (turn := state.run.turn)):
+        return False
+    if not (turn.replied and (state.requests or state.children)):
+        return True
+    open_calls = [call for id in turn.call_ids if not (call := state.calls[id]).result]
+    return not open_calls or not all(call.waits_for for call in open_calls)
+
+
+def _under(span: Span) -> Context:
+    return trace.set_span_in_context(span, Context())
+
+
+def _traceparent_of(span: Span) -> str:
+    ids = span.get_span_context()
+    return f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}" if ids.is_valid else ""
+
+
+def _span_of(traceparent: str) -> Span:
+    try:
+        _, trace_id, span_id, flags = (int(field, 16) for field in traceparent.split("-"))
+    except ValueError:
+        return trace.INVALID_SPAN
+    return NonRecordingSpan(SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags)))

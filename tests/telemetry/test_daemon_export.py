@@ -1,0 +1,373 @@
+"""What a real daemon sends to a collector, and shows to Prometheus."""
+
+import asyncio
+import json
+import re
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from opentelemetry.sdk.trace import TracerProvider
+from prometheus_client.parser import text_string_to_metric_families
+
+from perdure.machine import SetupError
+from perdure.server.config import ServerConfig
+from perdure.server.telemetry import Destinations, find_destinations
+from tests.support.daemon import Daemon, eventually, free_port
+from tests.support.model_server import Call, HttpError, Reply, ScriptedModel
+from tests.support.shop_fixtures import Shop, finished, of_type, pending
+from tests.telemetry.collector import Collector
+
+ROOT = Path(__file__).parents[2]
+SECRET = "sk-live-0123456789abcdefghij"
+LOGGING_TOOL = '''
+import structlog
+from opentelemetry import trace
+
+def audit() -> str:
+    """Logs a line inside a span of its own."""
+    structlog.get_logger().info("audited")
+    with trace.get_tracer("shop").start_as_current_span("ledger query"):
+        return "the books balance"
+'''
+
+
+@pytest.fixture(scope="module")
+def story(postgres, tmp_path_factory):
+    """One daemon's life. It exports over gRPC, is killed, and comes back exporting over HTTP."""
+    folder = tmp_path_factory.mktemp("telemetry")
+    with ScriptedModel() as model, Collector() as collector:
+        shop, metrics = Shop(folder, model), f"127.0.0.1:{free_port()}"
+        options = shop.daemon_options(metrics=metrics)
+        options["files"]["books.py"] = LOGGING_TOOL
+        options["env"] |= collector.env("grpc") | {
+            "OTEL_BSP_SCHEDULE_DELAY": "50",
+            "OTEL_METRIC_EXPORT_INTERVAL": "1000",
+            "OTEL_SERVICE_NAME": "shop-agents",
+            "OTEL_EXPORTER_OTLP_HEADERS": "x-team=refunds",
+        }
+        config = shop.config(["shop_tools:refund", "shop_tools:deploy", "books:audit"])
+        shop.daemon = Daemon(folder / "daemon", postgres.create_database(), config, **options)
+        try:
+            yield asyncio.run(live_through(shop, collector, metrics))
+        finally:
+            shop.daemon.kill()
+            print(shop.daemon.output)
+
+
+async def live_through(shop, collector, metrics):
+    daemon, story = shop.daemon.start(), SimpleNamespace(collector=collector, daemon=shop.daemon)
+    delegate = Call("subagent", {"agent": "helper", "prompt": shop.script("Checked.")})
+    story.main = main = shop.script(
+        Reply("Let ", "me look.", Call("audit", id="call_abc"), input_tokens=120, output_tokens=7),
+        Call("refund", {"amount": 5, "token": SECRET}),
+        delegate,
+        "All done.",
+    )
+    story.cut = cut = shop.script(Call("deploy", {"gate": shop.new_gate()}), "It may have deployed.")
+    story.joined = shop.script(Call("audit"), Reply("Fine.", input_tokens=50, cache_read_tokens=20))
+    story.failing = shop.script(HttpError(400, f"no such thing as {SECRET}"))
+
+    async def shows(name, value):
+        return (seen := await scrape(metrics)).get(name) == value and seen
+
+    async with daemon.client() as client:
+        await client.start(main, session=main)
+        await client.start(cut, session=cut)
+        [request] = await pending(client, main)
+        await eventually(lambda: shop.journal(cut) and len(turns(collector.spans, main)) == 2)
+        await eventually(lambda: "gen_ai.execute_tool.duration" in collector.metric_names("grpc"))
+        story.while_waiting = await eventually(lambda: shows("perdure_cluster_approvals_pending", 1))
+
+    daemon.env |= collector.env("http/protobuf")
+    daemon.restart()
+    async with daemon.client() as client:
+        await client.approve(request.id)
+        story.log = await finished(client, main)
+        story.cut_log = await finished(client, cut)
+        with TracerProvider().get_tracer("test").start_as_current_span("caller") as story.caller:
+            await client.send(story.joined, session=story.joined)
+        await client.send(story.failing, session=story.failing)
+        async with client.watch(main) as events:
+            await anext(events)
+            await eventually(lambda: shows("perdure_viewers", 1))
+        story.at_the_end = await eventually(lambda: shows("perdure_sessions_owned", 0))
+    story.exposition = fetch(metrics)
+    await eventually(lambda: turns(collector.spans, story.failing))
+    await eventually(lambda: "gen_ai.execute_tool.duration" in collector.metric_names("http/protobuf"))
+    assert daemon.stop() == 0
+    story.spans, story.request = collector.spans, request
+    return story
+
+
+def fetch(address):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://{address}/metrics"
+    ) as page:
+        return page.read().decode()
+
+
+def samples(exposition):
+    return [sample for family in text_string_to_metric_families(exposition) for sample in family.samples]
+
+
+async def scrape(address):
+    totals = {}
+    for sample in samples(await asyncio.to_thread(fetch, address)):
+        totals[sample.name] = totals.get(sample.name, 0) + sample.value
+    return totals
+
+
+def turns(spans, session):
+    return [
+        span
+        for span in spans
+        if span.name.startswith("invoke_agent") and span.attributes["gen_ai.conversation.id"] == session
+    ]
+
+
+def outline(spans, parent):
+    """The tree under a span as indented lines, without commits."""
+    lines = []
+    for span in spans:
+        if span.parent == parent.id and span.name != "commit":
+            assert span.trace_id == parent.trace_id
+            outcome = span.attributes.get("perdure.outcome")
+            lines += [span.name + (f" ({outcome})" if outcome else "")]
+            lines += [f"  {line}" for line in outline(spans, span)]
+    return lines
+
+
+def named(spans, name, trace):
+    return [span for span in spans if span.name == name and span.trace_id == trace.trace_id]
+
+
+def test_each_turn_is_a_trace_through_an_approval_a_kill_and_a_subagent(story):
+    roots = [span for span in turns(story.spans, story.main) if not span.parent]
+
+    assert [outline(story.spans, root) for root in roots] == [
+        ["chat scripted", "execute_tool audit (completed)", "  ledger query"],
+        [
+            "chat scripted",
+            "execute_tool refund (waiting)",
+            "invoke_agent default",
+            "  wait approval (allow)",
+            "  execute_tool refund (completed)",
+        ],
+        [
+            "chat scripted",
+            "execute_tool subagent (waiting)",
+            "  invoke_agent helper",
+            "    chat scripted",
+            "invoke_agent default",
+            "  wait subagent",
+            "  execute_tool subagent (completed)",
+        ],
+        ["chat scripted"],
+    ]
+    assert len({root.trace_id for root in roots}) == 4
+    assert [root.links for root in roots] == [[], *([root.id] for root in roots[:-1])]
+    assert [root.protocol for root in roots] == ["grpc", "grpc", "http/protobuf", "http/protobuf"]
+    assert [root.attributes["perdure.turn"] for root in roots] == [1, 2, 3, 4]
+    logged = [start.traceparent.split("-")[1:3] for start in of_type(story.log, "turn_start")]
+    assert logged == [[root.trace_id, root.id] for root in roots]
+    assert all(any(span.parent == root.id for span in named(story.spans, "commit", root)) for root in roots)
+    assert not any(span.failed for span in story.spans if span.trace_id in {r.trace_id for r in roots})
+
+
+def test_no_span_is_open_during_a_wait_which_shows_once_it_is_over(story):
+    _, parked, resumed, *_ = turns(story.spans, story.main)
+    [wait] = named(story.spans, "wait approval", parked)
+    [asked], [answered] = of_type(story.log, "approval_request"), of_type(story.log, "approval_resolved")
+
+    assert parked.attributes["perdure.outcome"] == "waiting"
+    assert parked.end < answered.time <= resumed.start
+    assert (resumed.links, resumed.attributes["perdure.resumed"]) == ([parked.id], True)
+    assert resumed.resource["service.instance.id"] != parked.resource["service.instance.id"]
+    assert wait.start == pytest.approx(asked.time, abs=1e-3)
+    assert wait.end >= answered.time
+    assert wait.attributes["perdure.wait.request"] == story.request.id
+    assert wait.attributes["perdure.wait.answered_by"] == answered.by != ""
+
+
+def test_attributes_follow_the_conventions(story):
+    turn = turns(story.spans, story.main)[0]
+    [chat], [tool] = named(story.spans, "chat scripted", turn), named(story.spans, "execute_tool audit", turn)
+
+    assert turn.resource["service.name"] == "shop-agents"
+    assert turn.attributes == {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": "default",
+        "gen_ai.conversation.id": story.main,
+        "gen_ai.request.model": "scripted",
+        "perdure.tenant": "default",
+        "perdure.run": 1,
+        "perdure.turn": 1,
+    }
+    assert chat.is_client and not turn.is_client and not tool.is_client
+    assert 0 < chat.attributes["gen_ai.response.time_to_first_chunk"] < chat.end - chat.start
+    expected = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "scripted",
+        "gen_ai.conversation.id": story.main,
+        "gen_ai.usage.input_tokens": 120,
+        "gen_ai.usage.output_tokens": 7,
+        "gen_ai.response.finish_reasons": ["tool_calls"],
+        "server.address": "127.0.0.1",
+    }
+    assert {key: chat.attributes.get(key) for key in expected} == expected
+    assert tool.attributes == {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "audit",
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": "call_abc",
+        "gen_ai.agent.name": "default",
+        "gen_ai.conversation.id": story.main,
+        "perdure.call.id": "call00001",
+        "perdure.outcome": "completed",
+    }
+
+
+def test_a_turn_that_a_kill_cut_short_goes_on_in_its_trace(story):
+    resumed, after = turns(story.spans, story.cut)
+    _, trace_id, lost_span, _ = of_type(story.cut_log, "turn_start")[0].traceparent.split("-")
+
+    assert (resumed.trace_id, resumed.parent, after.links) == (trace_id, lost_span, [lost_span])
+    [tool] = named(story.spans, "execute_tool deploy", resumed)
+    assert (tool.parent, tool.failed, tool.attributes["error.type"]) == (resumed.id, True, "outcome_unknown")
+
+
+def test_turns_join_the_callers_trace(story):
+    first, second = turns(story.spans, story.joined)
+    caller = story.caller.get_span_context()
+
+    for turn in (first, second):
+        assert (turn.trace_id, turn.parent) == (f"{caller.trace_id:032x}", f"{caller.span_id:016x}")
+    assert second.links == [first.id]
+
+
+def test_a_failed_model_call_marks_its_spans(story):
+    [turn] = turns(story.spans, story.failing)
+    [chat] = named(story.spans, "chat scripted", turn)
+
+    assert (turn.failed, turn.attributes["error.type"]) == (True, "ProviderError")
+    assert (chat.failed, chat.attributes["error.type"]) == (True, "400")
+
+
+def test_no_content_or_secret_is_sent(story):
+    sent = b"".join(body for *_, body in story.collector.received) + story.exposition.encode()
+
+    for words in (SECRET, story.daemon.token, "me look", "the books balance", "You help.", "no such thing"):
+        assert words.encode() not in sent
+    assert story.main not in story.exposition
+    assert {headers["x-team"] for _, _, headers, _ in story.collector.received} == {"refunds"}
+
+
+def test_log_lines_name_their_span(story):
+    tools = [span for span in story.spans if span.name == "execute_tool audit"]
+
+    lines = story.daemon.logged("audited")
+    assert [(line["trace_id"], line["span_id"]) for line in lines] == [(t.trace_id, t.id) for t in tools]
+    assert "Traceback" not in story.daemon.output
+
+
+def test_metrics_say_what_happened(story):
+    waiting, end = story.while_waiting, story.at_the_end
+
+    assert waiting["perdure_cluster_sessions_waiting"] == waiting["perdure_cluster_sessions_active"] == 1
+    assert waiting["perdure_cluster_approvals_oldest_age_seconds"] > 0
+    assert waiting["perdure_takeovers_total"] == 0
+    assert end["perdure_takeovers_total"] == end["perdure_database_up"] == 1
+    assert end["perdure_cluster_approvals_pending"] == end["perdure_viewer_lag"] == 0
+    assert end["perdure_runs_total"] == 5
+    assert end["perdure_commit_duration_seconds_count"] == end["perdure_commit_batch_size_count"] > 0
+    # Only the seven calls since the restart: reading the log again counts nothing.
+    assert end["gen_ai_client_inference_duration_seconds_count"] == 7
+    assert end["gen_ai_client_inference_usage_cache_read_input_tokens_total"] == 20
+    for protocol in ("grpc", "http/protobuf"):
+        assert {"gen_ai.execute_tool.duration", "perdure.takeovers"} <= story.collector.metric_names(protocol)
+
+
+def test_the_dashboard_and_alerts_name_only_what_the_daemon_emits(story):
+    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
+    groups = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
+    queries += [rule["expr"] for group in groups for rule in group["rules"]]
+    emitted = {}
+    for sample in samples(story.exposition):
+        emitted.setdefault(sample.name, {"instance", "job"}).update(sample.labels)
+
+    assert len(queries) > 20
+    for query in queries:
+        bare = re.sub(r'"[^"]*"|\[[^]]*]', "", query)
+        groupings = r"\{([^}]*)}|\bby \(([^)]*)\)"
+        labels = set(re.findall(r"\w+", " ".join(map("".join, re.findall(groupings, bare)))))
+        words = re.findall(r"\b[a-z_]\w*\b(?!\s*\()", re.sub(groupings, "", bare))
+        metrics = set(words) - {"and", "or", "unless"}
+        assert metrics and metrics <= emitted.keys(), query
+        assert labels <= set().union(*(emitted[metric] for metric in metrics)), query
+
+
+async def test_a_collector_that_never_answers_holds_up_neither_runs_nor_shutdown(start_daemon, own_shop):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        options = own_shop.daemon_options()
+        options["env"] |= {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "grpc",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "100000",  # Anything that waited for an export would never end.
+            "OTEL_BSP_MAX_QUEUE_SIZE": "8",
+            "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "1",
+        }
+        daemon = start_daemon(own_shop.config(), **options)
+        name = own_shop.script(*[Call("deploy")] * 10, "Done.")
+
+        async with daemon.client() as client:
+            assert (await client.send(name)).text == "Done."
+
+        assert daemon.stop() == 0
+    assert 1 <= daemon.output.count("Queue full") < 5
+    assert "Traceback" not in daemon.output
+
+
+def test_with_nowhere_to_report_nothing_is_loaded():
+    program = """if True:
+        import sys
+        from perdure.server import config, daemon
+        with daemon.start_telemetry(config.ServerConfig()) as on:
+            print(on.middleware, [m for m in sys.modules if "telemetry.sdk" in m or "prometheus" in m])
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "() []\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"EXPORTER_OTLP_ENDPOINT": "http://c"}, Destinations("http/protobuf", "http/protobuf")),
+        (
+            {"EXPORTER_OTLP_TRACES_ENDPOINT": "http://c", "EXPORTER_OTLP_PROTOCOL": "grpc"},
+            Destinations("grpc"),
+        ),
+        ({"EXPORTER_OTLP_ENDPOINT": "http://c", "METRICS_EXPORTER": "none"}, Destinations("http/protobuf")),
+        ({"EXPORTER_OTLP_ENDPOINT": "http://c", "SDK_DISABLED": "TRUE"}, Destinations()),
+        ({"EXPORTER_OTLP_ENDPOINT": " ", "SERVICE_NAME": "shop"}, Destinations()),
+        ({"METRICS_EXPORTER": "prometheus"}, Destinations(prometheus="localhost:9464")),
+        ({"TRACES_EXPORTER": "zipkin"}, "OTEL_TRACES_EXPORTER names 'zipkin'"),
+        ({"TRACES_EXPORTER": "otlp", "EXPORTER_OTLP_PROTOCOL": "http/json"}, "OTLP_PROTOCOL is 'http/json'"),
+        ({"TRACES_EXPORTER": "otlp", "EXPORTER_OTLP_HEADERS": "key: abc"}, "HEADERS must have the form"),
+    ],
+)
+def test_the_standard_variables_choose_where_to_report(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OTEL_{name}", value)
+
+    if isinstance(expected, str):
+        with pytest.raises(SetupError, match=expected):
+            find_destinations(ServerConfig())
+    else:
+        assert find_destinations(ServerConfig()) == expected
