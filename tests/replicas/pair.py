@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 
+import asyncpg
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -34,6 +35,7 @@ class Pair:
         await asyncio.to_thread(self.start)
         printed = [len(daemon.output) for daemon in self.daemons]
         async with self.a.client() as self.on_a, self.b.client() as self.on_b:
+            await eventually(self._both_are_members)  # Readiness lags, if the last test froze one.
             await self.until_ready()
             yield self
         for daemon in self.daemons:
@@ -46,6 +48,9 @@ class Pair:
         for daemon in self.daemons:
             await until_ready(daemon, wanted)
 
+    async def is_released(self, session):
+        return await self._value("select owner is null from perdure.sessions where id = $1", session)
+
     async def start_deploying(self, client, *later_replies):
         """Start a session, and return its name and its gate once its tool has had its effect."""
         gate = self.shop.new_gate()
@@ -53,6 +58,16 @@ class Pair:
         await client.start(name, session=name)
         await eventually(lambda: self.shop.journal(name))
         return name, gate
+
+    async def _both_are_members(self):
+        return await self._value("select count(*) = 2 from perdure.replicas where expires_at > now()")
+
+    async def _value(self, sql, *arguments):
+        connection = await asyncpg.connect(self.database_url, statement_cache_size=0)
+        try:
+            return await connection.fetchval(sql, *arguments)
+        finally:
+            await connection.close()
 
 
 @contextlib.contextmanager

@@ -104,7 +104,7 @@ async def test_an_answer_wakes_the_only_replica_with_the_agent_after_it_lost_its
     name = pair.shop.script(Call("refund", {"amount": 5}), "Refunded.")
     await pair.on_a.start(name, session=name, agent="rare")
     [request] = await pending(pair.on_b, name)
-    await eventually(lambda: is_released(pair, name))  # Waiting is free.
+    await eventually(lambda: pair.is_released(name))  # Waiting is free.
     approver = await pair.on_a.create_token(f"approver-{name}", ["view", "approve"])
 
     listeners = "from pg_stat_activity where datname = current_database() and query ilike 'listen%'"
@@ -192,7 +192,7 @@ async def test_a_workspace_follows_its_session_from_replica_to_replica(pair):
     name = pair.shop.script(write("from a"), "Written.", read, write("from b"), "Changed.", read, "Read.")
     for client in (pair.on_a, pair.on_b, pair.on_a):
         await client.send(name, session=name)
-        await eventually(lambda: is_released(pair, name))
+        await eventually(lambda: pair.is_released(name))
 
     reads = [e.content for e in of_type(await pair.on_a.log(name), "tool_result") if e.name == "read_file"]
     assert "from a" in reads[0] and "from b" in reads[1]
@@ -202,7 +202,7 @@ async def test_a_workspace_follows_its_session_from_replica_to_replica(pair):
 async def test_a_session_that_wrote_no_files_gets_a_fresh_workspace(pair):
     name = pair.shop.script("Hello.", Call("write_file", {"path": "a.txt", "content": "new"}), "Written.")
     await pair.on_a.send(name, session=name)
-    await eventually(lambda: is_released(pair, name))
+    await eventually(lambda: pair.is_released(name))
 
     assert (await pair.on_b.send("Write.", session=name)).text == "Written."
     assert [path.name for path in pair.b.data_dir.glob(f"workspaces/*/{name}/*")] == ["a.txt"]
@@ -212,7 +212,7 @@ async def test_a_run_stops_with_the_reason_where_the_log_lacks_a_file(pair):
     name = pair.shop.script(Call("read_file", {"path": "big.bin"}), "never")
     await pair.on_a.create_session(name)
     await pair.on_a.put_files(name, {"big.bin": b"x" * 1_100_000})
-    await eventually(lambda: is_released(pair, name))
+    await eventually(lambda: pair.is_released(name))
 
     result = await pair.on_b.send(name, session=name)
 
@@ -233,7 +233,7 @@ insert into perdure.events select key, now(), head, false, tenant, 'custom', $2 
 async def test_a_bad_log_stops_its_own_session_with_a_reason_and_no_other(pair, postgres, body, problem):
     bad = pair.shop.script("Done.")
     await pair.on_a.send(bad, session=bad)
-    await eventually(lambda: is_released(pair, bad))
+    await eventually(lambda: pair.is_released(bad))
     good, gate = await pair.start_deploying(pair.on_a)
 
     async with pair.on_a.watch(bad) as watcher:
@@ -251,11 +251,3 @@ async def test_a_bad_log_stops_its_own_session_with_a_reason_and_no_other(pair, 
     pair.shop.open_gate(gate)
     assert statuses(await finished(pair.on_b, good)) == ["completed"]
     assert await pair.on_b.delete(bad) == [bad]
-
-
-async def is_released(pair, session):
-    sql = await asyncpg.connect(pair.database_url)
-    try:
-        return await sql.fetchval("select owner is null from perdure.sessions where id = $1", session)
-    finally:
-        await sql.close()
