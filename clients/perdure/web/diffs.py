@@ -71,7 +71,9 @@ def _narrowed(old: Line, new: Line) -> tuple[Line, Line]:
     head, tail = _shared_ends(old.text, new.text)
     if head + tail < max(len(old.text), len(new.text)) / 2:  # A rewritten line has nothing to point at.
         return old, new
-    return replace(old, differs=(head, len(old.text) - tail)), replace(new, differs=(head, len(new.text) - tail))
+    return replace(old, differs=(head, len(old.text) - tail)), replace(
+        new, differs=(head, len(new.text) - tail)
+    )
 
 
 def _shared_ends(before: Sequence[str], after: Sequence[str]) -> tuple[int, int]:

@@ -66,6 +66,8 @@ def _leaves(value: Any, name: str) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _leaves(item, name)
+    elif value is True:
+        yield name
     elif value:
         yield value[:200] if isinstance(value, str) else f"{name} {value}"
 

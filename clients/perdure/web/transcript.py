@@ -98,12 +98,18 @@ def transcript(events: Sequence[e.StoredEvent]) -> list[Item]:
         if place is not None and isinstance(call := items[place], Call) and (later := _updated(call, event)):
             items[place] = later
         else:
+            if isinstance(event, e.ErrorEvent) and items and _says(items[-1], event.message):
+                items.pop()  # The model call's failure, which the run's now repeats.
             items += [_placed(item, event) for item in _items_of(event)]
     unseen = _unseen(events)
     return [
         replace(item, unseen=True) if {item.seq, getattr(item, "result_seq", 0)} & unseen else item
         for item in items
     ]
+
+
+def _says(item: Item, text: str) -> bool:
+    return isinstance(item, Note) and item.tone == "warn" and item.text.endswith(text)
 
 
 def _placed(item: Item, event: e.StoredEvent) -> Item:

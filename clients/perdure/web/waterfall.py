@@ -48,11 +48,14 @@ class Waterfall:
 def turns(events: Sequence[e.StoredEvent]) -> list[Waterfall]:
     """A waterfall for each turn that starts in `events`, from the times in the log."""
     starts = [index for index, event in enumerate(events) if isinstance(event, e.TurnStart)]
+    runs = {index: event.run for index, event in enumerate(events) if isinstance(event, e.RunStart)}
     found = []
     for start, end in zip(starts, [*starts[1:], len(events)], strict=False):
         opening = events[start]
         if isinstance(opening, e.TurnStart) and (spans := _spans(events[start:end])):
-            found.append(Waterfall(f"Turn {opening.turn}", spans, opening.seq))
+            run = max((run for index, run in runs.items() if index < start), default=0)
+            title = f"Run {run}, turn {opening.turn}" if run > 1 else f"Turn {opening.turn}"
+            found.append(Waterfall(title, spans, opening.seq))
     return found
 
 
@@ -60,6 +63,7 @@ def _spans(turn: Sequence[e.StoredEvent]) -> tuple[Span, ...]:
     spans: list[Span] = []
     running: dict[str, int] = {}
     names: dict[str, str] = {}
+    delegated: set[str] = set()  # These calls start again when their subagent is done.
 
     def begin(key: str, name: str, kind: str, time: float) -> None:
         end(key, time, failed=kind == "model")  # A model call that never ended was lost in a crash.
@@ -78,12 +82,11 @@ def _spans(turn: Sequence[e.StoredEvent]) -> tuple[Span, ...]:
                 end("", event.time, bool(event.error))
             case e.ToolUse():
                 names[event.call_id] = event.name
-            case e.ToolCallStart() if event.call_id in names:
+            case e.ToolCallStart() if event.call_id in names and event.call_id not in delegated:
                 begin(event.call_id, names[event.call_id], "tool", event.time)
-            case e.SubagentStarted() if event.call_id in names:
-                begin(event.call_id, event.agent, "agent", event.time)
-            case e.SubagentCompleted():
-                end(event.call_id, event.time, event.reason != "stop")
+            case e.SubagentStarted() if (index := running.get(event.call_id)) is not None:
+                spans[index] = replace(spans[index], name=f"subagent {event.agent}", kind="agent")
+                delegated.add(event.call_id)
             case e.ToolResult():
                 end(event.call_id, event.time, event.is_error)
             case e.ApprovalRequest() | e.InputRequest():

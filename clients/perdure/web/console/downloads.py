@@ -5,6 +5,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from perdure.client import Client
+from perdure.evals.capture import capture_session, eval_file_name
+from perdure.evals.errors import EvalError
 from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
 from perdure.kernel.messages import ImageBlock
 from perdure.web.forms import number
@@ -35,4 +37,10 @@ async def _event(request: Request, client: Client) -> StoredEvent:
 
 
 async def as_eval(request: Request, client: Client) -> Response:
-    raise HTTPException(501, "Not yet.")
+    session = request.path_params["session"]
+    try:
+        source = await capture_session(client, session)
+    except EvalError as error:
+        raise HTTPException(409, str(error)) from None
+    disposition = f'attachment; filename="{eval_file_name(session)}"'
+    return Response(source, media_type="text/x-python", headers={"Content-Disposition": disposition})

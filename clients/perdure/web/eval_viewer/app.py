@@ -108,7 +108,7 @@ class _Pages:
                 runs[name] = summary, rates.group_of(summary.results)
             except EvalError as error:
                 problems[name] = str(error)
-        return page("viewer/runs.html", root=self._root, names=names, runs=runs, problems=problems)
+        return page("viewer/runs.html", root=self._root.absolute(), names=names, runs=runs, problems=problems)
 
     def run(self, request: Request) -> Response:
         run = self._run(request)

@@ -16,6 +16,7 @@ from perdure.web.waterfall import Span, Waterfall
 _Json: TypeAlias = dict[str, Any]
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_OPERATION = re.compile(r"^(execute_tool|invoke_agent|chat) ")  # A bar's colour says as much.
 _SPAN_KINDS = ("model", "tool", "agent", "turn")
 
 
@@ -67,7 +68,8 @@ def _item(event: _Json) -> Item:
         case {"type": "subagent.called", "name": str(name)}:
             return Call(f"subagent {name}")
         case {"type": "input.requested", "request": dict(request)}:
-            return Note(f"Asked a person: {request.get('prompt') or request.get('action') or ''}", "warn")
+            about = f" about {request['action']}" if request.get("action") else ""
+            return Note(f"Asked a person{about}: {request.get('prompt', '')}".removesuffix(": "))
         case {"type": "error"}:
             return Note(str(event.get("message", "An error")), "bad")
         case {"type": "compaction"}:
@@ -122,9 +124,8 @@ def _nested(spans: Sequence[TraceSpan]) -> Iterator[Span]:
         place, depth = stack.pop()
         span = spans[place]
         kind = span.kind if span.kind in _SPAN_KINDS else "wait" if span.name.startswith("wait") else "other"
-        yield Span(
-            span.name, kind, span.start_ms / 1000, span.end_ms / 1000, span.status == "error", depth=depth
-        )
+        name, failed = _OPERATION.sub("", span.name), span.status == "error"
+        yield Span(name, kind, span.start_ms / 1000, span.end_ms / 1000, failed, depth=depth)
         stack += [(child, depth + 1) for child in reversed(children.get(place, ()))]
 
 

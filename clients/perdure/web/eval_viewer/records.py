@@ -69,7 +69,7 @@ class Result(_Record):
     def reason(self) -> str:
         """Why it did not pass."""
         missed = [assertion.name for assertion in self.assertions if not assertion.passed]
-        return self.error or "; ".join(missed) or self.skip_reason or ""
+        return self.error or (f"Missed: {'; '.join(missed)}" if missed else self.skip_reason or "")
 
 
 class Summary(_Record):

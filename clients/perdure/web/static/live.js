@@ -10,12 +10,19 @@ const LABELS = { live: "Live", offline: "Offline", connecting: "Connecting" };
 const connection = document.getElementById("connection");
 const thread = document.querySelector(".thread");
 const title = document.title;
-let source, timer, settling;
+const inboxes = location.pathname === "/" ? new BroadcastChannel("inbox") : null;
+let source, timer, settling, keepsWatch;
+
+function arrive() {
+  keepsWatch = Boolean(inboxes);
+  inboxes?.postMessage("here");
+  connect();
+}
 
 function connect() {
   disconnect();
-  // A browser allows six connections to a host, so only the inbox keeps its stream while out of sight.
-  if (document.hidden && location.pathname !== "/") return show("connecting");
+  // A browser allows six connections to a host, so of the tabs out of sight only the last inbox keeps its own.
+  if (document.hidden && !keepsWatch) return show("connecting");
   source = new EventSource(location.pathname + location.search);
   source.onerror = retry;
   source.onmessage = ({ data }) => {
@@ -104,9 +111,11 @@ function scrollToEnd() {
 }
 
 if (thread && belowFold() > 0) scrollToEnd();
-document.addEventListener("visibilitychange", () => {
-  if (location.pathname !== "/") connect();
+inboxes?.addEventListener("message", () => {
+  keepsWatch = false;
+  if (document.hidden) connect();
 });
+document.addEventListener("visibilitychange", () => (document.hidden ? keepsWatch || connect() : arrive()));
 addEventListener("pagehide", disconnect);
-addEventListener("pageshow", ({ persisted }) => persisted && connect());
-connect();
+addEventListener("pageshow", ({ persisted }) => persisted && arrive());
+arrive();

@@ -1,0 +1,156 @@
+"""Answering requests in a real Chromium."""
+
+import asyncio
+import json
+import subprocess
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.daemon import PERDURE, WAIT_TIMEOUT_S, eventually, free_port
+from tests.support.model_server import Call
+from tests.support.shop_fixtures import finished, of_type, pending
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
+
+
+@pytest.fixture
+def shop(own_shop, start_daemon):
+    """A daemon with its own console, and an inbox that no other test fills."""
+    address = f"127.0.0.1:{free_port()}"
+    own_shop.daemon = start_daemon(own_shop.config(), web=address, **own_shop.daemon_options())
+    own_shop.console = f"http://{address}"
+    yield own_shop
+    assert "Traceback" not in own_shop.daemon.output
+
+
+async def asking(shop, client, call, **options):
+    name = shop.script(call, "Settled.")
+    await client.start(name, session=name, **options)
+    await pending(client, name)
+    return name
+
+
+def card_of(tab, name):
+    return tab.locator(".card").filter(has=tab.locator(f'a[href="/sessions/{name}"]'))
+
+
+def button(place, name):
+    return place.locator("button, summary").get_by_text(name, exact=True)
+
+
+async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_tab):
+    daemon, name = shop.daemon, shop.script(Call("refund", {"amount": 300, "order": 7}), "Refund **sent**.")
+    first, second = await open_tab(shop.console), await open_tab(shop.console)
+    await expect(first.get_by_text("Nothing is waiting")).to_be_visible()
+    command = [*PERDURE, "run", name, "--session", name]
+    with subprocess.Popen(command, env=daemon.env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as cli:
+        try:
+            for tab in (first, second):
+                await expect(card_of(tab, name)).to_contain_text("300")
+                await expect(tab).to_have_title("(1) Inbox · perdure")
+            third = await open_tab(f"{shop.console}/sessions/{name}")
+            await button(first, "Edit").click()
+            await first.get_by_label("Arguments, as JSON").fill('{"amount": 120, "order": 7}')
+
+            daemon.kill()
+            for tab in (first, second, third):
+                await expect(tab.get_by_text("Offline. What you see")).to_be_visible()
+            await button(first, "Approve with these arguments").click()
+            await expect(first.get_by_role("alert")).to_contain_text("offline")
+            await asyncio.to_thread(daemon.start)
+            for tab in (first, second, third):
+                await expect(tab.locator("#connection")).to_have_text("Live")
+                await expect(tab.get_by_text("Offline. What you see")).to_be_hidden()
+
+            await button(first, "Approve with these arguments").click()  # The edit is still there.
+            for tab in (first, second):
+                await expect(tab.get_by_text("Nothing is waiting")).to_be_visible()
+            await expect(third.locator(".said.assistant strong")).to_have_text("sent")
+            await expect(third.locator(".call")).to_contain_text("Edited and approved by admin")
+            printed, _ = await asyncio.to_thread(cli.communicate, timeout=WAIT_TIMEOUT_S)
+        finally:
+            cli.kill()
+    assert cli.returncode == 0 and b"Refund **sent**." in printed
+    assert shop.journal(name) == ["refund 120 7"]
+
+
+async def test_the_keyboard_alone_clears_the_inbox(shop, client, open_tab):
+    names = [await asking(shop, client, Call("refund", {"amount": amount})) for amount in (1, 2, 3, 4)]
+    tab = await open_tab(shop.console)
+    await expect(tab.locator(".card .fields dd")).to_have_text(["1", "2", "3", "4"])
+
+    async def selected(name):
+        await expect(card_of(tab, name)).to_be_focused()
+        await expect(tab.locator(".settling")).to_have_count(0)
+
+    await tab.keyboard.type("ajjk")  # With nothing selected, "a" approves nothing.
+    await selected(names[0])
+    await tab.keyboard.type("dtoo late, and jammed\n")  # Letters in a field are not shortcuts.
+    await selected(names[1])
+    await tab.keyboard.press("e")
+    await tab.keyboard.press("Control+a")
+    await tab.keyboard.type('{"amount": 20')
+    await tab.keyboard.press("Control+Enter")
+    await expect(tab.get_by_role("alert")).to_contain_text("must be a JSON object")
+    await tab.keyboard.type("}")
+    await tab.keyboard.press("Control+Enter")
+    await selected(names[2])
+
+    await client.deny((await pending(client, names[2]))[0].id)
+    await expect(tab.get_by_text("closed elsewhere")).to_be_visible()
+    await expect(tab.locator(".card:focus-within")).to_have_count(0)  # So a late key lands on no other card.
+    await tab.keyboard.press("j")
+    await selected(names[3])
+    await tab.keyboard.press("a")
+
+    logs = [await finished(client, name) for name in names]
+    assert of_type(logs[0], "approval_resolved")[0].reason == "too late, and jammed"
+    assert [shop.journal(name) for name in names] == [[], ["refund 20 0"], [], ["refund 4 0"]]
+
+
+async def test_each_kind_of_request_on_a_phone(shop, client, open_tab):
+    gate = shop.new_gate()
+    recorded, repeated = [shop.script(Call("wire", {"gate": gate}), "Settled.") for _ in range(2)]
+    for name in (recorded, repeated):
+        await client.start(name, session=name)
+    await eventually(lambda: shop.journal(recorded) and shop.journal(repeated))
+    await asyncio.to_thread(shop.daemon.restart)
+    shop.open_gate(gate)
+    question = Call("ask_user", {"question": "Which size?", "options": ["small", "large"]})
+    chosen, typed = await asking(shop, client, question), await asking(shop, client, question)
+    twice = shop.script(Call("refund", {"amount": 1}), Call("refund", {"amount": 2}), "Settled.")
+    await client.start(twice, session=twice)
+    hidden = await asking(
+        shop, client, Call("refund", {"amount": 1, "note": "\u202etxt.exe\u200b" + "x" * 300})
+    )
+
+    tab = await open_tab(shop.console)
+    await tab.set_viewport_size({"width": 360, "height": 740})
+    await expect(tab.locator(".card")).to_have_count(6)
+    await expect(card_of(tab, hidden).locator(".fields mark")).to_have_text(["⟨U+202E⟩", "⟨U+200B⟩"])
+    await expect(card_of(tab, hidden)).to_contain_text("invisible or direction-changing")
+    assert "\u202e" not in await tab.content()
+    assert await tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+    await button(card_of(tab, chosen), "large").click()
+    await card_of(tab, typed).get_by_label("Your answer").fill("très grand")
+    await button(card_of(tab, typed), "Answer").click()
+    await button(card_of(tab, recorded), "Record the result").click()
+    await card_of(tab, recorded).get_by_label("What really happened").fill("The bank has it.")
+    await button(card_of(tab, recorded), "Record it").click()
+    for name, steps in {
+        repeated: ("Run it again", "Run wire again"),
+        twice: ("Always allow", "Any call of refund"),
+    }.items():
+        for step in steps:
+            await button(card_of(tab, name), step).click()
+
+    async def results(name):
+        return json.dumps([it.content for it in of_type(await finished(client, name), "tool_result")])
+
+    assert "large" in await results(chosen) and "tr\\u00e8s grand" in await results(typed)
+    assert "The bank has it." in await results(recorded) and shop.journal(recorded) == ["wire"]
+    assert "wired" in await results(repeated) and shop.journal(repeated) == ["wire", "wire"]
+    assert await results(twice) == '["refunded 1", "refunded 2"]'
+    await expect(tab.locator(".card")).to_have_count(1)

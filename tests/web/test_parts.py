@@ -1,0 +1,38 @@
+"""What the console and the viewer both draw."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from perdure.web.diffs import compare
+from perdure.web.text import as_json, exact, markdown
+from tests.web.samples import MARKDOWN, MARKUP
+
+_LINES = st.lists(st.sampled_from(["a", "b", "", "a\rb", "a\u2028b"]), max_size=30)
+
+
+@given(_LINES, _LINES)
+def test_a_diff_shows_every_change(old, new):
+    diff = compare("file", "".join(f"{line}\n" for line in old), "".join(f"{line}\n" for line in new))
+    removed = {line.old for line in diff.lines if line.kind == "removed"}
+    patched = [text for number, text in enumerate(old, 1) if number not in removed]
+    for line in diff.lines:
+        if line.kind == "added":
+            patched.insert(line.new - 1, line.text)
+    assert patched == new
+
+
+def test_a_diff_points_at_what_differs_within_a_line():
+    removed, added = compare("file", "total = price\n", "total += price\n").lines
+    assert [line.text[slice(*line.differs)] for line in (removed, added)] == ["", "+"]
+    assert "newline is removed" in compare("file", "a\n", "a").note
+
+
+def test_markdown_makes_no_element_of_the_writer_s_choosing():
+    page = markdown(f"{MARKUP}\n\n{MARKDOWN}\n\n| a |\n|--:|\n| [docs](https://example.org) |")
+    assert not any(sign in page for sign in ("<img", "<script", "<b ", 'href="javascript', "style="))
+    assert "<strong>strong</strong>" in page and 'href="https://example.org" rel="noopener' in page
+
+
+def test_invisible_characters_are_shown_and_survive_an_edit():
+    assert exact("a\u202e<") == 'a<mark class="invisible">⟨U+202E⟩</mark>&lt;'
+    assert as_json("é\u200b\U000e0041") == '"é\\u200b\\udb40\\udc41"'
