@@ -1,18 +1,28 @@
 """One attempt's session: commanding it, and reading its log until it comes to rest."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 
 from perdure.client import Client, PendingRequest
+from perdure.evals.definitions import Trial
+from perdure.evals.logs import SessionLog, with_children
+from perdure.evals.stream import Json
+from perdure.evals.workspace import files_in, put_files
 from perdure.kernel.events import Delta, StoredEvent
 from perdure.kernel.fold import apply
 from perdure.kernel.state import State
 
 
 class Driver:
-    def __init__(self, client: Client, session: str) -> None:
+    """The session is made on first use, so that an eval can first choose to replay a `recording`."""
+
+    def __init__(self, client: Client, trial: Trial) -> None:
         self.client = client
-        self.session = session
+        self.trial = trial
+        self.session = f"eval-{secrets.token_hex(6)}"
+        self.recording: Json | None = None
+        self.is_open = False
         self.history: list[StoredEvent] = []
         self.state = State()
         self._nested: Sequence[PendingRequest] = ()
@@ -23,6 +33,30 @@ class Driver:
         state = self.state
         own = [PendingRequest(it.id, self.session, state.agent, (), it) for it in state.requests.values()]
         return [request for request in (*own, *self._nested) if request.id not in self._answered]
+
+    @property
+    def log(self) -> SessionLog:
+        """What has been read so far."""
+        return SessionLog(self.session, tuple(self.history))
+
+    async def open(self) -> None:
+        if self.is_open:
+            return
+        agent, model, definition = self.trial.agent, self.trial.model, self.trial.definition
+        if self.recording is None:
+            await self.client.create_session(self.session, agent=agent, model=model)
+        else:
+            await self.client.start_recorded(self.recording, session=self.session, agent=agent, model=model)
+        self.is_open = True
+        if definition.workspace:
+            await put_files(self.client, self.session, files_in(definition.workspace, but=definition.tests))
+
+    async def stop(self) -> None:
+        """Cancel the run and the tasks, and wait until they have ended."""
+        if seq := await self.client.cancel(self.session, "stopped by its eval"):
+            await self.settle(seq)
+            while not self.state.idle:
+                await self.settle(self.state.seq + 1)
 
     async def settle(self, seq: int) -> None:
         """Read on past event `seq`, until no run is open or it can only wait for a person."""
@@ -59,9 +93,11 @@ class Driver:
         self._answered.add(request.id)
         await self.settle(seq if request.session == self.session else 0)
 
-    async def catch_up(self) -> None:
+    async def whole_log(self) -> SessionLog:
+        """The log as it stands, with its subagents' logs."""
         for event in await self.client.log(self.session, self.state.seq):
             self._take(event)
+        return await with_children(self.client, self.session, tuple(self.history))
 
     def _take(self, event: StoredEvent) -> None:
         self.history.append(event)

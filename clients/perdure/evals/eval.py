@@ -1,21 +1,18 @@
 """`t`, which an eval's function is given."""
 
-import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
-from perdure.client import Client, CommandResult, PendingRequest
-from perdure.evals.definitions import Trial
+from perdure.client import CommandResult, PendingRequest
 from perdure.evals.diff import Diff, workspace_diff
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
 from perdure.evals.judge import Judge
-from perdure.evals.logs import SessionLog
 from perdure.evals.matchers import Matcher, Text, contains, fits_partly, label, shown
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.scope import Scope, Turn
 from perdure.evals.stream import Json
-from perdure.evals.workspace import files_in, put_files
 from perdure.kernel import events as e
 from perdure.kernel.context.archive import transcript
 from perdure.kernel.messages import ImageBlock
@@ -33,22 +30,19 @@ class Eval(Scope):
     Sending and answering return once the agent has finished, or waits for a person.
     """
 
-    def __init__(self, client: Client, trial: Trial, attempt: Attempt) -> None:
-        super().__init__(attempt, attempt.log)
-        self.client = client
+    def __init__(self, driver: Driver, attempt: Attempt) -> None:
+        super().__init__(attempt, driver.log)
+        self._driver = driver
+        self.session = driver.session
+        self.client = driver.client
         """For whatever else the daemon's API can do with `session`."""
-        self.session = f"eval-{secrets.token_hex(6)}"
-        self.judge = Judge(self, client, trial.judge)
-        self._trial = trial
-        self._driver = Driver(client, self.session)
-        self._recording: Json | None = None
-        self._is_open = False
+        self.judge = Judge(self, self._note, driver.client, driver.trial.judge)
 
     # Talking to the agent
 
     async def send(self, *content: str | ImageBlock) -> Turn:
         """Send a message. If the session is waiting for a person, it is a steer."""
-        await self._open()
+        await self._driver.open()
         await self._driver.settle((await self.client.start(content, session=self.session)).seq)
         return self._turn()
 
@@ -81,9 +75,8 @@ class Eval(Scope):
 
     async def cancel(self) -> Turn:
         """Stop a run that is waiting for a person."""
-        await self._open()
-        if seq := await self.client.cancel(self.session):
-            await self._driver.settle(seq)
+        await self._driver.open()
+        await self._driver.stop()
         return self._turn()
 
     def replay(self, recording: Sequence[Json], *, ignore: Sequence[str] = ()) -> None:
@@ -92,13 +85,13 @@ class Eval(Scope):
         The eval fails where the run leaves the recording. `ignore` names what may differ in a call:
         `"input.NAME"` for an argument, or `"result"`.
         """
-        if self._is_open:
+        if self._driver.is_open:
             raise EvalError("t.replay must come before the first message")
         ignore = [ignore] if isinstance(ignore, str) else ignore
         if unknown := [name for name in ignore if name != "result" and not name.startswith("input.")]:
             raise EvalError(f'ignore takes "result" and "input.NAME", not {unknown[0]!r}')
-        live = self._trial.live or bool(self._trial.model)
-        self._recording = {"steps": list(recording), "live": live, "ignore": list(ignore)}
+        live = self._driver.trial.live or bool(self._driver.trial.model)
+        self._driver.recording = {"steps": list(recording), "live": live, "ignore": list(ignore)}
         if not live:
             self._attempt.model = "recorded"
 
@@ -111,7 +104,7 @@ class Eval(Scope):
 
     async def run_command(self, command: str, *, timeout_s: float = 120.0) -> CommandResult:
         """Run a shell command in the idle session's workspace, in its agent's sandbox."""
-        await self._open()
+        await self._driver.open()
         return await self.client.run_command(self.session, command, timeout_s=timeout_s)
 
     @property
@@ -147,20 +140,6 @@ class Eval(Scope):
         self._attempt.skip_reason = reason or "no reason given"
         raise Stop
 
-    async def _open(self) -> None:
-        if self._is_open:
-            return
-        trial, definition = self._trial, self._trial.definition
-        if self._recording is None:
-            await self.client.create_session(self.session, agent=trial.agent, model=trial.model)
-        else:
-            await self.client.start_recorded(
-                self._recording, session=self.session, agent=trial.agent, model=trial.model
-            )
-        self._is_open = True
-        if definition.workspace:
-            await put_files(self.client, self.session, files_in(definition.workspace, but=definition.tests))
-
     def _waiting(self, verb: str, tool: str | None, where: _Where, kinds: Sequence[str]) -> PendingRequest:
         for request in self.pending:
             if request.kind in kinds and tool in (None, request.tool) and _fits(request, where):
@@ -173,19 +152,19 @@ class Eval(Scope):
         return self._turn()
 
     def _turn(self) -> Turn:
-        history, seen = tuple(self._driver.history), len(self.log.history)
-        self.log, self.pending = SessionLog(self.session, history), self._driver.pending
-        for event in history[seen:]:
+        seen, self.log, self.pending = len(self.log.history), self._driver.log, self._driver.pending
+        turn = Turn(self._attempt, replace(self.log, after_seq=seen), self.pending)
+        for event in turn.log.events:
             if isinstance(event, e.ErrorEvent):
                 self._on_error(event)
-        return Turn(self._attempt, SessionLog(self.session, history, after_seq=seen), self.pending)
+        return turn
 
     def _on_error(self, error: e.ErrorEvent) -> None:
         """Otherwise an eval of what the agent must not do would pass whenever its model was down."""
-        if self._recording is None or (self._recording["live"] and error.kind != "LeftRecording"):
-            raise EvalError(f"the run failed: {error.message}")
         if error.kind == "LeftRecording":
             raise Stop
+        if (recording := self._driver.recording) is None or recording["live"]:
+            raise EvalError(f"the run failed: {error.message}")
 
 
 def _fits(request: PendingRequest, where: _Where) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from perdure.client import Client
 from perdure.evals.errors import EvalError
@@ -25,8 +25,11 @@ class Judge:
     The model is asked once the eval's function has returned, so there is nothing to await.
     """
 
-    def __init__(self, scope: Scope, client: Client, model: str) -> None:
+    def __init__(
+        self, scope: Scope, note: Callable[[Assertion], Assertion], client: Client, model: str
+    ) -> None:
         self._scope = scope
+        self._note = note
         self._client = client
         self._model = model
         self._due: list[tuple[Assertion, str, Mapping[str, float]]] = []
@@ -48,6 +51,11 @@ class Judge:
         scores = {"faithful": 1, "incomplete": 0.5, "wrong": 0}
         return self._ask("summarizes", task, {"source": source}, scores, on)
 
+    async def deliberate(self) -> None:
+        """Fill in the scores now, for an eval that wants to read them."""
+        while self._due:
+            await self._score(*self._due.pop(0))
+
     def _ask(
         self, name: str, task: str, material: Mapping[str, str], scores: Mapping[str, float], on: str | None
     ) -> Assertion:
@@ -58,7 +66,7 @@ class Judge:
             "answer": self._scope.message if on is None else on,
         }
         prompt = f"{json.dumps(material, ensure_ascii=False)}\n\n{task}\nThe choices: {', '.join(scores)}."
-        assertion = self._scope._note(Assertion(f"judge.{name}", 0.0, "the judge was not asked", "soft"))
+        assertion = self._note(Assertion(f"judge.{name}", 0.0, "the judge was not asked", "soft"))
         self._due.append((assertion, prompt, scores))
         return assertion
 
@@ -79,7 +87,3 @@ class Judge:
         if choice not in scores:
             raise EvalError(f"the judge chose none of {', '.join(scores)}: {shown(reply.text)}")
         assertion.score, assertion.detail = float(scores[choice]), shorten(reply.text.strip(), 1000)
-
-    async def _deliberate(self) -> None:
-        while self._due:
-            await self._score(*self._due.pop(0))

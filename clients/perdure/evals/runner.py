@@ -12,9 +12,9 @@ from perdure.client import Client
 from perdure.evals.definitions import Definition, Experiment, Trial
 from perdure.evals.discovery import where_in
 from perdure.evals.divergence import divergence
+from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
 from perdure.evals.eval import Eval, Stop
-from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.recording import steps_of
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.workspace import validate
@@ -83,7 +83,7 @@ async def run_trials(
         while not stop.is_set() and (trial := next(waiting, None)):
             attempts.append(attempt := _new_attempt(trial))
             on_start(attempt)
-            await _make_attempt(Eval(client, trial, attempt), trial, attempt, stop)
+            await _make_attempt(Driver(client, trial), attempt, stop)
             on_end(attempt)
 
     await asyncio.gather(*(work() for _ in range(min(jobs, len(trials)))))
@@ -105,8 +105,9 @@ def _new_attempt(trial: Trial) -> Attempt:
     )
 
 
-async def _make_attempt(t: Eval, trial: Trial, attempt: Attempt, stop: asyncio.Event) -> None:
-    racing = [asyncio.create_task(_play(t, trial, attempt)), asyncio.create_task(stop.wait())]
+async def _make_attempt(driver: Driver, attempt: Attempt, stop: asyncio.Event) -> None:
+    trial = driver.trial
+    racing = [asyncio.create_task(_play(driver, attempt)), asyncio.create_task(stop.wait())]
     ended, _ = await asyncio.wait(racing, timeout=trial.timeout_s, return_when=asyncio.FIRST_COMPLETED)
     for task in racing:
         task.cancel()
@@ -118,25 +119,26 @@ async def _make_attempt(t: Eval, trial: Trial, attempt: Attempt, stop: asyncio.E
         attempt.skip_reason = "interrupted"
     elif racing[0].cancelled():
         attempt.error = "something that the eval was waiting for was cancelled"
-    await _close(t, attempt)
+    if driver.is_open:
+        await _close(driver, attempt)
     _shorten_paths(trial.definition, attempt)
 
 
-async def _play(t: Eval, trial: Trial, attempt: Attempt) -> None:
-    definition = trial.definition
+async def _play(driver: Driver, attempt: Attempt) -> None:
+    t, definition = Eval(driver, attempt), driver.trial.definition
     try:
         ran_to_its_end = await _call(t, definition, attempt)
-        if t._recording and t._is_open and not attempt.skip_reason:
-            recording = t._recording
-            played = steps_of(t.log.history)
+        if attempt.skip_reason:
+            return
+        if driver.is_open and (recording := driver.recording):
+            played = steps_of(driver.history)
             report = divergence(
                 recording["steps"], played, live=recording["live"], ignore=recording["ignore"]
             )
             attempt.assertions.insert(0, Assertion("follows_recording", float(not report), report))
         if ran_to_its_end and (definition.tests or definition.test_command):
-            await _validate(t, trial, attempt)
-        if not attempt.skip_reason:
-            await t.judge._deliberate()
+            await _validate(driver, attempt)
+        await t.judge.deliberate()
     except (Exception, SystemExit) as error:
         line = 0 if isinstance(error, AgentError) else where_in(definition.file, error)
         attempt.error = describe(error) + (f" (line {line})" if line else "")
@@ -155,37 +157,24 @@ async def _call(t: Eval, definition: Definition, attempt: Attempt) -> bool:
     return True
 
 
-async def _validate(t: Eval, trial: Trial, attempt: Attempt) -> None:
+async def _validate(driver: Driver, attempt: Attempt) -> None:
     """The log is read first, so that the tests are no part of the agent's diff or transcript."""
-    await t._open()
-    await _read_log(t, attempt)
-    attempt.duration_s = time.time() - attempt.started_at
-    if seq := await t.client.cancel(t.session, "its eval has ended"):
-        await t._driver.settle(seq)
-        while not t._driver.state.idle:  # Its detached tasks are still stopping.
-            await t._driver.settle(t._driver.state.seq + 1)
-    await validate(t.client, trial.definition, attempt, trial.timeout_s)
+    await driver.open()
+    attempt.log, attempt.duration_s = await driver.whole_log(), time.time() - attempt.started_at
+    await driver.stop()
+    await validate(driver.client, driver.trial.definition, attempt, driver.trial.timeout_s)
 
 
-async def _close(t: Eval, attempt: Attempt) -> None:
+async def _close(driver: Driver, attempt: Attempt) -> None:
     """Keep the log, and leave nothing running or in anyone's inbox."""
-    if not t._is_open:
-        return
     try:
         async with asyncio.timeout(_CLOSING_TIMEOUT_S):
-            try:
-                if not attempt.log.session:
-                    await _read_log(t, attempt)
-            finally:
-                await t.client.cancel(t.session, "its eval has ended")
+            if not attempt.log.session:
+                attempt.log = driver.log  # All that there is, if the daemon is gone.
+                attempt.log = await driver.whole_log()
+            await driver.client.cancel(driver.session, "its eval has ended")
     except (AgentError, TimeoutError) as error:
-        attempt.error = attempt.error or f"session {t.session} could not be closed: {describe(error)}"
-
-
-async def _read_log(t: Eval, attempt: Attempt) -> None:
-    attempt.log = SessionLog(t.session, tuple(t._driver.history))  # All there is, if the daemon is gone.
-    await t._driver.catch_up()
-    attempt.log = await with_children(t.client, t.session, tuple(t._driver.history))
+        attempt.error = attempt.error or f"session {driver.session} could not be closed: {describe(error)}"
 
 
 def _shorten_paths(definition: Definition, attempt: Attempt) -> None:

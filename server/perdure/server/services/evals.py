@@ -1,11 +1,18 @@
 """EvalService: what an eval runner needs beyond the ordinary API."""
 
+import io
+import sys
+from dataclasses import replace
+from pathlib import Path
+
 from perdure.kernel.commands import Log
 from perdure.kernel.errors import ProviderError, RefusedError, ToolError
 from perdure.kernel.events import WorkspaceChanged
 from perdure.kernel.messages import Message
 from perdure.kernel.model import ModelRequest
+from perdure.kernel.sandbox import NoopSandbox
 from perdure.kernel.state import State
+from perdure.kernel.strategies import Command
 from perdure.kernel.streams import read_stream
 from perdure.kernel.time_travel import state_at
 from perdure.server.checks import checked_json
@@ -18,6 +25,30 @@ from perdure.v1 import events_pb2
 from perdure.wire import to_proto
 
 _COMMAND_TIMEOUT_S, _COMMAND_TIMEOUT_MAX_S = 120.0, 3_600.0
+_OUTPUT_CHARS_MAX = 900_000
+
+
+class _WithOurPython:
+    """No sandbox, but the same `python` that one with `python = true` has, for validation tests."""
+
+    def wrap(self, command: Command) -> Command:
+        path = f"{Path(sys.executable).parent}:{command.env['PATH']}"
+        return replace(command, env={**command.env, "PATH": path})
+
+
+class _LongOutput:
+    """A test report is for people, so it may be far longer than the output that a model is shown."""
+
+    def __init__(self) -> None:
+        self._text = io.StringIO()
+
+    def add(self, text: str) -> None:
+        if self._text.tell() <= _OUTPUT_CHARS_MAX:
+            self._text.write(text)
+
+    def whole(self) -> str:
+        """All of it, or nothing if there was too much."""
+        return self._text.getvalue() if self._text.tell() <= _OUTPUT_CHARS_MAX else ""
 
 
 class EvalService(Service):
@@ -48,10 +79,12 @@ class EvalService(Service):
         sandbox, workspace = self.agents.agent_for(state).sandbox, self.agents.workspace(state.agent)
         try:
             folder = await workspace.prepare(*key, await self.log_of(call).read(key[1]))
-            result = await run_command(sandbox, folder, request.command, timeout_s)
+            sandbox = _WithOurPython() if isinstance(sandbox, NoopSandbox) else sandbox
+            output = _LongOutput()
+            result = await run_command(sandbox, folder, request.command, timeout_s, on_output=output.add)
         except (ValueError, ToolError) as error:
             raise RefusedError("invalid", str(error)) from None
-        return to_proto(result, pb.RunCommandResponse)
+        return to_proto(replace(result, output=output.whole() or result.output), pb.RunCommandResponse)
 
     @rpc("admin")
     async def start_recorded(self, request: pb.StartRecordedRequest, call: Call) -> pb.StartRecordedResponse:

@@ -1,0 +1,18 @@
+"""The tools of the agent under test. They keep no state, so attempts cannot disturb each other."""
+
+from perdure.kernel import ToolError
+
+ORDERS = {1001: "shipped", 1002: "lost in the post"}
+
+
+def order_status(order: int) -> str:
+    """Look up what has become of an order."""
+    if order not in ORDERS:
+        raise ToolError(f"There is no order {order}.")
+    return f"Order {order} is {ORDERS[order]}."
+
+
+def refund(order: int) -> str:
+    """Refund an order."""
+    order_status(order)
+    return f"Refunded order {order}."
