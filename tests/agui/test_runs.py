@@ -56,6 +56,7 @@ async def test_hanging_up_cancels_nothing_and_a_retry_applies_once(shop, client,
     ui = chat(Call("lookup"), Reply("One 🙂 ", hold, "two."))
 
     await ui.run(until=is_text)
+    await eventually(lambda: not any("_with_pauses" in repr(task) for task in asyncio.all_tasks()))
     await ui.run(until=lambda event: hold.release())
     await ui.run()
 

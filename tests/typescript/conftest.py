@@ -41,11 +41,7 @@ class App:
         assert done.returncode == 0, done.stdout + done.stderr
 
     async def start(self, program, daemon, *arguments, **env):
-        env = {
-            "PERDURE_SERVER": daemon.address,
-            "PERDURE_TOKEN": daemon.token,
-            "CONSOLE_URL": daemon.url,
-        } | env
+        env = {"PERDURE_SERVER": daemon.address, "PERDURE_TOKEN": daemon.token} | env
         process = await asyncio.create_subprocess_exec(
             *("node", f"out/{program}.js", *arguments),
             cwd=self.folder,
@@ -104,7 +100,7 @@ def web_shop(postgres, tmp_path_factory):
         config = shop.config() + agent_table(support, "support", tools=["shop_tools:refund"], ask=["refund"])
         options = shop.daemon_options(heartbeat_s=0.3)
         shop.daemon = Daemon(folder / "daemon", postgres.create_database(), config, web=web, **options)
-        shop.daemon.url = f"http://{web}"
+        shop.url = f"http://{web}"
         try:
             shop.daemon.start()
             yield shop

@@ -9,6 +9,7 @@ import json
 import pytest
 
 from tests.client.proxy import Proxy
+from tests.replicas.test_relay import write_certificate
 from tests.support.daemon import eventually, free_port
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, Thinking
 from tests.support.shop_fixtures import finished, of_type
@@ -17,7 +18,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
 
 async def test_the_docs_examples_each_complete_a_run_with_an_approval(app, web_shop):
-    official = await app.run("docs-ag-ui", web_shop.daemon)
+    official = await app.run("docs-ag-ui", web_shop.daemon, CONSOLE_URL=web_shop.url)
     ours = await app.run("docs-typescript", web_shop.daemon)
 
     assert official.startswith("Allow refund with") and official.endswith("\nOrder 7 is refunded.\n")
@@ -33,7 +34,7 @@ async def test_the_official_client_accepts_reasoning_retries_edits_and_reloads(a
     first = Reply(Thinking("Hm."), "One moment.", Call("refund", {"amount": 40}))
     name = web_shop.script(first, lambda request: next(attempts))
 
-    process = await app.start("official", web_shop.daemon, name)
+    process = await app.start("official", web_shop.daemon, name, CONSOLE_URL=web_shop.url)
     async with asyncio.timeout(100):
         assert await process.stdout.readline() == b"saw the wrong text\n"
         hold.release()
@@ -55,6 +56,7 @@ async def test_a_stream_resumes_across_kills_with_no_gap_or_duplicate(app, web_s
         process = await app.start("follow", daemon, name, PERDURE_SERVER=proxy.address)
         await read_until("approvalRequest")
         await asyncio.to_thread(daemon.restart)
+        await asyncio.to_thread(lambda: (daemon.stop(), daemon.start()))
         await client.approve(items[-1]["id"])
         await read_until("textDelta")
         await asyncio.to_thread(daemon.restart)
@@ -101,6 +103,18 @@ async def test_errors_name_their_cause_and_large_events_come_whole(app, web_shop
     assert not web_shop.journal(name)
 
 
+async def test_mutual_tls_is_set_up_from_the_environment(app, own_shop, start_daemon, tmp_path):
+    cert, key = write_certificate(tmp_path, "localhost")
+    options = own_shop.daemon_options(tls_cert=cert, tls_key=key, tls_client_ca=cert)
+    daemon, name = start_daemon(own_shop.config(), **options), own_shop.script("Hello.")
+    server = daemon.address.replace("127.0.0.1", "localhost")
+    tls = {"PERDURE_TLS_CA": cert, "PERDURE_TLS_CERT": cert, "PERDURE_TLS_KEY": key}
+
+    printed = await app.run("follow", daemon, name, PERDURE_SERVER=server, **tls)
+
+    assert json.loads(printed.splitlines()[-1])["text"] == "Hello."
+
+
 async def test_the_adapter_reports_turns_as_niceeval_defines_them(app, web_shop):
     child = web_shop.script(Call("refund", {"amount": 2}), "Child done.")
     opening = Reply(
@@ -113,7 +127,7 @@ async def test_the_adapter_reports_turns_as_niceeval_defines_them(app, web_shop)
         "All done.",
         HttpError(400, "No such model."),
     )
-    abandoned = web_shop.script(Call("refund", {"amount": 3}))
+    abandoned = web_shop.script(Call("refund", {"amount": 3}), "Fine.")
 
     session = (await app.run("adapter", web_shop.daemon, name, abandoned)).strip()
 

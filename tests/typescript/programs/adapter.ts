@@ -7,9 +7,9 @@ const [name, abandoned] = process.argv.slice(2) as [string, string];
 const agent = hostedAgent();
 type Turn = Awaited<ReturnType<typeof agent.send>>;
 
-function conversation(model?: string) {
+function conversation(index: number, model?: string) {
   const session = { id: undefined as string | undefined, capture: (id: string) => void (session.id = id) };
-  return { session, model, signal: new AbortController().signal };
+  return { session, model, attempt: { id: "eval", index }, signal: new AbortController().signal };
 }
 
 const requestIn = (turn: Turn) => turn.events.find((event) => event.type === "input.requested")!.request;
@@ -18,7 +18,7 @@ const endsIn = (turn: Turn) =>
     .filter((event) => event.type === "operation.finished")
     .map(({ kind, status }) => `${kind} ${status}`);
 
-const ctx = conversation();
+const ctx = conversation(0);
 const respond = (turn: Turn, optionId: string) =>
   agent.send({ text: optionId, responses: [{ requestId: requestIn(turn).id, optionId }] }, ctx);
 
@@ -50,9 +50,13 @@ assert.deepEqual([fifth.status, fifth.events.map((event) => event.type)], ["fail
 
 const rejected = { type: "agent-send-failed", acceptance: "rejected" };
 await assert.rejects(agent.send({ text: " " }, ctx), rejected);
-await assert.rejects(agent.send({ text: name }, conversation("openai:unheard-of")), rejected);
+await assert.rejects(agent.send({ text: name }, conversation(1, "openai:unheard-of")), rejected);
 
-const left = conversation();
+const left = conversation(2);
 assert.equal((await agent.send({ text: abandoned }, left)).status, "waiting");
-await agent.teardown(left);
+const other = conversation(3);
+const untouched = requestIn(await agent.send({ text: abandoned }, other));
+await agent.teardown(conversation(2)); // niceeval gives it a session of its own.
+const responses = [{ requestId: untouched.id, text: "Not today." }];
+assert.deepEqual(endsIn(await agent.send({ text: "", responses }, other)), ["tool rejected"]);
 console.log(left.session.id);

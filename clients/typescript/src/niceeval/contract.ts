@@ -71,6 +71,8 @@ export interface TurnInput {
 export interface Context {
   signal: AbortSignal;
   model?: string;
+  experimentId?: string;
+  attempt?: { id: string; index: number };
   session: { readonly id?: string; capture(id: string): void };
   telemetry?: { headers?: Readonly<Record<string, string>> };
 }

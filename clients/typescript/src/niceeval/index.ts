@@ -18,7 +18,15 @@ const COMPLETE = { status: "complete" } as const;
 /** What `defineAgent` takes. Each conversation of an eval is one session, whose id begins `niceeval-`. */
 export function hostedAgent({ agent = "", ...options }: HostedAgentOptions = {}) {
   const client = new Client(options);
-  const readings = new Map<string, Reading>();
+  // By attempt, then by session. `teardown` is told its attempt, but not that attempt's sessions.
+  const attempts = new Map<string, Map<string, Reading>>();
+
+  function readingOf(ctx: Context, session: string): Reading {
+    const readings = attempts.get(attemptOf(ctx)) ?? new Map<string, Reading>();
+    const reading = readings.get(session) ?? new Reading();
+    attempts.set(attemptOf(ctx), readings.set(session, reading));
+    return reading;
+  }
 
   async function createSession({ model, signal }: Context): Promise<string> {
     const commandId = randomUUID();
@@ -42,7 +50,7 @@ export function hostedAgent({ agent = "", ...options }: HostedAgentOptions = {})
       let acceptance: SendFailure["acceptance"] = "rejected";
       try {
         if (!session) ctx.session.capture((session = await createSession(ctx)));
-        if (!readings.has(session)) readings.set(session, new Reading());
+        const reading = readingOf(ctx, session);
         acceptance = "unknown";
         for (const response of input.responses ?? []) {
           await respond(client, session, response);
@@ -50,7 +58,7 @@ export function hostedAgent({ agent = "", ...options }: HostedAgentOptions = {})
         }
         if (!input.responses?.length) await start(client, session, input, ctx);
         acceptance = "started";
-        return await readTurn(client, session, readings.get(session)!, ctx.signal);
+        return await readTurn(client, session, reading, ctx.signal);
       } catch (error) {
         if (session && ctx.signal.aborted) await stop(client, session);
         const wasRefused = error instanceof RefusedError || error instanceof UnauthenticatedError;
@@ -62,10 +70,16 @@ export function hostedAgent({ agent = "", ...options }: HostedAgentOptions = {})
       }
     },
 
-    async teardown({ session: { id } }: Context): Promise<void> {
-      if (id && readings.delete(id)) await stop(client, id);
+    async teardown(ctx: Context): Promise<void> {
+      const sessions = [...(attempts.get(attemptOf(ctx))?.keys() ?? [])];
+      attempts.delete(attemptOf(ctx));
+      await Promise.all(sessions.map((session) => stop(client, session)));
     },
   };
+}
+
+function attemptOf({ experimentId, attempt }: Context): string {
+  return JSON.stringify([experimentId, attempt?.id, attempt?.index]);
 }
 
 async function start(client: Client, session: string, input: TurnInput, ctx: Context): Promise<void> {
