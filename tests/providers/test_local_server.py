@@ -121,6 +121,7 @@ async def test_the_server_dies_with_its_parent(started, weights):
         [pid] = started()
         assert is_running(pid)
     await until(lambda: not is_running(pid))
+    assert not list(weights.parent.glob("perdure-llama-*"))
 
 
 @pytest.mark.parametrize(

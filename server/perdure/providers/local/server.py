@@ -38,7 +38,6 @@ class LocalServer:
         """In tokens. `start` lowers it if the model was trained on fewer."""
         self._model = model
         self._child: Child | None = None
-        self._log: Path | None = None
         self._base_url: str | None = None
         self._starting: asyncio.Task[str] | None = None
 
@@ -75,15 +74,16 @@ class LocalServer:
             command = [await llama_server(), *_arguments(weights, port)]
             descriptor, log = tempfile.mkstemp(prefix="perdure-llama-", suffix=".log")
             os.close(descriptor)
-            self._log = Path(log)
             # On the command line, every user of the machine could read the key.
             env = {**_DEFAULT_ENV, **os.environ, "LLAMA_API_KEY": self.api_key}
             try:
-                self._child = Child(command, log=self._log, env=env)
+                self._child = Child(command, log=Path(log), env=env)
                 self.context_window = await self._wait_until_loaded(self._child, port)
             except BaseException:
                 await self._clean_up()
                 raise
+            finally:
+                os.unlink(log)  # It only explains a failure to load, and kill -9 must not leave it behind.
         self._base_url = f"http://{_HOST}:{port}/v1"
         return self._base_url
 
@@ -109,10 +109,7 @@ class LocalServer:
             return None
 
     async def _clean_up(self) -> None:
-        child, log = self._child, self._log
-        self._child = self._log = self._base_url = None
-        if log is not None:
-            log.unlink(missing_ok=True)
+        child, self._child, self._base_url = self._child, None, None
         if child is not None:
             await child.stop()
 
