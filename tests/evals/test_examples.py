@@ -78,6 +78,13 @@ def test_the_example_suite_and_the_manual(serve, project, model_server):
         "status": ("passed", "passed"),
     }
     check_workspace_eval(suite.run, model_server)
+    sent = [
+        (it["text"], it["loc"]["line"])
+        for it in suite.run.file("refunds/approval", "events.json")
+        if "loc" in it
+    ]
+    assert sent == [("Refund order 1002.", 7), ("approve", 10)]
+    assert suite.run.results["refunds/approval"]["hasSources"]
     assert suite.out.startswith("Found 7 evals\n") and re.search(r"^✓ status \([\d.]+s\)$", suite.out, re.M)
     assert 'gate message_includes("45 days") (evals/refunds/policy.eval.py:9): got "You have 30' in suite.out
     assert "\n3 passed, 1 failed, 1 scored, 1 skipped, 1 errored\n" in suite.out

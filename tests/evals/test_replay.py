@@ -82,6 +82,7 @@ def test_a_session_with_everything_in_it_replays_offline_and_live_and_runs_no_to
             "passed": True,
         }
         assert conversation(person, result["session"]) == conversation(person, name)
+        assert not result["hasSources"], "niceeval's code view would hide what followed the steers"
         assert not shop.journal(result["session"]) and not person.sessions(parent=result["session"])
         assert "workspace_changed" not in {event.type for event in person.log(result["session"])}
     assert sorted(shop.journal(name)) == ["deploy", "refund 4 0"]

@@ -63,7 +63,7 @@ class Report:
             short = (
                 "" if missed.threshold is None else f" scored {missed.score:.2f}, under {missed.threshold:g}"
             )
-            place = f" ({missed.file}:{missed.line})" if missed.file else ""
+            place = f" ({attempt.file}:{missed.line})" if missed.line else ""
             self._detail(f"{missed.severity} {missed.name}{short}{place}", missed.detail)
 
     def finish(self, attempts: Sequence[Attempt]) -> None:

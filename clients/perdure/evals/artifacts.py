@@ -74,7 +74,7 @@ def _folders(attempts: Sequence[Attempt]) -> Iterator[str]:
 
 def _attempt_files(attempt: Attempt, hide: Callable[[Any], Any], redact: bool) -> Iterator[tuple[str, str]]:
     log, diff = attempt.log, workspace_diff(attempt.log)
-    yield from _log_files(log, hide, redact)
+    yield from _log_files(log, _stream(attempt), hide, redact)
     yield "trace.json", json_text(hide(spans(log)))
     yield "o11y.json", json_text(hide(o11y(log, attempt.duration_s)))
     if attempt.has_workspace or diff.changed or diff.deleted:
@@ -82,30 +82,43 @@ def _attempt_files(attempt: Attempt, hide: Callable[[Any], Any], redact: bool) -
         yield "diff.json", json_text(hide(files))
     if attempt.test_output is not None:
         yield "test-output.txt", hide(attempt.test_output)
-    if attempt.sources:
-        sources = [{"path": path, "content": content} for path, content in attempt.sources.items()]
-        yield "sources.json", json_text(hide(sources))
+    if attempt.source:
+        yield "sources.json", json_text(hide([{"path": attempt.file, "content": attempt.source}]))
 
 
-def _log_files(log: SessionLog, hide: Callable[[Any], Any], redact: bool) -> Iterator[tuple[str, str]]:
-    stream = hide(normalise(log.events))
+def _stream(attempt: Attempt) -> list[Json]:
+    places = {seq: {"file": attempt.file, "line": line} for seq, line in attempt.sent_at.items()}
+    return normalise(attempt.log.events, places)
+
+
+def _fits_code_view(stream: Sequence[Json]) -> bool:
+    """Given the source, niceeval's viewers show only those messages that have a line to themselves."""
+    lines = [event.get("loc", {}).get("line") for event in stream if event.get("role") == "user"]
+    return None not in lines and len(set(lines)) == len(lines)
+
+
+def _log_files(
+    log: SessionLog, stream: list[Json], hide: Callable[[Any], Any], redact: bool
+) -> Iterator[tuple[str, str]]:
+    stream = hide(stream)
     stored = map(with_masked_files, log.events) if redact else log.events
     yield "events.json", json_text(stream)
     yield "events.jsonl", _json_lines(stream)
     yield "transcript.jsonl", _json_lines(hide(event_to_json(event)) for event in stored)
     for session, child in log.children.items():
-        for name, text in _log_files(child, hide, redact):
+        for name, text in _log_files(child, normalise(child.events), hide, redact):
             yield f"__subagents__/{safe_name(session)}/{name}", text
 
 
 def _result(attempt: Attempt, strict: bool) -> Json:
-    verdict, events = attempt.verdict, attempt.log.events
+    verdict, events, stream = attempt.verdict, attempt.log.events, _stream(attempt)
     # The classic viewers know no `scored`, and the page has no `errored`, so each gets its own key.
     outcome = ("failed" if strict else "passed") if verdict == "scored" else verdict
     optional = {
         "model": attempt.model,
         "description": attempt.description,
-        "experimentId": attempt.experiment and f"{attempt.experiment}/{attempt.agent}/{attempt.model}",
+        # Once any result has one, the front page of niceeval's viewers leaves out those that have none.
+        "experimentId": f"{attempt.experiment or 'evals'}/{attempt.agent}/{attempt.model}",
         "error": attempt.error,
         "skipReason": attempt.skip_reason,
     }
@@ -118,11 +131,11 @@ def _result(attempt: Attempt, strict: bool) -> Json:
         "verdict": "failed" if verdict == "errored" else verdict,
         "startedAt": _iso(attempt.started_at),
         "durationMs": _ms(attempt.duration_s),
-        "assertions": [_assertion(assertion) for assertion in attempt.assertions],
+        "assertions": [_assertion(assertion, attempt.file) for assertion in attempt.assertions],
         **_spent(attempt.log.usage),
-        "hasEvents": bool(normalise(events)),
+        "hasEvents": bool(stream),
         "hasTrace": any(event.type == "run_start" for event in events),
-        "hasSources": bool(attempt.sources),
+        "hasSources": bool(attempt.source) and _fits_code_view(stream),
     }
     if events:
         result |= {"session": attempt.log.session, "fingerprint": fingerprint(attempt.log)}
@@ -135,11 +148,11 @@ def fingerprint(log: SessionLog) -> str:
     return hashlib.sha256(f"{log.session} {last.seq} {last.time!r}".encode()).hexdigest()[:32]
 
 
-def _assertion(assertion: Assertion) -> Json:
+def _assertion(assertion: Assertion, file: str) -> Json:
     optional = {
         "threshold": assertion.threshold,
         "detail": assertion.detail or None,
-        "loc": {"file": assertion.file, "line": assertion.line} if assertion.file else None,
+        "loc": {"file": file, "line": assertion.line} if assertion.line else None,
     }
     return {
         "name": assertion.name,

@@ -154,6 +154,9 @@ class Eval(Scope):
     def _turn(self) -> Turn:
         seen, self.log, self.pending = len(self.log.history), self._driver.log, self._driver.pending
         turn = Turn(self._attempt, replace(self.log, after_seq=seen), self.pending)
+        inputs = (it for it in turn.log.events if isinstance(it, e.MessageEvent | e.Steer | e.Resolved))
+        if (sent := next(inputs, None)) and (line := self._line()):
+            self._attempt.sent_at[sent.seq] = line
         for event in turn.log.events:
             if isinstance(event, e.ErrorEvent):
                 self._on_error(event)

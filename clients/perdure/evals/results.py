@@ -20,8 +20,7 @@ class Assertion:
     detail: str = ""
     severity: Literal["gate", "soft"] = "gate"
     threshold: float | None = None
-    file: str = ""
-    line: int = 0
+    line: int = 0  # In the eval's file.
 
     @property
     def passed(self) -> bool:
@@ -60,7 +59,9 @@ class Attempt:
     experiment: str = ""
     has_workspace: bool = False
     test_output: str | None = None
-    sources: dict[str, str] = field(default_factory=dict)
+    file: str = ""
+    source: str = ""
+    sent_at: dict[int, int] = field(default_factory=dict)  # The line that sent each input, by its `seq`.
 
     @property
     def missed(self) -> list[Assertion]:

@@ -6,7 +6,6 @@ import linecache
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from perdure.client import Client
 from perdure.evals.definitions import Definition, Experiment, Trial
@@ -101,7 +100,8 @@ def _new_attempt(trial: Trial) -> Attempt:
         description=definition.description,
         experiment=trial.experiment,
         has_workspace=bool(definition.workspace),
-        sources={definition.file: definition.source},
+        file=definition.file,
+        source=definition.source,
     )
 
 
@@ -121,7 +121,7 @@ async def _make_attempt(driver: Driver, attempt: Attempt, stop: asyncio.Event) -
         attempt.error = "something that the eval was waiting for was cancelled"
     if driver.is_open:
         await _close(driver, attempt)
-    _shorten_paths(trial.definition, attempt)
+    attempt.file = os.path.relpath(attempt.file)
 
 
 async def _play(driver: Driver, attempt: Attempt) -> None:
@@ -152,7 +152,7 @@ async def _call(t: Eval, definition: Definition, attempt: Attempt) -> bool:
     except AssertionError as error:
         line = where_in(definition.file, error)
         name = linecache.getline(definition.file, line).strip() or "assert"
-        attempt.assertions.append(Assertion(name, 0.0, str(error), file=definition.file, line=line))
+        attempt.assertions.append(Assertion(name, 0.0, str(error), line=line))
         return False
     return True
 
@@ -175,13 +175,6 @@ async def _close(driver: Driver, attempt: Attempt) -> None:
             await driver.client.cancel(driver.session, "its eval has ended")
     except (AgentError, TimeoutError) as error:
         attempt.error = attempt.error or f"session {driver.session} could not be closed: {describe(error)}"
-
-
-def _shorten_paths(definition: Definition, attempt: Attempt) -> None:
-    """Results name the eval's file as seen from the current folder."""
-    name = os.path.relpath(definition.file)
-    attempt.sources = {name: definition.source}
-    attempt.assertions = [replace(it, file=name) if it.file else it for it in attempt.assertions]
 
 
 def _require_known(definition: Definition, what: str, names: Sequence[str], known: Sequence[str]) -> None:

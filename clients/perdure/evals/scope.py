@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -210,13 +211,18 @@ class Scope:
 
     def _note(self, assertion: Assertion) -> Assertion:
         """Keep an assertion, with the line of the eval that made it."""
-        frame = inspect.currentframe()
-        while frame and frame.f_code.co_filename not in self._attempt.sources:
-            frame = frame.f_back
-        if frame:
-            assertion.file, assertion.line = frame.f_code.co_filename, frame.f_lineno
+        assertion.line = self._line()
         self._attempt.assertions.append(assertion)
         return assertion
+
+    def _line(self) -> int:
+        """The line of the eval's file that is running."""
+        lines = (
+            line
+            for frame, line in traceback.walk_stack(inspect.currentframe())
+            if frame.f_code.co_filename == self._attempt.file
+        )
+        return next(lines, 0)
 
 
 class Turn(Scope):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from perdure.kernel import events as e
@@ -28,10 +28,11 @@ _STATUSES = {"completed": "completed", "denied": "rejected"}
 _EXIT_CODE = re.compile(r"\[exit code (-?\d{1,9})\]")
 
 
-def normalise(events: Sequence[e.StoredEvent]) -> list[Json]:
+def normalise(events: Sequence[e.StoredEvent], places: Mapping[int, Json] | None = None) -> list[Json]:
     """The stream for some of one session's events.
 
-    A call that moved to the background is one action, whose result is its task's.
+    A call that moved to the background is one action, whose result is its task's. `places` holds, by `seq`,
+    where in an eval's source a person's message came from.
     """
     tasks = [event for event in events if isinstance(event, e.BackgroundStarted) and event.tool]
     moved = {task.id: task.call_id for task in tasks if task.id == f"task-{task.call_id}"}
@@ -48,7 +49,8 @@ def normalise(events: Sequence[e.StoredEvent]) -> list[Json]:
                 call_id = moved.get(event.id, event.id)
                 stream.append(_result(call_id, tools[event.id], event.content, event.status))
             case _:
-                stream += _translate(event)
+                place = {"loc": places[event.seq]} if places and event.seq in places else {}
+                stream += [it | place if it.get("role") == "user" else it for it in _translate(event)]
     return stream
 
 
