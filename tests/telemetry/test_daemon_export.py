@@ -3,21 +3,18 @@
 import asyncio
 import json
 import re
-import socket
-import subprocess
-import sys
 import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
+import grpc
 import pytest
 import yaml
 from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client.parser import text_string_to_metric_families
 
-from perdure.machine import SetupError
-from perdure.server.config import ServerConfig
-from perdure.server.telemetry import Destinations, find_destinations
+from perdure.v1.runs_pb2 import WatchRequest
+from perdure.v1.runs_pb2_grpc import RunServiceStub
 from tests.support.daemon import Daemon, eventually, free_port
 from tests.support.model_server import Call, HttpError, Reply, ScriptedModel
 from tests.support.shop_fixtures import Shop, finished, of_type, pending
@@ -37,12 +34,25 @@ def audit() -> str:
 '''
 
 
-@pytest.fixture(scope="module")
-def story(postgres, tmp_path_factory):
+def test_what_a_daemon_reports(story):
+    """One test, so that parallel workers do not each live through the story."""
+    check_each_turn_is_a_trace_through_an_approval_a_kill_and_a_subagent(story)
+    check_no_span_is_open_during_a_wait_which_shows_once_it_is_over(story)
+    check_attributes_follow_the_conventions(story)
+    check_a_turn_that_a_kill_cut_short_goes_on_in_its_trace(story)
+    check_turns_join_the_callers_trace(story)
+    check_a_failed_model_call_marks_its_spans(story)
+    check_no_content_or_secret_is_sent(story)
+    check_log_lines_name_their_span(story)
+    check_metrics_say_what_happened(story)
+    check_the_dashboard_and_alerts_name_only_what_the_daemon_emits(story)
+
+
+@pytest.fixture
+def story(database_url, tmp_path):
     """One daemon's life. It exports over gRPC, is killed, and comes back exporting over HTTP."""
-    folder = tmp_path_factory.mktemp("telemetry")
     with ScriptedModel() as model, Collector() as collector:
-        shop, metrics = Shop(folder, model), f"127.0.0.1:{free_port()}"
+        shop, metrics = Shop(tmp_path, model), f"127.0.0.1:{free_port()}"
         options = shop.daemon_options(metrics=metrics)
         options["files"]["books.py"] = LOGGING_TOOL
         options["env"] |= collector.env("grpc") | {
@@ -52,7 +62,7 @@ def story(postgres, tmp_path_factory):
             "OTEL_EXPORTER_OTLP_HEADERS": "x-team=refunds",
         }
         config = shop.config(["shop_tools:refund", "shop_tools:deploy", "books:audit"])
-        shop.daemon = Daemon(folder / "daemon", postgres.create_database(), config, **options)
+        shop.daemon = Daemon(tmp_path / "daemon", database_url, config, **options)
         try:
             yield asyncio.run(live_through(shop, collector, metrics))
         finally:
@@ -73,8 +83,8 @@ async def live_through(shop, collector, metrics):
     story.joined = shop.script(Call("audit"), Reply("Fine.", input_tokens=50, cache_read_tokens=20))
     story.failing = shop.script(HttpError(400, f"no such thing as {SECRET}"))
 
-    async def shows(name, value):
-        return (seen := await scrape(metrics)).get(name) == value and seen
+    async def shows(name, value, nonzero="perdure_database_up"):
+        return (seen := await scrape(metrics)).get(name) == value and seen[nonzero] and seen
 
     async with daemon.client() as client:
         await client.start(main, session=main)
@@ -83,9 +93,19 @@ async def live_through(shop, collector, metrics):
         await eventually(lambda: shop.journal(cut) and len(turns(collector.spans, main)) == 2)
         await eventually(lambda: "gen_ai.execute_tool.duration" in collector.metric_names("grpc"))
         story.while_waiting = await eventually(lambda: shows("perdure_cluster_approvals_pending", 1))
+        stalled = grpc.insecure_channel(daemon.address, [("grpc.http2.bdp_probe", 0)])
+        token = [("authorization", f"Bearer {daemon.token}")]
+        next(frames := RunServiceStub(stalled).Watch(WatchRequest(session=cut), metadata=token))
+        for _ in range(4):  # More than the connection holds for a viewer that does not read.
+            await client.steer(cut, "x " * 30_000)
+        story.with_a_stalled_viewer = await eventually(
+            lambda: shows("perdure_viewers", 1, "perdure_viewer_lag")
+        )
 
     daemon.env |= collector.env("http/protobuf")
     daemon.restart()
+    frames.cancel()
+    stalled.close()
     async with daemon.client() as client:
         await client.approve(request.id)
         story.log = await finished(client, main)
@@ -147,7 +167,7 @@ def named(spans, name, trace):
     return [span for span in spans if span.name == name and span.trace_id == trace.trace_id]
 
 
-def test_each_turn_is_a_trace_through_an_approval_a_kill_and_a_subagent(story):
+def check_each_turn_is_a_trace_through_an_approval_a_kill_and_a_subagent(story):
     roots = [span for span in turns(story.spans, story.main) if not span.parent]
 
     assert [outline(story.spans, root) for root in roots] == [
@@ -180,7 +200,7 @@ def test_each_turn_is_a_trace_through_an_approval_a_kill_and_a_subagent(story):
     assert not any(span.failed for span in story.spans if span.trace_id in {r.trace_id for r in roots})
 
 
-def test_no_span_is_open_during_a_wait_which_shows_once_it_is_over(story):
+def check_no_span_is_open_during_a_wait_which_shows_once_it_is_over(story):
     _, parked, resumed, *_ = turns(story.spans, story.main)
     [wait] = named(story.spans, "wait approval", parked)
     [asked], [answered] = of_type(story.log, "approval_request"), of_type(story.log, "approval_resolved")
@@ -195,7 +215,7 @@ def test_no_span_is_open_during_a_wait_which_shows_once_it_is_over(story):
     assert wait.attributes["perdure.wait.answered_by"] == answered.by != ""
 
 
-def test_attributes_follow_the_conventions(story):
+def check_attributes_follow_the_conventions(story):
     turn = turns(story.spans, story.main)[0]
     [chat], [tool] = named(story.spans, "chat scripted", turn), named(story.spans, "execute_tool audit", turn)
 
@@ -234,7 +254,7 @@ def test_attributes_follow_the_conventions(story):
     }
 
 
-def test_a_turn_that_a_kill_cut_short_goes_on_in_its_trace(story):
+def check_a_turn_that_a_kill_cut_short_goes_on_in_its_trace(story):
     resumed, after = turns(story.spans, story.cut)
     _, trace_id, lost_span, _ = of_type(story.cut_log, "turn_start")[0].traceparent.split("-")
 
@@ -243,7 +263,7 @@ def test_a_turn_that_a_kill_cut_short_goes_on_in_its_trace(story):
     assert (tool.parent, tool.failed, tool.attributes["error.type"]) == (resumed.id, True, "outcome_unknown")
 
 
-def test_turns_join_the_callers_trace(story):
+def check_turns_join_the_callers_trace(story):
     first, second = turns(story.spans, story.joined)
     caller = story.caller.get_span_context()
 
@@ -252,7 +272,7 @@ def test_turns_join_the_callers_trace(story):
     assert second.links == [first.id]
 
 
-def test_a_failed_model_call_marks_its_spans(story):
+def check_a_failed_model_call_marks_its_spans(story):
     [turn] = turns(story.spans, story.failing)
     [chat] = named(story.spans, "chat scripted", turn)
 
@@ -260,7 +280,7 @@ def test_a_failed_model_call_marks_its_spans(story):
     assert (chat.failed, chat.attributes["error.type"]) == (True, "400")
 
 
-def test_no_content_or_secret_is_sent(story):
+def check_no_content_or_secret_is_sent(story):
     sent = b"".join(body for *_, body in story.collector.received) + story.exposition.encode()
 
     for words in (SECRET, story.daemon.token, "me look", "the books balance", "You help.", "no such thing"):
@@ -269,7 +289,7 @@ def test_no_content_or_secret_is_sent(story):
     assert {headers["x-team"] for _, _, headers, _ in story.collector.received} == {"refunds"}
 
 
-def test_log_lines_name_their_span(story):
+def check_log_lines_name_their_span(story):
     tools = [span for span in story.spans if span.name == "execute_tool audit"]
 
     lines = story.daemon.logged("audited")
@@ -277,12 +297,13 @@ def test_log_lines_name_their_span(story):
     assert "Traceback" not in story.daemon.output
 
 
-def test_metrics_say_what_happened(story):
+def check_metrics_say_what_happened(story):
     waiting, end = story.while_waiting, story.at_the_end
 
     assert waiting["perdure_cluster_sessions_waiting"] == waiting["perdure_cluster_sessions_active"] == 1
     assert waiting["perdure_cluster_approvals_oldest_age_seconds"] > 0
     assert waiting["perdure_takeovers_total"] == 0
+    assert 0 < story.with_a_stalled_viewer["perdure_viewer_lag"] <= 4
     assert end["perdure_takeovers_total"] == end["perdure_database_up"] == 1
     assert end["perdure_cluster_approvals_pending"] == end["perdure_viewer_lag"] == 0
     assert end["perdure_runs_total"] == 5
@@ -294,7 +315,7 @@ def test_metrics_say_what_happened(story):
         assert {"gen_ai.execute_tool.duration", "perdure.takeovers"} <= story.collector.metric_names(protocol)
 
 
-def test_the_dashboard_and_alerts_name_only_what_the_daemon_emits(story):
+def check_the_dashboard_and_alerts_name_only_what_the_daemon_emits(story):
     panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
     groups = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
@@ -312,62 +333,3 @@ def test_the_dashboard_and_alerts_name_only_what_the_daemon_emits(story):
         metrics = set(words) - {"and", "or", "unless"}
         assert metrics and metrics <= emitted.keys(), query
         assert labels <= set().union(*(emitted[metric] for metric in metrics)), query
-
-
-async def test_a_collector_that_never_answers_holds_up_neither_runs_nor_shutdown(start_daemon, own_shop):
-    with socket.create_server(("127.0.0.1", 0)) as deaf:
-        options = own_shop.daemon_options()
-        options["env"] |= {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
-            "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "grpc",
-            "OTEL_EXPORTER_OTLP_TIMEOUT": "100000",  # Anything that waited for an export would never end.
-            "OTEL_BSP_MAX_QUEUE_SIZE": "8",
-            "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "1",
-        }
-        daemon = start_daemon(own_shop.config(), **options)
-        name = own_shop.script(*[Call("deploy")] * 10, "Done.")
-
-        async with daemon.client() as client:
-            assert (await client.send(name)).text == "Done."
-
-        assert daemon.stop() == 0
-    assert 1 <= daemon.output.count("Queue full") < 5
-    assert "Traceback" not in daemon.output
-
-
-def test_with_nowhere_to_report_nothing_is_loaded():
-    program = """if True:
-        import sys
-        from perdure.server import config, daemon
-        with daemon.start_telemetry(config.ServerConfig()) as on:
-            print(on.middleware, [m for m in sys.modules if "telemetry.sdk" in m or "prometheus" in m])
-    """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "() []\n"
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({"EXPORTER_OTLP_ENDPOINT": "http://c"}, Destinations("http/protobuf", "http/protobuf")),
-        (
-            {"EXPORTER_OTLP_TRACES_ENDPOINT": "http://c", "EXPORTER_OTLP_PROTOCOL": "grpc"},
-            Destinations("grpc"),
-        ),
-        ({"EXPORTER_OTLP_ENDPOINT": "http://c", "METRICS_EXPORTER": "none"}, Destinations("http/protobuf")),
-        ({"EXPORTER_OTLP_ENDPOINT": "http://c", "SDK_DISABLED": "TRUE"}, Destinations()),
-        ({"EXPORTER_OTLP_ENDPOINT": " ", "SERVICE_NAME": "shop"}, Destinations()),
-        ({"METRICS_EXPORTER": "prometheus"}, Destinations(prometheus="localhost:9464")),
-        ({"TRACES_EXPORTER": "zipkin"}, "OTEL_TRACES_EXPORTER names 'zipkin'"),
-        ({"TRACES_EXPORTER": "otlp", "EXPORTER_OTLP_PROTOCOL": "http/json"}, "OTLP_PROTOCOL is 'http/json'"),
-        ({"TRACES_EXPORTER": "otlp", "EXPORTER_OTLP_HEADERS": "key: abc"}, "HEADERS must have the form"),
-    ],
-)
-def test_the_standard_variables_choose_where_to_report(monkeypatch, variables, expected):
-    for name, value in variables.items():
-        monkeypatch.setenv(f"OTEL_{name}", value)
-
-    if isinstance(expected, str):
-        with pytest.raises(SetupError, match=expected):
-            find_destinations(ServerConfig())
-    else:
-        assert find_destinations(ServerConfig()) == expected

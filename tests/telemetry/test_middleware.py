@@ -234,6 +234,17 @@ async def test_a_turn_whose_start_loses_a_race_has_one_span(seen):
     assert [f"{span.context.span_id:016x}" for span in seen.named("invoke_agent")] == logged
 
 
+async def test_of_two_tracing_layers_only_the_outer_acts(seen):
+    inner, agent = Seen(), seen.agent([tool_call("refund", amount=5), "Done.", "Again."])
+    agent.middleware = [*agent.middleware, Tracing(inner.provider)]
+
+    await agent.send("Go")
+    await agent.send("Once more")
+
+    assert len(seen.named("invoke_agent")) == len(seen.named("chat")) == 3
+    assert not inner.started
+
+
 async def test_turns_that_are_not_sampled_are_still_measured_and_by_the_old_names_if_asked():
     seen = Seen(sampler=ALWAYS_OFF)
 

@@ -42,8 +42,11 @@ class Exporting(Telemetry):
                 measuring = MeterProvider(_readers(destinations), resource, shutdown_on_exit=False)
                 metrics.set_meter_provider(measuring)
                 self._providers.append(measuring)
-        except (ValueError, OSError) as error:
-            raise SetupError(f"Cannot start telemetry: {error}. Check the OTEL_ variables.") from None
+        except SetupError:
+            raise
+        except Exception as error:  # The SDK's complaints about its variables share no base class.
+            cause = str(error).rstrip(".")
+            raise SetupError(f"Cannot start telemetry: {cause}. Check the OTEL_ variables.") from None
         self.middleware = [Tracing()]
         logs.annotators.append(_trace_ids)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from opentelemetry.context import Context
 from opentelemetry.metrics import Histogram, Meter
 
 from perdure.kernel.messages import Usage
@@ -13,7 +12,6 @@ Labels = dict[str, str]
 _SECONDS = tuple(0.01 * 2**step for step in range(17))  # The conventions' buckets, and on to 11 minutes.
 _TOKENS = tuple(4**step for step in range(14))
 _CALLS = (0, 1, 2, 4, 8, 16, 32, 64)
-_NO_EXEMPLAR = Context({"perdure": True})  # An empty one would have the SDK look up the current context.
 
 
 class Instruments:
@@ -47,13 +45,13 @@ class Instruments:
 
     def spend(self, usage: Usage, model: Labels) -> None:
         for (tokens, kind), count in ((self._input, usage.input_tokens), (self._output, usage.output_tokens)):
-            tokens.record(count, model | kind, _NO_EXEMPLAR)
+            tokens.record(count, model | kind)
         labels = model | {names.TOKEN_MODALITY: "unknown"}
         for field, counter in self._spent.items():
             if count := getattr(usage, field):
-                counter.add(count, labels, _NO_EXEMPLAR)
+                counter.add(count, labels)
         if usage.cost_usd:
-            self._cost.add(usage.cost_usd, model, _NO_EXEMPLAR)
+            self._cost.add(usage.cost_usd, model)
 
 
 def model_labels(model_id: str) -> Labels:

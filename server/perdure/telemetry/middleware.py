@@ -18,7 +18,8 @@ from perdure.kernel.streams import Sink
 from perdure.kernel.tools import ToolOutput, to_output
 from perdure.telemetry import content, names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
-from perdure.telemetry.turns import Turns, mark_failed
+from perdure.telemetry.spans import mark_failed, start_child
+from perdure.telemetry.turns import Turns, was_just_taken
 
 _SCOPE = "perdure"
 
@@ -48,16 +49,20 @@ class Tracing(Middleware):
         meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
         self._instruments = Instruments(meter, old_metric_names)
 
-    def observe(self, session_id: str) -> Turns:
+    def observe(self, session_id: str) -> Turns | None:
+        if was_just_taken(
+            session_id
+        ):  # By an outer layer, as when the daemon hosts an agent that has its own.
+            return None
         return Turns(self._tracer, self._instruments, session_id)
 
     async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
-        if (turns := _turns_of(ctx)) is None:
+        if (turns := self._turns_of(ctx)) is None:
             return await next()
         parent, labels = turns.context(ctx.state), model_labels(ctx.model.id)
         turns.meet(ctx.plan, ctx.tenant)
         name = f"chat {labels[names.REQUEST_MODEL]}"
-        span = self._tracer.start_span(name, parent, SpanKind.CLIENT, labels | _request_attributes(ctx))
+        span = start_child(self._tracer, name, parent, labels | _request_attributes(ctx), SpanKind.CLIENT)
         capturing = self._capture_content and span.is_recording()
         if capturing:
             span.set_attributes(content.of_request(ctx.request, ctx.plan.redactor))
@@ -70,9 +75,7 @@ class Tracing(Middleware):
             mark_failed(span, labels[names.ERROR_TYPE])
             self._instruments.inference.record(chunks.seconds, labels)
             raise
-        except (
-            BaseException
-        ):  # It was cancelled, or will be made again after a compaction. Neither is a fault.
+        except BaseException:  # Cancelled, or to be made again after a compaction. Neither is a fault.
             span.set_attribute(names.OUTCOME, "interrupted")
             raise
         else:
@@ -87,16 +90,14 @@ class Tracing(Middleware):
             context.detach(token)
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
-        if (turns := _turns_of(ctx)) is None:
+        if (turns := self._turns_of(ctx)) is None:
             return await next()
         parent, call = turns.context(ctx.state), ctx.state.calls[ctx.call_id]
         turns.meet(ctx.plan, ctx.tenant)
         if call.waited_on and not call.started:
             turns.show_wait(ctx.state, call.waited_on, parent)
         name = ctx.call.name
-        span = self._tracer.start_span(
-            f"execute_tool {name}", parent, attributes=turns.tool_attributes(ctx.call)
-        )
+        span = start_child(self._tracer, f"execute_tool {name}", parent, turns.tool_attributes(ctx.call))
         capturing = self._capture_content and span.is_recording()
         if capturing:
             span.set_attribute(names.TOOL_ARGUMENTS, content.of_arguments(ctx.call, ctx.plan.redactor))
@@ -119,6 +120,12 @@ class Tracing(Middleware):
                 turns.traced_calls.add(ctx.call_id)
             turns.end_tool(span, name, outcome, time.perf_counter() - began, error_type)
             context.detach(token)
+
+    def _turns_of(self, ctx: Context) -> Turns | None:
+        for observer in ctx.effect.session.observers:
+            if isinstance(observer, Turns) and observer.instruments is self._instruments:
+                return observer
+        return None
 
     def _measure(self, chunks: "_Chunks", labels: dict[str, str]) -> None:
         self._instruments.inference.record(chunks.seconds, labels)
@@ -146,14 +153,6 @@ class _Chunks:
         self.first_s = self.first_s if self.count else self.last_s
         self.count += 1
         self._sink(delta)
-
-
-def _turns_of(ctx: Context) -> Turns | None:
-    """There is none if the layer was added while the session was being driven."""
-    for observer in ctx.effect.session.observers:
-        if isinstance(observer, Turns):
-            return observer
-    return None
 
 
 def _request_attributes(ctx: ModelCallContext) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, StatusCode, TraceFlags, Tracer
+from opentelemetry.trace import Link, Span, SpanContext, Tracer
 
 from perdure.kernel import events as e
 from perdure.kernel.messages import NO_USAGE, ToolCall
@@ -21,6 +21,7 @@ from perdure.kernel.plan import Plan
 from perdure.kernel.state import Call, Run, State
 from perdure.telemetry import names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
+from perdure.telemetry.spans import mark_failed, span_of, start_child, traceparent_of, under
 
 _NAME_CHARS_MAX = 128  # A model may ask for a tool of any name.
 _TOOL_ERRORS = {"failed": "tool_error", "unknown": "outcome_unknown"}
@@ -32,10 +33,11 @@ class Turns:
 
     def __init__(self, tracer: Tracer, instruments: Instruments, session_id: str) -> None:
         self.session_id = session_id
+        self.new = True
         self.latest: Span = trace.INVALID_SPAN  # The open span, or else the last one.
         self.traced_calls: set[str] = set()  # Those whose result has its span already.
+        self.instruments = instruments
         self._tracer = tracer
-        self._instruments = instruments
         self._caller = trace.get_current_span()  # A library's caller. The daemon drives in an empty context.
         self._plan: Plan | None = None
         self._met: Span | None = None
@@ -67,9 +69,9 @@ class Turns:
         """What to put a span under. If the turn was left off, here or elsewhere, this takes it up again."""
         self._state = state
         if self._opened_at is None:
-            first_part = _span_of(state.turn_traceparent)
+            first_part = span_of(state.turn_traceparent)
             if not (state.run and state.run.turn):
-                return _under(first_part)
+                return under(first_part)
             self._open(state, state.run, state.run.turn.number, first_part, resumed=True)
             self._traceparent = state.turn_traceparent
         return self._context
@@ -102,12 +104,12 @@ class Turns:
         span.set_attribute(names.OUTCOME, outcome)
         span.end()
         if outcome not in ("waiting", "interrupted"):
-            self._instruments.tool.record(seconds, labels)
+            self.instruments.tool.record(seconds, labels)
 
     # For the session
 
     def on_record(self, event: e.StoredEvent, state: State) -> e.StoredEvent:
-        self._state = state
+        self._state, self.new = state, False
         match event.type:
             case "turn_start" if state.run:
                 self._start_turn(state, state.run, event.turn)
@@ -139,7 +141,7 @@ class Turns:
             self._close("waiting" if self._state.run and self._state.run.turn else "")
 
     def close(self) -> None:
-        state, self._state = self._state, None
+        state, self._state, self.new = self._state, None, False
         if state and state.run and state.run.turn:
             self._close("interrupted" if _is_working(state) else "waiting")
         self._close()
@@ -148,8 +150,8 @@ class Turns:
         if self._opened_at is not None and self._traceparent != state.turn_traceparent:
             return  # Its `turn_start` lost a race for the log, and this is the same turn again.
         self._close()
-        self._open(state, run, number, _span_of(run.traceparent) if run.traceparent else self._caller)
-        self._traceparent = _traceparent_of(self.latest)
+        self._open(state, run, number, span_of(run.traceparent) if run.traceparent else self._caller)
+        self._traceparent = traceparent_of(self.latest)
         if run.waited_on:
             self.show_wait(state, run.waited_on, self._context)
 
@@ -164,11 +166,11 @@ class Turns:
         }
         if resumed:
             attributes[names.RESUMED] = True
-        before = _span_of(state.turn_traceparent).get_span_context()
+        before = span_of(state.turn_traceparent).get_span_context()
         links = [Link(before)] if before.is_valid else []
         name = f"invoke_agent {self._agent}"
-        self.latest = self._tracer.start_span(name, _under(parent), attributes=attributes, links=links)
-        self._context, self._opened_at, self._error = _under(self.latest), time.perf_counter(), ""
+        self.latest = self._tracer.start_span(name, under(parent), attributes=attributes, links=links)
+        self._context, self._opened_at, self._error = under(self.latest), time.perf_counter(), ""
 
     def _name_the_span(self) -> None:
         if self._opened_at is not None:
@@ -185,12 +187,12 @@ class Turns:
         if outcome:
             self.latest.set_attribute(names.OUTCOME, outcome)
         self.latest.end()
-        self._instruments.turn.record(time.perf_counter() - self._opened_at, labels, self._context)
+        self.instruments.turn.record(time.perf_counter() - self._opened_at, labels, self._context)
         self._opened_at = None
 
     def _end_attempt(self, event: e.ModelCallEnd) -> None:
         if self._plan and event.usage != NO_USAGE:
-            self._instruments.spend(event.usage, model_labels(event.model or self._plan.model.id))
+            self.instruments.spend(event.usage, model_labels(event.model or self._plan.model.id))
         if event.error and event.finish_reason != "interrupted" and self._opened_at is not None:
             self.latest.add_event("model attempt failed")
 
@@ -199,11 +201,9 @@ class Turns:
         if result.call_id in self.traced_calls:
             return self.traced_calls.remove(result.call_id)
         parent, attributes = self.context(state), self.tool_attributes(call.call)
-        if call.waited_on and not call.started:
+        if call.waited_on and (call.settlement or not call.started):
             self.show_wait(state, call.waited_on, parent)
-        span = self._tracer.start_span(
-            f"execute_tool {attributes[names.TOOL]}", parent, attributes=attributes
-        )
+        span = start_child(self._tracer, f"execute_tool {attributes[names.TOOL]}", parent, attributes)
         known = call.started or call.waited_on or (self._plan and result.name in self._plan.tools)
         self.end_tool(span, result.name if known else names.OTHER, result.status, 0.0)
 
@@ -216,7 +216,7 @@ class Turns:
         }
         if event.usage != NO_USAGE:  # A compactor may use any model, and the event does not say which.
             attributes |= usage_attributes(event.usage)
-            self._instruments.spend(event.usage, {names.OPERATION: "compaction"})
+            self.instruments.spend(event.usage, {names.OPERATION: "compaction"})
         asked_at = state.compaction_request.time if state.compaction_request else 0.0
         began = max(self._last_event_at, asked_at) if event.reason == "requested" else self._last_event_at
         self._draw("compaction", self.context(state), attributes, began, time.time())
@@ -225,27 +225,27 @@ class Turns:
         """Counted once committed, since until then an event may be dropped and recorded again."""
         for event in events:
             if event.type == "message" and event.origin == "model":
-                self._instruments.tool_calls.record(len(event.message.tool_calls), {names.AGENT: self._agent})
+                self.instruments.tool_calls.record(len(event.message.tool_calls), {names.AGENT: self._agent})
             elif event.type == "done":
-                self._instruments.runs.add(1, {names.AGENT: self._agent, names.OUTCOME: event.reason})
-                self._instruments.inference_calls.record(self._turns_in_run, {names.AGENT: self._agent})
+                self.instruments.runs.add(1, {names.AGENT: self._agent, names.OUTCOME: event.reason})
+                self.instruments.inference_calls.record(self._turns_in_run, {names.AGENT: self._agent})
 
     def _draw(self, name: str, parent: Context, attributes: dict[str, Any], began: float, end: float) -> None:
         """A span for something that is over. `began` may be by another machine's clock."""
         start_ns = int(min(began, end) * 1e9)
-        self._tracer.start_span(name, parent, attributes=attributes, start_time=start_ns).end(int(end * 1e9))
+        start_child(self._tracer, name, parent, attributes, start_ns=start_ns).end(int(end * 1e9))
+
+
+def was_just_taken(session_id: str) -> bool:
+    """Whether this session has this moment been given a `Turns`. Two would each claim its turns' ids."""
+    turns = _driven.get()
+    return turns is not None and turns.new and turns.session_id == session_id
 
 
 def current_span_context() -> SpanContext:
-    """For a log line: the current span, or else the latest turn of the session that is being driven."""
-    current = trace.get_current_span().get_span_context()
-    return current if current.is_valid or not (turns := _driven.get()) else turns.latest.get_span_context()
-
-
-def mark_failed(span: Span, error_type: str) -> None:
-    """An error's own words may quote a prompt, so they stay in the log."""
-    span.set_attribute(names.ERROR_TYPE, error_type)
-    span.set_status(StatusCode.ERROR)
+    """For a log line: the open span, or else the latest turn of the session that is being driven."""
+    span, turns = trace.get_current_span(), _driven.get()
+    return (turns.latest if turns and not span.is_recording() else span).get_span_context()
 
 
 def _is_working(state: State) -> bool:
@@ -256,20 +256,3 @@ def _is_working(state: State) -> bool:
         return True
     open_calls = [call for id in turn.call_ids if not (call := state.calls[id]).result]
     return not open_calls or not all(call.waits_for for call in open_calls)
-
-
-def _under(span: Span) -> Context:
-    return trace.set_span_in_context(span, Context())
-
-
-def _traceparent_of(span: Span) -> str:
-    ids = span.get_span_context()
-    return f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}" if ids.is_valid else ""
-
-
-def _span_of(traceparent: str) -> Span:
-    try:
-        _, trace_id, span_id, flags = (int(field, 16) for field in traceparent.split("-"))
-    except ValueError:
-        return trace.INVALID_SPAN
-    return NonRecordingSpan(SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags)))
