@@ -1,0 +1,63 @@
+image:
+  repository: perdure # Build deploy/Dockerfile, and push it where the cluster can pull it.
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+replicas: 2
+
+# A Secret that exists already. It holds PERDURE_DATABASE_URL, PERDURE_TOKEN and any provider's key.
+# All its keys become the daemon's environment.
+secretName: perdure
+
+# Set one of these two. tlsSecretName is a kubernetes.io/tls Secret with a certificate for the Service's name.
+# insecure is for when a mesh or proxy encrypts the traffic.
+tlsSecretName: ""
+insecure: false
+
+# perdure.toml, without its [server] table.
+config: |
+  [agents.default]
+  model = "local"
+
+# More keys for [server], such as max_sessions or retention_days.
+server: {}
+
+# Files to put beside perdure.toml, by name, such as the modules that hold your tools.
+files: {}
+
+# More environment variables, by name, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+env: {}
+
+# How long a tool that has started may go on after a pod is told to stop.
+drainSeconds: 25
+
+# Without a volume, each pod has its own workspaces and restores them from the log.
+workspaces:
+  existingClaim: ""
+  size: "" # Makes a ReadWriteMany claim, such as 20Gi. Uninstalling keeps it.
+  storageClass: ""
+
+# For agents that have the bash tool. See "The sandbox in a container" in docs/operations.md.
+sandbox: false
+
+migrationJob: true
+
+disruptionBudget:
+  maxUnavailable: 1
+
+# A PodMonitor, for the Prometheus Operator.
+podMonitor: false
+
+resources:
+  requests:
+    cpu: 500m
+    memory: 512Mi
+  limits:
+    memory: 2Gi
+
+serviceAccountName: ""
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}

@@ -1,0 +1,86 @@
+"""The compose file, the image's sources and the systemd unit, as far as they can be checked unrun."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from perdure.server.config import ServerConfig, load_config
+from perdure.server.telemetry import Destinations, find_destinations
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+
+
+def test_the_compose_file_passes_config_and_its_replicas_read_their_settings(program, tmp_path, monkeypatch):
+    command = [program("docker-compose", "docker-compose"), "-f", DEPLOY / "compose/compose.yaml", "config"]
+    secrets = {"PERDURE_TOKEN": "a-token", "POSTGRES_PASSWORD": "p@ss/word"}
+    options = {"capture_output": True, "text": True}
+
+    refused = subprocess.run(command, env={"HOME": str(tmp_path)}, **options)
+    done = subprocess.run([*command, "--format=json"], env={"HOME": str(tmp_path), **secrets}, **options)
+
+    assert refused.returncode != 0 and "long random text" in refused.stderr
+    assert (done.returncode, done.stderr) == (0, "")
+    services = json.loads(done.stdout)["services"]
+    assert services.keys() == {"perdure-1", "perdure-2", "postgres", "jaeger"}
+    assert {port["host_ip"] for each in services.values() for port in each.get("ports", ())} == {"127.0.0.1"}
+    for name in ("perdure-1", "perdure-2"):
+        replica = services[name]
+        for variable, value in replica["environment"].items():
+            monkeypatch.setenv(variable, value)
+        [folder] = [each["source"] for each in replica["volumes"] if each["target"] == "/etc/perdure"]
+        server = load_config(Path(folder, "perdure.toml")).server
+        assert replica["hostname"] == name
+        assert [server.listen, server.web] == [f"0.0.0.0:{port['target']}" for port in replica["ports"]]
+        assert int(replica["stop_grace_period"].removesuffix("s")) >= server.drain_s + 5
+        assert find_destinations(server) == Destinations("http/protobuf", "", server.metrics)
+        assert Path(replica["build"]["context"], replica["build"]["dockerfile"]).is_file()
+
+
+def test_what_the_dockerfile_copies_builds_the_whole_package(tmp_path):
+    dockerfile = (DEPLOY / "Dockerfile").read_text()
+    sent = re.findall(r"^!(.+)", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.M)
+    copied = [
+        path for line in re.findall(r"^COPY (?!--)(.+)", dockerfile, re.M) for path in line.split()[:-1]
+    ]
+    assert set(copied) == set(sent)
+    for path in copied:
+        (shutil.copytree if (ROOT / path).is_dir() else shutil.copy)(ROOT / path, tmp_path / path)
+
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
+
+    [wheel] = (tmp_path / "dist").glob("*.whl")
+    packaged = {
+        name.split("/")[1] for name in zipfile.ZipFile(wheel).namelist() if name.startswith("perdure/")
+    }
+    assert packaged == {path.parent.name for path in ROOT.glob("[a-z]*/perdure/*/__init__.py")}
+    assert re.findall(r"^USER (\d+)", dockerfile, re.M) == ["10001"]
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert f"appVersion: {version}\n" in (DEPLOY / "helm/perdure/Chart.yaml").read_text()
+
+
+def test_the_systemd_unit_passes_verify(tmp_path):
+    if not shutil.which("systemd-analyze"):
+        apt = [*["sudo"] * bool(os.geteuid()), "apt-get", "-qq"]
+        subprocess.run([*apt, "update"], check=True)
+        subprocess.run([*apt, "install", "-y", "--no-install-recommends", "systemd"], check=True)
+    unit = (DEPLOY / "perdure.service").read_text()
+    (tmp_path / "perdure.service").write_text(unit.replace("/opt/perdure", sys.prefix))
+
+    done = subprocess.run(
+        ["systemd-analyze", "verify", tmp_path / "perdure.service"], capture_output=True, text=True
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert "perdure.service" not in done.stderr  # A key that it does not know is only a warning.
+    assert int(re.search(r"^TimeoutStopSec=(\d+)", unit, re.M)[1]) >= ServerConfig().drain_s + 5
