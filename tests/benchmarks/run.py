@@ -13,7 +13,7 @@ import uvloop
 
 from tests.benchmarks import report
 from tests.benchmarks.figures import Comparison, Figure
-from tests.benchmarks.rows import long_sessions, steps
+from tests.benchmarks.rows import large, long_sessions, parking, soak, steps, streaming
 from tests.benchmarks.stage import Stage
 from tests.support.postgres import Postgres, open_folder
 
@@ -26,6 +26,11 @@ ROWS = {
         long_sessions.resume,
         steps.distant,
         steps.traced,
+        streaming.streaming,
+        parking.parking,
+        large.large,
+        large.embedded,
+        soak.soak,
     )
 }
 

@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[_T]) -> type[_T]:
-    """`@dataclass(frozen=True, slots=True)`, at half the cost of making or unpickling an instance."""
+    """`@dataclass(frozen=True, slots=True)`, at half the cost of making or pickling an instance."""
     made: Any = dataclasses.dataclass(frozen=True, slots=True)(cls)
     fields = dataclasses.fields(made)
     if any(not field.init or field.default_factory is not dataclasses.MISSING for field in fields):
@@ -26,13 +26,15 @@ def frozen(cls: type[_T]) -> type[_T]:
         setattr(init, kept, getattr(made.__init__, kept))
     made.__init__ = init
     names = ", ".join(field.name for field in fields)
+    values = ", ".join(f"self.{field.name}" for field in fields)
     made.__setstate__ = _function("__setstate__", "self, state", [f"[{names}] = state", *sets], scope)
+    made.__getstate__ = _function("__getstate__", "self", [f"return [{values}]"], scope)
     result: type[_T] = made
     return result
 
 
-def _function(name: str, parameters: str, lines: list[str], scope: dict[str, Any]) -> Callable[..., None]:
+def _function(name: str, parameters: str, lines: list[str], scope: dict[str, Any]) -> Callable[..., Any]:
     exec(compile("\n    ".join([f"def function({parameters}):", *lines]), f"<{name}>", "exec"), scope)
-    function: Callable[..., None] = scope.pop("function")
+    function: Callable[..., Any] = scope.pop("function")
     function.__qualname__ = name
     return function

@@ -22,7 +22,7 @@ from perdure.kernel.strategies import Checkpointer, SnapshotCache
 
 _LINGER_S = 0.05  # The longest that an event waits for a barrier.
 _SNAPSHOT_EVENTS_MIN = 1_000
-_SNAPSHOT_BYTES_PER_EVENT = 50  # Large snapshots are taken less often, so a step's share stays constant.
+_SNAPSHOT_BYTES_PER_EVENT = 150  # Large snapshots are taken less often, so a step's share stays constant.
 
 
 class JournalListener(Protocol):

@@ -54,7 +54,7 @@ class Feed:
         self.head = after_seq + len(rows)
         self._show(Item(after_seq, self.head, frames.events_part(rows), _ROUTINE.issuperset(kinds)))
         for delta in () if shown_text else self.text_so_far():
-            self._show(Item(self.head, self.head, frames.delta_part(delta)))
+            self._show(Item.of_delta(self.head, delta))
 
     def skip_to(self, position: Position) -> None:
         """Move on without the events between, which viewers then read for themselves."""
@@ -73,7 +73,7 @@ class Feed:
             return
         new = self.partial.add(type(delta), delta.text[known - delta.offset :])
         if self._last_call_end < delta.call_seq <= self.head:
-            self._show(Item(self.head, self.head, frames.delta_part(new)))
+            self._show(Item.of_delta(self.head, new))
 
     def close(self) -> None:
         self.deleted = True

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, NamedTuple
 
 from perdure.kernel.errors import RefusedError
+from perdure.kernel.events import Delta
 from perdure.server import frames
-from perdure.server.changes import pause
 from perdure.storage import read_rows
 
 if TYPE_CHECKING:
@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 QUEUE_BYTES_MAX = 1_000_000
 _ITEM_OVERHEAD_BYTES = 100
 _PAGE_EVENTS = 2_000
-_ROUTINE_GAP_S = 0.04  # Sending a frame costs as much as a commit, so a fast session's commits share them.
+_LAGGING_ITEMS = 8
+_ROUTINE_GAP_S = 0.04  # A frame costs about as much as a commit, so a fast session's commits share frames.
 
 
 class Item(NamedTuple):
-    """Part of a frame, for a viewer whose cursor is `after_seq`. A delta does not move the cursor.
+    """Part of a frame, for a viewer whose cursor is `after_seq`. A `delta` does not move the cursor.
 
     `routine` events come from the middle of a step, and nobody is waiting to act on them.
     """
@@ -31,6 +32,11 @@ class Item(NamedTuple):
     last_seq: int
     part: bytes
     routine: bool = False
+    delta: Delta | None = None
+
+    @staticmethod
+    def of_delta(head: int, delta: Delta) -> Item:
+        return Item(head, head, frames.delta_part(delta), False, delta)
 
 
 class Viewer:
@@ -42,8 +48,9 @@ class Viewer:
         self._queued_bytes = 0
         self._behind = False
         self._aside: dict[str, bytes] = {}
-        self._changed = asyncio.Event()
         self._gathering = False  # It sent events a moment ago, so routine ones need not wake it.
+        self._woken = False
+        self._alarm = asyncio.Event()
 
     def put(self, item: Item) -> None:
         if not self._behind:
@@ -52,20 +59,21 @@ class Viewer:
             if self._queued_bytes > QUEUE_BYTES_MAX:
                 self.fall_behind()
         if not (item.routine and self._gathering):
-            self._changed.set()
+            self.wake()
 
     def put_aside(self, name: str, part: bytes) -> None:
         """Queue something that stands apart from the log, in place of the last of its name."""
         self._aside[name] = part
-        self._changed.set()
+        self.wake()
 
     def fall_behind(self) -> None:
         self._queue.clear()
         self._queued_bytes, self._behind = 0, True
-        self._changed.set()
+        self.wake()
 
     def wake(self) -> None:
-        self._changed.set()
+        self._woken = True
+        self._alarm.set()
 
     async def parts(self, cursor: int, heartbeat_s: float) -> AsyncGenerator[bytes, None]:
         """Each event after `cursor` once and in order, deltas between them, and b"" as a heartbeat."""
@@ -73,7 +81,7 @@ class Viewer:
         if not self._queue or self._queue[0].after_seq != cursor:
             self.fall_behind()
         while True:
-            self.cursor = cursor
+            self.cursor, all_sent = cursor, not (self._queue or self._aside)
             if feed.deleted:
                 raise RefusedError("not_found", f"session {feed.key[1]!r} was deleted")
             if self._behind and cursor < feed.head:
@@ -85,35 +93,63 @@ class Viewer:
                 yield frames.events_part(rows)
             elif self._behind:
                 self._behind = False
-                for delta in feed.text_so_far():
-                    self._queue.append(Item(cursor, cursor, frames.delta_part(delta)))
-            elif self.until_idle and not (feed.run_open or self._queue or self._aside):
+                self._queue.extend([Item.of_delta(cursor, delta) for delta in feed.text_so_far()])
+            elif all_sent and self.until_idle and not feed.run_open:
                 return
             elif self._gathering:
-                await pause(self._changed, _ROUTINE_GAP_S)
+                await self._sleep(_ROUTINE_GAP_S)
                 self._gathering = False
             elif self._queue:
                 cursor, part = self._take(cursor)
                 self._gathering = cursor != self.cursor and not (self._queue or self._aside)
-                self._changed.clear()
+                self._woken = False
                 if part:
                     yield part
             elif self._aside:
                 yield self._aside.popitem()[1]
-            elif not await pause(self._changed, heartbeat_s):
+            elif not await self._sleep(heartbeat_s):
                 yield b""
 
+    async def _sleep(self, timeout_s: float) -> bool:
+        """Return whether it was woken. This is done for each delta, and costs less than a timeout."""
+        if not self._woken:
+            self._alarm.clear()
+            timer = asyncio.get_running_loop().call_later(timeout_s, self._alarm.set)
+            try:
+                await self._alarm.wait()
+            finally:
+                timer.cancel()
+        woken, self._woken = self._woken, False
+        return woken
+
     def _take(self, cursor: int) -> tuple[int, bytes]:
-        """All the events that are next in line, and the delta after them: one frame's worth."""
+        """All the events that are next in line, and the text after them: one frame's worth."""
         parts = []
         while self._queue:
-            item = self._queue.popleft()
-            self._queued_bytes = max(self._queued_bytes - len(item.part) - _ITEM_OVERHEAD_BYTES, 0)
+            item = self._pop()
             if item.after_seq != cursor:
                 self.fall_behind()
                 break
-            parts.append(item.part)
-            if item.last_seq == cursor:
+            if item.delta:
+                lagging = len(self._queue) >= _LAGGING_ITEMS
+                parts.append(self._with_the_rest(item.delta, cursor) if lagging else item.part)
                 break
+            parts.append(item.part)
             cursor = item.last_seq
         return cursor, b"".join(parts)
+
+    def _with_the_rest(self, first: Delta, cursor: int) -> bytes:
+        """Join the deltas that have queued up behind one, so that a viewer that lags catches up."""
+        texts, end = [first.text], first.offset + len(first.text)
+        while self._queue and (delta := self._queue[0].delta) and self._queue[0].after_seq == cursor:
+            if (delta.type, delta.call_seq, delta.offset) != (first.type, first.call_seq, end):
+                break
+            self._pop()
+            texts.append(delta.text)
+            end += len(delta.text)
+        return frames.delta_part(type(first)("".join(texts), first.call_seq, first.offset))
+
+    def _pop(self) -> Item:
+        item = self._queue.popleft()
+        self._queued_bytes = max(self._queued_bytes - len(item.part) - _ITEM_OVERHEAD_BYTES, 0)
+        return item

@@ -1,4 +1,4 @@
-"""The one statement that appends to, claims and releases sessions, any number at a time.
+"""The statement that appends to, claims and releases sessions, any number at a time.
 
 Each write is a compare-and-swap on its session's head and, for an owner, its epoch. Each gets a verdict
 of its own: `ok`, `conflict`, `fenced`, or `busy` when another transaction holds the row. Held rows are
@@ -10,10 +10,12 @@ whole bytes if any differ. A write's event `seq` is at index `seq + shift`.
 
 import functools
 
+_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
 # Each column's new value, from the write `w` and the row `old`, which is null for a new session.
 _COLUMNS = {
     "head": "coalesce((old).head, 0) + w.count",
-    "owner": "case when w.claims then w.replica when not w.releases then (old).owner end",
+    "owner": "case when w.claims then w.replica when w.releases is not true then (old).owner end",
     "epoch": "case when w.claims then nextval('perdure.epochs') else (old).epoch end",
     "ticket": "case when w.claims then w.ticket else (old).ticket end",
     "wake_at": """case when w.releases then to_timestamp(w.wake_at)
@@ -29,11 +31,22 @@ _COLUMNS = {
     "runs": "coalesce(w.runs, (old).runs, 0)",
     **{
         name: f"coalesce(w.{name}, 0) + case when w.forked then 0 else coalesce((old).{name}, 0) end"
-        for name in ("pending", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+        for name in ("pending", *_TOKENS)
     },
     "cost_nanousd": """case when w.forked then w.cost_nanousd else
         coalesce((old).cost_nanousd + w.cost_nanousd, (old).cost_nanousd, w.cost_nanousd) end""",
 }
+
+_LOGGED = """logged as (
+    insert into perdure.events (tenant, session_key, seq, kind, time, body, abridged)
+    select w.tenant, w.key, w.head + e.n, e.kind, to_timestamp(e.time), e.body, e.whole is not null
+    from won w, unnest(
+        ($2::text[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($3::float8[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($4::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($5::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count]
+    ) with ordinality as e(kind, time, body, whole, n)
+)"""
 
 _CORE = f"""
 with found as materialized (
@@ -75,16 +88,7 @@ stored as (
     returning key, epoch, takeovers
 ),
 won as not materialized (select * from judged where key = any(array(select key from stored))),
-logged as (
-    insert into perdure.events (tenant, session_key, seq, kind, time, body, abridged)
-    select w.tenant, w.key, w.head + e.n, e.kind, to_timestamp(e.time), e.body, e.whole is not null
-    from won w, unnest(
-        ($2::text[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
-        ($3::float8[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
-        ($4::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
-        ($5::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count]
-    ) with ordinality as e(kind, time, body, whole, n)
-)"""
+{_LOGGED}"""
 
 # Most batches need none of these, and Postgres would pay to set each one up.
 _PARTS = {
@@ -126,3 +130,36 @@ from judged w
 def append_statement(parts: frozenset[str]) -> str:
     """The statement, with the optional `parts` that a batch needs."""
     return ",".join([_CORE, *(sql for name, sql in _PARTS.items() if name in parts)]) + _VERDICTS
+
+
+STEP_FIELDS = {
+    **dict.fromkeys(("tenant", "session"), "text"),
+    **dict.fromkeys(("n", "head", "count", "shift"), "int"),
+    **dict.fromkeys(("epoch", "cost_nanousd", *_TOKENS), "int8"),
+    "progressed": "bool",
+}
+"""All that a write from the middle of a step has."""
+
+# Postgres spends longer setting the statement above up than running it. This is the part of it that a step
+# needs. It reports only the writes that it made, and the rest get their verdict from the whole statement.
+STEP_STATEMENT = f"""
+with won as (
+    update perdure.sessions s set
+        head = s.head + w.count,
+        takeovers = case when w.progressed then 0 else s.takeovers end,
+        {", ".join(f"{name} = s.{name} + coalesce(w.{name}, 0)" for name in _TOKENS)},
+        cost_nanousd = coalesce(s.cost_nanousd + w.cost_nanousd, s.cost_nanousd, w.cost_nanousd)
+    from json_to_recordset($1::json) as w({", ".join(map(" ".join, STEP_FIELDS.items()))}),
+        lateral (
+            select key from perdure.sessions old
+            where (old.tenant, old.id, old.head) = (w.tenant, w.session, w.head) and (
+                w.epoch is null
+                or old.epoch = w.epoch and (select true from perdure.replicas where id = old.owner))
+            for no key update skip locked
+        ) held
+    where s.key = held.key
+    returning w.n, w.tenant, s.key, w.head, w.count, w.shift
+),
+{_LOGGED}
+select n, 'ok', head, null from won
+"""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from perdure.kernel.events import StoredEvent
-from perdure.storage.append_statement import append_statement
+from perdure.storage.append_statement import STEP_STATEMENT, append_statement
 from perdure.storage.connections import Line, Target, back_off, storage_error, will_pass
 from perdure.storage.errors import DatabaseUnavailableError, StorageError
 from perdure.storage.writes import Outcome, Verdict, Write
@@ -31,6 +31,10 @@ where tenant = $1 and session_key = (select key from perdure.sessions where (ten
 order by seq
 """
 
+# Left to itself, Postgres would plan a statement anew each time, which costs more than running it. The one
+# plan may be made while the tables are small, so it must look rows up one by one.
+_PLAN_ONCE = "set plan_cache_mode = force_generic_plan; set enable_hashjoin = off; set enable_mergejoin = off"
+
 _log = logging.getLogger(__name__)
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
@@ -44,8 +48,7 @@ class Committer:
         self.failures = 0  # In a row, while writes are waiting.
         self._target = target
         self._patience_s = math.inf if patience_s is None else patience_s
-        # Left to itself, Postgres would plan the statement anew each time, which costs more than running it.
-        self._line = Line(target, direct_setup="set plan_cache_mode = force_generic_plan")
+        self._line = Line(target, direct_setup=_PLAN_ONCE)
         self._queue: deque[Write] = deque()  # Each has a caller that waits, which bounds it.
         self._flusher: asyncio.Task[None] | None = None
         self._closed = False
@@ -119,9 +122,9 @@ class Committer:
             rows += write.rows
             wholes += write.wholes
             parts |= write.parts
-        began = time.perf_counter()
+        only_steps, began = all(write.is_step for write in batch), time.perf_counter()
         verdicts = await self._line.fetch(
-            append_statement(frozenset(parts)),
+            STEP_STATEMENT if only_steps else append_statement(frozenset(parts)),
             _to_json([write.fields for write in batch]),
             [event.type for event in events],
             [event.time for event in events],
@@ -132,6 +135,8 @@ class Committer:
         if self.failures:
             _log.info("The database takes writes again.")
             self.failures = 0
+        if len(verdicts) < len(batch):
+            self._judge_again(batch, {n for n, *_ in verdicts})
         for n, verdict, head, claim in verdicts:
             write = batch[n]
             if verdict == "busy":
@@ -145,6 +150,12 @@ class Committer:
                 # An owner must learn that it is fenced even if its events are in: it would go on to act.
                 settled: Verdict = "fenced" if verdict == "fenced" else "ok" if landed else "conflict"
                 write.outcome.set_result(Outcome(settled, head, claim))
+
+    def _judge_again(self, batch: list[Write], made: set[int]) -> None:
+        for n, write in reversed(list(enumerate(batch))):
+            if n not in made:
+                write.is_step = False
+                self._queue.appendleft(write)
 
     async def _has_landed(self, write: Write) -> bool:
         if not write.events:

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import zlib
 from collections.abc import Sequence
 from typing import Self
 
@@ -77,10 +78,16 @@ class PostgresCheckpointer:
     async def load_snapshot(self, session: str, version: str) -> bytes | None:
         sql = f"select data from perdure.snapshots where {OF_SESSION} and version = $3"
         rows = await self.database.fetch(sql, self.tenant, session, version, patient=True)
-        return rows[0][0] if rows else None
+        try:
+            return zlib.decompress(rows[0][0]) if rows else None
+        except zlib.error:  # The log can always be folded again.
+            return None
 
     async def save_snapshot(self, session: str, version: str, seq: int, data: bytes) -> None:
-        arguments = self.tenant, session, version, seq, data, self.epoch
+        packed = await asyncio.to_thread(
+            zlib.compress, data, 1
+        )  # Smaller than Postgres makes it, and sooner.
+        arguments = self.tenant, session, version, seq, packed, self.epoch
         await self.database.fetch(_SAVE_SNAPSHOT, *arguments, patient=True)
 
     async def close(self) -> None:

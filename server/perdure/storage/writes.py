@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from perdure.kernel.checkpointer import store_events
 from perdure.kernel.events import StoredEvent
+from perdure.storage.append_statement import STEP_FIELDS
 from perdure.storage.projection import project
 from perdure.wire import abridge, encode_event
 
@@ -37,6 +38,7 @@ class Write:
     wholes: list[bytes | None] = field(default_factory=list)
     parts: set[str] = field(default_factory=set)
     size_bytes: int = 0
+    is_step: bool = False  # `STEP_STATEMENT` can make it, and has not been tried in vain.
 
     outcome: asyncio.Future[Outcome] = field(init=False)
     deadline: float = 0.0
@@ -55,7 +57,7 @@ def prepare_write(
     **fields: Any,
 ) -> Write:
     """Number, encode and project the events that are to follow `head`."""
-    fields = {"releases": False, **fields, "tenant": tenant, "session": session, "head": head}
+    fields = {**fields, "tenant": tenant, "session": session, "head": head}
     write = Write(tenant, session, head, fields, store_events(events, head or 0))
     fields["count"] = len(write.events)
     for event in write.events:
@@ -81,4 +83,5 @@ def prepare_write(
     if change.announced and announce:
         fields["announced"] = change.announced
         write.parts.add("announced")
+    write.is_step = bool(head and write.events) and not write.parts and fields.keys() <= STEP_FIELDS.keys()
     return write

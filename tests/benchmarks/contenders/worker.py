@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import importlib
 import json
 import os
@@ -48,6 +49,7 @@ class Worker:
             await self._open()
             await self._contender.resume(session)
 
+        gc.collect()  # The collection that the imports have made due is a cost of theirs.
         began = time.perf_counter()
         return await self._until_tool(0, resume()) - began
 

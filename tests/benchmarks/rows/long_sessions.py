@@ -47,14 +47,21 @@ async def _grow(stage, name, steps, rounds):
             await contender.ask("open")
             await contender.ask("run", ["warm"], WINDOW_STEPS)
             for number in range(rounds):
-                bytes_before = stage.value(_STORED_BYTES, url)
+                bytes_before = _stored_bytes(stage, url)
                 await contender.ask("run", [f"long-{number}"], steps)
                 ticks = await contender.ask("ticks", f"long-{number}")
                 first = ticks[WINDOW_STEPS] - ticks[0]
                 slowing.append((ticks[-1] - ticks[-1 - WINDOW_STEPS]) / first)
                 overall.append((ticks[-1] - ticks[0]) / steps / (first / WINDOW_STEPS))
-                stored.append((stage.value(_STORED_BYTES, url) - bytes_before) / steps / 1000)
+                stored.append((_stored_bytes(stage, url) - bytes_before) / steps / 1000)
     return slowing, overall, stored
+
+
+def _stored_bytes(stage, url):
+    """Tables and indexes as they are on disk, less the snapshots that newer ones have replaced."""
+    if stage.value("select to_regclass('perdure.snapshots') is not null", url):
+        stage.postgres.query("vacuum full perdure.snapshots", url=url)
+    return stage.value(_STORED_BYTES, url)
 
 
 async def resume(stage):

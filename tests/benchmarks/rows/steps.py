@@ -14,6 +14,7 @@ from tests.benchmarks.stage import DAEMON, DBOS, LANGGRAPH, LIBRARY, PEERS, PLAI
 MANY, ONE = (50, 10), (1, 20)  # Sessions, and steps in each.
 FORMS = {"library": LIBRARY, "daemon": DAEMON}
 
+_ONE_IN_TEN = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.1"}
 _NEXT_TRANSACTION = "select pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
 _EVENT_COMMITS = "select count(distinct xmin::text) from perdure.events where xmin::text::bigint >= {}"
 _BACKENDS = "select array_agg(pid) from pg_stat_activity where datname = current_database()"
@@ -63,18 +64,20 @@ async def traced(stage):
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{port}/v1/traces",
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
             # A round is shorter than the usual delay, and must pay for its own export.
-            "OTEL_BSP_SCHEDULE_DELAY": "10",
+            "OTEL_BSP_SCHEDULE_DELAY": "50",
             "OTEL_BSP_MAX_QUEUE_SIZE": "20000",
         }
         async with Race(stage) as race:
             await race.enter([LIBRARY, DAEMON])
             await race.enter([LIBRARY, DAEMON], ", traced", variables)
+            await race.enter([DAEMON], ", sampled", variables | _ONE_IN_TEN)
             many, one = await race.rounds(MANY, stage.size(7, 1)), await race.rounds(ONE, stage.size(15, 1))
     speed, cost, found = many.speed(""), one.cost(""), []
     for form, name in FORMS.items():
         found += speed.ratio(f"Tracing on, 50 sessions, {form}: steps a second", f"{name}, traced", [name])
         found += cost.ratio(f"Tracing on, 1 session, {form}: time a step", f"{name}, traced", [name])
-    return found
+    title = "Tracing one run in ten, 50 sessions, daemon: steps a second"
+    return found + speed.ratio(title, f"{DAEMON}, sampled", [DAEMON])
 
 
 class Race(contextlib.AsyncExitStack):
@@ -119,7 +122,7 @@ class Laps:
 
     async def time(self, stage, name, contender, url, ids, steps):
         first, backends = stage.value(_NEXT_TRANSACTION), stage.value(_BACKENDS, url)
-        await asyncio.sleep(0.05)  # For what the last contender, or those queries, left to do.
+        await asyncio.sleep(0.06)  # For what the last contender, or those queries, left to do.
         postgres_s, runtime_s = {pid: cpu_s(pid) for pid in backends}, contender.cpu_s()
         self.seconds[name].append(await contender.ask("run", ids, steps))
         self.runtime_cpu_ms[name].append((contender.cpu_s() - runtime_s) * 1000 / self.steps)

@@ -1,0 +1,89 @@
+"""The delay between a model server sending a delta and a viewer having it, in three processes."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+
+from tests.benchmarks.figures import Figure, p99
+from tests.benchmarks.helpers import DELTAS_PER_S
+from tests.benchmarks.stage import cpu_s
+
+DELAY_LIMIT_MS = 50
+RAMP_S = 2.0  # Sessions start evenly over this long. Deltas count from the first on.
+LADDER = (150, 200, 250, 300, 400, 500, 600, 800)
+
+_ids = (f"stream-{number}" for number in itertools.count())
+
+
+def talker_table(port):
+    return f'[agents.talks]\nmodel = "openai:scripted"\nbase_url = "http://127.0.0.1:{port}/v1"\n'
+
+
+async def streaming(stage):
+    """Many sessions that stream, with a viewer on each; then one session with many viewers."""
+    sessions, viewers, seconds, rounds = stage.size((100, 200, 6, 3), (3, 3, 0.2, 1))
+    async with _talking(stage) as (daemon, client):
+        spent_s = cpu_s(daemon.process.pid)
+        many = [await many_sessions(client, sessions, seconds) for _ in range(rounds)]
+        cpu_us = (cpu_s(daemon.process.pid) - spent_s) * 1e6 / (rounds * sessions * seconds * DELTAS_PER_S)
+        watched = [await _many_viewers(client, viewers, seconds) for _ in range(rounds)]
+        most = sessions if sorted(many)[rounds // 2] < DELAY_LIMIT_MS else 0
+        for more in stage.size(LADDER, ()) if most else ():
+            if await many_sessions(client, more, seconds) >= DELAY_LIMIT_MS:
+                break
+            most = more
+    limit = "under", DELAY_LIMIT_MS
+    return [
+        Figure(f"{sessions} sessions streaming: p99 delay of a delta", many, "ms", limit),
+        Figure(f"{sessions} sessions streaming: the daemon's CPU", [cpu_us], "µs a delta"),
+        Figure("Most sessions streaming within that delay", [most]),
+        Figure(f"{viewers} viewers of one session: p99 delay at the worst", watched, "ms", limit),
+    ]
+
+
+@contextlib.asynccontextmanager
+async def _talking(stage):
+    with (
+        stage.database() as url,
+        stage.helper("http") as port,
+        stage.daemon(url, talker_table(port)) as daemon,
+    ):
+        async with daemon.client() as client:
+            await client.send("1", agent="talks")  # The first call imports the model's SDK.
+            yield daemon, client
+
+
+async def many_sessions(client, count, seconds):
+    deltas = round(seconds * DELTAS_PER_S)
+
+    async def talk(index):
+        await asyncio.sleep(min(RAMP_S, seconds) * index / count)
+        return await delays_ms(client.run(str(deltas), session=next(_ids), agent="talks"), deltas)
+
+    return p99([delay for delays in await asyncio.gather(*map(talk, range(count))) for delay in delays])
+
+
+async def _many_viewers(client, count, seconds):
+    session, deltas = next(_ids), round(seconds * DELTAS_PER_S)
+    await client.send("1", session=session, agent="talks")
+    last_seq = (await client.log(session))[-1].seq
+    async with contextlib.AsyncExitStack() as stack:
+        streams = [await stack.enter_async_context(client.watch(session, last_seq - 1)) for _ in range(count)]
+        await asyncio.gather(*map(anext, streams))
+        watching = asyncio.gather(*(delays_ms(stream, deltas) for stream in streams))
+        await client.start(str(deltas), session=session)
+        return max(map(p99, await watching))
+
+
+async def delays_ms(stream, expected):
+    """The text of each delta is the time at which it was sent, by a clock that all processes share."""
+    delays = []
+    async with stream:
+        async for item in stream:
+            if item.type == "text_delta":
+                delays += [(time.monotonic() - float(sent)) * 1000 for sent in item.text.split()]
+            elif item.type == "done":
+                break
+    assert len(delays) == expected, f"a viewer had {len(delays)} of {expected} deltas"
+    return delays
