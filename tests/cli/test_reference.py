@@ -20,9 +20,8 @@ def commands_below(app, path):
 
 def test_the_reference_has_every_command_with_exactly_its_arguments():
     app, names = build_app(), [name for group in COMMANDS.values() for name, _, _ in group]
-    described_elsewhere = {name for name, rest in USAGES if "…" in rest}
     in_code = {}
-    for name in set(names) - described_elsewhere:
+    for name in names:
         for path, command in commands_below(app[name], name):
             arguments = command.assemble_argument_collection()
             options = {argument.name for argument in arguments if not argument.is_positional_only()}
@@ -31,9 +30,8 @@ def test_the_reference_has_every_command_with_exactly_its_arguments():
     in_reference = {
         path: (len(re.split(r"\[?--", rest)[0].split()), set(re.findall(r"--[a-z-]+", rest)))
         for path, rest in USAGES
-        if path not in described_elsewhere
     }
-    assert in_reference == in_code and described_elsewhere <= set(names)
+    assert in_reference == in_code
 
 
 def test_the_reference_names_every_variable_that_the_client_reads():
