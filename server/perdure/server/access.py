@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from perdure.kernel.errors import AgentError, RefusedError
 from perdure.server.config import Config
-from perdure.storage import Database, StorageError
+from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.tokens import Token, find_tokens
 
 Role: TypeAlias = Literal["view", "run", "approve", "admin", "replica"]
@@ -68,7 +68,11 @@ class Access:
         key = digest(secret.strip())
         if caller := self._fixed.get(key) or self._known.get(key):
             return caller
-        if token := (await find_tokens(self._database, [key])).get(key):
+        try:
+            token = (await find_tokens(self._database, [key])).get(key)
+        except DatabaseUnavailableError:  # Its message names the database, which is not for strangers.
+            raise DatabaseUnavailableError("the token cannot be checked now; try again") from None
+        if token:
             return self._known.setdefault(key, Caller(token))
         raise UnauthenticatedError(
             "the token is not known to this daemon, or was revoked; check PERDURE_TOKEN"

@@ -1,6 +1,7 @@
 """What a request must fit before anything is done with it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast, get_args
 
 from perdure.kernel.errors import RefusedError
@@ -10,13 +11,14 @@ from perdure.server.config import LimitsConfig
 _T = TypeVar("_T")
 
 ID_CHARS_MAX = 128
+FILES_MAX = 10_000
 RECORDING_BYTES_MAX = 32_000_000
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]*")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _LONG_TEXT = frozenset(
     {"text", "arguments", "instructions", "command", "system", "prompt", "response_schema"}
 )
-_SHORT_TEXT_CHARS_MAX = {
+SHORT_TEXT_CHARS_MAX = {
     "reason": 4_000,
     "label": 1_000,
     "search": 1_000,
@@ -28,7 +30,7 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 def check_id(what: str, value: str) -> str:
     if len(value) > ID_CHARS_MAX:
-        raise RefusedError("limit", f"a {what} id has at most {ID_CHARS_MAX} characters")
+        raise RefusedError("limit", f"the {what} id is over the limit of {ID_CHARS_MAX} characters")
     if not _ID.fullmatch(value):
         raise RefusedError(
             "invalid",
@@ -42,15 +44,17 @@ def check_sizes(request: Any, limits: LimitsConfig) -> None:
     for field, value in request.ListFields():
         if field.name == "images":
             _check_images(value, limits)
+        elif field.name == "files":
+            _check_size("the request", len(value), FILES_MAX, "files")
         elif not isinstance(value, str):
             continue
         elif field.name == "recording":
-            _check_size(field.name, len(value), RECORDING_BYTES_MAX, "bytes")
+            _check_size(field.name, len(value.encode()), RECORDING_BYTES_MAX, "bytes")
         elif field.name in _LONG_TEXT:
             _check_size(field.name, len(value.encode()), limits.input_bytes, "bytes (input_bytes)")
         else:
             _check_size(
-                field.name, len(value), _SHORT_TEXT_CHARS_MAX.get(field.name, ID_CHARS_MAX), "characters"
+                field.name, len(value), SHORT_TEXT_CHARS_MAX.get(field.name, ID_CHARS_MAX), "characters"
             )
 
 
@@ -60,6 +64,12 @@ def checked_json(name: str, text: str) -> dict[str, Any]:
     except ValueError as error:
         too_deep = f"{JSON_DEPTH_MAX} levels" in str(error)
         raise RefusedError("limit" if too_deep else "invalid", f"{name}: {error}") from None
+
+
+def check_caps(caps: Mapping[str, object]) -> None:
+    """A budget's caps must fit the log's 64-bit numbers."""
+    if not all(isinstance(cap, int | float) and 0 < cap < 2**63 for cap in caps.values()):
+        raise RefusedError("invalid", "a cap must be a positive number, below 2**63")
 
 
 def one_of(name: str, value: str, literal: Any, default: _T) -> _T:

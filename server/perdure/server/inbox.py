@@ -28,7 +28,9 @@ class Inbox:
         self._changes = changes
         self._poll_interval_s = poll_interval_s
 
-    async def watch(self, tenant: str, agent: str = "", session: str = "") -> AsyncGenerator[InboxChange, None]:
+    async def watch(
+        self, tenant: str, agent: str = "", session: str = ""
+    ) -> AsyncGenerator[InboxChange, None]:
         """Yield all that is pending, then a change, which may be empty, each time that it looks again."""
         loop = asyncio.get_running_loop()
         known: dict[str, tuple[str, int]] = {}  # Request id to its session and seq.

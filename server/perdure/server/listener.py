@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 
 from perdure.machine import SetupError
 from perdure.server.config import ServerConfig
+from perdure.server.config.files import read_text
 from perdure.server.rpc import service_handler
 from perdure.server.services import SERVICES, Backend
 
@@ -124,9 +125,9 @@ def _check_free(host: str, port: int) -> None:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise SetupError(
-            f"Cannot read {path}: {error.strerror}. Check the tls_ keys under [server]."
-        ) from None
+    """A PEM file, however it was saved: gRPC would refuse a byte-order mark, and not say why."""
+    if "-----BEGIN " not in (text := read_text(path)):
+        raise SetupError(f"{path} is not a PEM file. Check the tls_ keys under [server].")
+    if "ENCRYPTED" in text:
+        raise SetupError(f"{path} has a passphrase. Remove it with `openssl pkey`.")
+    return text.encode()

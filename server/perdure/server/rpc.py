@@ -5,6 +5,7 @@ Handlers are built from the service descriptors, so an RPC with no method or no 
 
 import asyncio
 import contextlib
+import functools
 import re
 import secrets
 from collections.abc import AsyncIterator, Callable
@@ -20,6 +21,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from perdure.kernel.errors import RefusalCode, RefusedError
 from perdure.kernel.text import shorten
+from perdure.machine import SetupError
 from perdure.server.access import Access, Caller, Role, UnauthenticatedError
 from perdure.server.checks import check_id, check_sizes, checked_traceparent
 from perdure.server.hosted import Key
@@ -38,6 +40,7 @@ _STATUS: dict[RefusalCode, grpc.StatusCode] = {
     "forbidden": _Code.PERMISSION_DENIED,
 }
 _UNARY_TIMEOUT_S = 30.0  # While the database is away, a caller is told to retry rather than left waiting.
+_FIRST_WRITE_GRACE_S = 1.0
 _MESSAGE_CHARS_MAX = 600  # It travels twice in headers, of which clients accept about 8 kB.
 
 log = structlog.get_logger()
@@ -95,7 +98,7 @@ def _method_handler(
         access.charge(caller)
         if not method.client_streaming:
             check_sizes(request, access.config.limits)
-        return Call(caller, checked_traceparent(metadata.get("traceparent", "")))
+        return Call(caller, _traceparent(metadata))
 
     async def unary(request: Any, context: Any) -> Any:
         async with _errors_as_status(context), asyncio.timeout(timeout_s):
@@ -105,8 +108,10 @@ def _method_handler(
         async with _errors_as_status(context):
             call = await admit(request, context)
             async with _counted(call.caller, access), contextlib.aclosing(handle(request, call)) as responses:
+                write = functools.partial(_write_first, context)
                 async for response in responses:
-                    await context.write(response)
+                    await write(response)
+                    write = context.write
 
     make: Any = grpc.unary_unary_rpc_method_handler
     if method.server_streaming:
@@ -120,6 +125,21 @@ def _method_handler(
         stream if method.server_streaming else unary, parse, _serialize
     )
     return handler
+
+
+async def _write_first(context: Any, response: Any) -> None:
+    """Cut short while its headers go out, gRPC would send them again with the status, and fail."""
+    writing = asyncio.ensure_future(context.write(response))
+    try:
+        await asyncio.shield(writing)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(writing, _FIRST_WRITE_GRACE_S)
+        raise
+
+
+def _traceparent(metadata: dict[str, str]) -> str:
+    return checked_traceparent(metadata.get("traceparent", ""))
 
 
 def _serialize(response: Message | bytes) -> bytes:
@@ -150,6 +170,8 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
         return
     except RefusedError as refusal:
         code, message, reason, details = _STATUS[refusal.code], str(refusal), refusal.code, refusal.details
+    except SetupError as error:  # Such as a sandbox that this machine cannot run.
+        code, message, reason = _Code.FAILED_PRECONDITION, str(error), "state"
     except UnauthenticatedError as error:
         code, message = _Code.UNAUTHENTICATED, str(error)
     except DatabaseUnavailableError as error:
@@ -159,7 +181,8 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
     except grpc.aio.BaseError:
         raise  # The client has gone.
     except Exception:
-        log.exception("call failed")
+        traceparent = _traceparent(dict(context.invocation_metadata() or ()))
+        log.exception("call failed", **({"trace_id": traceparent[3:35]} if traceparent else {}))
         code, message = _Code.INTERNAL, "the daemon failed to handle this call; its log has the cause"
     message = shorten(message, _MESSAGE_CHARS_MAX)
     detail = any_pb2.Any()

@@ -13,7 +13,7 @@ from perdure.kernel.tools import FunctionTool
 from perdure.tools.folder import Folder
 from perdure.tools.session_folder import in_thread, lock_for
 from perdure.tools.text_files import SNIFFED_BYTES, TextFormat, sniff
-from perdure.tools.workspace import workspace_path
+from perdure.tools.workspace import workspace_of, workspace_path
 
 OUTPUT_CHARS_MAX = 30_000
 _LINE_CHARS_MAX = 2_000
@@ -112,11 +112,12 @@ async def delete_file(ctx: ToolContext, path: str) -> str:
 
 async def in_folder(ctx: ToolContext, path: str, work: Callable[[Folder], str], *, changes: bool) -> str:
     root = await workspace_path(ctx, changes=changes)
+    hidden = workspace_of(ctx).hidden
     try:
         if not changes:
-            return await in_thread(lambda: work(Folder(root)))
+            return await in_thread(lambda: work(Folder(root, hidden)))
         async with lock_for(root):  # Parallel edits of one file must not undo each other.
-            return await in_thread(lambda: work(Folder(root)))
+            return await in_thread(lambda: work(Folder(root, hidden)))
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from None
 

@@ -6,11 +6,12 @@ swaps a link in meanwhile makes the operation fail, but cannot lead it outside.
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -23,15 +24,21 @@ if TYPE_CHECKING:
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _DEPTH_MAX = 64
+_NAME_BYTES_MAX = 255
 _GITIGNORE_BYTES_MAX = 100_000
 _UNFINISHED = ".perdure-write-"
 
 
 class Folder:
-    """Its methods block, take paths relative to `root`, and raise `OSError` or `ToolError`."""
+    """Its methods block, take paths relative to `root`, and raise `OSError` or `ToolError`.
 
-    def __init__(self, root: Path) -> None:
+    Files among `hidden`, which are absolute paths, cannot be listed, read, written or deleted.
+    """
+
+    def __init__(self, root: Path, hidden: Iterable[Path] = ()) -> None:
         self.root = Path(os.path.realpath(root))
+        inside = (path.relative_to(self.root) for path in hidden if path.is_relative_to(self.root))
+        self._hidden = {str(path).casefold() for path in inside}  # The file system may ignore case.
 
     def resolve(self, path: str) -> str:
         """Follow the links in `path`, which the other methods will not do. It must end up inside."""
@@ -75,6 +82,14 @@ class Folder:
             except BaseException:
                 os.unlink(draft, dir_fd=parent)
                 raise
+
+    def check_writable(self, path: str) -> None:
+        """Raise what `write` would for the path itself, and change nothing."""
+        with suppress(FileNotFoundError), self._parent(path) as (parent, name):
+            if stat.S_ISDIR(os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode):
+                raise ToolError(f"{path} is a folder.")
+        if any(len(os.fsencode(part)) > _NAME_BYTES_MAX for part in split(path)):
+            raise ToolError(f"A name in {path} is over {_NAME_BYTES_MAX} bytes.")
 
     def delete(self, path: str) -> None:
         """Delete a file, or a link itself."""
@@ -126,6 +141,8 @@ class Folder:
                 continue
             if is_folder:
                 yield from self._walk(path, ignores)
+            elif path.casefold() in self._hidden:
+                continue
             elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
                 yield path, found
 
@@ -166,6 +183,8 @@ class Folder:
     @contextmanager
     def _parent(self, path: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
         *above, name = split(path)
+        if path.casefold() in self._hidden:
+            raise PermissionError(errno.EACCES, "This file holds config or secrets, and is closed to tools")
         descriptor = os.open(self.root, _DIRECTORY)
         try:
             for part in above:

@@ -35,11 +35,20 @@ class _Logged(NamedTuple):
 class SessionFolder:
     """Hold `lock` while using it. Methods that are not async block."""
 
-    def __init__(self, root: Path, tenant: str, session: str, template: Path | None, named: Path | None):
+    def __init__(
+        self,
+        root: Path,
+        tenant: str,
+        session: str,
+        template: Path | None,
+        named: Path | None,
+        hidden: Sequence[Path],
+    ) -> None:
         own = root / _safe_name(tenant) / _safe_name(session)
         self.path = named or own
         self.lock = lock_for(own)
         self._own, self._template, self._is_named = own, template, named is not None
+        self._hidden = hidden
         self._index_file = own.with_name(f".{own.name}.{'named' if named else 'index'}")
 
     async def catch_up(self, read_log: ReadLog) -> tuple[Index, list[str]]:
@@ -82,14 +91,14 @@ class SessionFolder:
         draft = self._own.with_name(f".{self._own.name}.draft")
         _remove_tree(draft)
         if self._template:
-            shutil.copytree(self._template, draft, symlinks=True)
+            shutil.copytree(self._template, draft, symlinks=True, ignore=self._hidden_among)
         draft.mkdir(exist_ok=True)
         draft.chmod(0o700)
         draft.rename(self._own)
         return True
 
     def scan(self, index: Index) -> tuple[FileChange, ...]:
-        changes = index.scan(Folder(self.path))
+        changes = index.scan(Folder(self.path, self._hidden))
         index.save(self._index_file)
         return changes
 
@@ -100,16 +109,22 @@ class SessionFolder:
         if not self.path.is_dir():
             return ()
         index = Index(logged={path: (digest(change), "") for path, change in files.items()})
-        changes = index.scan(Folder(self.path))
+        changes = index.scan(Folder(self.path, self._hidden))
         self._offer(changes)
         return changes
 
     def put(self, files: Mapping[str, bytes]) -> tuple[FileChange, ...]:
         paths = {os.path.normpath(path): content for path, content in files.items()}
         for path in paths:
-            split(path)
+            if clash := paths.keys() & itertools.accumulate(split(path)[:-1], os.path.join):
+                raise ToolError(f"{clash.pop()} cannot be both a file and the folder of {path}.")
         self.make()
-        folder = Folder(self.path)
+        folder = Folder(self.path, self._hidden)
+        for path in paths:  # All of them first, so that a refusal leaves nothing half written.
+            try:
+                folder.check_writable(path)
+            except OSError as error:
+                raise ToolError(f"{path}: {error.strerror}.") from None
         for path, content in paths.items():
             folder.write(path, content)
         changes = tuple(read_change(folder, path, folder.stat(path)) for path in paths)
@@ -118,10 +133,10 @@ class SessionFolder:
 
     def restore(self, events: Sequence[StoredEvent]) -> list[str]:
         self.make()
-        folder, wanted = Folder(self.path), last_changes(events)
+        folder, wanted = Folder(self.path, self._hidden), last_changes(events)
         unwanted = {path for path, _ in folder.walk()} - wanted.keys()
         if self._template:  # The events may be from before the folder's first use.
-            template = Folder(self._template)
+            template = Folder(self._template, self._hidden)
             for path, found in template.walk():
                 unwanted.discard(path)
                 if path not in wanted and (change := read_change(template, path, found)).recorded:
@@ -136,6 +151,9 @@ class SessionFolder:
             _remove_tree(self._own)
         self._index_file.unlink(missing_ok=True)
 
+    def _hidden_among(self, folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name) in self._hidden]
+
     def _offer(self, changes: Iterable[FileChange]) -> None:
         make_folder(self._own.parent)
         index = Index.load(self._index_file)
@@ -144,7 +162,7 @@ class SessionFolder:
 
     async def _fetch(self, foreign: Mapping[str, _Logged], read_log: ReadLog, made: bool) -> list[str]:
         """Write what others logged, reading one event at a time so that memory stays bounded."""
-        folder = Folder(self.path)
+        folder = Folder(self.path, self._hidden)
         for seq in sorted({logged.seq for logged in foreign.values()}):
             (event,) = await read_log(seq - 1, 1)
             assert isinstance(event, WorkspaceChanged)

@@ -1,9 +1,8 @@
 """The `subagent` tool, which hands work to another hosted agent in a child session."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
-
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from perdure.kernel import Tool, ToolContext, ToolError, ToolOutput, define_tool
 from perdure.kernel.events import SubagentCompleted
@@ -60,6 +59,10 @@ def _check_limits(ctx: ToolContext, max_depth: int, max_count: int) -> None:
 
 
 def _traceparent() -> str:
+    if "opentelemetry.trace" not in sys.modules:  # Then no span is open, and the import is slow.
+        return ""
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
     headers: dict[str, str] = {}
     TraceContextTextMapPropagator().inject(headers)
     return headers.get("traceparent", "")

@@ -1,7 +1,7 @@
 """The folder that a session's tools work in."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from perdure.kernel import (
@@ -29,7 +29,8 @@ class Workspace(Middleware):
 
     The folder is `root/<tenant>/<session>`, made on first use as a copy of `template` if there is one,
     and restored from the log where it is missing or out of date. Or it is `folder`, which all sessions
-    share and which is never restored. `root` is in the user's cache unless given.
+    share and which is never restored. `root` is in the user's cache unless given. The `hidden` files
+    are not copied, not recorded, and closed to the file tools.
     """
 
     def __init__(
@@ -38,12 +39,16 @@ class Workspace(Middleware):
         *,
         template: Path | str | None = None,
         folder: Path | str | None = None,
+        hidden: Iterable[Path | str] = (),
     ) -> None:
         if template and folder:
             raise ValueError("a workspace is a copy of a template or a named folder, not both")
         self.root = _absolute(root or cache_dir() / "workspaces")
         self.template = _absolute(template) if template else None
         self.folder = _absolute(folder) if folder else None
+        # A link is hidden as well as its target, or it could be replaced.
+        links = [_absolute(path.parent) / path.name for path in map(Path, hidden)]
+        self.hidden = tuple(dict.fromkeys([*links, *map(_absolute, links)]))
         if (given := self.template or self.folder) and not given.is_dir():
             raise ValueError(f"the workspace {'template' if template else 'folder'} {given} is not a folder")
         if given and self.root.is_relative_to(given):
@@ -113,7 +118,7 @@ class Workspace(Middleware):
             await in_thread(home.remove)
 
     def _of(self, tenant: str, session: str) -> SessionFolder:
-        return SessionFolder(self.root, tenant, session, self.template, self.folder)
+        return SessionFolder(self.root, tenant, session, self.template, self.folder, self.hidden)
 
     async def _enter(self, ctx: ToolContext, changes: bool) -> Path:
         if self.folder and not changes:
@@ -150,9 +155,13 @@ class Workspace(Middleware):
 
 async def workspace_path(ctx: ToolContext, *, changes: bool = True) -> Path:
     """The calling session's folder, up to date. What the call `changes` there is recorded when it ends."""
+    return await workspace_of(ctx)._enter(ctx, changes)
+
+
+def workspace_of(ctx: ToolContext) -> Workspace:
     for layer in ctx.plan.middleware:
         if isinstance(layer, Workspace):
-            return await layer._enter(ctx, changes)
+            return layer
     raise ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
 
 

@@ -17,6 +17,7 @@ from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
 from perdure.server.agents.resources import Resources
 from perdure.server.agents.rules import Toolkit, configured_policy, inherited_policy
+from perdure.server.agents.second_person import SecondPerson
 from perdure.server.agents.tool_settings import builtin_names, with_settings
 from perdure.server.config import Config
 from perdure.server.config.mistakes import not_among
@@ -47,9 +48,7 @@ class Hosted:
         self.settings = settings = site.config.agents[name]
         self._site = site
         with self._blaming("workspace" if settings.workspace else "workspace_template"):
-            self.workspace = Workspace(
-                site.workspaces, template=settings.workspace_template, folder=settings.workspace
-            )
+            self.workspace = self._make_workspace(settings.workspace_template, settings.workspace)
         self._sandbox = self._make_sandbox()
         self._mcp_servers = mcp_servers(site.config, name)
         self._source: Callable[[], object]
@@ -114,9 +113,11 @@ class Hosted:
         layers = [layer for layer in bare.middleware if not isinstance(layer, Workspace)]
         if len(layers) < len(bare.middleware) and not (settings.workspace or settings.workspace_template):
             theirs = next(layer for layer in bare.middleware if isinstance(layer, Workspace))
-            self.workspace = Workspace(self._site.workspaces, template=theirs.template, folder=theirs.folder)
+            self.workspace = self._make_workspace(theirs.template, theirs.folder, *theirs.hidden)
         if not any(isinstance(layer, Retry) for layer in layers):
             layers.append(Retry(settings.retries, *_RETRY_DELAY_S))
+        if guarded := {name for name, agent in self._site.config.agents.items() if agent.second_person}:
+            layers.append(SecondPerson(frozenset(guarded)))
         # A rule in a gate of the user's own names a built-in tool as well as one in `policy` does.
         policy = _own_policy(plan) if builtins else bare.policy
         return plan, replace(
@@ -180,6 +181,13 @@ class Hosted:
             raise ValueError(f"{reference} is not an instance of a subclass of Middleware")
         self._site.resources.adopt(layer)
         return layer
+
+    def _make_workspace(self, template: Path | None, folder: Path | None, *hidden: Path) -> Workspace:
+        site = self._site
+        # `.env` even where there is none, since a reload would read one that an agent wrote.
+        own_files = [site.config.path, site.config.folder / ".env"] if site.config.path else []
+        hidden += (*own_files, *site.config.secret_files)
+        return Workspace(site.workspaces, template=template, folder=folder, hidden=hidden)
 
     def _make_sandbox(self) -> Sandbox:
         sandbox = self.settings.sandbox

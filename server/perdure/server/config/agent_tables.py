@@ -33,6 +33,7 @@ HOSTING_KEYS = (
     "max_subagent_depth",
     "max_subagents",
     "second_person",
+    "tenants",
 )
 """What may stand beside `agent`. Everything else is the Python agent's own business."""
 
@@ -119,6 +120,7 @@ class AgentConfig(ModelConfig):
     model: Annotated[str, Field(min_length=1)] = "local"
     agent: Reference | None = None
     description: str = ""
+    tenants: Names = []
     system: str = ""
     middleware: Annotated[list[Reference], OneOrMore] = []
 

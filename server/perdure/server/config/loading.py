@@ -15,6 +15,7 @@ from perdure.server.config.values import Reading
 
 _USUAL_FILE = Path("perdure.toml")
 _DEFAULT_AGENTS = {"default": {"model": "local", "tools": ["read_file", "write_file"]}}
+_OVERRIDES = {"database": "PERDURE_DATABASE_URL", "advertise": "PERDURE_ADVERTISE"}
 _LOOKALIKES = {"“”‘’": "curly quotes", "\u00a0\u2007\u202f\u3000\u200b\ufeff": "an unusual space"}
 
 
@@ -56,10 +57,11 @@ def _syntax_hint(text: str, error: str) -> str:
 def _validate(document: dict[str, Any], path: Path | None) -> Config:
     if document.get("agents", {}) == {}:
         document["agents"] = _DEFAULT_AGENTS
-    if (url := os.environ.get("PERDURE_DATABASE_URL")) and isinstance(
-        document.setdefault("server", {}), dict
-    ):
-        document["server"]["database"] = url
+    if os.environ.get("PERDURE_TEMPORARY"):  # For evals, which must not reach the real database or webhook.
+        document["server"] = {"log_level": "error"}
+        document.pop("webhook", None)
+    elif isinstance(server := document.setdefault("server", {}), dict):
+        server.update((key, os.environ[name]) for key, name in _OVERRIDES.items() if os.environ.get(name))
     reading = Reading(path.parent if path else Path.cwd())
     try:
         config = Config.model_validate(document, context=reading)

@@ -1,5 +1,6 @@
 """AgentService: what this daemon hosts."""
 
+from perdure.server.agents.tenants import serves
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service
 from perdure.v1 import agents_pb2 as pb
@@ -9,7 +10,8 @@ from perdure.wire import to_proto
 class AgentService(Service):
     @rpc("view")
     async def list_agents(self, request: pb.ListAgentsRequest, call: Call) -> pb.ListAgentsResponse:
-        agents = [to_proto(info, pb.Agent) for info in self.agents.describe()]
+        usable = (info for info in self.agents.describe() if serves(self.agents, info.name, call.tenant))
+        agents = [to_proto(info, pb.Agent) for info in usable]
         return pb.ListAgentsResponse(
             agents=agents, models=list(self.agents.models), default_agent=self.agents.default
         )

@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator
 
 from perdure.kernel.commands import Answer
 from perdure.kernel.errors import RefusedError
-from perdure.kernel.events import Always, InputRequest
-from perdure.server.checks import check_id, checked_json, one_of
+from perdure.kernel.events import Always, ApprovalRequest, InputRequest
+from perdure.server.agents.second_person import lineage
+from perdure.server.checks import check_caps, check_id, checked_json, one_of
 from perdure.server.inbox import in_batches
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service
@@ -55,8 +56,7 @@ class ApprovalService(Service):
             key = call.tenant, check_id("session", request.id.rpartition(".")[0])
         except RefusedError:
             raise missing from None
-        if request.arguments:
-            checked_json("arguments", request.arguments)
+        arguments = checked_json("arguments", request.arguments or "{}")
         always: Always = one_of("always", request.always, Always, "")
         async with self.runtime.open(key) as hosted:
             if request.id not in hosted.session.state.requests:
@@ -67,12 +67,13 @@ class ApprovalService(Service):
                 raise missing
             if pending and not (isinstance(pending, InputRequest) and pending.kind == "question"):
                 call.caller.require("approve")
+            if isinstance(pending, InputRequest) and pending.kind == "budget":
+                check_caps(arguments)
             if pending and pending.deadline is not None and pending.deadline <= hosted.now():
                 raise RefusedError("answered", f"request {request.id} has expired", decision="expired", by="")
-            agents = (state.agent, *(state.created.ancestor_agents if state.created else ()))
-            # An agent that this replica lacks may have the rule, so it is taken to.
-            second_person = any(
-                name not in self.agents.names or self.agents.second_person(name) for name in agents
+            # The rule may also have been added since the request was made.
+            second_person = (isinstance(pending, ApprovalRequest) and pending.second_person) or any(
+                self.agents.second_person(name) for name in lineage(state) if name in self.agents.names
             )
             command = Answer(
                 request.id,

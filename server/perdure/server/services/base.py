@@ -5,8 +5,10 @@ import secrets
 from dataclasses import dataclass
 
 from perdure.kernel.commands import Log
+from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import SessionCreated
 from perdure.server.access import Access
+from perdure.server.agents.tenants import serves
 from perdure.server.eraser import Eraser
 from perdure.server.feeds import Feeds
 from perdure.server.hosted import Key
@@ -50,6 +52,12 @@ class Service:
             return info
         raise no_such_session(key[1])
 
+    def require_agent(self, call: Call, name: str) -> None:
+        """Refuse an agent that is closed to the caller's tenant. One that this replica lacks passes."""
+        if name in self.agents.names and not serves(self.agents, name, call.tenant):
+            problem = f"the agent {name!r} is not open to tenant {call.tenant!r}"
+            raise RefusedError("forbidden", f"{problem}; the config's `tenants` key says who may use it")
+
     def new_session(self, agent: str, recording: str = "") -> SessionCreated:
         """The first event of a session, should it turn out to be new. Only then must the agent be known."""
         return SessionCreated(agent or self.agents.default, recording=recording)
@@ -61,6 +69,7 @@ class Service:
         if model:
             self.agents.model(model)
         created = SessionCreated(self.agents.resolve(agent), recording=recording, model=model)
+        self.require_agent(call, created.agent)
         await self.runtime.submit(key, Log(created, id=call.command_id(command_id), by=call.by))
         return key[1]
 

@@ -1,12 +1,12 @@
 """The half of SessionService that changes a session: time travel, repair and deletion."""
 
-import math
 from collections.abc import Sequence
 
 from perdure.kernel.commands import Log
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import CompactionRequested, Hidden, Reconfigured, StoredEvent
 from perdure.kernel.time_travel import fork_session, rewind_command
+from perdure.server.checks import check_caps
 from perdure.server.hosted import Key
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service, key_or_new
@@ -69,10 +69,10 @@ class HistoryMethods(Service):
             call.caller.require("run")
         if not (caps or request.agent or request.model):
             raise RefusedError("invalid", "name an agent, a model or a cap to change")
-        if not all(0 < cap < math.inf for cap in caps.values()):
-            raise RefusedError("invalid", "a cap must be a positive number")
+        check_caps(caps)
         if request.model:
             self.agents.model(request.model)
+        self.require_agent(call, request.agent)
         event = Reconfigured(request.agent and self.agents.resolve(request.agent), request.model, **caps)
         command = Log(event, id=call.command_id(request.command_id), by=call.by)
         return pb.ReconfigureResponse(seq=await self.runtime.submit(call.key(request.session), command))

@@ -49,7 +49,10 @@ class RunService(Service):
     async def steer(self, request: pb.SteerRequest, call: Call) -> pb.SteerResponse:
         message, command_id = Message.user(request.text), call.command_id(request.command_id)
         command = Send(message, "steer", call.traceparent, id=command_id, by=call.by)
-        return pb.SteerResponse(seq=await self.runtime.submit(call.key(request.session), command))
+        seq = await self.runtime.submit(
+            call.key(request.session), command, lambda session: self.require_agent(call, session.state.agent)
+        )
+        return pb.SteerResponse(seq=seq)
 
     @rpc("run")
     async def cancel(self, request: pb.CancelRequest, call: Call) -> pb.CancelResponse:
@@ -85,6 +88,7 @@ class RunService(Service):
 
     async def _send(self, key: Key, request: pb.RunRequest | pb.SendRequest, call: Call) -> int:
         def check_agent(session: Session) -> None:
+            self.require_agent(call, session.state.agent or request.agent or self.agents.default)
             if request.agent and session.state.agent not in ("", request.agent):
                 has = session.state.agent
                 raise RefusedError(

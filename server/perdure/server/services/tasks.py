@@ -42,6 +42,7 @@ class TaskService(Service):
         )
 
         def check(session: Session) -> None:
+            self.require_agent(call, session.state.agent or request.agent or self.agents.default)
             if session.state.agent in self.agents.names and command_id not in session.state.commands:
                 check_room(session)
 
