@@ -147,6 +147,20 @@ def test_a_live_model_that_makes_another_call_is_stopped_there(shop, person, pro
     assert [request.model for request in shop.requests(name)].count("second") == 2
 
 
+def test_a_replay_shows_what_a_smaller_window_does_to_the_conversation(shop, person, project):
+    name = shop.script(*[Call("awkward", {"kind": "big", "size": 9000})] * 4, "Read them all.")
+    person.send(name, session=name)
+    file = Path(project.eval("capture", name).out.strip())
+    checks = f't.event("compaction")\n    t.check("{name}" in t.context, is_true())'
+    source = (
+        file.read_text().replace("t.succeeded()", checks).replace("import Eval,", "import Eval, is_true,")
+    )
+    file.write_text(source)
+
+    assert [*project.eval("run", status=1).run.missed(name)] == ["event(compaction)"]
+    project.eval("run", "--agent", "cramped")
+
+
 def test_what_cannot_be_captured_or_replayed_says_why(shop, person, project):
     name = shop.script(Call("lookup"), "Found.")
     assert "no finished run" in project.refusal("capture", person.create_session())
@@ -214,6 +228,7 @@ def test_a_replay_outlives_a_restart_and_fails_at_the_step_that_a_change_of_conf
             + table("allows", ask=[])
             + table("censors", middleware=["layers:extra", "layers:censor"])
             + table("hurries", max_turns=2)
+            + table("keyless", model="anthropic:claude-sonnet-4-5", workspace=str(Path.cwd()))
         )
         daemon.restart()
         person.approve(request.id)
@@ -233,4 +248,8 @@ def test_a_replay_outlives_a_restart_and_fails_at_the_step_that_a_change_of_conf
     assert report("allows") == (3, "- refund waits for approval", "+ refund completed: refunded 5")
     assert report("censors") == (2, "- lookup completed: found it", "+ lookup completed: lost it")
     assert report("hurries") == (4, "- model calls wire {}", "+ the run ends with max_turns")
+    project.eval("run", "--agent", "keyless")
     assert len(shop.model.requests) == 4
+
+    project.write_eval("fixture", "await t.send('Hello.')", "agent='keyless', workspace='.'")
+    assert "share one workspace" in project.eval("run", "--only", "fixture", status=1).out

@@ -59,9 +59,7 @@ class EvalService(Service):
         if command_id in state.commands:
             return pb.PutFilesResponse(seq=state.commands[command_id])
         workspace = self.agents.workspace(self.agents.resolve(state.agent))
-        if (
-            workspace.folder
-        ):  # A fixture would overwrite real files, and the next attempt would see the tests.
+        if workspace.folder:  # A fixture would overwrite real files, and later attempts see the tests.
             raise RefusedError("state", "this agent's sessions share one workspace: use one that has its own")
         try:
             changes = await workspace.put(*key, dict(request.files))
