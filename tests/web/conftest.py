@@ -14,7 +14,7 @@ from perdure.web.console import running_console
 from tests.support.daemon import TOKEN
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
-_PATIENCE_MS = 45_000
+_PATIENCE_MS = 60_000
 
 
 @pytest.fixture

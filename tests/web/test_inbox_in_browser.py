@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import re
 import subprocess
 
 import pytest
 from playwright.async_api import expect
 
-from tests.support.daemon import PERDURE, WAIT_TIMEOUT_S, eventually, free_port
+from tests.support.daemon import PERDURE, WAIT_TIMEOUT_S, agent_table, eventually, free_port
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, of_type, pending
 
@@ -18,7 +19,9 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may ins
 def shop(own_shop, start_daemon):
     """A daemon with its own console, and an inbox that no other test fills."""
     address = f"127.0.0.1:{free_port()}"
-    own_shop.daemon = start_daemon(own_shop.config(), web=address, **own_shop.daemon_options())
+    tools = ["shop_tools:deploy", "edit_file", "write_file"]
+    wary = agent_table(own_shop.model, "wary", tools=tools, ask=["deploy"])
+    own_shop.daemon = start_daemon(own_shop.config() + wary, web=address, **own_shop.daemon_options())
     own_shop.console = f"http://{address}"
     yield own_shop
     assert "Traceback" not in own_shop.daemon.output
@@ -55,13 +58,13 @@ async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_
 
             daemon.kill()
             for tab in (first, second, third):
-                await expect(tab.get_by_text("Offline. What you see")).to_be_visible()
+                await expect(tab.get_by_text("Reconnecting…")).to_be_visible()
             await button(first, "Approve with these arguments").click()
             await expect(first.get_by_role("alert")).to_contain_text("offline")
             await asyncio.to_thread(daemon.start)
             for tab in (first, second, third):
                 await expect(tab.locator("#connection")).to_have_text("Live")
-                await expect(tab.get_by_text("Offline. What you see")).to_be_hidden()
+                await expect(tab.get_by_text("Reconnecting…")).to_be_hidden()
 
             await button(first, "Approve with these arguments").click()  # The edit is still there.
             for tab in (first, second):
@@ -122,7 +125,7 @@ async def test_each_kind_of_request_on_a_phone(shop, client, open_tab):
     twice = shop.script(Call("refund", {"amount": 1}), Call("refund", {"amount": 2}), "Settled.")
     await client.start(twice, session=twice)
     hidden = await asking(
-        shop, client, Call("refund", {"amount": 1, "note": "\u202etxt.exe\u200b" + "x" * 300})
+        shop, client, Call("deploy", {"gate": "\u202etxt.exe\u200b" + "x" * 300}), agent="wary"
     )
 
     tab = await open_tab(shop.console)
@@ -154,3 +157,43 @@ async def test_each_kind_of_request_on_a_phone(shop, client, open_tab):
     assert "wired" in await results(repeated) and shop.journal(repeated) == ["wire", "wire"]
     assert await results(twice) == '["refunded 1", "refunded 2"]'
     await expect(tab.locator(".card")).to_have_count(1)
+
+
+async def test_a_file_change_is_a_diff_in_its_place_with_secrets_masked(shop, client, open_tab):
+    secret = "sk-" + "a1B2" * 10
+    edit = Call("edit_file", {"path": "app.ini", "old": "debug = 1", "new": "debug = 0"})
+    rewrite = Call("write_file", {"path": "app.ini", "content": f"key = {secret}\nport = 80\n"})
+    name = await client.create_session(shop.script(edit, rewrite, "Settled."), agent="wary")
+    await client.put_files(name, {"app.ini": f"key = {secret}\nport = 80\ndebug = 1\n"})
+    await client.start(name, session=name)
+
+    tab = await open_tab(shop.console)
+    await expect(tab.locator(".line.added")).to_have_text("3debug = 0")
+    await expect(tab.locator(".line.same").last).to_contain_text("port = 80")
+    assert secret not in await tab.content()
+    await button(tab, "Approve").click()
+    await expect(tab.locator(".card h2 code")).to_have_text("write_file")
+    await expect(tab.locator(".diff del, .diff ins")).to_have_text(["debug = 0"])
+    await expect(tab.get_by_text("masked on both sides")).to_be_visible()
+
+
+async def test_a_console_by_itself_notices_the_daemon_and_spares_connections(shop, open_tab):
+    command = [*PERDURE, "web", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, env=shop.daemon.env, stdout=subprocess.PIPE, text=True) as web:
+        try:
+            link = re.search(r"http://\S+", web.stdout.readline())[0]
+            first = await open_tab(link, token="the link alone must do")
+            await first.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+            second = await open_tab(first.url)
+            await expect(first.locator("#connection")).to_have_text("Connecting")
+
+            shop.daemon.kill()
+            await expect(second.get_by_text("Reconnecting…")).to_be_visible()
+            await first.reload()
+            await expect(first.get_by_role("heading")).to_have_text("The daemon is offline")
+            await asyncio.to_thread(shop.daemon.start)
+            await expect(second.locator("#connection")).to_have_text("Live")
+            await expect(first.get_by_text("Nothing is waiting")).to_be_visible()
+        finally:
+            web.terminate()
+        assert web.wait(WAIT_TIMEOUT_S) == 0

@@ -125,9 +125,11 @@ async def test_a_session_of_ten_thousand_events_opens_by_reading_a_few(shop, cli
     def turn(number):
         return [Call("awkward", {"kind": "nan", "size": 100 * number + call}) for call in range(25)]
 
-    name = shop.script(*map(turn, range(100)), "The end.")
+    turns = map(turn, range(110))
+    name = shop.script(lambda request: next(turns, "The end."))
     await client.send(name, session=name)
-    assert (head := (await client.session(name)).head) > 10_000
+    head = (await client.session(name)).head
+    assert head > 10_000
     read = []
 
     class Counting(Client):

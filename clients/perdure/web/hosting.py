@@ -95,8 +95,8 @@ async def hosting(app: ASGIApp, port: Port) -> AsyncIterator[None]:
         server_header=False,
         limit_concurrency=_CONNECTIONS_MAX,
         timeout_graceful_shutdown=2,
-        ssl_certfile=tls and tls.cert,
-        ssl_keyfile=tls and tls.key,
+        ssl_certfile=tls.cert if tls else None,
+        ssl_keyfile=tls.key if tls else None,
         ssl_ca_certs=str(tls.client_ca) if tls and tls.client_ca else None,
         ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.client_ca else ssl.CERT_NONE,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from perdure.client import Client, PendingRequest, RefusedError
 from perdure.kernel import events as e
-from perdure.kernel.redaction import default_redactor
+from perdure.kernel.redaction import MASK, default_redactor
 from perdure.kernel.text import shorten
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import read_between
@@ -38,6 +38,10 @@ class Card:
     @property
     def has_invisible(self) -> bool:
         return "<mark" in exact(_all_text([self.request.tool, self.request.input]))
+
+    @property
+    def has_masks(self) -> bool:
+        return MASK in self.request.event.arguments
 
 
 class Cards:
@@ -120,7 +124,7 @@ async def _last_recorded(client: Client, session: str, path: str, seq: int) -> s
                 event = await client.event(session, event.seq)
             for change in event.changes if isinstance(event, e.WorkspaceChanged) else ():
                 if change.path == path:
-                    return _text_of(change)
+                    return await asyncio.to_thread(_text_of, change)
     return None
 
 
@@ -129,9 +133,10 @@ def _text_of(change: e.FileChange) -> str | None:
         return None
     is_wide = change.content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return change.content.decode("utf-16" if is_wide else "utf-8-sig")
+        text = change.content.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         return None
+    return str(default_redactor(text))  # As the arguments that it is compared with are.
 
 
 def _all_text(value: object) -> str:

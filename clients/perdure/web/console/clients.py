@@ -28,7 +28,8 @@ class Clients:
         # Given no token, a client would fall back on this process's own.
         if not (0 < len(token) <= _TOKEN_CHARS_MAX and token.isascii() and token.isprintable()):
             raise UnauthenticatedError("That is not a token. Copy it again.")
-        client, users = self._kept[token] = self._kept.pop(token, None) or (self._connect(token), set())
+        kept = self._kept.pop(token, None)
+        client, users = self._kept[token] = kept or (self._connect(token), set())
         if task := asyncio.current_task():
             users.add(task)
             task.add_done_callback(users.discard)
