@@ -4,6 +4,7 @@ import asyncio
 import re
 from pathlib import Path
 
+import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -13,6 +14,7 @@ from perdure.kernel.text import JSON_DEPTH_MAX
 from perdure.server import checks
 from perdure.server.config import LimitsConfig
 from perdure.server.listener import MESSAGE_BYTES_MAX
+from perdure.v1.runs_pb2_grpc import RunServiceStub
 from tests.access.rpcs import METHODS, request_for, request_type
 from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import finished, pending
@@ -113,3 +115,18 @@ async def test_a_budget_too_large_to_log_is_refused_and_the_session_goes_on(shop
             await client.approve(request.id, input=caps)
     await client.approve(request.id, input={"max_tokens": 2**63 - 1})
     assert (await finished(client, session))[-1].reason == "stop"
+
+
+async def test_a_viewer_that_stops_reading_and_then_leaves_is_no_error(shop, client):
+    session = shop.script("Done.")
+    await client.send(session, session=session)
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]  # A window that stays small.
+    with grpc.insecure_channel(shop.daemon.address, options) as channel:
+        metadata = [("authorization", f"Bearer {shop.daemon.token}")]
+        watch = RunServiceStub(channel).Watch
+        streams = [watch(request_for("Watch", session=session), metadata=metadata) for _ in range(3)]
+        assert all(map(next, streams))
+        for _ in range(6):
+            await client.send("x" * 60_000, session=session)
+        assert all(stream.cancel() for stream in streams)
+    await client.send("Still there?", session=session)  # The fixture fails the test on any traceback.

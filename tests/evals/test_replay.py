@@ -197,9 +197,14 @@ extra, censor = Extra(), Censor()
 
 
 def test_a_replay_outlives_a_restart_and_fails_at_the_step_that_a_change_of_config_affects(
-    own_shop, start_daemon, project
+    shop, person, start_daemon, project
 ):
-    shop, options = own_shop, own_shop.daemon_options()
+    name = shop.script(Call("lookup"), Call("refund", {"amount": 5}), Call("wire"), "Refunded.")
+    person.start(name, session=name)
+    person.approve(waiting(person, name)[0].id)
+    finish(person, name)
+    project.eval("capture", name)
+    original, options = conversation(person, name), shop.daemon_options()
 
     def table(name, **keys):
         usual = {"tools": ["shop_tools:lookup", "shop_tools:refund"], "middleware": ["layers:extra"]}
@@ -208,12 +213,7 @@ def test_a_replay_outlives_a_restart_and_fails_at_the_step_that_a_change_of_conf
     options["files"]["layers.py"] = MIDDLEWARE
     daemon = start_daemon(table("default"), **options)
     project.use(daemon)
-    name = shop.script(Call("lookup"), Call("refund", {"amount": 5}), Call("wire"), "Refunded.")
     with SyncClient(daemon.address, daemon.token) as person:
-        person.start(name, session=name)
-        person.approve(waiting(person, name)[0].id)
-        finish(person, name)
-        project.eval("capture", name)
         assert shop.journal(project.eval("run").run.results[name]["session"]) == []
 
         source = {}
@@ -233,7 +233,7 @@ def test_a_replay_outlives_a_restart_and_fails_at_the_step_that_a_change_of_conf
         daemon.restart()
         person.approve(request.id)
         finish(person, replay)
-        assert conversation(person, replay) == conversation(person, name) and not shop.journal(replay)
+        assert conversation(person, replay) == original and not shop.journal(replay)
 
     def report(agent):
         ended = project.eval("run", "--agent", agent, status=1)
@@ -249,7 +249,7 @@ def test_a_replay_outlives_a_restart_and_fails_at_the_step_that_a_change_of_conf
     assert report("censors") == (2, "- lookup completed: found it", "+ lookup completed: lost it")
     assert report("hurries") == (4, "- model calls wire {}", "+ the run ends with max_turns")
     project.eval("run", "--agent", "keyless")
-    assert len(shop.model.requests) == 4
+    assert len(shop.requests(name)) == 4
 
     project.write_eval("fixture", "await t.send('Hello.')", "agent='keyless', workspace='.'")
     assert "share one workspace" in project.eval("run", "--only", "fixture", status=1).out

@@ -80,6 +80,7 @@ def summariser():
 COMPACTORS = {
     "engine": ContextEngine,
     "engine with a planner": lambda: ContextEngine(planner=plan),
+    "engine with a failing planner": lambda: ContextEngine(planner=fake_provider([])),
     "engine with an archiver": lambda: ContextEngine(archiver=memory_spill_store()),
     "passes": lambda: default_compactor(
         [tool_result_budget_pass(None, 2_000), snip_pass(8, 4), micro_pass()]

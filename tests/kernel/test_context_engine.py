@@ -193,8 +193,23 @@ async def test_a_failed_or_invalid_plan_falls_through(planner):
     timeout_s = 0.01 if planner is never_answers else 60
     agent = worker(90, compactor=ContextEngine(planner=planner, planner_timeout_s=timeout_s))
     await agent.send(GOAL, raises=True)
-    assert set(await codes(agent)) == {"planner_failed"}
+    assert await codes(agent) == ["planner_failed", "planner_stopped"]
     assert (await events_of(agent, "context_status"))[-1].level == 4
+
+
+async def test_a_useless_planner_is_paid_twice_and_asked_again_only_on_request_or_when_replaced():
+    useless = fake_provider(lambda request: "I would rather not.")
+    agent = worker(300, chars=100, window=4_000, compactor=ContextEngine(planner=useless))
+    await agent.send(GOAL, raises=True)
+    assert len(useless.requests) == 2 < len(await events_of(agent, "compaction"))
+    await agent.compact()
+    assert len(useless.requests) == 3
+
+    agent.compactor = ContextEngine(planner=lambda request: ContextPlan(working_state="Planned."))
+    agent.model = fake_provider(lambda request: "Thinking aloud. " * 100, context_window=4_000)
+    for _ in range(8):
+        await agent.send("Go on.", raises=True)
+    assert (await agent.state()).view.working_state == "Planned."
 
 
 async def test_compaction_on_request_with_instructions_has_the_model_summarise():

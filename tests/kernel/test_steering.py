@@ -40,7 +40,8 @@ async def test_a_steer_that_comes_as_the_run_ends_starts_another(steer):
                 steer.steer("wait")
 
     agent = scripted("first", "second", middleware=[LastMoment()])
-    assert (await agent.send("go", steer=steer)).text == "second"
+    result = await agent.send("go", steer=steer)
+    assert (result.text, result.usage) == ("second", (await agent.state()).usage)
     assert texts(agent.model.requests[1]) == ["go", "first", "wait"]
 
 

@@ -178,8 +178,10 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
         code, message = _Code.UNAVAILABLE, str(error)
     except TimeoutError:
         code, message = _Code.UNAVAILABLE, "the database is not answering; try again with the same command id"
+    except grpc.aio.InternalError:  # A write failed, as the client has gone. gRPC would log a traceback.
+        raise asyncio.CancelledError from None
     except grpc.aio.BaseError:
-        raise  # The client has gone.
+        raise
     except Exception:
         traceparent = _traceparent(dict(context.invocation_metadata() or ()))
         log.exception("call failed", **({"trace_id": traceparent[3:35]} if traceparent else {}))
