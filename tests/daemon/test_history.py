@@ -30,7 +30,8 @@ async def test_a_fork_from_the_middle_of_a_call_is_idle_and_repeats_nothing(shop
     if crash:
         shop.daemon.restart()
 
-    assert (await client.fork(name, at, into=fork, command_id="f")).session == fork
+    assert (await client.fork(name, at, command_id="f")).session == fork
+    assert (await client.fork(fork, at, command_id="f")).session != fork  # The same id, for another source.
     assert ((await client.session(fork)).status, await client.approvals(session=fork)) == ("idle", [])
     await client.delete(name)
     assert (await client.send("go on", session=fork)).text == "Carried on."

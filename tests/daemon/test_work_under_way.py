@@ -17,11 +17,15 @@ async def test_work_under_way_carries_on(shop, crash):
         a_late_viewer_ends_with_the_whole_answer_once,
         the_inbox_streams_by_agent_with_subagents_included,
         a_second_person_is_still_needed,
-        always_holds_for_its_session_and_not_for_a_fork,
+        always_holds_for_its_session_and_not_for_an_earlier_fork,
         a_clients_task_waits_for_approval_and_starts_once,
         a_tasks_output_is_followed_from_a_cursor,
         an_approved_child_is_still_bound_by_its_parents_denials,
         an_interrupt_stops_a_waiting_child_whose_usage_still_counts,
+        the_depth_limit_counts_from_the_root,
+        changes_across_sessions_keep_coming_on_one_stream,
+        a_viewer_that_is_not_reading_catches_up,
+        a_prompt_that_the_server_cut_short_is_warned_of,
     ]
     await play(shop, scenarios, crash=crash)
 
@@ -93,16 +97,19 @@ async def a_second_person_is_still_needed(shop, client):
     await client.cancel(name)
 
 
-async def always_holds_for_its_session_and_not_for_a_fork(shop, client):
-    name = shop.script(*[Call("refund", {"amount": 1}), "Done."] * 2)
+async def always_holds_for_its_session_and_not_for_an_earlier_fork(shop, client):
+    refund = Call("refund", {"amount": 1})
+    name = shop.script(refund, lambda request: refund if request.messages[-1].text == "again" else "Done.")
     await client.start(name, session=name)
-    await client.approve((await pending(client, name))[0].id, always="tool")
-    fork = (await client.fork(name, len(await finished(client, name)))).session
+    [request] = await pending(client, name)
+    fork = (await client.fork(name, request.event.seq)).session
+    await client.approve(request.id, always="tool")
+    await finished(client, name)
     yield
     await client.send("again", session=name)
-    async for event in client.run("again", session=fork):
-        if event.type == "approval_request":
-            await client.deny(event.id)
+    await client.start("again", session=fork)
+    await client.deny((await pending(client, fork))[0].id)
+    await finished(client, fork)
     assert (len(shop.journal(name)), shop.journal(fork)) == (2, [])
 
 
@@ -125,6 +132,8 @@ async def a_tasks_output_is_followed_from_a_cursor(shop, client):
     task_id = (await client.start_task(name, "lookup", {"gate": gate})).task_id
     await eventually(lambda: shop.journal(name))
     yield
+    # After a kill the task starts its output again, and a cursor counts in that.
+    await anext(update async for update in client.watch_task(name, task_id) if update.output)
     output = ""
     async for update in client.watch_task(name, task_id, cursor=len("look")):
         if output := output + update.output:
@@ -158,3 +167,56 @@ async def an_interrupt_stops_a_waiting_child_whose_usage_still_counts(shop, clie
     assert of_type(await finished(client, name), "done")[-1].text == "Changed course."
     assert (await client.approvals(session=name), shop.journal(request.session)) == ([], [])
     assert (await client.session(name)).usage.input_tokens > 70_000
+
+
+async def the_depth_limit_counts_from_the_root(shop, client):
+    name = shop.script(Call("refund", {"amount": 1}), delegate("one level too deep"), "Done.")
+    for _ in range(3):
+        name = shop.script(delegate(name), "Done.")
+    await client.start(name, session=name)
+    [request] = await pending(client, name)
+    yield
+    await client.deny(request.id)
+    await finished(client, name)
+    assert "max_subagent_depth" in of_type(await client.log(request.session), "tool_result")[-1].content
+
+
+async def changes_across_sessions_keep_coming_on_one_stream(shop, client):
+    name = shop.script(Call("refund", {"amount": 1}), "Done.")
+    changes = client.watch_sessions()
+
+    async def until(status):
+        while (name, status) not in [(each.id, each.status) for each in (await anext(changes)).changed]:
+            pass
+
+    await anext(changes)
+    await client.start(name, session=name)
+    await until("waiting")
+    yield
+    await client.approve((await pending(client, name))[0].id)
+    await until("idle")
+    await changes.aclose()
+
+
+async def a_viewer_that_is_not_reading_catches_up(shop, client):
+    calls = [Call("awkward", {"kind": "big", "size": 100_000})] * 5
+    name = shop.script(Call("refund", {"amount": 1}), calls, Call("refund", {"amount": 2}), "Done.")
+    await client.start(name, session=name)
+    async with client.watch(name, until_idle=True) as stalled:
+        seen = [await anext(stalled)]
+        await client.approve((await pending(client, name))[0].id)
+        await logged(client, name, "approval_request", 2)
+        yield
+        await client.approve((await pending(client, name))[0].id)
+        log = await finished(client, name)
+        seen += [event async for event in stalled if hasattr(event, "seq")]
+    assert [event.seq for event in seen] == [event.seq for event in log]
+
+
+async def a_prompt_that_the_server_cut_short_is_warned_of(shop, client):
+    name = shop.script(Reply("Ok.", input_tokens=2_050))
+    await client.send(f"{name} " + "word " * 12_000, session=name)
+    yield
+    assert [warning.code for warning in of_type(await client.log(name), "diagnostic")] == [
+        "context_truncated"
+    ]

@@ -119,7 +119,8 @@ async def test_agents_and_models_are_found_by_name_only(load):
         "",
         ("fast", "openai:big"),
     )
-    assert [(a.name, a.description, a.model, len(a.tools), a.context_window) for a in agents.describe()] == [
+    described = await agents.describe(agents.names)
+    assert [(a.name, a.description, a.model, len(a.tools), a.context_window) for a in described] == [
         ("support", "Helps.", "openai:big", 1, None),
         ("triage", "", "vllm:small", 0, 5000),
     ]
@@ -321,7 +322,7 @@ async def test_a_reload_reads_modules_again_and_a_bad_one_changes_nothing(load, 
     with pytest.raises(SetupError):
         await agents.reload(write(table + "[agents.c]\nask = 'nothing'"))
 
-    assert (agents.names, agents.describe()[0].tools[0].description) == (("a", "b"), "Pay more.")
+    assert (agents.names, (await agents.describe(["a"]))[0].tools[0].description) == (("a", "b"), "Pay more.")
     assert (agents.agent_for(session("a")), sys.modules["shop"]) == (before, module)
     assert agents.model("local") is local
 
@@ -359,6 +360,11 @@ async def test_a_reload_restarts_an_mcp_server_only_if_its_settings_changed(load
         assert [event.retry_safe for event in events if event.type == "tool_call_start"] == [True]
         return model_server.requests[-1].tool_results[0].content.split()
 
+    async def described_tools():
+        [info] = await agents.describe(["a"])
+        return [tool.name for tool in info.tools]
+
+    assert await eventually(described_tools) == ["probe.who"]
     pid, word = await ask_server()
     await agents.reload(write(table + "max_turns = 9"))
     assert await ask_server() == [pid, word] == [pid, "one"]

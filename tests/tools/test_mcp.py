@@ -145,6 +145,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ({"type": "sse", "url": "http://a.test"}, "not supported"),
         ({"type": "stdoi", "command": "x"}, "Did you mean `stdio`"),
         ({"command": "x", "timeout_s": 0}, "above 0"),
+        ({"command": "x", "timeout_s": float("nan")}, "above 0"),
         ("x", "needs a name, and an object"),
     ],
 )

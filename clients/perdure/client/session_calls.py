@@ -162,7 +162,8 @@ class SessionCalls:
             pb.ForkRequest,
             session=session,
             at_seq=at_seq,
-            into=session_or_new(into, command_id),
+            # A command id is unique within one session only, so the source goes into the new id too.
+            into=session_or_new(into, f"{session} {command_id}"),
             restore_files=restore_files,
             command_id=command_id,
         )

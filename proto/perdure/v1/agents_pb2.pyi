@@ -34,7 +34,7 @@ class Agent(_message.Message):
     context_window: _builtins.int
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ToolSpec]:
-        """Its own tools. Those of MCP servers are known once a session has run: see the `configured` event."""
+        """With those of its MCP servers. A server that is not up within three seconds is left out until it is."""
 
     def __init__(
         self,

@@ -183,7 +183,9 @@ class WatchTaskRequest(_message.Message):
     session: _builtins.str
     task_id: _builtins.str
     cursor: _builtins.int
-    """The `cursor` of the last response, or 0."""
+    """The `cursor` of the last response, or 0. A task that runs again after a crash starts its output again:
+    a cursor then counts in the new output, and one that is past its end reads from its start.
+    """
     def __init__(
         self,
         *,

@@ -118,7 +118,7 @@ def _server(entry: Mapping[str, Any], base: Path | None, environ: Mapping[str, s
         raise ValueError("`args` must be a list")
     timeout_s = entry.get("timeout_s", 600.0)
     if isinstance(timeout_s, bool) or not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
-        raise ValueError("`timeout_s` must be a number above 0")
+        raise ValueError("`timeout_s` must be a number above 0, without quotes")
     cwd = Path(base or "", os.path.expanduser(text("cwd", entry["cwd"]))) if "cwd" in entry else base
     return McpServer(
         command=os.path.expanduser(text("command", entry.get("command", "")).strip()),
@@ -161,6 +161,7 @@ def _hint(word: str, known: Iterable[str]) -> str:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result and result[key] != value:
             raise ValueError(f"`{key}` is given twice")
+        result[key] = value
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -37,11 +38,22 @@ class McpTools(Middleware):
         if unlisted := [connection for connection in self._connections if connection.listed is None]:
             await asyncio.gather(*(connection.discover() for connection in unlisted))
         self._warn_once(ctx, [connection for connection in unlisted if connection.listed is None])
-        return [tool for connection in self._connections for tool in self._tools_of(connection)]
+        return self._listed_tools()
+
+    async def known_tools(self, wait_s: float) -> list[Tool]:
+        """The tools of the servers that have listed theirs within `wait_s`. The others go on starting."""
+        unlisted = [connection for connection in self._connections if connection.listed is None]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                await asyncio.gather(*(connection.discover() for connection in unlisted))
+        return self._listed_tools()
 
     async def aclose(self) -> None:
         """Disconnect, and end the servers that were started here."""
         await asyncio.gather(*(connection.aclose() for connection in self._connections))
+
+    def _listed_tools(self) -> list[Tool]:
+        return [tool for connection in self._connections for tool in self._tools_of(connection)]
 
     def _tools_of(self, connection: McpConnection) -> list[Tool]:
         if not (listed := connection.listed):

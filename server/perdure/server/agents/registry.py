@@ -1,6 +1,7 @@
 """The daemon's agents, by name."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,15 +20,16 @@ from perdure.server.agents.rules import check_rules
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among
 from perdure.server.replay import replaying
-from perdure.tools import BubblewrapSandbox, Workspace
+from perdure.tools import BubblewrapSandbox, McpTools, Workspace
 
 _log = structlog.get_logger()
+_MCP_WAIT_S = 3.0
 _Variant = tuple[str, str, tuple[str, ...]]  # An agent, a model in place of its own, and its ancestors.
 
 
 @dataclass(frozen=True, slots=True)
 class AgentInfo:
-    """What a client is told of an agent. `tools` leaves out those that an MCP server offers at run time."""
+    """What a client is told of an agent."""
 
     name: str
     description: str
@@ -134,14 +136,9 @@ class Agents:
         """Whether this agent's calls must be approved by someone other than who started the run."""
         return self._current.config.agents[self.resolve(name)].second_person
 
-    def describe(self) -> list[AgentInfo]:
-        infos = []
-        for name, hosted in self._current.hosted.items():
-            agent = hosted.agent()
-            tools = tuple(map(to_tool_spec, agent.tools))
-            window = getattr(agent.model, "context_window", None)
-            infos.append(AgentInfo(name, hosted.settings.description, agent.model.id, tools, window))
-        return infos
+    async def describe(self, names: Sequence[str]) -> list[AgentInfo]:
+        """This starts the agents' MCP servers, which alone know their tools."""
+        return await asyncio.gather(*(_describe(self._current.hosted[name]) for name in names))
 
     def agent_for(self, state: State) -> Agent[Any]:
         """The agent that runs a session's next turn: on the session's model, under its ancestors' rules.
@@ -205,6 +202,15 @@ class Agents:
         return _Generation(config, modules, resources, models, hosted)
 
 
+async def _describe(hosted: Hosted) -> AgentInfo:
+    agent = hosted.agent()
+    layers = [layer for layer in agent.middleware if isinstance(layer, McpTools)]
+    remote = await asyncio.gather(*(layer.known_tools(_MCP_WAIT_S) for layer in layers))
+    tools = tuple(map(to_tool_spec, itertools.chain(agent.tools, *remote)))
+    window = getattr(agent.model, "context_window", None)
+    return AgentInfo(hosted.name, hosted.settings.description, agent.model.id, tools, window)
+
+
 async def _check_sandbox(config: Config, agents_with_bash: Sequence[str]) -> None:
     if agents_with_bash:
         try:
@@ -214,7 +220,7 @@ async def _check_sandbox(config: Config, agents_with_bash: Sequence[str]) -> Non
 
 
 def _warn_of_secrets_in_reach(config: Config) -> None:
-    """The sandbox hides them from commands, but the file tools see all of a workspace."""
+    """The file tools and the sandbox hide them, but an MCP server or a tool of the user's may read them."""
     for name, agent in config.agents.items():
         folder = agent.workspace or agent.workspace_template
         if files := [str(file) for file in config.secret_files if folder and file.is_relative_to(folder)]:

@@ -10,8 +10,8 @@ from perdure.wire import to_proto
 class AgentService(Service):
     @rpc("view")
     async def list_agents(self, request: pb.ListAgentsRequest, call: Call) -> pb.ListAgentsResponse:
-        usable = (info for info in self.agents.describe() if serves(self.agents, info.name, call.tenant))
-        agents = [to_proto(info, pb.Agent) for info in usable]
+        usable = [name for name in self.agents.names if serves(self.agents, name, call.tenant)]
+        agents = [to_proto(info, pb.Agent) for info in await self.agents.describe(usable)]
         return pb.ListAgentsResponse(
             agents=agents, models=list(self.agents.models), default_agent=self.agents.default
         )

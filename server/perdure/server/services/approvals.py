@@ -69,6 +69,11 @@ class ApprovalService(Service):
                 call.caller.require("approve")
             if isinstance(pending, InputRequest) and pending.kind == "budget":
                 check_caps(arguments)
+            elif isinstance(pending, InputRequest) and request.allow and arguments:
+                # Ignoring the edit would run the call again with arguments that the person did not want.
+                raise RefusedError(
+                    "invalid", f"request {request.id} cannot be edited; answer it without input"
+                )
             if pending and pending.deadline is not None and pending.deadline <= hosted.now():
                 raise RefusedError("answered", f"request {request.id} has expired", decision="expired", by="")
             # The rule may also have been added since the request was made.
