@@ -212,6 +212,19 @@ async def test_a_useless_planner_is_paid_twice_and_asked_again_only_on_request_o
     assert (await agent.state()).view.working_state == "Planned."
 
 
+async def test_a_plan_that_works_clears_the_count_of_failures():
+    asked = []
+
+    def every_other_time(request):
+        asked.append(request)
+        return "no plan" if len(asked) % 2 else ContextPlan()
+
+    agent = worker(300, chars=100, window=4_000, compactor=ContextEngine(planner=every_other_time))
+    await agent.send(GOAL, raises=True)
+    assert len(asked) >= 4
+    assert set(await codes(agent)) == {"planner_failed"}
+
+
 async def test_compaction_on_request_with_instructions_has_the_model_summarise():
     agent = worker(10)
     await agent.send(GOAL)

@@ -110,6 +110,26 @@ async def test_a_policy_that_is_an_empty_collection_is_still_asked():
     assert results(agent.model.requests[-1]) == ["Denied by policy."]
 
 
+async def test_a_handler_or_archiver_that_is_an_empty_collection_is_still_used():
+    class Asked(list):
+        async def __call__(self, request):
+            self.append(request.tool)
+            return True
+
+    class Archive(dict):
+        def put(self, text):
+            self["first"] = text
+            return "first"
+
+    def export():
+        return "row\n" * 50_000
+
+    asked, archive = Asked(), Archive()
+    parts = {"approval_handler": asked, "compactor": ContextEngine(archiver=archive)}
+    await scripted(tool_call("export"), "ok", tools=[export], policy=policy(ask="*"), **parts).send("go")
+    assert (asked, archive) == (["export"], {"first": export()})
+
+
 async def test_input_that_would_be_lost_is_refused_where_it_is_given():
     agent, steer = scripted("ok"), SteerController()
     with pytest.raises(TypeError, match="not a dict"):

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
@@ -12,13 +12,14 @@ from typing_extensions import TypeVar
 from perdure.kernel.background import BackgroundTasks
 from perdure.kernel.checkpointer import MemoryCheckpointer
 from perdure.kernel.codecs import native_codec
-from perdure.kernel.commands import Cancel, Log, Send, SessionCommand
+from perdure.kernel.commands import Cancel, Log, Send, SessionCommand, checked_input
 from perdure.kernel.context.engine import ContextEngine
 from perdure.kernel.errors import AbortError, AgentError, MaxTurnsError, RefusedError
 from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
 from perdure.kernel.library import Feed, LocalHost, LocalSessions
 from perdure.kernel.messages import Input, Message, Usage, to_message
 from perdure.kernel.middleware import Middleware
+from perdure.kernel.parts import check_parts
 from perdure.kernel.plan import Plan
 from perdure.kernel.sandbox import NoopSandbox
 from perdure.kernel.session import Session
@@ -94,13 +95,11 @@ class Agent(Generic[OutputT]):
     approval_deadline_s: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, ModelProvider):
-            raise TypeError(f"model must be a ModelProvider, such as make_provider(...), not {self.model!r}")
         if min(self.max_turns, self.max_parallel_tools) < 1:
             raise ValueError("max_turns and max_parallel_tools must be at least 1")
         self._sessions = LocalSessions(self)
         self._adapter: StoreAdapter | None = None
-        self._planned: tuple[object, Plan] | None = None
+        self._planned: tuple[tuple[object, ...], Plan] | None = None
         self.plan()  # So that a mistake shows now, not in the first run.
 
     async def run(
@@ -112,7 +111,7 @@ class Agent(Generic[OutputT]):
         """
         async with (
             self._sessions.open(session or self.session_id) as host,
-            contextlib.aclosing(_follow_run(host, input, steer)) as events,
+            contextlib.aclosing(_follow_run(host, await self._begin(host, input), steer)) as events,
         ):
             async for event in events:
                 yield event
@@ -150,18 +149,20 @@ class Agent(Generic[OutputT]):
         With `raises`, any other stop reason than `stop` raises `MaxTurnsError`, `AbortError` or the error.
         """
         async with self._sessions.open(session or self.session_id) as host:
-            done = host.session.state.last_done
-            async with contextlib.aclosing(_follow_run(host, input, steer, output)) as events:
+            feed = await self._begin(host, input, output)
+            ends: list[Done] = []  # Input that comes just as a run ends starts another.
+            async with contextlib.aclosing(_follow_run(host, feed, steer)) as events:
                 async for event in events:
                     if isinstance(event, Done):
-                        done = event
+                        ends.append(event)
+            done = ends[-1] if ends else host.session.state.last_done
             if done is None:
                 raise RefusedError("not_found", f"session {host.session.id!r} has no run to resume")
             if raises and done.reason != "stop":
-                raise _exception_for(done, host.session)
+                raise _exception_for(done, feed.error)
             typed = self.plan(output=output).output.parse(done.text) if done.reason == "stop" else None
-            messages = host.session.state.view.messages
-            return RunResult(done.text, done.usage, done.reason, typed, done.error, messages)
+            usage = sum((earlier.usage for earlier in ends[:-1]), done.usage)
+            return RunResult(done.text, usage, done.reason, typed, done.error, feed.messages)
 
     async def resume(self, session: str | None = None) -> RunResult[OutputT]:
         """Finish a run that a crash interrupted. If the last run had ended, return its result."""
@@ -214,17 +215,38 @@ class Agent(Generic[OutputT]):
 
     def plan(self, *, durable: bool = False, output: Any = None) -> Plan:
         """The agent's parts as they stand, for a host to run a turn with."""
-        key = (_parts(self), tuple(self.tools), tuple(self.middleware), durable, output)
-        if self._planned is None or self._planned[0] != key:
-            self._planned = key, Plan(self, durable=durable, output=output or self.output)
-        return self._planned[1]
+        try:
+            key = (*_parts(self), durable, output, *self.tools, *self.middleware)
+        except TypeError:
+            check_parts(self)
+            raise
+        planned = self._planned
+        # By identity: a part that equals the one that it replaces still has its own state.
+        if planned is None or len(planned[0]) != len(key) or not all(map(is_, planned[0], key)):
+            planned = self._planned = key, Plan(self, durable=durable, output=output or self.output)
+        return planned[1]
+
+    async def _begin(self, host: LocalHost, input: Input | None, output: Any = None) -> Feed:
+        """Wait for this caller's turn, then give the session its input. Whatever is refused logs nothing."""
+        session = host.session
+        message = None if input is None else checked_input(to_message(input))
+        _refuse_own_job(session)
+        await session.until(lambda: not session.driving or _run_has_ended(session))
+        self.plan(output=output)
+        if host.feed:
+            host.feed.close()
+        host.output, session.error = output, None
+        if message is not None and (refusal := session.commands.post(Send(message)).refusal):
+            raise refusal
+        host.feed = Feed(session)
+        return host.feed
 
     async def _command(self, session: str | None, command: SessionCommand) -> None:
         async with self._sessions.open(session or self.session_id) as host:
             await host.session.commands.submit(command)
 
 
-_parts = attrgetter(*(part.name for part in fields(Agent) if part.name not in ("tools", "middleware")))
+_parts = attrgetter(*(part.name for part in fields(Agent)))
 
 create_agent = Agent
 
@@ -242,21 +264,9 @@ def create_background_tasks(*, max_tasks: int = 32, timeout_s: float | None = No
 
 
 async def _follow_run(
-    host: LocalHost, input: Input | None, steer: SteerController | None, output: Any = None
+    host: LocalHost, feed: Feed, steer: SteerController | None
 ) -> AsyncGenerator[AgentEvent, None]:
     session = host.session
-
-    def run_has_ended() -> bool:
-        return session.state.run is None and session.journal.settled
-
-    _refuse_own_job(session)
-    await session.until(lambda: not session.driving or run_has_ended())  # Callers take turns.
-    host.output, session.error = output, None
-    if input is not None and (refusal := session.commands.post(Send(to_message(input))).refusal):
-        raise refusal
-    if host.feed:
-        host.feed.closed = True
-    feed = host.feed = Feed(session)
     try:
         if steer:
             steer.attach(session)
@@ -267,13 +277,18 @@ async def _follow_run(
             if isinstance(event, Done) and event.run == session.state.runs:
                 return
     finally:
+        feed.close()
         if steer:
             steer.attach(None)
         if host.feed is feed:
             host.feed = None
             if session.state.run and not session.journal.failure:
                 session.commands.post(Cancel(reason="the caller stopped listening"))
-                await session.until(lambda: host.feed or run_has_ended())
+                await session.until(lambda: host.feed or _run_has_ended(session))
+
+
+def _run_has_ended(session: Session) -> bool:
+    return session.state.run is None and session.journal.settled
 
 
 def _refuse_own_job(session: Session) -> None:
@@ -281,9 +296,9 @@ def _refuse_own_job(session: Session) -> None:
         raise RefusedError("busy", "a run cannot wait for itself: pass another session, or use another agent")
 
 
-def _exception_for(done: Done, session: Session) -> Exception:
+def _exception_for(done: Done, error: Exception | None) -> Exception:
     if done.reason == "max_turns":
         return MaxTurnsError("the run used all its turns without reaching an answer")
     if done.reason == "aborted":
         return AbortError("the run was aborted")
-    return session.error or AgentError(done.error)
+    return error or AgentError(done.error)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
+from perdure.kernel.calling import call_without_blocking
 from perdure.kernel.commands import Cancel
 from perdure.kernel.errors import RefusedError, describe
 from perdure.kernel.events import (
@@ -42,7 +43,7 @@ class BackgroundRunResult:
             raise ValueError(f"a task's result is text and one of {', '.join(get_args(BackgroundStatus))}")
 
 
-_Outcome: TypeAlias = Awaitable[str | BackgroundRunResult]
+_Outcome: TypeAlias = str | BackgroundRunResult | Awaitable[str | BackgroundRunResult]
 Work: TypeAlias = Callable[["BackgroundTask"], _Outcome] | Callable[[], _Outcome]
 
 
@@ -85,7 +86,9 @@ class BackgroundTasks:
     def spawn(
         self, label: str, run: Work, kind: TaskKind = "joinable", *, timeout_s: float | None = None
     ) -> BackgroundTask:
-        """Start the async function `run`, which may take the task's handle as its argument.
+        """Start the function `run`, which may take the task's handle as its argument.
+
+        A plain `def` runs in a thread. A lambda is called on the event loop, and what it returns is awaited.
 
         A joinable task keeps the run open until it ends; a detached one does not. The model is told of
         either's end, once. A task that raises or times out has `failed`, as has one lost to a crash.
@@ -120,7 +123,7 @@ class BackgroundTasks:
         if kind not in get_args(TaskKind):
             raise ValueError(f"a task is 'joinable' or 'detached', not {kind!r}")
         if work and not callable(work[0]):
-            raise TypeError(f"spawn takes an async function, not {work[0]!r}: leave out the parentheses")
+            raise TypeError(f"spawn takes a function, not {work[0]!r}: leave out the parentheses")
         if existing := session.tasks.handle(id):
             return existing
         if not session.driving:
@@ -187,7 +190,7 @@ async def _outcome(
     timeout = asyncio.timeout(timeout_s)
     try:
         async with timeout:
-            result = await (run(task) if _takes_handle(run) else run())
+            result = await _call(run, *([task] if _takes_handle(run) else []))
         if isinstance(result, BackgroundRunResult):
             return result
         return BackgroundRunResult(to_output(result).content)
@@ -198,6 +201,13 @@ async def _outcome(
         return BackgroundRunResult(
             f"Timed out after {timeout_s:g} s." if timeout.expired() else describe(error), "failed"
         )
+
+
+async def _call(run: Callable[..., Any], *arguments: BackgroundTask) -> object:
+    if getattr(run, "__name__", "") != "<lambda>":
+        return await call_without_blocking(run, *arguments)
+    result = run(*arguments)  # As in `lambda: asyncio.gather(...)`, which fails in any other thread.
+    return await result if inspect.isawaitable(result) else result
 
 
 def _takes_handle(run: Callable[..., Any]) -> bool:

@@ -1,12 +1,14 @@
-"""The log in memory, and the numbering that every log shares."""
+"""The log in memory, and the numbering and paging that every log shares."""
 
 import builtins
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 
+from perdure.kernel.calling import accepts
 from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import StoredEvent
+from perdure.kernel.strategies import Checkpointer
 
 
 def store_events(events: Iterable[StoredEvent], after_seq: int = 0) -> list[StoredEvent]:
@@ -15,6 +17,21 @@ def store_events(events: Iterable[StoredEvent], after_seq: int = 0) -> list[Stor
         event if event.seq == seq and event.time else replace(event, seq=seq, time=event.time or time.time())
         for seq, event in enumerate(events, after_seq + 1)
     ]
+
+
+def reads_pages(log: Checkpointer) -> bool:
+    """Whether the log's `read` takes the optional `limit`."""
+    return accepts(log.read, 3)
+
+
+async def read_page(
+    log: Checkpointer, session: str, since_seq: int, limit: int | None
+) -> Sequence[StoredEvent]:
+    """The first `limit` events after `since_seq`, from any log."""
+    read: Callable[..., Awaitable[Sequence[StoredEvent]]] = log.read
+    if reads_pages(log):
+        return await read(session, since_seq, limit)
+    return (await read(session, since_seq))[:limit]
 
 
 class MemoryCheckpointer:

@@ -112,12 +112,17 @@ def too_new(state: State) -> str:
     return f"event {state.unknown_seq} was written by a newer perdure; upgrade to run this session"
 
 
-def _send(state: State, command: Send) -> list[e.StoredEvent]:
-    message = command.message
+def checked_input(message: Message) -> Message:
+    """Return a message that a person may send, or raise `RefusedError`."""
     if message.role != "user" or not all(isinstance(b, TextBlock | ImageBlock) for b in message.content):
         raise RefusedError("invalid", "input must be a user message of text and images")
     if not message.text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
         raise RefusedError("invalid", "the input is empty")
+    return message
+
+
+def _send(state: State, command: Send) -> list[e.StoredEvent]:
+    message = checked_input(command.message)
     if state.run is None:
         return [e.RunStart(state.runs + 1, command.traceparent), e.MessageEvent(message, "user")]
     if command.if_busy == "reject":

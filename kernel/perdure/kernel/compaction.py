@@ -79,7 +79,7 @@ async def compact_on_request(effect: Effect) -> None:
     draft = Draft(effect, effect.plan, "requested", request.instructions if request else "")
     event: Compaction | None = Compaction(reason="requested")
     try:
-        if not effect.plan.compactor:
+        if effect.plan.compactor is None:
             raise AgentError("the agent has no compactor")
         if prepare := getattr(effect.plan.model, "prepare", None):
             await prepare()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from perdure.kernel import waits
 from perdure.kernel.background import BackgroundTasks
+from perdure.kernel.checkpointer import read_page
 from perdure.kernel.commands import Log
 from perdure.kernel.events import (
     Custom,
@@ -90,7 +91,7 @@ class Context:
 
     async def read_log(self, since_seq: int = 0, limit: int | None = None) -> Sequence[StoredEvent]:
         """Read this session's committed events after `since_seq`."""
-        return await self.effect.session.journal.log.read(self.session_id, since_seq, limit)
+        return await read_page(self.effect.session.journal.log, self.session_id, since_seq, limit)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, to hand to `next`."""

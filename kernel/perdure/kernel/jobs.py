@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from perdure.kernel import subagents
 from perdure.kernel.background import run_task
+from perdure.kernel.calling import call_without_blocking
 from perdure.kernel.commands import Answer
 from perdure.kernel.compaction import compact_on_request
 from perdure.kernel.contexts import TurnContext
@@ -40,11 +41,11 @@ async def _handler_reply(plan: Plan, request: Request) -> Approval:
     if isinstance(request, ApprovalRequest):
         if plan.approval_handler is None:
             return Approval(False, "it needs approval, and the agent has no approval handler")
-        reply = await plan.approval_handler(request)
+        reply = await call_without_blocking(plan.approval_handler, request)
         return reply if isinstance(reply, Approval) else Approval(reply is True)
     if plan.input_handler is None:
         return Approval(False, "the agent has no input handler")
-    reply = await plan.input_handler(request)
+    reply = await call_without_blocking(plan.input_handler, request)
     if isinstance(reply, Approval):
         return reply
     if not isinstance(reply, str):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from perdure.kernel.checkpointer import read_page
 from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import CommandEvent, StoredEvent
 from perdure.kernel.fold import apply
@@ -186,11 +187,14 @@ class Journal:
 
     async def _move_to(self, log: Checkpointer) -> None:
         copied = await log.head(self._session_id)
-        if copied and await log.read(self._session_id, 0, 1) != await self.log.read(self._session_id, 0, 1):
+        if copied and await self._first_event(log) != await self._first_event(self.log):
             raise CheckpointConflictError(self._session_id, 0, copied)  # Another session has this id there.
         if missing := await self.log.read(self._session_id, copied):
             await log.append(self._session_id, missing, copied)
         self.log = log
+
+    async def _first_event(self, log: Checkpointer) -> Sequence[StoredEvent]:
+        return await read_page(log, self._session_id, 0, 1)
 
     async def _snapshot(self) -> None:
         cached = isinstance(self.log, SnapshotCache) and await save_snapshot(

@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from perdure.kernel.checkpointer import read_page
 from perdure.kernel.commands import SessionCommand
 from perdure.kernel.events import AgentEvent, Delta, Event, StoredEvent
 from perdure.kernel.host import Host
+from perdure.kernel.messages import Message
 from perdure.kernel.plan import Plan
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
@@ -27,6 +29,8 @@ class Feed:
 
     def __init__(self, session: Session) -> None:
         self.closed = False
+        self.error: Exception | None = None
+        self.messages: tuple[Message, ...] = ()
         self._session = session
         self._cursor = session.journal.head
         self._items: deque[AgentEvent] = deque()
@@ -36,13 +40,22 @@ class Feed:
             self._items.clear()
         self._items.extend(items)
 
+    def close(self) -> None:
+        """Keep how the run ended, as the next caller may change the session before this one has looked."""
+        if not self.closed:
+            self.closed, self.error, self.messages = (
+                True,
+                self._session.error,
+                self._session.state.view.messages,
+            )
+
     async def get(self) -> AgentEvent | None:
         """The next event, or `None` once the feed is closed and empty."""
         if not self._items:
             await self._session.until(lambda: self._items or self.closed)
         while self._items and isinstance(first := self._items[0], Event) and first.seq > self._cursor + 1:
             missed = min(first.seq - self._cursor - 1, _FEED_EVENTS_MAX // 2)
-            page = await self._session.journal.log.read(self._session.id, self._cursor, missed)
+            page = await read_page(self._session.journal.log, self._session.id, self._cursor, missed)
             self._items.extendleft(reversed(page))
         item = self._items.popleft() if self._items else None
         if isinstance(item, Event):

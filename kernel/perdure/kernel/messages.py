@@ -1,6 +1,6 @@
 """What a conversation is made of, in terms that belong to no provider."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from perdure.kernel.frozen import frozen
@@ -141,7 +141,11 @@ def text_block(text: str) -> TextBlock:
 
 def to_message(value: Input) -> Message:
     """Turn any form of input into a message."""
-    return value if isinstance(value, Message) else Message("user", _blocks(value))
+    if isinstance(value, Message):
+        return value
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):  # A mapping would give just its keys.
+        raise TypeError(f"input must be text, a list of blocks or a Message, not a {type(value).__name__}")
+    return Message("user", _blocks(value))
 
 
 def _blocks(content: str | Sequence[str | ContentBlock]) -> tuple[ContentBlock, ...]:

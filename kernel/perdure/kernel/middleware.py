@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
+from perdure.kernel.calling import accepts
 from perdure.kernel.events import Done, StoredEvent
 from perdure.kernel.model import ModelResponse
 from perdure.kernel.state import State
@@ -50,7 +52,7 @@ class Middleware:
     The onion wraps one call, never the run. A call that waits for a person unwinds and later enters the
     onion again from the top, perhaps in another process, so code before `next()` may run more than once.
     Let `BaseException`s pass. An exception from a model hook ends the run; from a tool layer, it becomes
-    the call's error result.
+    the call's error result. A hook that is a plain `def` is called on the event loop, so it must not block.
     """
 
     async def before_agent(self, ctx: TurnContext) -> None:
@@ -89,6 +91,13 @@ def hooks(middleware: Iterable[Middleware], name: str) -> list[Callable[..., Any
     ]
 
 
+def awaitable_hooks(middleware: Iterable[Middleware], name: str) -> list[Callable[..., Awaitable[Any]]]:
+    """`hooks`, with any plain function among them made async."""
+    return [
+        hook if inspect.iscoroutinefunction(hook) else _as_async(hook) for hook in hooks(middleware, name)
+    ]
+
+
 def observers(middleware: Iterable[Middleware], session_id: str) -> list[Observer]:
     return [observer for observe in hooks(middleware, "observe") if (observer := observe(session_id))]
 
@@ -115,12 +124,23 @@ async def run_lifecycle(
 ) -> None:
     """Await one hook of each layer in turn: in the order listed, or in reverse for `after_agent`."""
     for run in hooks(reversed(middleware) if hook == "after_agent" else middleware, hook):
-        await run(ctx, *arguments)
+        # `after_agent` may leave out `done`, and so look like the other hooks.
+        result = run(ctx, *arguments) if arguments and accepts(run, 1 + len(arguments)) else run(ctx)
+        if inspect.isawaitable(result):
+            await result
 
 
 def compose(wrappers: Sequence[Callable[..., Any]], call: Callable[[_A], _B]) -> Callable[[_A], _B]:
     for wrap in reversed(wrappers):
         call = _layer(wrap, call)
+    return call
+
+
+def _as_async(hook: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    async def call(ctx: Context) -> Any:
+        result = hook(ctx)
+        return await result if inspect.isawaitable(result) else result
+
     return call
 
 

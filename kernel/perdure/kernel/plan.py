@@ -8,9 +8,10 @@ from perdure.kernel.compaction import compaction
 from perdure.kernel.contexts import Context
 from perdure.kernel.gate import PermissionGate
 from perdure.kernel.limits import Limits
-from perdure.kernel.middleware import Middleware, hooks
+from perdure.kernel.middleware import Middleware, awaitable_hooks, hooks
 from perdure.kernel.model import ToolSpec
 from perdure.kernel.output import OutputFormat
+from perdure.kernel.parts import check_parts
 from perdure.kernel.redaction import Redactor, default_redactor
 from perdure.kernel.strategies import Tool
 from perdure.kernel.text import clean_text
@@ -24,6 +25,7 @@ WINDOW_TOKENS_UNKNOWN = 32_000
 
 class Plan:
     def __init__(self, agent: Agent[Any], *, durable: bool, output: Any) -> None:
+        check_parts(agent)
         self.name = agent.name
         self.model = agent.model
         self.codec = agent.codec
@@ -42,23 +44,22 @@ class Plan:
         self._specs = tuple(map(to_tool_spec, self.tools.values()))
 
         layers = list(agent.middleware)
-        if agent.compactor:
+        if agent.compactor is not None:
             layers.append(
                 agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)
             )
-        if agent.policy:  # Innermost, so that it judges the arguments that the tool will really get.
+        if agent.policy is not None:  # Innermost, so that it judges the arguments that the tool will get.
             layers.append(PermissionGate(agent.policy, deadline_s=agent.approval_deadline_s))
         self.middleware = tuple(layers)
-        self.before_model = hooks(layers, "before_model")
+        self.before_model = awaitable_hooks(layers, "before_model")
         self.model_wrappers = hooks(layers, "wrap_model_call")
         self.tool_wrappers = hooks(layers, "wrap_tool_call")
-        self._tool_sources = hooks(layers, "tools")
+        self._tool_sources = awaitable_hooks(layers, "tools")
 
         self.gates = [layer for layer in layers if isinstance(layer, PermissionGate) and not layer.dry_run]
         self.redactor: Redactor = self.gates[0].redactor if self.gates else default_redactor
-        self.approval_handler = agent.approval_handler or next(
-            (g.handler for g in self.gates if g.handler), None
-        )
+        approvers = [agent.approval_handler, *(gate.handler for gate in self.gates)]
+        self.approval_handler = next((handler for handler in approvers if handler is not None), None)
         self.input_handler = agent.input_handler
         handlers = {"approval_request": self.approval_handler, "input_request": self.input_handler}
         self.limits = Limits(
@@ -67,7 +68,9 @@ class Plan:
             agent.max_tokens,
             agent.max_cost_usd,
             wraps_up=bool(hooks(layers, "after_agent")),
-            handled_requests=frozenset(kind for kind, handler in handlers.items() if handler or not durable),
+            handled_requests=frozenset(
+                kind for kind, handler in handlers.items() if handler is not None or not durable
+            ),
         )
 
     @property

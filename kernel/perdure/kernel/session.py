@@ -10,8 +10,8 @@ from perdure.kernel.background import SessionTasks
 from perdure.kernel.commands import too_new
 from perdure.kernel.decide import Job, Situation, next_events, wake_time, wanted_jobs
 from perdure.kernel.effect import Effect
-from perdure.kernel.errors import AbortError, Park, RefusedError, Superseded
-from perdure.kernel.events import StoredEvent
+from perdure.kernel.errors import AbortError, Park, RefusedError, Superseded, describe
+from perdure.kernel.events import ErrorEvent, StoredEvent
 from perdure.kernel.host import Host
 from perdure.kernel.intake import Intake
 from perdure.kernel.jobs import JOBS, UNLOGGED_JOBS
@@ -109,14 +109,25 @@ class Session:
         at = Situation(plan.limits, self.host.now(), self._running, self._finished, self.new_request_id)
         while True:
             if not (state.run and state.run.turn):
-                self._plan = self.host.plan_for(state)
-                at.limits = self._plan.limits
+                try:
+                    self._plan = plan = self.host.plan_for(state)
+                except Exception as error:
+                    self._end_unplanned_run(error)
+                at.limits = plan.limits
             if not (events := next_events(state, at)):
                 break
             for event in events:
                 self.record(event, fact=False)
         self._set_alarm(wake_time(state) if state.requests else None, at.now)
         return dict.fromkeys(wanted_jobs(state, at))
+
+    def _end_unplanned_run(self, error: Exception) -> None:
+        """A bad swap ends the run under the last good plan, so that the turn's results are committed."""
+        if self.host.durable:  # The run stays open for a process that has a usable agent.
+            raise error
+        if self.state.run and not self.state.run.ending:
+            self.error = error
+            self.record(ErrorEvent(describe(error), type(error).__name__), fact=False)
 
     def _run_only(self, wanted: dict[Job, None]) -> bool:
         self._wanted = wanted

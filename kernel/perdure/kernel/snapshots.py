@@ -7,9 +7,11 @@ import inspect
 import io
 import logging
 import pickle
+import sys
 from typing import Any
 
 from perdure.kernel import events, fold, frozen, messages, model, notices, state, tokens, view
+from perdure.kernel.checkpointer import read_page, reads_pages
 from perdure.kernel.state import State
 from perdure.kernel.strategies import Checkpointer, SnapshotCache
 
@@ -22,12 +24,12 @@ logger = logging.getLogger(__name__)
 
 async def load_state(log: Checkpointer, session: str, up_to: int | None = None) -> tuple[State, int]:
     """Return the state at `up_to` or at the head, and how many events had to be folded to get it."""
-    loaded, start = State(), 0
-    if await _fold_page(log, session, loaded, _FIRST_PAGE_EVENTS, up_to):
+    loaded, start, paged = State(), 0, reads_pages(log)
+    if not paged or await _fold_page(log, session, loaded, _FIRST_PAGE_EVENTS, up_to):
         snapshot = await _load_snapshot(log, session)
         if snapshot and (up_to is None or snapshot.seq <= up_to):
             loaded, start = snapshot, snapshot.seq
-        while await _fold_page(log, session, loaded, _PAGE_EVENTS, up_to):
+        while await _fold_page(log, session, loaded, _PAGE_EVENTS if paged else sys.maxsize, up_to):
             pass
     return loaded, loaded.seq - start
 
@@ -35,7 +37,7 @@ async def load_state(log: Checkpointer, session: str, up_to: int | None = None) 
 async def _fold_page(log: Checkpointer, session: str, into: State, size: int, up_to: int | None) -> bool:
     """Fold up to `size` more events, and return whether there may be others."""
     wanted = size if up_to is None else min(size, up_to - into.seq)
-    page = await log.read(session, into.seq, wanted) if wanted else ()
+    page = await read_page(log, session, into.seq, wanted) if wanted else ()
     for event in page:
         fold.apply(into, event)
     return len(page) == size

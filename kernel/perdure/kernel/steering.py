@@ -2,7 +2,7 @@
 
 import threading
 
-from perdure.kernel.commands import Cancel, Send, SessionCommand
+from perdure.kernel.commands import Cancel, Send, SessionCommand, checked_input
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.limits import QUEUED_INPUTS_MAX
 from perdure.kernel.messages import Input, to_message
@@ -22,11 +22,11 @@ class SteerController:
 
     def steer(self, input: Input) -> None:
         """Add input before the next model call. If the last is under way, the run takes another turn."""
-        self._post(Send(to_message(input), "steer"))
+        self._post(Send(checked_input(to_message(input)), "steer"))
 
     def follow_up(self, input: Input) -> None:
         """Add input for when the run would otherwise stop."""
-        self._post(Send(to_message(input), "follow_up"))
+        self._post(Send(checked_input(to_message(input)), "follow_up"))
 
     def abort(self) -> None:
         """Stop the run and its tasks at once, keeping any text that the model has written."""

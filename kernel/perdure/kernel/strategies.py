@@ -130,16 +130,16 @@ class Approval:
 
 
 class ApprovalHandler(Protocol):
-    """Asks a person about a call. Any async function of this shape is one."""
+    """Asks a person about a call. Any function of this shape is one; a plain one runs in a thread."""
 
-    async def __call__(self, request: ApprovalRequest, /) -> Approval | bool:
+    def __call__(self, request: ApprovalRequest, /) -> Approval | bool | Awaitable[Approval | bool]:
         """Answer the request. After a restart it is asked again. An exception denies."""
 
 
 class InputHandler(Protocol):
-    """Puts a question to a person. Any async function of this shape is one."""
+    """Puts a question to a person. Any function of this shape is one; a plain one runs in a thread."""
 
-    async def __call__(self, request: InputRequest, /) -> str | Approval:
+    def __call__(self, request: InputRequest, /) -> str | Approval | Awaitable[str | Approval]:
         """Return the answer, or an `Approval` to decline, run a call again or extend a budget.
 
         Empty text declines, and the only text that extends a budget is "y" or "yes".
@@ -186,8 +186,12 @@ class Checkpointer(Protocol):
         Raise `CheckpointConflictError` if `expected_head` is given and is not the head.
         """
 
-    async def read(self, session: str, since_seq: int = 0, limit: int | None = None) -> Sequence[StoredEvent]:
-        """Return the events after `since_seq`, in order: all of them, or the first `limit`."""
+    async def read(self, session: str, since_seq: int = 0) -> Sequence[StoredEvent]:
+        """Return the events after `since_seq`, in order.
+
+        It may take a third argument, `limit: int | None = None`, and return only the first so many.
+        Long sessions are then read in pages.
+        """
 
     async def head(self, session: str) -> int:
         """Return the last sequence number, or 0 for an unknown session."""

@@ -1,5 +1,6 @@
 """Forking and rewinding. Neither removes an event or repeats an effect."""
 
+from perdure.kernel.checkpointer import read_page
 from perdure.kernel.commands import Rewind
 from perdure.kernel.errors import CheckpointConflictError, RefusedError
 from perdure.kernel.events import Forked, StoredEvent
@@ -22,12 +23,12 @@ async def fork_session(
     """Make the idle session `into` from a copy of `source` up to `at_seq`, and return its head."""
     await _check_place(log, source, at_seq)
     forked = Forked(source, at_seq, command_id=command_id, by=by)
-    events: list[StoredEvent] = [*await log.read(source, 0, at_seq), forked]
+    events: list[StoredEvent] = [*await read_page(log, source, 0, at_seq), forked]
     try:
         return await log.append(into, events, expected_head=0)
     except CheckpointConflictError:
         retried = command_id, source
-        for event in await log.read(into, at_seq, 1):
+        for event in await read_page(log, into, at_seq, 1):
             if command_id and isinstance(event, Forked) and (event.command_id, event.source) == retried:
                 return event.seq
         raise RefusedError("state", f"session {into!r} already exists") from None

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import contextvars
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
+from perdure.kernel.calling import in_thread
 from perdure.kernel.errors import ToolError, describe
 from perdure.kernel.events import ToolStatus
 from perdure.kernel.messages import ImageBlock, ToolCall
@@ -65,6 +62,8 @@ class FunctionTool(Generic[_P, _R]):
         self.name = name or str(getattr(function, "__name__", ""))
         if not self.name or self.name == "<lambda>":
             raise TypeError(f"{function!r} has no name of its own: pass name=... to define_tool")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"tool {self.name} must return its result, not yield it")
         self._signature = Signature(function, self.name)
         self.description = self._signature.description if description is None else description
         self.parameters: Mapping[str, Any] = self._signature.schema
@@ -85,7 +84,7 @@ class FunctionTool(Generic[_P, _R]):
     async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
         function: Callable[..., object] = self.function
         call = functools.partial(function, **self._signature.bind(input, ctx))
-        result = call() if self._is_async else await _in_thread(call, ctx)
+        result = call() if self._is_async else await in_thread(call, functools.partial(_report_late, ctx))
         return await result if inspect.isawaitable(result) else result
 
 
@@ -153,28 +152,5 @@ def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
     return call if arguments == call.arguments else replace(call, arguments=arguments)
 
 
-async def _in_thread(call: Callable[[], object], ctx: ToolContext) -> object:
-    """A thread of its own, as one that never returns must neither use up a pool nor hold up exit."""
-    loop = asyncio.get_running_loop()
-    outcome: asyncio.Future[tuple[object, BaseException | None]] = loop.create_future()
-
-    def deliver(value: object, error: BaseException | None) -> None:
-        if not outcome.done():
-            outcome.set_result((value, error))
-        else:
-            ctx.report_late(ctx.call_id, describe(error) if error else to_output(value).content)
-
-    def work() -> None:
-        value, error = None, None
-        try:
-            value = call()
-        except BaseException as raised:
-            error = raised
-        with contextlib.suppress(RuntimeError):  # The event loop has closed.
-            loop.call_soon_threadsafe(deliver, value, error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    value, error = await outcome
-    if error:
-        raise error
-    return value
+def _report_late(ctx: ToolContext, value: object, error: BaseException | None) -> None:
+    ctx.report_late(ctx.call_id, describe(error) if error else to_output(value).content)

@@ -1,6 +1,7 @@
 """The compactor that an agent has by default."""
 
 import asyncio
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,11 +14,15 @@ from perdure.kernel.context.room import HIGH_MARK, LOW_MARK, Room, require_fit
 from perdure.kernel.context.turns import inputs, size
 from perdure.kernel.contexts import CompactionContext, Context, ModelCallContext, TurnContext
 from perdure.kernel.errors import describe
+from perdure.kernel.events import Diagnostic
 from perdure.kernel.messages import Message
 from perdure.kernel.middleware import Middleware, NextModelCall
 from perdure.kernel.model import ModelResponse
 from perdure.kernel.strategies import ModelProvider, Tool
 from perdure.kernel.view import Entry
+
+_FAILURES = "perdure.planner_failures"
+_FAILURES_MAX = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,7 @@ class ContextEngine(Middleware):
     2. Repeated notices are dropped.
     3. The `planner`, a function or a model, keeps, summarises or archives each old segment. If it fails,
        gives an invalid plan or outlasts `planner_timeout_s`, a warning is logged and the next level runs.
+       After two failures in a row, that session asks it again only for a compaction on request.
     4. The oldest turns go to the archiver. The user's goal and constraints stay, word for word.
     5. Only on overflow: those facts and the latest turn. If even they cannot fit, `ContextOverflowError`.
 
@@ -123,6 +129,9 @@ class ContextEngine(Middleware):
     async def _plan(
         self, view: Reduction, ctx: CompactionContext, target: float, whole: dict[int, Entry]
     ) -> bool:
+        failures = self._failures(ctx)
+        if failures >= _FAILURES_MAX and ctx.reason != "requested":
+            return False
         if not (segments := view.segments(recent_tokens=target / 3)):
             return False
         # The planner reads results as they were before this compaction cut them to previews.
@@ -138,14 +147,38 @@ class ContextEngine(Middleware):
             async with asyncio.timeout(self.planner_timeout_s):
                 plan = await make_plan(self.planner, request, ctx)
         except Exception as error:
-            ctx.warn(
-                f"old turns were archived without a plan or summary: {describe(error)}", "planner_failed"
-            )
+            self._record_failure(ctx, error, failures + 1)
             return False
+        if failures:
+            ctx.emit(_FAILURES, [self._planner_name, 0])
         await view.follow(plan, segments)
         if isinstance(ctx, Draft):
             ctx.working_state = plan.working_state
         return True
+
+    @property
+    def _planner_name(self) -> str:
+        """The same after a restart, so that failures are held against this planner and not its successor."""
+        if isinstance(self.planner, ModelProvider):
+            return self.planner.id
+        return str(getattr(self.planner, "__qualname__", type(self.planner).__qualname__))
+
+    def _failures(self, ctx: Context) -> int:
+        name, failures = json.loads(ctx.state.custom.get(_FAILURES, '["", 0]'))
+        return int(failures) if name == self._planner_name else 0
+
+    def _record_failure(self, ctx: Context, error: Exception, failures: int) -> None:
+        if self.planner is not None:
+            ctx.emit(_FAILURES, [self._planner_name, failures])
+        if failures < _FAILURES_MAX:
+            ctx.warn(
+                f"old turns were archived without a plan or summary: {describe(error)}", "planner_failed"
+            )
+        else:
+            message = (
+                f"{failures} plans in a row failed, so old turns are now archived without: {describe(error)}"
+            )
+            ctx.record(Diagnostic(message, "planner_stopped", "error"))
 
 
 create_context_engine = ContextEngine

@@ -141,12 +141,16 @@ class Reduction:
     async def _spill(self, indexes: Iterable[int], chars: int) -> None:
         for index in indexes:
             entry = self.entries[index]
-            put = self.archiver.put(text_of(entry.message)) if self.archiver else log_reference([entry])
+            put = (
+                log_reference([entry]) if self.archiver is None else self.archiver.put(text_of(entry.message))
+            )
             self.entries[index] = preview(entry, await resolved(put), chars)
 
     async def _archive(self, dropped: Collection[int]) -> None:
         ref = None
-        if self.archiver and (gone := [self.entries[i] for i in with_markers(self.entries, dropped)]):
+        if self.archiver is not None and (
+            gone := [self.entries[i] for i in with_markers(self.entries, dropped)]
+        ):
             ref = await resolved(self.archiver.put("\n".join(transcript(messages_of(gone)))))
         self.entries = without(self.entries, dropped, ref)
 

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
+from perdure.kernel.checkpointer import read_page
 from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import Custom, MessageEvent, StoredEvent, ToolResult
 from perdure.kernel.messages import Message
@@ -116,7 +117,7 @@ async def _an_unknown_session_is_empty(log: Checkpointer) -> None:
 async def _reading_starts_after_since_seq_and_stops_at_the_limit(log: Checkpointer) -> None:
     await log.append("s", _notes("a", "b", "c", "d"))
     _expect(_names(await log.read("s", 2)), [(3, "c"), (4, "d")], "the events after 2")
-    _expect(_names(await log.read("s", 1, 2)), [(2, "b"), (3, "c")], "two events after 1")
+    _expect(_names(await read_page(log, "s", 1, 2)), [(2, "b"), (3, "c")], "two events after 1")
     _expect(_names(await log.read("s", 4)), [], "the events after the head")
     _expect(_names(await log.read("s", 99)), [], "the events far past the head")
 

@@ -1,0 +1,58 @@
+"""Refusing a part that cannot do its job, in a line that says what to change."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from perdure.kernel.middleware import Middleware
+
+if TYPE_CHECKING:
+    from perdure.kernel.agent import Agent
+
+# Each field's protocol, and what the loop cannot do without.
+_ROLES = {
+    "model": ("a ModelProvider, such as make_provider(...)", ("id", "stream")),
+    "codec": ("a ToolCallCodec", ("encode", "decode", "text_filter")),
+    "compactor": ("a Compactor", ("compact",)),
+    "policy": ("a PermissionPolicy, such as policy(...)", ("check",)),
+    "sandbox": ("a Sandbox", ("wrap",)),
+    "checkpointer": ("a Checkpointer", ("append", "read", "head")),
+    "store": ("a Store", ("load", "save")),
+}
+_OPTIONAL = ("compactor", "policy", "store")
+_HOOKS = [name for name in vars(Middleware) if not name.startswith("_")]
+
+
+def check_parts(agent: Agent[Any]) -> None:
+    """Raise `TypeError` now for a part that would fail in the middle of a run, or be ignored."""
+    for field, (protocol, _) in _ROLES.items():
+        part = getattr(agent, field)
+        if not (_fits(part, field) or (part is None and field in _OPTIONAL)):
+            raise TypeError(f"{field} must be {protocol}, not {part!r}{_advice(part)}")
+    for field in ("approval_handler", "input_handler"):
+        if (handler := getattr(agent, field)) is not None and not callable(handler):
+            raise TypeError(f"{field} must be a function of the request, not {handler!r}")
+    for field in ("tools", "middleware"):
+        if isinstance(parts := getattr(agent, field), str) or not isinstance(parts, Collection):
+            raise TypeError(f"{field} must be a list, not {parts!r}")
+    for layer in agent.middleware:
+        if not _is_layer(layer):
+            raise TypeError(f"{layer!r} is not middleware{_advice(layer) or ': subclass Middleware'}")
+
+
+def _fits(part: object, field: str) -> bool:
+    return not inspect.isclass(part) and all(hasattr(part, name) for name in _ROLES[field][1])
+
+
+def _is_layer(part: object) -> bool:
+    return not inspect.isclass(part) and any(hasattr(part, name) for name in _HOOKS)
+
+
+def _advice(part: object) -> str:
+    if inspect.isclass(part):
+        return ": add the parentheses that make an instance"
+    if field := next((field for field in _ROLES if _fits(part, field)), None):
+        return f": pass it as {field}="
+    return ": pass it in middleware=[...]" if _is_layer(part) else ""
