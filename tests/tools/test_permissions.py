@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.kernel import policy, tool_call
+from perdure.kernel import Verdict, policy, tool_call
 from perdure.kernel.gate import judge
 from perdure.tools import BUILTIN_TOOLS, with_builtin_defaults
 from tests.tools.helpers import Worker
@@ -160,3 +160,11 @@ async def test_one_approval_covers_a_command_in_the_background(tmp_path):
     worker = Worker(tmp_path, policy=with_builtin_defaults(None, BUILTIN_TOOLS), approval_handler=approve)
     await worker.text("bash", command="touch a", background=True)
     assert asked == ["builtin"] and (worker.path / "a").exists()
+
+
+async def test_a_policy_that_is_an_empty_collection_still_denies():
+    class Allowed(set):
+        def check(self, call):
+            return Verdict("allow" if call.name in self else "deny")
+
+    assert await decision(Allowed(), "ls") == "deny"

@@ -21,7 +21,8 @@ def with_builtin_defaults(policy: PermissionPolicy | None, tool_names: Iterable[
     Those that change things ask unless a rule names them or the default denies. A `bash` command is
     judged piece by piece, and the strictest verdict wins.
     """
-    return _BuiltinDefaults(policy or _NoRules(), CHANGING_TOOLS.intersection(tool_names))
+    rules = _NoRules() if policy is None else policy
+    return _BuiltinDefaults(rules, CHANGING_TOOLS.intersection(tool_names))
 
 
 class _WatchedCall(ToolCall):

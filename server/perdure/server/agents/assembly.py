@@ -76,7 +76,7 @@ class Hosted:
     def policy_for_descendant(self, descendant: Agent[Any]) -> PermissionPolicy | None:
         """What this agent's own rules forbid or ask about, to be applied to a subagent."""
         own = _own_policy(self._plan)
-        return own and inherited_policy(own, builtin_names(descendant.tools))
+        return None if own is None else inherited_policy(own, builtin_names(descendant.tools))
 
     def tools_within(self, max_depth: int) -> Sequence[Tool | Callable[..., Any]]:
         """The agent's tools, for where an ancestor allows subagents only `max_depth` deep."""
