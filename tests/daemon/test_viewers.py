@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from perdure.client import link
 from perdure.kernel import RefusedError
+from perdure.server import listener, relay
 from perdure.server.feeds import Feed
 from perdure.server.viewers import QUEUE_BYTES_MAX, Viewer
 from perdure.v1 import runs_pb2, runs_pb2_grpc
@@ -132,6 +134,12 @@ async def test_heartbeats_keep_a_waiting_stream_alive_through_a_proxy_that_cuts_
                     await client.approve(request.id, command_id="late")
 
     assert events[-1].done.text == "Approved at last."
+
+
+def test_the_daemon_allows_the_pings_of_its_client_and_of_other_replicas():
+    allowed_ms = dict(listener._OPTIONS)["grpc.http2.min_ping_interval_without_data_ms"]
+    sent_ms = [dict(caller._OPTIONS)["grpc.keepalive_time_ms"] for caller in (link, relay)]
+    assert allowed_ms < min(10_000, *sent_ms)
 
 
 async def test_changes_across_sessions_are_streamed(shop, client):
