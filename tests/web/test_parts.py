@@ -24,6 +24,8 @@ def test_a_diff_shows_every_change(old, new):
 def test_a_diff_points_at_what_differs_within_a_line():
     removed, added = compare("file", "total = price\n", "total += price\n").lines
     assert [line.text[slice(*line.differs)] for line in (removed, added)] == ["", "+"]
+    words = compare("file", "debug = true\n", "debug = false\n").lines
+    assert [line.text[slice(*line.differs)] for line in words] == ["true", "false"]
     assert "newline is removed" in compare("file", "a\n", "a").note
 
 

@@ -163,7 +163,7 @@ async def test_the_eval_viewer_shows_every_view_and_markup_stays_text(tmp_path, 
     files = {
         "e/events.json": events,
         "e/transcript.jsonl": events,
-        "e/diff.json": {"generatedFiles": {MARKUP: MARKUP}, "originalFiles": {MARKUP: "was"}},
+        "e/diff.json": {"generatedFiles": {MARKUP: f"\n{MARKUP}"}, "originalFiles": {MARKUP: "was"}},
         "e/test-output.txt": f"\x1b[31m{MARKUP}\x1b[0m",
         "e/trace.json": [{"spanId": "s", "name": MARKUP, "kind": MARKUP, "startMs": 0, "endMs": 9}],
     }
@@ -188,6 +188,8 @@ async def test_the_eval_viewer_shows_every_view_and_markup_stays_text(tmp_path, 
                 await expect(tab.locator("#views")).to_contain_text(MARKUP)
                 await shows_markup_as_text(tab)
                 assert await tab.evaluate("document.documentElement.scrollWidth <= innerWidth"), view
+            await tab.get_by_role("link", name="Diff", exact=True).click()
+            await expect(tab.locator(".line.added").first).to_be_visible()  # A blank line keeps its height.
         finally:
             viewer.terminate()
         assert viewer.wait(WAIT_TIMEOUT_S) == 0

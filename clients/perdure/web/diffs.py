@@ -9,6 +9,7 @@ from typing import Literal
 _CONTEXT_LINES = 3
 _PAIRS_MAX = 4_000_000  # Matching is quadratic at worst. Past this, the changed stretch is shown whole.
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_WORD_OR_CHARACTER = re.compile(r"[^\W\d_]+|.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,10 @@ def compare(path: str, old: str, new: str, note: str = "", *, numbered: bool = T
 
 
 def _narrowed(old: Line, new: Line) -> tuple[Line, Line]:
-    head, tail = _shared_ends(old.text, new.text)
+    # By whole words, or `true` and `false` would share their last letter.
+    before, after = _WORD_OR_CHARACTER.findall(old.text), _WORD_OR_CHARACTER.findall(new.text)
+    first, last = _shared_ends(before, after)
+    head, tail = sum(map(len, before[:first])), sum(map(len, before[len(before) - last :]))
     if head + tail < max(len(old.text), len(new.text)) / 2:  # A rewritten line has nothing to point at.
         return old, new
     return replace(old, differs=(head, len(old.text) - tail)), replace(
