@@ -17,7 +17,7 @@ async def test_work_under_way_carries_on(shop, crash):
         a_late_viewer_ends_with_the_whole_answer_once,
         the_inbox_streams_by_agent_with_subagents_included,
         a_second_person_is_still_needed,
-        always_holds_for_its_session_and_not_for_an_earlier_fork,
+        always_holds_for_its_session_and_not_for_a_fork,
         a_clients_task_waits_for_approval_and_starts_once,
         a_tasks_output_is_followed_from_a_cursor,
         an_approved_child_is_still_bound_by_its_parents_denials,
@@ -97,14 +97,12 @@ async def a_second_person_is_still_needed(shop, client):
     await client.cancel(name)
 
 
-async def always_holds_for_its_session_and_not_for_an_earlier_fork(shop, client):
+async def always_holds_for_its_session_and_not_for_a_fork(shop, client):
     refund = Call("refund", {"amount": 1})
     name = shop.script(refund, lambda request: refund if request.messages[-1].text == "again" else "Done.")
     await client.start(name, session=name)
-    [request] = await pending(client, name)
-    fork = (await client.fork(name, request.event.seq)).session
-    await client.approve(request.id, always="tool")
-    await finished(client, name)
+    await client.approve((await pending(client, name))[0].id, always="tool")
+    fork = (await client.fork(name, len(await finished(client, name)))).session
     yield
     await client.send("again", session=name)
     await client.start("again", session=fork)

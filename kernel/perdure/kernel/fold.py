@@ -163,6 +163,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
         case "forked":
             come_to_rest(state, "the session was forked")
             state.usage, state.owes_parent, state.last_done = NO_USAGE, False, None
+            state.always_allowed = []  # The approver allowed it for the source alone.
             if state.created:  # A subagent's fork has no parent, but is still bound by its policies.
                 state.created = replace(state.created, ancestors=(), parent_call_id="")
             state.commands = {event.command_id: state.seq} if event.command_id else {}
