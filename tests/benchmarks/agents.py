@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from perdure.kernel import Agent, Message, ModelResponse, ToolCall, policy
+from perdure.kernel import Agent, Message, ModelResponse, ToolCall, define_tool, policy
 from tests.benchmarks.contenders.script import result_of
 
 
@@ -39,7 +39,7 @@ def stepper(script, tool="lookup"):
 
     tools = {"lookup": lookup, "refund": refund, "count_tasks": count_tasks}
     model = ScriptedModel(script, tool)
-    return Agent(model, tools=[tools[tool]], policy=policy(ask="refund"), max_turns=100_000)
+    return Agent(model, tools=[define_tool(tools[tool])], policy=policy(ask="refund"), max_turns=100_000)
 
 
 class _Forgetful:

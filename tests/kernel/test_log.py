@@ -204,6 +204,19 @@ async def test_a_long_session_opens_from_its_snapshot(monkeypatch):
     assert await agent.state(10) == fold_events(log, up_to=10)
 
 
+async def test_a_compaction_is_followed_by_a_snapshot(monkeypatch):
+    monkeypatch.setattr(journal, "_SNAPSHOT_EVENTS_MIN", 5)
+    monkeypatch.setattr(journal, "_SNAPSHOT_BYTES_PER_EVENT", 1)  # No second one falls due.
+    read = define_tool(lambda: "word " * 100, name="read")
+    agent = scripted(*[tool_call("read")] * 20, "done", tools=[read], session_id="s")
+    agent.model.context_window = 2_000
+    await agent.send("go")
+    log = await agent.history()
+    state, folded = await load_state(agent.log, "s")
+    assert state == fold_events(log)
+    assert folded <= len(log) - max(event.seq for event in log if event.type == "compaction")
+
+
 @pytest.mark.parametrize("data", [b"junk", pickle.dumps(print), pickle.dumps(Message.user("x"))])
 async def test_a_snapshot_that_is_not_a_state_is_ignored(monkeypatch, data):
     agent = await long_session(monkeypatch)

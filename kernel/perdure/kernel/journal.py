@@ -161,6 +161,8 @@ class Journal:
         self._listener.on_committed(batch, started)
         _resolve([future for seq, future in self._barriers if seq <= self.head], True)
         self._barriers = [barrier for barrier in self._barriers if barrier[0] > self.head]
+        if any(event.type == "compaction" for event in batch):  # Slow to fold, and the state is now small.
+            self._snapshot_due_at = _SNAPSHOT_EVENTS_MIN
         if self.head >= self._snapshot_due_at and self.exclusive and not self._pending:
             await self._snapshot()
 

@@ -1,13 +1,14 @@
 """Group commit: whatever queued while the last statement ran goes into the next. There is no timer."""
 
 import asyncio
+import contextlib
 import contextvars
 import json
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeAlias
 
 from perdure.kernel.events import StoredEvent
@@ -50,8 +51,8 @@ class Committer:
         self._patience_s = math.inf if patience_s is None else patience_s
         self._line = Line(target, direct_setup=_PLAN_ONCE)
         self._queue: deque[Write] = deque()  # Each has a caller that waits, which bounds it.
-        self._flusher: asyncio.Task[None] | None = None
         self._closed = False
+        self._flusher: asyncio.Task[None] | None = _start(self._warm_up_and_flush())
 
     def submit(self, write: Write) -> asyncio.Future[Outcome]:
         """Queue a write. Cancelling the future withdraws it, unless it has been sent already."""
@@ -77,8 +78,13 @@ class Committer:
             return
         self._queue.append(write)
         if self._flusher is None:
-            # The task serves every session, so it must not inherit the first one's span.
-            self._flusher = asyncio.create_task(self._flush(), context=contextvars.Context())
+            self._flusher = _start(self._flush())
+
+    async def _warm_up_and_flush(self) -> None:
+        """Connect and plan a step's statement while the first session is still being read."""
+        with contextlib.suppress(Exception):  # The first write will meet the same fault, and report it.
+            await self._line.fetch(STEP_STATEMENT, "[]", [], [], [], [])
+        await self._flush()
 
     async def _flush(self) -> None:
         try:
@@ -190,6 +196,11 @@ class Committer:
             if now > write.deadline:
                 _fail(write, storage_error(error, self._target))
         await back_off(self.failures)
+
+
+def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    # The task serves every session, so it must not inherit the first one's span.
+    return asyncio.create_task(work, context=contextvars.Context())
 
 
 def _fail(write: Write, error: StorageError) -> None:

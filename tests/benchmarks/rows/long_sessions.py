@@ -75,7 +75,7 @@ async def resume(stage):
             async with stage.contender(name, urls[name]) as contender:
                 await contender.ask("open")
                 await contender.ask("run_until", f"of-{steps}", steps)
-        for _ in range(stage.size(5, 1)):
+        for _ in range(stage.size(9, 1)):
             for label, (name, steps) in entrants.items():
                 async with stage.contender(name, urls[name]) as contender:
                     samples[label].append(await contender.ask("open_and_resume", f"of-{steps}") * 1000)
