@@ -4,12 +4,13 @@ import asyncio
 import re
 import subprocess
 import sys
+from base64 import b64encode
 
 import pytest
 
 from perdure.kernel.errors import ProviderError
 from perdure.providers import make_provider
-from tests.providers.helpers import ANTHROPIC, APIS, CHAT, PRESETS, RESPONSES, ask
+from tests.providers.helpers import ANTHROPIC, APIS, CHAT, PRESETS, RESPONSES, ask, each_api
 from tests.support.model_server import Hold, Silence
 
 
@@ -167,3 +168,21 @@ async def test_a_cancelled_call_hangs_up_and_frees_its_slot(model, connect, mode
     async with asyncio.timeout(30):
         while not model_server.requests[0].disconnected:
             await asyncio.sleep(0.01)
+
+
+@each_api
+async def test_a_login_in_the_url_is_sent_as_basic_authentication(model, connect, model_server):
+    model_server.script("Hello.")
+    await ask(connect(model, base_url=model_server.base_url.replace("//", "//me:p%40ss@")))
+    assert model_server.requests[0].headers["authorization"] == f"Basic {b64encode(b'me:p@ss').decode()}"
+
+
+@each_api
+def test_a_provider_serves_one_event_loop_after_another_and_is_closed_with_each(model, model_server):
+    provider, clients = make_provider(model, base_url=model_server.base_url), []
+    model_server.script("One.", "Two.")
+    for _ in range(2):
+        with asyncio.Runner() as runner:
+            runner.run(ask(provider))
+            clients.append(provider._client)
+    assert [client.is_closed() for client in clients] == [True, True]

@@ -50,7 +50,11 @@ class AnthropicProvider(SdkProvider):
         base_url = self._endpoint.base_url.removesuffix("/v1")
         # The daemon makes its own span for each call, and a second would count the tokens twice.
         client = anthropic.AsyncAnthropic(
-            api_key=NO_KEY, base_url=base_url, max_retries=0, open_telemetry=False
+            api_key=NO_KEY,
+            base_url=base_url,
+            max_retries=0,
+            open_telemetry=False,
+            http_client=anthropic.DefaultAioHttpClient(),
         )
         return anthropic, client
 

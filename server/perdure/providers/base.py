@@ -1,13 +1,16 @@
 """What all our providers share: settings, keys, the concurrency limit and the rules for a stream."""
 
 import asyncio
+import base64
 import contextlib
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
+from urllib.parse import unquote_to_bytes
 
 from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import Delta
@@ -24,6 +27,7 @@ CodecName: TypeAlias = Literal["native", "json", "react"]
 _CONNECT_TIMEOUT_S = 10.0
 _LOOK_UP_TIMEOUT_S = 10.0
 _EVENTS_PER_REPLY_MAX = 1_000_000
+_URL_LOGIN = re.compile(r"(?<=//)([^/]*)@")
 # The SDKs would look for other credentials if they were given none. This one is never sent.
 NO_KEY = "no-key"
 
@@ -94,7 +98,8 @@ class SdkProvider(ABC):
     """A provider that streams through an official SDK, which is imported when first needed.
 
     Requests and events pass through the SDK as plain dicts: its typed layer would walk the whole
-    conversation for each call, and build a model object for each chunk.
+    conversation for each call, and build a model object for each chunk. Its aiohttp transport takes a
+    quarter less time for a chunk than the default one.
     """
 
     codec: CodecName = "native"
@@ -113,9 +118,10 @@ class SdkProvider(ABC):
         self.context_window = settings.context_window
         self._settings = settings
         base_url = settings.base_url or os.environ.get(self.base_url_variable) or self.default_base_url
+        self._login = _basic_login(base_url)
         self._endpoint = Endpoint(
             model_id=self.id,
-            base_url=base_url.strip().rstrip("/"),
+            base_url=_URL_LOGIN.sub("", base_url).strip().rstrip("/"),
             key=(settings.api_key or os.environ.get(self.key_variable, "")).strip(),
             key_source="api_key" if settings.api_key else self.key_variable,
             unreachable_remedy=self.unreachable_remedy,
@@ -124,6 +130,7 @@ class SdkProvider(ABC):
         self._idle_timeout_s = settings.idle_timeout_s or self.default_idle_timeout_s
         self._sdk: Any = None
         self._client: Any = None
+        self._holder: AsyncGenerator[None, None] | None = None
         self._listing: Listing | None = None
         self._knows_window = False
         self._opening = asyncio.Lock()
@@ -149,9 +156,9 @@ class SdkProvider(ABC):
             await self._settle_window()
 
     async def aclose(self) -> None:
-        client, self._client, self._knows_window = self._client, None, False
-        if client is not None:
-            await client.close()
+        holder, self._holder = self._holder, None
+        if holder is not None:
+            await holder.aclose()
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
         await self._open()
@@ -183,7 +190,17 @@ class SdkProvider(ABC):
         async with self._opening:
             if self._client is None:
                 self._endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
-                await asyncio.to_thread(self._load)
+                self._holder = self._hold(await asyncio.to_thread(self._load))
+                await anext(self._holder)
+
+    async def _hold(self, client: Any) -> AsyncGenerator[None, None]:
+        """A client belongs to one event loop, and `asyncio.run` closes open generators as it ends."""
+        self._client = client
+        try:
+            yield
+        finally:
+            self._client, self._knows_window = None, False
+            await client.close()
 
     async def _settle_window(self) -> None:
         if self._knows_window:
@@ -195,16 +212,17 @@ class SdkProvider(ABC):
         self.context_window = min(known, default=window.guess or listed)
         self._knows_window = bool(window.tokens) or not window.guess
 
-    def _load(self) -> None:
+    def _load(self) -> Any:
         if self.vendor:
             self._listing = find_listing(self._settings.model, self.vendor, self._endpoint.base_url)
         self._sdk, client = self._connect()
         client.timeout = self._sdk.Timeout(None, connect=_CONNECT_TIMEOUT_S)
-        self._client = client
+        return client
 
     def _headers(self) -> Json:
-        """Both SDKs send the key as a bearer token."""
-        return {"Authorization": f"Bearer {self._endpoint.key}" if self._endpoint.key else self._sdk.omit}
+        """Both SDKs send the key as a bearer token. A login in the URL takes its place."""
+        bearer = self._endpoint.key and f"Bearer {self._endpoint.key}"
+        return {"Authorization": self._login or bearer or self._sdk.omit}
 
     def _filled(self, request: ModelRequest) -> ModelRequest:
         return replace(
@@ -278,6 +296,13 @@ class SdkProvider(ABC):
             finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         usage = self._listing.priced(response.usage) if self._listing else response.usage
         return ModelResponse(Message("assistant", content), usage, finish_reason, self.id, response.id)
+
+
+def _basic_login(url: str) -> str:
+    if not (found := _URL_LOGIN.search(url)):
+        return ""
+    user, _, password = found[1].partition(":")
+    return f"Basic {base64.b64encode(unquote_to_bytes(f'{user}:{password}')).decode()}"
 
 
 def _with_real_calls(response: ModelResponse, request: ModelRequest) -> tuple[ContentBlock, ...]:

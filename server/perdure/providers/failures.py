@@ -14,7 +14,6 @@ from perdure.kernel.text import shorten
 
 _QUOTE_CHARS_MAX = 400
 _SECRET_CHARS_MIN = 8  # Anything shorter is a placeholder, and masking it would garble words.
-_URL_USER = re.compile(r"(?<=://)[^/\s]*@")
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|request_too_large|(prompt|input) is too long"
     r"|maximum (context|prompt|model) length|exceeds? (the )?(available |model's )?context"
@@ -106,7 +105,7 @@ class Endpoint:
         words = "".join(
             char if char.isprintable() else " " for char in shorten(what, _QUOTE_CHARS_MAX)
         ).split()
-        url = _URL_USER.sub("", self.base_url).partition("?")[0]
+        url = self.base_url.partition("?")[0]
         return f"{self.model_id} at {url} {' '.join(words).rstrip('.')}. {remedy}".rstrip()
 
 

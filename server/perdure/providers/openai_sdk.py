@@ -19,7 +19,12 @@ class OpenAiSdkProvider(SdkProvider):
     def _connect(self) -> tuple[ModuleType, Any]:
         import openai
 
-        client = openai.AsyncOpenAI(api_key=NO_KEY, base_url=self._endpoint.base_url, max_retries=0)
+        client = openai.AsyncOpenAI(
+            api_key=NO_KEY,
+            base_url=self._endpoint.base_url,
+            max_retries=0,
+            http_client=openai.DefaultAioHttpClient(),
+        )
         if not self.vendor:
             # The SDK takes these from OPENAI_* variables, which are not meant for this server.
             client.organization = client.project = None

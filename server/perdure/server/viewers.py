@@ -19,7 +19,7 @@ QUEUE_BYTES_MAX = 1_000_000
 _ITEM_OVERHEAD_BYTES = 100
 _PAGE_EVENTS = 2_000
 _LAGGING_ITEMS = 8
-_ROUTINE_GAP_S = 0.04  # A frame costs about as much as a commit, so a fast session's commits share frames.
+_ROUTINE_GAP_S = 0.1  # A frame costs about as much as a commit, so a fast session's commits share frames.
 
 
 class Item(NamedTuple):
