@@ -33,7 +33,7 @@ def test_the_promises_hold_through_crashes_and_races():
     }
 
 
-@pytest.mark.parametrize("seed", [873, 1122, 1138, 3819])
+@pytest.mark.parametrize("seed", [873, 1122, 1138, 3819, 39556])
 def test_a_seed_that_once_failed_passes(seed):
     check(seed)
 

@@ -95,9 +95,9 @@ async def vetted_edit(session: Session, answer: Answer) -> str:
     """
     try:
         edited = parse_object(answer.arguments)
+        if answer.request_id not in session.state.requests:
+            await session.journal.catch_up()
         request = session.state.requests.get(answer.request_id)
-        if request is None and await session.journal.catch_up():
-            request = session.state.requests.get(answer.request_id)
         if not isinstance(request, ApprovalRequest):
             return answer.arguments
         if edited == request.input:

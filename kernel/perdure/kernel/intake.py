@@ -37,8 +37,10 @@ class Intake:
         journal = self._session.journal
         submission = await self._settled(command)
         # A "no" is only worth giving if it rests on all that was logged before the question.
-        if not submission.first_seq and await journal.catch_up():
-            submission = await self._settled(command)
+        if not submission.first_seq:
+            await journal.catch_up()
+            if journal.head > submission.last_seq:
+                submission = await self._settled(command)
         if submission.refusal:
             raise submission.refusal
         return submission.first_seq or journal.state.commands.get(command.id, 0)

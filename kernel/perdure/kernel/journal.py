@@ -98,11 +98,11 @@ class Journal:
         while not await self.barrier():
             pass
 
-    async def catch_up(self) -> bool:
-        """Take in what others have appended, and return whether there was anything."""
-        found = asyncio.get_running_loop().create_future()
-        self._catching_up.append(found)
-        return await self._wait(found)
+    async def catch_up(self) -> None:
+        """Take in what others have appended. Look at the state afterwards: another read may bring it."""
+        done = asyncio.get_running_loop().create_future()
+        self._catching_up.append(done)
+        await self._wait(done)
 
     def catch_up_soon(self) -> None:
         """`catch_up`, for a caller that has heard of an append and does not wait."""
@@ -135,7 +135,8 @@ class Journal:
             while self.failure is None and (self._catching_up or (self._due and self._pending)):
                 if self._catching_up:  # Whoever asks from now on needs a later read than this one.
                     asked, self._catching_up = self._catching_up, []
-                    _resolve(asked, await self._absorb())
+                    await self._absorb()
+                    _resolve(asked, True)
                 if self.failure is None and self._due and self._pending:
                     await self._append()
         except BaseException as error:

@@ -100,7 +100,9 @@ class Runtime:
         first = command.creates or (isinstance(command, Log) and command.event)
         if session.state.seq == 0 and isinstance(first, SessionCreated):
             return self.agents.resolve(first.agent)
-        if session.state.seq == 0 and not await session.journal.catch_up():
+        if session.state.seq == 0:
+            await session.journal.catch_up()
+        if session.state.seq == 0:
             raise no_such_session(session.id)
         return _hosted_agent(session.id, session.state)
 
