@@ -116,6 +116,7 @@ async def live_through(shop, collector, metrics):
         async with client.watch(main) as events:
             await anext(events)
             await eventually(lambda: shows("perdure_viewers", 1))
+        await eventually(lambda: shows("perdure_viewers", 0))
         story.at_the_end = await eventually(lambda: shows("perdure_sessions_owned", 0))
     story.exposition = fetch(metrics)
     await eventually(lambda: turns(collector.spans, story.failing))
