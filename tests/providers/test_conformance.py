@@ -12,7 +12,8 @@ from perdure.kernel.messages import Message
 from perdure.kernel.model import ModelResponse
 from perdure.kernel.testing import provider_suite
 from perdure.kernel.testing.provider_suite import provider_conformance
-from perdure.providers import local, make_provider
+from perdure.providers import make_provider
+from perdure.providers.local import server as local_server
 from tests.providers.helpers import APIS, PRESETS
 from tests.support.model_server import Call, Close, HttpError, Reply, Silence, StreamError
 
@@ -35,11 +36,11 @@ def scripted_reply(script):
 @pytest.mark.parametrize("case", provider_conformance)
 @pytest.mark.parametrize("model", [*APIS, *PRESETS, "local"])
 def test_our_providers_conform(model, case, model_server, monkeypatch):
-    class ScriptedLocalServer(local.LocalServer):
+    class ScriptedLocalServer(local_server.LocalServer):
         async def start(self):
             return model_server.base_url
 
-    monkeypatch.setattr(local, "LocalServer", ScriptedLocalServer)
+    monkeypatch.setattr(local_server, "LocalServer", ScriptedLocalServer)
 
     def factory(script):
         model_server.script(scripted_reply(script))

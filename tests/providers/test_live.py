@@ -8,7 +8,7 @@ from perdure.kernel import create_agent, define_tool, json_codec, native_codec
 from perdure.kernel.errors import ProviderError
 from perdure.kernel.messages import Message
 from perdure.providers import make_provider
-from perdure.providers.local import LocalServer
+from perdure.providers.local.server import LocalServer
 from tests.providers.helpers import ask
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(1800)]

@@ -14,7 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from perdure.machine import SetupError
-from perdure.providers.local import LocalServer, fetch
+from perdure.providers.local import fetch
+from perdure.providers.local.server import LocalServer
 from tests.machine.processes import is_running, python_process, until
 
 WEIGHTS = b"GGUF" + bytes(1000)
@@ -113,7 +114,7 @@ async def test_callers_share_one_server_which_is_replaced_if_it_dies(started, we
 async def test_the_server_dies_with_its_parent(started, weights):
     code = """
         import asyncio, sys
-        from perdure.providers.local import LocalServer
+        from perdure.providers.local.server import LocalServer
         print(asyncio.run(LocalServer(sys.argv[1]).start()))
     """
     with python_process(code, weights) as parent:

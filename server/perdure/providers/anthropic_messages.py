@@ -38,6 +38,7 @@ class AnthropicProvider(SdkProvider):
     """`anthropic:MODEL`. Its `base_url` may end in `/v1` or not."""
 
     path = "/v1/messages"
+    models_path = "/v1/models?limit=1000"
     default_base_url = "https://api.anthropic.com"
     key_variable = "ANTHROPIC_API_KEY"
     base_url_variable = "ANTHROPIC_BASE_URL"
@@ -47,7 +48,7 @@ class AnthropicProvider(SdkProvider):
     def _connect(self) -> tuple[ModuleType, Any]:
         import anthropic
 
-        base_url = self._endpoint.base_url.removesuffix("/v1")
+        base_url = self.endpoint.base_url.removesuffix("/v1")
         # The daemon makes its own span for each call, and a second would count the tokens twice.
         client = anthropic.AsyncAnthropic(
             api_key=NO_KEY,
@@ -60,7 +61,7 @@ class AnthropicProvider(SdkProvider):
 
     async def _learn_window(self) -> Window:
         try:
-            model = await self._look_up(f"/v1/models/{quote(self._settings.model, safe='')}")
+            model = await self._look_up(f"/v1/models/{quote(self.model_name, safe='')}")
         except ProviderError:
             return Window()  # The price list has the window too, and the call itself may well succeed.
         self._model_output_tokens_max = model.get("max_tokens")
@@ -73,7 +74,7 @@ class AnthropicProvider(SdkProvider):
         _mark_cache_breakpoints(system or tools, messages)
         thinking, effort = self._thinking(), self._settings.reasoning_effort
         return {
-            "model": self._settings.model,
+            "model": self.model_name,
             "system": system or None,
             "tools": tools or None,
             "messages": messages,

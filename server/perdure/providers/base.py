@@ -104,6 +104,7 @@ class SdkProvider(ABC):
 
     codec: CodecName = "native"
     path: ClassVar[str]
+    models_path: ClassVar[str]
     default_base_url: ClassVar[str]
     key_variable: ClassVar[str]
     base_url_variable: ClassVar[str] = ""
@@ -115,11 +116,12 @@ class SdkProvider(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.id = f"{settings.prefix}:{settings.model}" if settings.model else settings.prefix
+        self.model_name = settings.model
         self.context_window = settings.context_window
         self._settings = settings
         base_url = settings.base_url or os.environ.get(self.base_url_variable) or self.default_base_url
         self._login = _basic_login(base_url)
-        self._endpoint = Endpoint(
+        self.endpoint = Endpoint(
             model_id=self.id,
             base_url=_URL_LOGIN.sub("", base_url).strip().rstrip("/"),
             key=(settings.api_key or os.environ.get(self.key_variable, "")).strip(),
@@ -175,21 +177,39 @@ class SdkProvider(ABC):
             except Exception as error:
                 raise self._explain(error) from None  # The SDK's error may quote the key.
         if response is None:
-            raise self._endpoint.broken("ended its stream before the reply was complete")
+            raise self.endpoint.broken("ended its stream before the reply was complete")
         yield self._finished(response, request)
+
+    async def list_models(self) -> list[str] | None:
+        """The server's models, or `None` if it gives no list. This is free, and takes a call's key."""
+        await self._open()
+        try:
+            async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
+                options = {"headers": self._headers()}
+                page = await self._client.get(self.models_path, cast_to=object, options=options)
+        except TimeoutError:
+            silence = f"did not answer in {_LOOK_UP_TIMEOUT_S:g} s"
+            raise self.endpoint.broken(silence, self.unreachable_remedy) from None
+        except Exception as error:
+            if getattr(error, "status_code", 0) in (403, 404, 405):  # A key may be good for calls alone.
+                return None
+            raise self._explain(error) from None
+        if not (isinstance(page, dict) and isinstance(entries := page.get("data"), list)):
+            return None
+        return [str(entry.get("id")) for entry in entries if isinstance(entry, dict)]
 
     @property
     def base_url(self) -> str:
-        return self._endpoint.base_url
+        return self.endpoint.base_url
 
     @property
     def _is_default_endpoint(self) -> bool:
-        return self._endpoint.base_url.removesuffix("/v1") == self.default_base_url.removesuffix("/v1")
+        return self.endpoint.base_url.removesuffix("/v1") == self.default_base_url.removesuffix("/v1")
 
     async def _open(self) -> None:
         async with self._opening:
             if self._client is None:
-                self._endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
+                self.endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
                 self._holder = self._hold(await asyncio.to_thread(self._load))
                 await anext(self._holder)
 
@@ -214,14 +234,14 @@ class SdkProvider(ABC):
 
     def _load(self) -> Any:
         if self.vendor:
-            self._listing = find_listing(self._settings.model, self.vendor, self._endpoint.base_url)
+            self._listing = find_listing(self.model_name, self.vendor, self.endpoint.base_url)
         self._sdk, client = self._connect()
         client.timeout = self._sdk.Timeout(None, connect=_CONNECT_TIMEOUT_S)
         return client
 
     def _headers(self) -> Json:
         """Both SDKs send the key as a bearer token. A login in the URL takes its place."""
-        bearer = self._endpoint.key and f"Bearer {self._endpoint.key}"
+        bearer = self.endpoint.key and f"Bearer {self.endpoint.key}"
         return {"Authorization": self._login or bearer or self._sdk.omit}
 
     def _filled(self, request: ModelRequest) -> ModelRequest:
@@ -249,13 +269,13 @@ class SdkProvider(ABC):
                 if event is None:
                     return
                 yield event
-        raise self._endpoint.broken("sent a reply that does not end")
+        raise self.endpoint.broken("sent a reply that does not end")
 
     async def _look_up(
         self, path: str, body: Json | None = None, timeout_s: float = _LOOK_UP_TIMEOUT_S
     ) -> Json:
         """Ask for a JSON page beside `/v1`. It is empty if the server has no such page for us."""
-        url = self._endpoint.base_url.removesuffix("/v1") + path
+        url = self.endpoint.base_url.removesuffix("/v1") + path
         arguments: Json = {"cast_to": object, "options": {"headers": self._headers()}}
         try:
             async with asyncio.timeout(timeout_s):
@@ -264,7 +284,7 @@ class SdkProvider(ABC):
                 else:
                     page = await self._client.post(url, body=body, **arguments)
         except TimeoutError:
-            raise self._endpoint.broken(f"did not answer {path} within {timeout_s:g} s") from None
+            raise self.endpoint.broken(f"did not answer {path} within {timeout_s:g} s") from None
         except Exception as error:
             if 400 <= getattr(error, "status_code", 0) < 500 or isinstance(error, ValueError):
                 return {}
@@ -272,7 +292,7 @@ class SdkProvider(ABC):
         return page if isinstance(page, dict) else {}
 
     def _explain(self, error: Exception) -> ProviderError:
-        endpoint, sdk = self._endpoint, self._sdk
+        endpoint, sdk = self.endpoint, self._sdk
         if isinstance(error, ProviderError):
             return error
         if isinstance(error, TimeoutError):

@@ -34,7 +34,7 @@ class ChatCompletionsProvider(OpenAiSdkProvider):
     path = "/chat/completions"
 
     def _body(self, request: ModelRequest) -> Json:
-        model = self._settings.model
+        model = self.model_name
         system = [{"role": "system", "content": request.system}] if request.system.strip() else []
         output_format = self._output_format(request)
         # OpenAI's reasoning models refuse the old name, and some other servers know no other.

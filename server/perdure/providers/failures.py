@@ -67,7 +67,7 @@ class Endpoint:
 
     def broken(self, what: str, remedy: str = "") -> ProviderError:
         """The connection failed in the way that `what` says."""
-        return ProviderError(self._line(what, remedy), fault="connection")
+        return ProviderError(self.line(what, remedy), fault="connection")
 
     def refused(
         self, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
@@ -83,8 +83,8 @@ class Endpoint:
             fault = "quota"
         elif status == 413 or (status != 429 and _OVERFLOW.search(words)):
             fault = "overflow"
-        line = self._line(f"{what}: {message}", self._remedy(status, fault, message))
-        return ProviderError(line, status, fault=fault, retry_after_s=_retry_after_s(headers or {}))
+        said = self.line(f"{what}: {message}", self._remedy(status, fault, message))
+        return ProviderError(said, status, fault=fault, retry_after_s=_retry_after_s(headers or {}))
 
     def _remedy(self, status: int, fault: ProviderFault, message: str) -> str:
         if fault == "quota":
@@ -99,7 +99,8 @@ class Endpoint:
             return 'Set codec = "json" for this model.'
         return ""
 
-    def _line(self, what: str, remedy: str) -> str:
+    def line(self, what: str, remedy: str = "") -> str:
+        """One line that names the model and its server, and says `what` it did."""
         if len(self.key) >= _SECRET_CHARS_MIN:
             what = what.replace(self.key, "[key]")
         words = "".join(

@@ -18,46 +18,46 @@ def with_fallback(primary: Provider, fallback: Provider, *, rest_s: float = 60.0
     already streamed, the attempt fails with an error that `retry` retries. `ModelResponse.model` names
     the model that answered.
     """
-    return _WithFallback(primary, fallback, rest_s)
+    return WithFallback(primary, fallback, rest_s)
 
 
-class _WithFallback:
+class WithFallback:
     def __init__(self, primary: Provider, fallback: Provider, rest_s: float) -> None:
         self.id = primary.id
         # Both get the same encoded request, and any model can take a text codec.
         self.codec: CodecName = fallback.codec if primary.codec == "native" else primary.codec
-        self._primary = primary
-        self._fallback = fallback
+        self.primary = primary
+        self.fallback = fallback
         self._rest_s = rest_s
         self._rests_until = 0.0
         self._primary_failure = ProviderError("")
 
     @property
     def context_window(self) -> int | None:
-        return min(filter(None, (self._primary.context_window, self._fallback.context_window)), default=None)
+        return min(filter(None, (self.primary.context_window, self.fallback.context_window)), default=None)
 
     async def prepare(self) -> None:
         if not self._is_resting:
             try:
-                return await self._primary.prepare()
+                return await self.primary.prepare()
             except ProviderError as error:
                 self._rest_or_raise(error)
         try:
-            await self._fallback.prepare()
+            await self.fallback.prepare()
         except ProviderError as error:
             raise self._both_failed(error) from error
 
     async def aclose(self) -> None:
         try:
-            await self._primary.aclose()
+            await self.primary.aclose()
         finally:
-            await self._fallback.aclose()
+            await self.fallback.aclose()
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
         if not self._is_resting:
             has_streamed = False
             try:
-                async with contextlib.aclosing(_attributed(self._primary, request)) as items:
+                async with contextlib.aclosing(_attributed(self.primary, request)) as items:
                     async for item in items:
                         has_streamed = True
                         yield item
@@ -65,9 +65,9 @@ class _WithFallback:
             except ProviderError as error:
                 self._rest_or_raise(error)
                 if has_streamed:
-                    raise ProviderError(f"{error} Turning to {self._fallback.id}.", 503) from error
+                    raise ProviderError(f"{error} Turning to {self.fallback.id}.", 503) from error
         try:
-            async with contextlib.aclosing(_attributed(self._fallback, request)) as items:
+            async with contextlib.aclosing(_attributed(self.fallback, request)) as items:
                 async for item in items:
                     yield item
         except ProviderError as error:

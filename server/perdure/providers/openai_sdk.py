@@ -11,6 +11,7 @@ from perdure.providers.base import NO_KEY, Json, SdkProvider
 class OpenAiSdkProvider(SdkProvider):
     """A provider on the `openai` package."""
 
+    models_path = "/models"
     default_base_url = "https://api.openai.com/v1"
     key_variable = "OPENAI_API_KEY"
     base_url_variable = "OPENAI_BASE_URL"
@@ -21,7 +22,7 @@ class OpenAiSdkProvider(SdkProvider):
 
         client = openai.AsyncOpenAI(
             api_key=NO_KEY,
-            base_url=self._endpoint.base_url,
+            base_url=self.endpoint.base_url,
             max_retries=0,
             http_client=openai.DefaultAioHttpClient(),
         )

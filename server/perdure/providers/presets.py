@@ -22,9 +22,7 @@ class _SelfHosted(ChatCompletionsProvider):
 
     def _entry(self, page: Json) -> Json:
         """This model's entry in a list of models."""
-        return next(
-            (entry for entry in page.get("data") or () if entry.get("id") == self._settings.model), {}
-        )
+        return next((entry for entry in page.get("data") or () if entry.get("id") == self.model_name), {})
 
 
 class OllamaProvider(_SelfHosted):
@@ -40,7 +38,7 @@ class OllamaProvider(_SelfHosted):
     unknown_model_remedy = "Fetch the model with `ollama pull {model}`."
 
     async def _learn_window(self) -> Window:
-        model = self._settings.model
+        model = self.model_name
         # With no prompt this only loads the model, with the window that our requests will get.
         await self._look_up("/api/generate", {"model": model, "stream": False}, self._idle_timeout_s)
         names = {model.lower(), f"{model.lower()}:latest"}
@@ -91,7 +89,7 @@ class LlamaCppProvider(_SelfHosted):
     unreachable_remedy = "Start `llama-server`, or set base_url."
 
     async def _learn_window(self) -> Window:
-        properties = await self._look_up(f"/props?model={quote(self._settings.model, safe='')}")
+        properties = await self._look_up(f"/props?model={quote(self.model_name, safe='')}")
         return Window((properties.get("default_generation_settings") or {}).get("n_ctx"))
 
 
@@ -105,7 +103,7 @@ class LocalProvider(_SelfHosted):
     unreachable_remedy = "It is started again at the next call."
 
     def __init__(self, settings: Settings) -> None:
-        from perdure.providers.local import LocalServer
+        from perdure.providers.local.server import LocalServer
 
         super().__init__(
             replace(
@@ -125,9 +123,9 @@ class LocalProvider(_SelfHosted):
         except SetupError as error:
             raise ProviderError(str(error)) from error
         async with self._moving:
-            if base_url != self._endpoint.base_url:
+            if base_url != self.endpoint.base_url:
                 await super().aclose()
-                self._endpoint = replace(self._endpoint, base_url=base_url, key=self._server.api_key)
+                self.endpoint = replace(self.endpoint, base_url=base_url, key=self._server.api_key)
             await super()._open()
 
     async def aclose(self) -> None:

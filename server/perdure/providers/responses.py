@@ -32,9 +32,9 @@ class ResponsesProvider(OpenAiSdkProvider):
     def _body(self, request: ModelRequest) -> Json:
         effort = self._settings.reasoning_effort
         output_format = self._output_format(request)
-        may_reason = not _NON_REASONING_MODEL.search(self._settings.model)
+        may_reason = not _NON_REASONING_MODEL.search(self.model_name)
         return {
-            "model": self._settings.model,
+            "model": self.model_name,
             "instructions": request.system if request.system.strip() else None,
             "input": [item for message in sendable(request.messages, self.id) for item in _items(message)],
             "tools": [_tool(tool) for tool in request.tools] or None,
