@@ -165,6 +165,13 @@ async def test_patterns_that_would_backtrack_for_ever_just_do_not_match(worker):
     assert "Look-around" in await worker.error("grep", pattern="(?=a)")
 
 
+async def test_grep_passes_over_links_that_lead_nowhere(worker):
+    make_files(worker.path, {"z": "Hit\n"})
+    for name, target in {"loop": "loop", "lost": "missing", "through": "z/x"}.items():
+        (worker.path / name).symlink_to(target)
+    assert await worker.text("grep", pattern="Hit") == "z:1:Hit"
+
+
 async def test_a_search_says_when_it_stops_early(worker, monkeypatch):
     make_files(worker.path, {"a": "x\n" * 600})
     assert (await worker.text("grep", pattern="x")).endswith("a:500:x\n[There are more. Narrow the search.]")

@@ -12,6 +12,8 @@ from perdure.machine.folders import cache_dir
 from perdure.machine.locks import file_lock
 
 _OTHER_INSTALL_TIMEOUT_S = 1800
+# Packages have their prefix written into them, so a finished folder cannot be renamed into place.
+_FINISHED = ".finished"
 
 
 async def conda_prefix(package_spec: str) -> Path:
@@ -20,18 +22,15 @@ async def conda_prefix(package_spec: str) -> Path:
     The first call installs it; later ones need no network. Processes that race install it once, and an
     interrupted install is never used. Raises `SetupError`, to which the caller adds its own remedy.
     """
-    name = re.split(r"[^\w.-]", package_spec)[0]
-    prefix = cache_dir() / "programs" / f"{name}-{hashlib.sha256(package_spec.encode()).hexdigest()[:8]}"
-    # Packages have their prefix written into them, so a finished folder cannot be renamed into place.
-    finished = prefix / ".finished"
-    if os.path.exists(finished):
+    if prefix := installed_prefix(package_spec):
         return prefix
+    prefix = _prefix_of(package_spec)
     async with file_lock(
         Path(f"{prefix}.lock"),
         timeout_s=_OTHER_INSTALL_TIMEOUT_S,
-        refusal=f"Another process is still installing {name} into {prefix}. Wait for it, or stop it.",
+        refusal=f"Another process is still installing {package_spec} into {prefix}. Wait for it, or stop it.",
     ):
-        if not finished.exists():
+        if not installed_prefix(package_spec):
             try:
                 await _install(package_spec, prefix)
             except Exception as error:  # rattler's errors share no base class.
@@ -39,8 +38,19 @@ async def conda_prefix(package_spec: str) -> Path:
                     f"Cannot install {package_spec} from conda-forge ({str(error)[:300].strip()}). "
                     "Check the network and the free disk space."
                 ) from error
-            finished.touch()
+            (prefix / _FINISHED).touch()
     return prefix
+
+
+def installed_prefix(package_spec: str) -> Path | None:
+    """What `conda_prefix` would return, if that needs no download."""
+    prefix = _prefix_of(package_spec)
+    return prefix if os.path.exists(prefix / _FINISHED) else None
+
+
+def _prefix_of(package_spec: str) -> Path:
+    name = re.split(r"[^\w.-]", package_spec)[0]
+    return cache_dir() / "programs" / f"{name}-{hashlib.sha256(package_spec.encode()).hexdigest()[:8]}"
 
 
 async def _install(package_spec: str, prefix: Path) -> None:

@@ -50,9 +50,8 @@ class Tracing(Middleware):
         self._instruments = Instruments(meter, old_metric_names)
 
     def observe(self, session_id: str) -> Turns | None:
-        if was_just_taken(
-            session_id
-        ):  # By an outer layer, as when the daemon hosts an agent that has its own.
+        # By an outer layer, as when the daemon hosts an agent that has its own.
+        if was_just_taken(session_id):
             return None
         return Turns(self._tracer, self._instruments, session_id)
 

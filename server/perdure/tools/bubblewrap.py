@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from perdure.kernel import Command
-from perdure.machine import SetupError, cache_dir, conda_prefix, data_dir
+from perdure.machine import SetupError, cache_dir, conda_prefix, data_dir, installed_prefix
 from perdure.tools.processes import run_command
 from perdure.tools.supervisor import supervised
 
@@ -84,18 +84,8 @@ class BubblewrapSandbox:
             *(bwrap, "--unshare-all", *(["--share-net"] if self.network else ())),
             *("--die-with-parent", "--new-session", "--cap-drop", "ALL"),
             *self._mounts(bwrap, workspace),
-            *(
-                "--chdir",
-                workspace,
-                "--",
-                "bash",
-                "--noprofile",
-                "--norc",
-                "-c",
-                limits,
-                "bash",
-                *command.argv,
-            ),
+            *("--chdir", workspace, "--"),
+            *("bash", "--noprofile", "--norc", "-c", limits, "bash", *command.argv),
         )
         if os.getuid() == 0:  # Linux exempts root from the process limit.
             argv = supervised(argv, processes_max=self.processes_max)
@@ -118,11 +108,8 @@ class BubblewrapSandbox:
             )
         for path in sorted(mounts):  # A folder sorts before what is inside it.
             yield from mounts[path]
-        for path in (
-            *(path for path, mount in mounts.items() if mount[0] == "--tmpfs"),
-            Path("/dev"),
-            Path("/"),
-        ):
+        covered = [path for path, mount in mounts.items() if mount[0] == "--tmpfs"]
+        for path in (*covered, Path("/dev"), Path("/")):
             yield from ("--remount-ro", str(path))
 
 
@@ -149,8 +136,8 @@ def _private_settings() -> tuple[Path, ...]:
 
 
 def _find_bwrap() -> str | None:
-    finished = cache_dir().glob(f"programs/{_CONDA_PACKAGE}-*/.finished")
-    return shutil.which("bwrap") or next((str(mark.parent / "bin" / "bwrap") for mark in finished), None)
+    fetched = installed_prefix(_CONDA_PACKAGE)
+    return shutil.which("bwrap") or (str(fetched / "bin" / "bwrap") if fetched else None)
 
 
 @functools.cache

@@ -19,6 +19,10 @@ _SHOWN_LINE_CHARS_MAX = 300
 _GLOB_SYNTAX = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")"}
 
 
+class _OutOfTimeError(Exception):
+    """Not a `TimeoutError`, which is an `OSError` and would pass for one file that cannot be read."""
+
+
 @reading_tool
 async def glob(ctx: ToolContext, pattern: str = "*", path: str = ".") -> str:
     """List the files that match a pattern, such as `*.py` or `src/**/*.ts`."""
@@ -40,10 +44,7 @@ async def grep(
         deadline = time.monotonic() + SEARCH_TIMEOUT_S
         found_in = _compile("(?i)" * ignore_case + pattern, pattern)
         for name in _files(folder, path, glob, deadline):
-            with (
-                suppress(PermissionError, FileNotFoundError, ToolError),
-                folder.open(folder.resolve(name)) as file,
-            ):
+            with suppress(OSError, ToolError), folder.open(folder.resolve(name)) as file:
                 for number, line in enumerate(lines_of(file, _SEARCHED_LINE_CHARS_MAX) or (), 1):
                     _check(deadline)
                     if found_in(line := line.removesuffix("\n")):
@@ -76,14 +77,14 @@ def _listed(results: Iterator[str]) -> str:
                 break
             lines.append(result)
             chars += len(result)
-    except TimeoutError:
+    except _OutOfTimeError:
         lines.append(f"[The search stopped after {SEARCH_TIMEOUT_S:g} s. Narrow it.]")
     return "\n".join(lines)
 
 
 def _check(deadline: float) -> None:
     if time.monotonic() > deadline:
-        raise TimeoutError
+        raise _OutOfTimeError
 
 
 def _glob_to_regex(pattern: str) -> str:

@@ -1,6 +1,7 @@
 """One session's folder on this machine, kept in step with its log."""
 
 import asyncio
+import functools
 import hashlib
 import itertools
 import os
@@ -99,7 +100,7 @@ class SessionFolder:
 
     def scan(self, index: Index) -> tuple[FileChange, ...]:
         changes = index.scan(Folder(self.path, self._hidden))
-        index.save(self._index_file)
+        self.save(index)
         return changes
 
     def save(self, index: Index) -> None:
@@ -158,7 +159,7 @@ class SessionFolder:
         make_folder(self._own.parent)
         index = Index.load(self._index_file)
         index.offered.update((change.path, (digest(change), "")) for change in changes)
-        index.save(self._index_file)
+        self.save(index)
 
     async def _fetch(self, foreign: Mapping[str, _Logged], read_log: ReadLog, made: bool) -> list[str]:
         """Write what others logged, reading one event at a time so that memory stays bounded."""
@@ -167,7 +168,7 @@ class SessionFolder:
             (event,) = await read_log(seq - 1, 1)
             assert isinstance(event, WorkspaceChanged)
             due = [c for c in event.changes if c.path in foreign and foreign[c.path].seq == seq]
-            await in_thread(lambda due=due: _apply(folder, due))  # type: ignore[misc]
+            await in_thread(functools.partial(_apply, folder, due))
         unrecorded = {path: logged for path, logged in foreign.items() if logged.digest == UNRECORDED}
         return await in_thread(lambda: _lacking(folder, unrecorded, made)) if unrecorded else []
 

@@ -107,9 +107,8 @@ def _parse_header(text: str) -> dict[str, object]:
     import yaml
 
     def load(source: str) -> object:
-        return yaml.load(
-            "\n" + source, yaml.BaseLoader
-        )  # Every value stays text; lines count as in the file.
+        # Every value stays text, and lines count as in the file.
+        return yaml.load("\n" + source, yaml.BaseLoader)
 
     try:
         header = load(text)
