@@ -8,7 +8,7 @@ from perdure.client import Client
 from perdure.web.console import running_console
 from perdure.web.guard import CONTENT_POLICY
 from tests.support.daemon import TOKEN, free_port
-from tests.support.model_server import Call
+from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import finished, of_type, pending
 
 JSON = {"Accept": "application/json"}
@@ -149,6 +149,20 @@ async def test_an_edit_keeps_a_masked_secret_and_applies_once(shop, client, visi
     assert download.headers["content-disposition"] == f'attachment; filename="{name}.eval.py"'
     assert "Settled." in download.text and secret not in download.text
     compile(download.text, "download", "exec")
+
+
+async def test_stepping_back_shows_the_totals_and_status_of_that_moment(shop, client, visit):
+    asking = Reply(Call("refund", {"amount": 1}), input_tokens=100, output_tokens=10)
+    name = shop.script(asking, Reply("Done.", input_tokens=200, output_tokens=20))
+    await client.start(name, session=name)
+    [request] = await pending(client, name)
+    await client.approve(request.id)
+    await finished(client, name)
+    http = await visit()
+    now, then = [(await http.get(f"/sessions/{name}?at={at}")).text for at in ("", request.event.seq)]
+    status = re.compile(r'class="status">\s*<span[^>]*>(\w+)')
+    assert "300 in · 30 out" in now and status.search(now)[1] == "idle"
+    assert "100 in · 10 out" in then and status.search(then)[1] == "waiting"
 
 
 async def test_sessions_are_searched_and_paged(client, visit, monkeypatch):

@@ -3,8 +3,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perdure.kernel import events as e
+from perdure.kernel.messages import ImageBlock, Message, ThinkingBlock, Usage
 from perdure.web.diffs import compare
+from perdure.web.outlines import outline
 from perdure.web.text import as_json, exact, markdown
+from perdure.wire import event_to_json
 from tests.web.samples import MARKDOWN, MARKUP
 
 _LINES = st.lists(st.sampled_from(["a", "b", "", "a\rb", "a\u2028b"]), max_size=30)
@@ -38,3 +42,15 @@ def test_markdown_makes_no_element_of_the_writer_s_choosing():
 def test_invisible_characters_are_shown_and_survive_an_edit():
     assert exact("a\u202e<") == 'a<mark class="invisible">⟨U+202E⟩</mark>&lt;'
     assert as_json("é\u200b\U000e0041") == '"é\\u200b\\udb40\\udc41"'
+
+
+def test_an_event_s_outline_holds_only_what_a_person_can_read():
+    files = e.FileChange("a.txt", b"one"), e.FileChange("b", deleted=True), e.FileChange("c", recorded=False)
+    photo = Message.user("Look.", ImageBlock("image/png", b"PNG"))
+    outlines = {
+        "a.txt · b (deleted) · c (not recorded)": e.WorkspaceChanged(files),
+        "user · Look. · image/png · by ann": e.MessageEvent(photo, "user", by="ann"),
+        "assistant · Hm.": e.MessageEvent(Message.assistant(ThinkingBlock("Hm.", "c2lnbmVk", "p:m"))),
+        "1,200 tokens in, 3 out · stop": e.ModelCallEnd(Usage(1200, 3), "stop", estimated_tokens=9),
+    }
+    assert [outline(event_to_json(event)) for event in outlines.values()] == list(outlines)

@@ -63,11 +63,19 @@ async def test_the_latest_run_is_compared_with_the_last_one_like_it(tmp_path, re
     write_run(tmp_path, NEW, [*now, result("added", "skipped", skipReason="no fixture")])
 
     page = await read("/")
-    assert "2 of 3 attempts passed counting 1 scored" in page and "67% was 75%" in page
+    assert "2 of 3 attempts passed counting 1 scored" in page and " was " not in page  # Other evals ran.
     assert "Worse broke passed → errored Better mended failed → scored New added skipped" in page
     assert "Not run this time: gone" in page and "unfinished" not in await read("/runs")
     skipped = (await read(f"/runs/{NEW}?only=skipped")).partition("Skipped 1")[2]
     assert "no fixture" in skipped and "timed out" not in skipped
+
+
+async def test_totals_are_compared_only_between_runs_of_the_same_evals(tmp_path, read):
+    write_run(tmp_path, OLD, [result("a"), result("b", "failed")])
+    write_run(tmp_path, NEW, [result("b", model="new"), result("a"), result("c", "skipped")])
+    assert "100% was 50% Time 1.5 s was 1.5 s" in await read("/")
+    write_run(tmp_path, NEW, [result("a"), result("b")] * 2)
+    assert "100% was 50% Time 1.5 s Tokens 4,000 Cost" in await read("/")
 
 
 def test_rates_leave_out_skips_and_plot_against_cost_or_else_tokens():

@@ -11,13 +11,20 @@ FORM_BYTES_MAX = 8_000_000
 _FIELDS_MAX = 32
 
 
-async def read_form(request: Request) -> dict[str, str]:
-    """A form's fields, with a browser's CRLF as a newline. A missing field reads as empty."""
+async def read_body(request: Request, bytes_max: int) -> bytearray | None:
+    """`None` if it is over `bytes_max`. The rest of it is then not read."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > FORM_BYTES_MAX:
-            raise HTTPException(413, f"A form may hold at most {FORM_BYTES_MAX:,} bytes.")
+        if len(body) > bytes_max:
+            return None
+    return body
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    """A form's fields, with a browser's CRLF as a newline. A missing field reads as empty."""
+    if (body := await read_body(request, FORM_BYTES_MAX)) is None:
+        raise HTTPException(413, f"A form may hold at most {FORM_BYTES_MAX:,} bytes.")
     try:
         fields = parse_qsl(body.decode(errors="replace"), max_num_fields=_FIELDS_MAX)
     except ValueError:

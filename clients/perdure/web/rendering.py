@@ -13,6 +13,7 @@ from starlette.staticfiles import StaticFiles
 
 from perdure.kernel.text import clean_text, shorten
 from perdure.web import diffs, text
+from perdure.web.outlines import outline
 from perdure.wire import event_to_json
 
 _FOLDER = Path(__file__).parent
@@ -90,6 +91,6 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.globals |= {"url": url, "compare": diffs.compare, "event_to_json": event_to_json}
-_FILTERS = (text.exact, text.prose, text.markdown, text.as_json, text.outline, shorten)
+_FILTERS = (text.exact, text.prose, text.markdown, text.as_json, outline, shorten)
 _FORMATS = (duration, money, percent, figure, plural, moment)
 _templates.filters |= {function.__name__: function for function in (*_FILTERS, *_FORMATS)}

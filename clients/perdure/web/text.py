@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -12,23 +11,10 @@ from markdown_it.token import Token
 from markupsafe import Markup, escape
 
 from perdure.client import reveal
-from perdure.kernel.text import shorten
 
 _MARK = re.compile(r"⟨U\+[0-9A-F]{4,6}⟩")
 _LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]")
-_BOOKKEEPING = {
-    "seq",
-    "type",
-    "time",
-    "id",
-    "call_id",
-    "callId",
-    "command_id",
-    "provider_id",
-    "digest",
-    "traceparent",
-}
 
 
 def exact(text: object) -> Markup:
@@ -52,24 +38,6 @@ def as_json(value: Any) -> str:
     return _NOT_ASCII.sub(
         lambda char: char[0] if reveal(char[0]) == char[0] else json.dumps(char[0])[1:-1], text
     )
-
-
-def outline(record: Mapping[str, Any]) -> str:
-    """What a raw event says, on one line, without the fields that only place it."""
-    return shorten(" · ".join(islice(_leaves(record, ""), 12)), 200)
-
-
-def _leaves(value: Any, name: str) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from () if key in _BOOKKEEPING else _leaves(item, key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _leaves(item, name)
-    elif value is True:
-        yield name
-    elif value:
-        yield value[:200] if isinstance(value, str) else f"{name} {value}"
 
 
 def _marked(text: str) -> Markup:

@@ -11,9 +11,10 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from perdure.client import Client, ClientError, RefusedError, UnauthenticatedError
-from perdure.web.agui.failures import code_of, status_of
 from perdure.web.agui.inputs import BODY_BYTES_MAX, parse_input
 from perdure.web.agui.runs import Run
+from perdure.web.failures import code_of, status_of
+from perdure.web.forms import read_body
 
 # No cookie is read or allowed here, so a page of another origin can do only what its own token can.
 _ANY_ORIGIN = Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"])
@@ -28,7 +29,7 @@ def routes(client_for_token: Callable[[str], Client]) -> list[Route]:
         try:
             client = client_for_token(_bearer_token(request))
             await client.whoami()  # A stranger's body is never read.
-            if (body := await _bounded_body(request)) is None:
+            if (body := await read_body(request, BODY_BYTES_MAX)) is None:
                 return _refusal(413, "limit", f"the request is over the limit of {BODY_BYTES_MAX} bytes")
             run = Run(client, parse_input(body))
             await run.submit(request.path_params.get("agent", ""))
@@ -53,15 +54,6 @@ def _bearer_token(request: Request) -> str:
     if scheme.lower() != "bearer" or not token.strip():  # A client with no token would use this process's.
         raise UnauthenticatedError("There is no bearer token.")
     return token.strip()
-
-
-async def _bounded_body(request: Request) -> bytearray | None:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > BODY_BYTES_MAX:
-            return None
-    return body
 
 
 def _refusal(status: int, code: str, message: str, headers: dict[str, str] | None = None) -> Response:

@@ -1,6 +1,7 @@
 """Pending requests as interrupts, and resume entries as their answers."""
 
 import re
+from abc import ABC, abstractmethod
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -18,12 +19,13 @@ _INTERRUPT_ID = re.compile(r"(?P<request>.+)~(?P<cursor>[0-9]{1,9})")
 _Text = Annotated[str, Field(pattern=r"\S")]
 
 
-class Payload(BaseModel):
+class Payload(BaseModel, ABC):
     # With a misspelt `editedArgs` ignored, the call would run as the approver did not want it.
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", strict=True)
 
+    @abstractmethod
     async def send(self, client: Client, request_id: str) -> int:
-        raise NotImplementedError
+        """Answer the request, and return the answer's `seq`."""
 
 
 class Approval(Payload):

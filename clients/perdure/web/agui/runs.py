@@ -9,10 +9,10 @@ from ag_ui import core as ag
 
 from perdure.client import Client, ClientError, EventStream, PendingRequest, RefusedError
 from perdure.kernel import events as e
-from perdure.web.agui.failures import code_of
 from perdure.web.agui.inputs import command_id_of, to_kernel
 from perdure.web.agui.interrupts import payload_of, split_id, to_interrupt
 from perdure.web.agui.translation import Translation, seq_of
+from perdure.web.failures import code_of
 
 _QUIET_S = 0.2  # Calls made together ask at about the same time, and should interrupt together.
 _HEARTBEAT_S = 15.0

@@ -21,13 +21,13 @@ from perdure.web.console.lists import InboxPage, NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
+from perdure.web.failures import status_of
 from perdure.web.forms import read_form
 from perdure.web.guard import Guard
 from perdure.web.hosting import Port, Tls, hosting, is_loopback, split_address
 from perdure.web.rendering import page, static_files, url
 
 _Handler: TypeAlias = Callable[[Request, Client], Awaitable[Response]]
-_STATUSES = {"invalid": 400, "forbidden": 403, "not_found": 404, "limit": 429}
 _TITLES = {403: "Not allowed", 404: "Not found", 500: "The console failed", 503: "The daemon is offline"}
 
 
@@ -124,7 +124,7 @@ async def _failed(request: Request, error: Exception) -> Response:
         case HTTPException():
             status, message = error.status_code, error.detail.replace("Not Found", "There is no such page")
         case RefusedError():
-            status, message = _STATUSES.get(error.code, 409), str(error)
+            status, message = status_of(error), str(error)
         case UnreachableError():
             status, message = 503, "The daemon does not answer. Runs carry on when it is back."
         case ClientError() | ClientDisconnect():

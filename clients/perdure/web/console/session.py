@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from starlette.exceptions import HTTPException
 
-from perdure.client import Task
+from perdure.client import Session, Task
 from perdure.kernel import events as e
 from perdure.web.console.cards import Cards
 from perdure.web.console.live import LivePage, Part
@@ -45,7 +46,8 @@ class SessionPage(LivePage):
         self.at = head if at == "last" else min(number(at, "at"), head)
         self.unrestored = number(query.get("unrestored", ""), "unrestored")
         self.events = await read_window(self.client, self.id, self.at or self.session.head)
-        self._tasks = await self._read_tasks()
+        self._then = await self._session_then() if self.at else None
+        self._tasks = [] if self.at else await self._read_tasks()
         self._agents = await self.client.agents()
 
     async def on_pending(self) -> None:
@@ -54,7 +56,7 @@ class SessionPage(LivePage):
 
     async def follow(self, tasks: asyncio.TaskGroup) -> None:
         stale = asyncio.Event()
-        tasks.create_task(self._keep_refreshing(stale))
+        tasks.create_task(self._keep_refreshing(stale))  # The past does not change, but may be deleted.
         if self.at:
             return
         self._follow_tasks(tasks)
@@ -71,18 +73,17 @@ class SessionPage(LivePage):
                 self.changed.set()
 
     def regions(self) -> Mapping[str, Iterable[Part]]:
-        session, first_seq = self.session, self.events[0].seq if self.events else 1
+        session, first_seq = self._shown, self.events[0].seq if self.events else 1
         body = {"": self._conversation, "timing": self._timing, "log": self._log}[self.view]
+        summary = self.part("summary", _PARTS, "summary", session, bool(self.at), *self._context())
+        children = self.part("children", _PARTS, "children", self.id, self._children)
         return {
             "heading": [self.part("title", _PARTS, "title", session)],
             "earlier": [self.part("earlier-link", _PARTS, "earlier", self.id, self.view, first_seq - 1)],
             "items": list(body()) or [self.part("nothing", _PARTS, "nothing", self.view)],
             "requests": self._cards.parts(with_context=False),
             "send-controls": [self.part("send-buttons", _PARTS, "send_buttons", session.status != "idle")],
-            "facts": [
-                self.part("summary", _PARTS, "summary", session, *self._context()),
-                self.part("children", _PARTS, "children", self.id, self._children),
-            ],
+            "facts": [summary] if self.at else [summary, children],
             "tasks": [
                 self.part(
                     f"task-{task.id}",
@@ -97,8 +98,27 @@ class SessionPage(LivePage):
             ],
         }
 
+    @property
+    def _shown(self) -> Session:
+        return self._then or self.session
+
+    async def _session_then(self) -> Session:
+        """As it stood at event `at`. It has no model if none is named among the events that were read."""
+        state = await self.client.state(self.id, self.at)
+        models = [it.model for it in self.events if isinstance(it, e.Configured | e.Reconfigured)]
+        endings = [it.reason for it in self.events if isinstance(it, e.Done)]
+        return replace(
+            self.session,
+            agent=state.agent,
+            model=next(filter(None, reversed(models)), ""),
+            status="waiting" if state.requests else "running" if state.run_open else "idle",
+            stop_reason=endings[-1] if endings else "",
+            usage=state.usage,
+            head=self.at,
+        )
+
     def _conversation(self) -> Iterator[Part]:
-        agent, per_event = self.session.agent, Counter[int]()
+        agent, per_event = self._shown.agent, Counter[int]()
         for item in transcript(self.events):
             per_event[item.seq] += 1
             yield self.part(
@@ -122,7 +142,7 @@ class SessionPage(LivePage):
 
     def _context(self) -> tuple[int, int]:
         """The size of the last request, and the model's window. Either is 0 if it is not known."""
-        session = self.session
+        session = self._shown
         hosted = (a for a in self._agents if a.name == session.agent and session.model in ("", a.model))
         tokens, window = 0, next((agent.context_window for agent in hosted), 0)
         for event in self.events:

@@ -45,6 +45,11 @@ class Group:
     def rate(self) -> float | None:
         return self.passed / len(self.tried) if self.tried else None
 
+    @property
+    def tries(self) -> Counter[str]:
+        """How often each eval was tried. Two runs' totals can be compared only if this is the same."""
+        return Counter(result.id for result in self.tried)
+
     def mean(self, field: str) -> float | None:
         values = [getattr(result, field) for result in self.tried]
         return fmean(value or 0 for value in values) if any(value is not None for value in values) else None

@@ -1,4 +1,4 @@
-"""How a failure is named, as an HTTP status before the stream begins and as a code after."""
+"""A failed call to the daemon, as a code and as an HTTP status."""
 
 from perdure.client import ClientError, RefusedError, UnauthenticatedError, UnreachableError
 
