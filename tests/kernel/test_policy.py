@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from perdure.kernel.messages import ToolCall
-from perdure.kernel.policy import Rule, compose_policies, policy, strict_policy
+from perdure.kernel.policies import Rule, compose_policies, policy, strict_policy
 from perdure.kernel.strategies import Verdict
 
 

@@ -74,10 +74,7 @@ def test_the_events_load_without_the_rest():
 
 def test_no_module_hides_an_export_of_the_same_name():
     modules = {path.stem for path in Path(kernel.__file__).parent.iterdir()}
-    shared = sorted(modules & set(kernel.__all__))
-    imports = "".join(f"import perdure.kernel.{name}\n" for name in shared)
-    code = f"{imports}from perdure import kernel\nprint(all(callable(getattr(kernel, n)) for n in {shared}))"
-    assert shared and run_python(code) == "True\n"
+    assert not modules & set(kernel.__all__)
 
 
 def test_a_name_that_is_not_there_is_an_ordinary_error():

@@ -6,37 +6,23 @@ agent = create_agent(model=fake_provider(["hi"]))
 result = await agent.send("hello")
 """
 
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
 # The exports are listed in public.py, and load on first use: a client needs only the events.
-
-import importlib
-import importlib.util
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
-
 if TYPE_CHECKING:
     from perdure.kernel.public import *  # noqa: F403
+else:
 
-_ALSO_MODULES = frozenset({"compaction", "policy", "tool_call"})
-
-
-class _LazyPackage(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        is_module = name not in _ALSO_MODULES and importlib.util.find_spec(f"{__name__}.{name}")
-        if name == "__all__" or not (is_module or name.startswith("_")):
-            public = importlib.import_module(f"{__name__}.public")
-            vars(self).update({export: getattr(public, export) for export in ["__all__", *public.__all__]})
-        if name not in vars(self):
+    def __getattr__(name: str) -> object:
+        may_be_export = name.isidentifier() and name[0] != "_" and not find_spec(f"{__name__}.{name}")
+        if may_be_export or name == "__all__":
+            public = import_module(f"{__name__}.public")
+            globals().update({export: getattr(public, export) for export in ["__all__", *public.__all__]})
+        if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return vars(self)[name]
+        return globals()[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing a submodule binds its name here, which must not hide the export of the same name.
-        if not (name in _ALSO_MODULES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*self.__all__, *vars(self)})
-
-
-sys.modules[__name__].__class__ = _LazyPackage
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

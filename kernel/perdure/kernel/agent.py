@@ -214,7 +214,7 @@ class Agent(Generic[OutputT]):
         return self._adapter
 
     def plan(self, *, durable: bool = False, output: Any = None) -> Plan:
-        """The agent's parts as they stand, for a host to run a turn with."""
+        """The agent's parts as they stand, for a host to run a turn with. For perdure's own code."""
         try:
             key = (*_parts(self), durable, output, *self.tools, *self.middleware)
         except TypeError:

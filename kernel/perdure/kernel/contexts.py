@@ -37,9 +37,8 @@ _LATE_RESULT_CHARS_MAX = 100_000
 class Context:
     """The session as a hook sees it. What a hook must remember across a restart, it emits."""
 
-    effect: Effect
+    effect: Effect  # This and `plan` are for perdure's own code, and may change.
     plan: Plan
-    """The agent's parts as they stood when this turn began."""
 
     @property
     def session_id(self) -> str:

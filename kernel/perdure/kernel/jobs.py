@@ -5,9 +5,11 @@ from collections.abc import Awaitable, Callable
 
 from perdure.kernel import subagents
 from perdure.kernel.background import run_task
+from perdure.kernel.call_model import call_model
+from perdure.kernel.call_tool import call_tool
 from perdure.kernel.calling import call_without_blocking
 from perdure.kernel.commands import Answer
-from perdure.kernel.compaction import compact_on_request
+from perdure.kernel.compacting import compact_on_request
 from perdure.kernel.contexts import TurnContext
 from perdure.kernel.decide import JobKind, outcome
 from perdure.kernel.effect import Effect
@@ -15,11 +17,9 @@ from perdure.kernel.errors import RefusedError, describe
 from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
 from perdure.kernel.limits import AFTER_AGENT_TIMEOUT_S
 from perdure.kernel.middleware import run_lifecycle
-from perdure.kernel.model_call import call_model
 from perdure.kernel.plan import Plan
 from perdure.kernel.strategies import Approval
 from perdure.kernel.text import dump_json
-from perdure.kernel.tool_call import call_tool
 
 
 async def ask(effect: Effect) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel.compaction import compaction
+from perdure.kernel.compacting import compaction
 from perdure.kernel.contexts import Context
 from perdure.kernel.gate import PermissionGate
 from perdure.kernel.limits import Limits

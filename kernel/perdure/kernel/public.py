@@ -4,7 +4,7 @@ from perdure.kernel.agent import Agent, RunResult, create_agent, create_backgrou
 from perdure.kernel.background import BackgroundRunResult, BackgroundTask, BackgroundTasks
 from perdure.kernel.checkpointer import memory_checkpointer, store_events
 from perdure.kernel.codecs import json_codec, native_codec, react_codec
-from perdure.kernel.compaction import compaction
+from perdure.kernel.compacting import compaction
 from perdure.kernel.context.archive import Archiver, SpillStore, memory_spill_store
 from perdure.kernel.context.compactors import (
     default_compactor,
@@ -111,7 +111,7 @@ from perdure.kernel.middleware import (
 )
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.notices import BackgroundCompletion, background_completion_message
-from perdure.kernel.policy import Rule, compose_policies, policy, strict_policy
+from perdure.kernel.policies import Rule, compose_policies, policy, strict_policy
 from perdure.kernel.redaction import default_redactor
 from perdure.kernel.retries import retry
 from perdure.kernel.ring import TaskOutput
@@ -129,16 +129,18 @@ from perdure.kernel.strategies import (
     ModelProvider,
     PermissionPolicy,
     Sandbox,
+    SnapshotCache,
     Store,
     Tool,
     ToolCallCodec,
     Verdict,
 )
-from perdure.kernel.testing.checkpointer_suite import checkpointer_conformance
+from perdure.kernel.testing.checkpointer_suite import CheckpointerCase, checkpointer_conformance
 from perdure.kernel.testing.fake import fake_provider, tool_call
-from perdure.kernel.testing.provider_suite import provider_conformance
+from perdure.kernel.testing.provider_suite import ProviderCase, ProviderScript, provider_conformance
 from perdure.kernel.tokens import estimate_tokens
 from perdure.kernel.tools import ToolOutput, define_tool, to_tool_spec
+from perdure.kernel.view import Entry, Splice
 
 __all__ = [
     "AbortError",
@@ -160,6 +162,7 @@ __all__ = [
     "CancelRequested",
     "CheckpointConflictError",
     "Checkpointer",
+    "CheckpointerCase",
     "CodecError",
     "Command",
     "Compaction",
@@ -178,6 +181,7 @@ __all__ = [
     "Delta",
     "Diagnostic",
     "Done",
+    "Entry",
     "ErrorEvent",
     "Event",
     "FileChange",
@@ -208,7 +212,9 @@ __all__ = [
     "PermissionPolicy",
     "Planner",
     "PlanningRequest",
+    "ProviderCase",
     "ProviderError",
+    "ProviderScript",
     "Reconfigured",
     "RefusedError",
     "Repair",
@@ -220,7 +226,9 @@ __all__ = [
     "Sandbox",
     "Segment",
     "SessionCreated",
+    "SnapshotCache",
     "SpillStore",
+    "Splice",
     "State",
     "Steer",
     "SteerController",

@@ -33,6 +33,7 @@ class SteerController:
         self._post(Cancel())
 
     def attach(self, session: Session | None) -> None:
+        """For perdure's own code: pass input on to this session, or hold it."""
         with self._lock:
             self._session, held, self._held = session, self._held, []
         for command in held:

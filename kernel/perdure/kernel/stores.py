@@ -8,9 +8,8 @@ from perdure.kernel.fold import apply
 from perdure.kernel.messages import Message
 from perdure.kernel.snapshots import load_state
 from perdure.kernel.strategies import Store
-from perdure.kernel.view import Entry, Origin, Splice
+from perdure.kernel.view import ORIGIN_OF_ROLE, Entry, Splice
 
-_ORIGINS: dict[str, Origin] = {"user": "user", "assistant": "model", "tool": "tool"}
 _SAVE_AFTER = frozenset({"turn_end", "done", "compaction", "rewound", "forked", "hidden"})
 
 
@@ -67,7 +66,7 @@ class StoreAdapter(MemoryCheckpointer):
 
     async def _load(self, session: str) -> None:
         if await super().head(session) == 0 and (messages := await self.store.load(session)):
-            entries = tuple(Entry(message, _ORIGINS[message.role]) for message in messages)
+            entries = tuple(Entry(message, ORIGIN_OF_ROLE[message.role]) for message in messages)
             if await super().head(session) == 0:
                 await super().append(session, [Compaction((Splice(0, 0, entries),))])
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from perdure.kernel.frozen import frozen
-from perdure.kernel.messages import Message, ToolResultBlock
+from perdure.kernel.messages import Message, Role, ToolResultBlock
 from perdure.kernel.tokens import estimate_tokens
 
 Origin: TypeAlias = Literal["user", "model", "tool", "task", "notice", "summary"]
 
+ORIGIN_OF_ROLE: dict[Role, Origin] = {"user": "user", "assistant": "model", "tool": "tool"}
 HIDDEN = "[An operator hid this content.]"
 
 

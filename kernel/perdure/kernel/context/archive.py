@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 from perdure.kernel.messages import ImageBlock, Message, TextBlock, ToolCall, ToolResultBlock
 from perdure.kernel.text import shorten
 from perdure.kernel.tokens import estimate_tokens
-from perdure.kernel.view import Entry, Origin
+from perdure.kernel.view import ORIGIN_OF_ROLE, Entry, Origin
 
 MARKER_TOKENS = 40
 """About the most that a marker or a short preview takes."""
@@ -22,7 +22,6 @@ SHORT_PREVIEW_CHARS = 60
 LONG_PREVIEW_CHARS = 400  # For what the model has not read at all.
 
 _MARKER = "[Earlier turns were removed."
-_ORIGINS: dict[str, Origin] = {"user": "user", "assistant": "model", "tool": "tool"}
 _T = TypeVar("_T")
 
 
@@ -171,4 +170,4 @@ def replaced(entries: Sequence[Entry], dropped: Collection[int], stand_in: Entry
 def bare_entry(message: Message) -> Entry:
     """An entry for a message that no log holds."""
     notice = Entry(message, "notice")
-    return notice if is_marker(notice) else Entry(message, _ORIGINS[message.role])
+    return notice if is_marker(notice) else Entry(message, ORIGIN_OF_ROLE[message.role])

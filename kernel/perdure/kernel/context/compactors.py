@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from perdure.kernel.compaction import entries_in, hand_back, reading_tools, retry_on_overflow
+from perdure.kernel.compacting import entries_in, hand_back, reading_tools, retry_on_overflow
 from perdure.kernel.context.archive import (
     MARKER_TOKENS,
     Archiver,

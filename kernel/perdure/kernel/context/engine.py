@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from perdure.kernel.compaction import Draft, compact, entries_in, hand_back, reading_tools, retry_on_overflow
+from perdure.kernel.compacting import Draft, compact, entries_in, hand_back, reading_tools, retry_on_overflow
 from perdure.kernel.context.archive import Archiver
 from perdure.kernel.context.levels import Reduction
 from perdure.kernel.context.planner import Planner, PlanningRequest, make_plan

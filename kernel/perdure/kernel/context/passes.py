@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from perdure.kernel.compaction import to_entries
+from perdure.kernel.compacting import to_entries
 from perdure.kernel.context.archive import (
     LONG_PREVIEW_CHARS,
     SpillStore,

@@ -10,58 +10,36 @@ In an async test, write `await case.run(factory)`, which stays on the test's eve
 
 import asyncio
 import contextlib
-import inspect
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from perdure.kernel.checkpointer import read_page
 from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import Custom, MessageEvent, StoredEvent, ToolResult
 from perdure.kernel.messages import Message
 from perdure.kernel.strategies import Checkpointer, SnapshotCache
+from perdure.kernel.testing.cases import Case, opened
 from perdure.kernel.testing.sample_events import AWKWARD_TEXTS, SAMPLE_EVENTS
-
-__all__ = ["AWKWARD_TEXTS", "SAMPLE_EVENTS", "CheckpointerCase", "checkpointer_conformance"]
 
 _Check: TypeAlias = Callable[[Checkpointer], Awaitable[None]]
 
 
-class CheckpointerCase:
-    """One part of the contract. It raises `AssertionError` if the log breaks it."""
+class CheckpointerCase(Case[Callable[[], object]]):
+    """One rule of the contract. It raises `AssertionError` if the log breaks it."""
 
     def __init__(self, check: _Check) -> None:
-        self.__name__ = check.__name__.lstrip("_")  # pytest names the test by it.
+        super().__init__(check)
         self._check = check
 
-    def __call__(self, factory: Callable[[], object]) -> None:
-        """Run to the end, on an event loop of its own."""
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(self, factory).result()
-        asyncio.run(self.run(factory))
-
     async def run(self, factory: Callable[[], object]) -> None:
-        """Run on the current event loop."""
-        async with contextlib.AsyncExitStack() as stack:
-            log: Any = factory()
-            if inspect.isawaitable(log):
-                log = await log
-            if isinstance(log, contextlib.AbstractAsyncContextManager):
-                log = await stack.enter_async_context(log)
+        async with opened(factory()) as log:
             await self._check(log)
-
-    def __repr__(self) -> str:
-        return self.__name__
 
 
 checkpointer_conformance: list[CheckpointerCase] = []
+"""Every case that a `Checkpointer` must pass."""
 
 
 def _case(check: _Check) -> None:

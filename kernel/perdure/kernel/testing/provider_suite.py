@@ -10,10 +10,8 @@ awaitable of it, or an async context manager that yields it.
 
 import asyncio
 import contextlib
-import inspect
 import json
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -22,6 +20,7 @@ from perdure.kernel.events import TextDelta, ThinkingDelta
 from perdure.kernel.messages import Message, ToolCall, Usage
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.strategies import ModelProvider
+from perdure.kernel.testing.cases import Case, opened
 
 _CASE_TIMEOUT_S = 20.0
 _CANCEL_TIMEOUT_S = 2.0
@@ -61,42 +60,20 @@ ProviderFactory: TypeAlias = Callable[
 _Check: TypeAlias = Callable[[ModelProvider, ProviderScript], Awaitable[None]]
 
 
-@dataclass(frozen=True, slots=True)
-class ProviderCase:
+class ProviderCase(Case[ProviderFactory]):
     """One rule of the contract. It raises `AssertionError` if the provider breaks it."""
 
-    script: ProviderScript
-    check: _Check
-
-    @property
-    def __name__(self) -> str:  # pytest names the test by it.
-        return self.check.__name__.lstrip("_")
-
-    def __str__(self) -> str:
-        return self.__name__
-
-    def __call__(self, factory: ProviderFactory) -> None:
-        """Run the case to its end, on an event loop of its own."""
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(self, factory).result()
-        asyncio.run(self.run(factory))
+    def __init__(self, script: ProviderScript, check: _Check) -> None:
+        super().__init__(check)
+        self.script = script
+        self._check = check
 
     async def run(self, factory: ProviderFactory) -> None:
-        """Run the case on the caller's event loop."""
-        async with contextlib.AsyncExitStack() as stack:
-            made = factory(self.script)
-            made = await made if inspect.isawaitable(made) else made
-            if isinstance(made, contextlib.AbstractAsyncContextManager):
-                made = await stack.enter_async_context(made)
-            if prepare := getattr(made, "prepare", None):
+        async with opened(factory(self.script)) as provider:
+            if prepare := getattr(provider, "prepare", None):
                 await prepare()
             try:
-                await asyncio.wait_for(self.check(made, self.script), _CASE_TIMEOUT_S)
+                await asyncio.wait_for(self._check(provider, self.script), _CASE_TIMEOUT_S)
             except TimeoutError:
                 raise AssertionError(f"the provider was still waiting after {_CASE_TIMEOUT_S:g} s") from None
 
