@@ -9,7 +9,8 @@ import pytest
 
 from perdure.kernel import events as e
 from perdure.kernel.checkpointer import MemoryCheckpointer
-from perdure.kernel.testing.checkpointer_suite import SAMPLE_EVENTS, checkpointer_conformance
+from perdure.kernel.testing.checkpointer_suite import checkpointer_conformance
+from perdure.kernel.testing.sample_events import SAMPLE_EVENTS
 from perdure.storage import PostgresCheckpointer, SqliteCheckpointer, StorageError
 
 every_case = pytest.mark.parametrize("case", checkpointer_conformance)
