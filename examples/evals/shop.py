@@ -1,4 +1,4 @@
-"""The tools of the agent under test. They keep no state, so attempts cannot disturb each other."""
+"""A typed function is a tool. The model reads its name, its docstring and its parameters."""
 
 from perdure.kernel import ToolError
 

@@ -46,6 +46,4 @@ def test_every_refusal_is_listed_with_its_status():
 
 
 def test_every_way_to_meet_a_busy_session_is_listed():
-    modes = {mode for literal in typing.get_args(IfBusy) for mode in typing.get_args(literal)}
-
-    assert set(re.findall(r'^\| `"(\w+)"`', PAGE, re.M)) == modes
+    assert set(re.findall(r'^\| `"(\w+)"`', PAGE, re.M)) == set(typing.get_args(IfBusy))

@@ -33,7 +33,7 @@ def offline_perdure(capsys, monkeypatch):
             main(list(map(str, arguments)))
         ended = Ended(exit.value.code, *capsys.readouterr())
         assert ended.status == status, ended
-        assert not status or (ended.err.startswith("perdure: ") and ended.err.count("\n") == 1), ended
+        assert status in (0, 130) or (ended.err.startswith("perdure: ") and ended.err.count("\n") == 1), ended
         return ended
 
     return run

@@ -2,10 +2,15 @@
 
 import io
 import json
+import shlex
+import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
-from tests.support.daemon import free_port
+import pytest
+
+from tests.support.daemon import PERDURE, free_port
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, wait_for
 
 HOSTILE = "a\x1b]0;title\x07b\x1b[2J\x9b\u202ec [bold]d[/bold]"
@@ -56,6 +61,8 @@ def test_a_prompt_may_start_with_a_hyphen_but_a_mistyped_option_is_not_sent(shop
 
     assert shop.model.requests[-1].last_user_text == f"- {name} has the list"
     assert "--jsno" in perdure("run", "--jsno", status=2).err
+    assert "-j" in perdure("run", "-j", status=2).err
+    assert "--json" in perdure("cancel", name, "--reason", "--json", status=2).err
 
 
 def test_an_approval_is_listed_edited_and_answered_only_once(shop, perdure, elsewhere):
@@ -68,8 +75,8 @@ def test_an_approval_is_listed_edited_and_answered_only_once(shop, perdure, else
     assert wanted.items() <= listed.items()
     assert id in perdure("approvals").out and "order: 9007199254740993" in perdure("approvals", "--full").out
     assert "not a question" in perdure("answer", id, "no", status=1).err
-    assert "empty" in perdure("approve", id, "--input", "", status=1).err
-    perdure("approve", id, "--input", "{oops", status=1)
+    for wrong in ("", "{oops", "[1]"):
+        assert "--input. Give a JSON object" in perdure("approve", id, "--input", wrong, status=2).err
     perdure("approve", id, "--input", json.dumps(listed["input"] | {"amount": 2}))
     assert "already allowed by" in perdure("deny", id, status=1).err
     perdure("watch", name)
@@ -80,7 +87,7 @@ def test_always_covers_the_same_call_and_a_denials_reason_reaches_the_model(shop
     name = shop.script(*[Call("refund", {"amount": amount}) for amount in (1, 1, 2)], "Done")
     elsewhere.start(name, session=name)
     perdure("approve", waiting(elsewhere, name).id, "--always")
-    perdure("deny", waiting(elsewhere, name).id, "--reason", "too much")
+    perdure("deny", waiting(elsewhere, name).id, "--reason", "- too much")
     perdure("watch", name)
 
     assert shop.journal(name) == ["refund 1 0"] * 2
@@ -165,6 +172,11 @@ def test_each_expected_failure_is_one_line_with_its_cause(shop, perdure, monkeyp
     assert "needs a terminal" in perdure("chat", status=1).err
     assert "`sessions`" in perdure("sesions", status=2).err
     assert "perdure fork --help" in perdure("fork", "s", status=2).err
+    assert "'world' is one argument too many" in perdure("run", "hello", "world", status=2).err
+    assert "Name a command first" in perdure("--json", "sessions", status=2).err
+    assert "--session" in perdure("run", "hello", "--session", "", status=2).err
+    assert "--as" in perdure("fork", "s", "--at", 1, "--as", "", status=2).err
+    assert "--max-tokens" in perdure("reconfigure", "s", "--max-tokens", -1, status=2).err
     assert "--after" in perdure("watch", "s", "--after=-1", status=2).err
     monkeypatch.setenv("PERDURE_SERVER", f"127.0.0.1:{free_port()}")
     assert "perdure serve" in perdure("sessions", status=1).err
@@ -195,6 +207,33 @@ def test_a_closed_pipe_is_quiet(shop, elsewhere, spawn):
     process.stdout.close()
 
     assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("agents --json >&-", 0, ""),
+        ("agents >/dev/full", 1, "perdure: Cannot write: No space left on device.\n"),
+    ],
+)
+def test_output_that_is_closed_or_full_gives_no_traceback(shop, words, status, said):
+    command = f"{shlex.join(PERDURE)} {words}"
+    done = subprocess.run(command, shell=True, env=shop.daemon.env, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (status, said)
+
+
+def test_ctrl_c_ends_the_reading_of_a_prompt(perdure, monkeypatch):
+    def read(_):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("it would go on waiting for input")
+
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=SimpleNamespace(read=read)))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        perdure("run", "-", status=130)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_client_command_loads_nothing_heavy(shop):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from perdure.cli.app import COMMANDS, build_app
 
-REFERENCE = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs/cli.md").read_text()
 USAGES = re.findall(r"^\| `perdure ([a-z ]*[a-z])\b(.*?)` \|", REFERENCE, re.MULTILINE)
 
 
@@ -35,7 +36,7 @@ def test_the_reference_has_every_command_with_exactly_its_arguments():
 
 
 def test_the_reference_names_every_variable_that_the_client_reads():
-    source = "".join(map(Path.read_text, Path(__file__).parents[2].glob("clients/perdure/client/*.py")))
+    source = "".join(map(Path.read_text, ROOT.glob("clients/perdure/client/*.py")))
     assert all(f"`{name}`" in REFERENCE for name in re.findall(r"PERDURE_[A-Z_]*[A-Z]\b", source))
 
 
@@ -54,10 +55,11 @@ def test_bash_completes_commands_and_options(offline_perdure):
     assert completed.stdout.split() == ["rewind", "--detach"]
 
 
-def test_init_never_overwrites(offline_perdure, tmp_path, monkeypatch):
+def test_init_writes_the_example_suites_tools_and_never_overwrites(offline_perdure, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "perdure.toml").write_text("mine")
 
     assert "Kept your perdure.toml" in offline_perdure("init").out
-    assert (tmp_path / "perdure.toml").read_text() == "mine" and (tmp_path / "shop_tools.py").exists()
+    assert (tmp_path / "perdure.toml").read_text() == "mine"
+    assert (tmp_path / "shop.py").read_text() == (ROOT / "examples/evals/shop.py").read_text()
     assert "Cannot write" in offline_perdure("init", "perdure.toml", status=1).err

@@ -25,8 +25,8 @@ class Ended:
 
 
 class Project:
-    def __init__(self, capsys, monkeypatch):
-        self._capsys, self._monkeypatch = capsys, monkeypatch
+    def __init__(self, capfd, monkeypatch):
+        self._capfd, self._monkeypatch = capfd, monkeypatch
 
     def use(self, daemon):
         self._monkeypatch.setenv("PERDURE_SERVER", daemon.address)
@@ -43,10 +43,10 @@ class Project:
         self.write(f"evals/{id}.eval.py", f"{head}\n{body}\n")
 
     def eval(self, *arguments, status=0):
-        self._capsys.readouterr()
+        self._capfd.readouterr()
         with pytest.raises(SystemExit) as exit:
             main(["eval", *map(str, arguments)])
-        ended = Ended(*self._capsys.readouterr())
+        ended = Ended(*self._capfd.readouterr())
         assert exit.value.code == status, ended.out + ended.err
         return ended
 
@@ -57,12 +57,12 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path, capsys, monkeypatch):
+def project(tmp_path, capfd, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setenv("GRPC_VERBOSITY", "NONE")
-    return Project(capsys, monkeypatch)
+    return Project(capfd, monkeypatch)
 
 
 @pytest.fixture

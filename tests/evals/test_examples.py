@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure.evals import STARTER_EVAL
+from perdure.cli.init import init
 from perdure.tools import BubblewrapSandbox
 from tests.support.daemon import agent_table, free_port
 from tests.support.model_server import Call, by_turn
@@ -139,9 +139,9 @@ def test_the_starter_eval_runs_on_a_temporary_daemon_that_leaves_the_real_databa
     project, model_server, open_dir, monkeypatch
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(open_dir))
-    project.write("evals/starter.eval.py", STARTER_EVAL)
+    init()
     project.write("perdure.toml", "[agents.default]\nmodle = 1\n")
-    assert "modle" in project.eval("run", status=1).err.splitlines()[-1]
+    assert "modle" in project.eval("run", status=1).err.splitlines()[-2]
 
     real = f"postgresql://127.0.0.1:{free_port()}/real"
     monkeypatch.setenv("PERDURE_DATABASE_URL", real)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.evals import EvalError, follow, record_sessions
+from perdure.evals import EvalError, follow_runs, record_sessions
 from perdure.evals.results import Attempt
 from perdure.evals.run_folder import write_run
 from tests.evals.results import Run
@@ -138,16 +138,16 @@ async def test_following_records_each_run_once_and_catches_up_after_being_away(s
 
     name = shop.script("One.", "Two.", "Three.", "Four.")
     await client.send(shop.script("Before anyone followed."))
-    async with aclosing(follow(client, tmp_path)) as folders:
+    async with aclosing(follow_runs(client, tmp_path)) as folders:
         first = asyncio.create_task(next_run(folders))
         await client.send(name, session=name)
         assert await first == ("run 1", [name, "One."])
         with pytest.raises(EvalError, match="Another recorder"):
-            await anext(follow(client, tmp_path))
+            await anext(follow_runs(client, tmp_path))
 
     await client.send("b", session=name)
     await client.send("c", session=name)
-    async with aclosing(follow(client, tmp_path)) as folders:
+    async with aclosing(follow_runs(client, tmp_path)) as folders:
         assert await next_run(folders) == ("run 2", ["b", "Two."])
         assert await next_run(folders) == ("run 3", ["c", "Three."])
         await client.send("d", session=name)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -198,6 +199,8 @@ def test_evals_are_found_by_path_and_filtered(person, project):
     assert ids("--only", "x/pair", "--only", "?") == ["x/pair/one", "x/pair/two", "y"]
     assert ids(".", "--tag", "two") == ["x/pair/two"]
     assert "x/pair/two  two   Café." in project.eval("list").out
+    listed = json.loads(project.eval("list", "--json").out.splitlines()[0])
+    assert listed == {"id": "x/pair/one", "tags": ["one"], "description": "Café."}
 
 
 def test_a_mistake_is_one_line_before_anything_runs(person, project):
@@ -234,6 +237,24 @@ def test_ctrl_c_keeps_what_has_ended_and_cancels_the_rest(shop, person, project)
         terminal.expect_exact("1 passed, 1 skipped, 1 not started")
         terminal.expect(pexpect.EOF)
         assert terminal.wait() == 128 + signal.SIGINT
+
+    [run] = map(Run, Path(".niceeval").iterdir())
+    assert [result.get("skipReason") for result in run.results.values()] == [None, "interrupted"]
+    assert [*person.watch(run.results["b"]["session"], until_idle=True)][-1].reason == "aborted"
+
+
+def test_a_closed_pipe_also_keeps_what_has_ended_and_cancels_the_rest(shop, person, project):
+    quick, slow = Hold(), Hold()
+    for id, hold in {"a": quick, "b": slow}.items():
+        project.write_eval(id, f"await t.send('{shop.script(Reply('Well', hold))}')")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+    with subprocess.Popen([*PERDURE, "eval", "run", "--timeout", "30"], **pipes) as process:
+        quick.wait_until_reached()
+        slow.wait_until_reached()
+        process.stdout.close()
+        quick.release()
+        assert (process.stderr.read(), process.wait()) == (b"", 128 + signal.SIGPIPE)
 
     [run] = map(Run, Path(".niceeval").iterdir())
     assert [result.get("skipReason") for result in run.results.values()] == [None, "interrupted"]

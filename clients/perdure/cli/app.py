@@ -1,6 +1,7 @@
 """The table of commands, and how one ends. A command's module is imported only when it is used."""
 
 import atexit
+import errno
 import gc
 import io
 import os
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, UnusedCliTokensError
 
 COMMANDS = {
     "Start here": (
@@ -61,6 +62,7 @@ def build_app() -> App:
     app = App(
         name="perdure",
         help="Host AI agents whose whole state is an append-only event log.",
+        help_format="plaintext",  # Markdown would take a quarter longer to show.
         version=_version,
         default_parameter=Parameter(negative=(), show_default=False),
     )
@@ -77,14 +79,16 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit. A failure that we expect is one line on standard error."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log what we are about to say in plain words.
     atexit.register(gc.freeze)  # A last search for garbage would take a tenth of a short command's time.
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
         status = build_app()(arguments, print_error=False, exit_on_error=False, result_action="return_value")
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        if error.errno == errno.ENOSPC:
+            _fail(f"Cannot write: {error.strerror}.", 1)
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -104,13 +108,26 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     print(build_app().generate_completion(shell=shell))
 
 
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # Our caller closed it.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def _usage_mistake(error: CycloptsError) -> str:
-    if error.command_chain or not isinstance(error, UnknownCommandError) or not error.unused_tokens:
+    typed = next(iter(error.unused_tokens or ()), None)
+    if isinstance(error, UnusedCliTokensError):
+        mistake = f"{typed!r} is one argument too many. Text with spaces goes in quotes."
+    elif error.command_chain or not isinstance(error, UnknownCommandError) or typed is None:
         mistake = str(error)
+    elif typed.startswith("-"):
+        mistake = f"Name a command first. Options such as {typed} come after it."
     else:  # Cyclopts would import every command to word this.
         from difflib import get_close_matches
 
-        typed = error.unused_tokens[0]
         names = [name for commands in COMMANDS.values() for name, _, _ in commands]
         guesses = [f" Did you mean `{name}`?" for name in get_close_matches(typed, names, 1)]
         mistake = f"There is no command {typed!r}.{''.join(guesses)}"

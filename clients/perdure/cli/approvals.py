@@ -5,11 +5,12 @@ from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, Text, connect, first_of
+from perdure.cli.common import Json, JsonObject, Text, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.wording import request_card, verdict, wanted
 from perdure.client import Client, PendingRequest
+from perdure.client.racing import first_of
 from perdure.kernel.events import Always
 from perdure.wire import event_to_json
 
@@ -38,14 +39,17 @@ async def approvals(
                 _print(await client.whole_request(request), json)
         else:
             rows = [(it.id, it.agent, it.kind, ago(it.event.time), wanted(it.event)) for it in pending]
-            print_table(("id", "agent", "kind", "asked", "request"), rows, empty="Nothing is waiting.")
+            where = f" in session {session!r}" * bool(session) + f" for agent {agent!r}" * bool(agent)
+            print_table(
+                ("id", "agent", "kind", "asked", "request"), rows, empty=f"Nothing is waiting{where}."
+            )
 
 
 async def approve(
     id: RequestId,
     /,
     *,
-    input: str | None = None,
+    input: JsonObject = None,
     always: bool = False,
     always_tool: bool = False,
     json: Json = False,
@@ -57,16 +61,12 @@ async def approve(
         always: Also allow this exact call for the rest of the session.
         always_tool: Also allow any call of this tool for the rest of the session.
     """
-    if input is not None and not input.strip():
-        raise CommandError(
-            "--input is empty. Give a JSON object, or leave it out to allow the call as it is."
-        )
     scope: Always = "tool" if always_tool else "call" if always else ""
     async with connect() as client:
         _report("Approved", id, await client.approve(id, input=input, always=scope), json)
 
 
-async def deny(id: RequestId, /, *, reason: str = "", json: Json = False) -> None:
+async def deny(id: RequestId, /, *, reason: Text = "", json: Json = False) -> None:
     """Deny a call or decline a question.
 
     Args:

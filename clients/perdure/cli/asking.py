@@ -10,9 +10,9 @@ from typing import NoReturn
 from prompt_toolkit import PromptSession
 from prompt_toolkit.input.typeahead import clear_typeahead
 
-from perdure.cli.common import first_of
 from perdure.cli.wording import request_card, verdict
 from perdure.client import Client, PendingRequest, RefusedError
+from perdure.client.racing import first_of
 
 # Keys that were meant for whatever was on the screen before must not answer this request.
 _SETTLE_S = 0.4

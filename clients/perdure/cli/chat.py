@@ -13,13 +13,14 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
 from perdure.cli.asking import Asker, InterruptError
-from perdure.cli.common import connect, first_of
+from perdure.cli.common import NewId, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.markdown import MarkdownScreen
 from perdure.cli.output import is_interactive, note, paint
 from perdure.cli.terminal import tell_above_prompt
 from perdure.cli.transcript import Transcript, failure
 from perdure.client import Client, ClientError, Conversation, RefusedError, Session
+from perdure.client.racing import first_of
 from perdure.kernel import events as e
 
 _REPLAYED_EVENTS = 300
@@ -27,7 +28,7 @@ _LAST_SENDS_WAIT_S = 3.0
 _KEYS = "Type while it works to steer. Ctrl-C cancels, Alt-Enter adds a line, Ctrl-D leaves."
 
 
-async def chat(*, agent: str = "", session: str | None = None) -> None:
+async def chat(*, agent: str = "", session: NewId = None) -> None:
     """Talk with an agent.
 
     Args:

@@ -1,27 +1,41 @@
 """What the client commands share: their client, and parameters that mean the same everywhere."""
 
-import asyncio
 import re
-from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter, validators
 
 from perdure.cli.output import note
 from perdure.client import Client
-
-_T = TypeVar("_T")
+from perdure.kernel.text import parse_object
 
 
 def _not_an_option(_: object, text: str) -> None:
-    if re.fullmatch(r"--[a-z][\w-]*(=\S*)?", text):
-        raise ValueError("There is no such option.")
+    if re.fullmatch(r"--[a-z][\w-]*(=\S*)?|-[a-zA-Z]", text):
+        raise ValueError("That is an option's name, not text.")
+
+
+def _not_empty(_: object, text: str | None) -> None:
+    if text == "":  # Most likely a shell variable that is not set.
+        raise ValueError("Give an id, or leave it out to have one made up.")
+
+
+def _json_object(_: object, text: str | None) -> None:
+    try:
+        if text is not None:
+            parse_object(text)
+    except ValueError as error:
+        raise ValueError(f"""Give a JSON object in quotes, such as '{{"order": 7}}' ({error}).""") from None
 
 
 Text: TypeAlias = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_an_option)]
+JsonObject: TypeAlias = Annotated[str | None, Parameter(validator=_json_object)]
+NewId: TypeAlias = Annotated[str | None, Parameter(validator=_not_empty)]
 Json: TypeAlias = Annotated[bool, Parameter(help="Print one JSON object a line.")]
 SessionId: TypeAlias = Annotated[str, Parameter(help="The session's id.")]
 Seq: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+POSITIVE = Parameter(validator=validators.Number(gt=0))
 
 
 def connect(tell: Callable[[str, str], None] = note) -> Client:
@@ -31,15 +45,3 @@ def connect(tell: Callable[[str, str], None] = note) -> Client:
         tell("Reconnected." if online else "Lost the daemon. Reconnecting…", "yellow")
 
     return Client(on_connection=on_connection)
-
-
-async def first_of(*work: Coroutine[Any, Any, _T]) -> _T:
-    """Run all until one ends, stop the rest, and return or raise what that one did."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if task in done).result()

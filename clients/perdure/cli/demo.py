@@ -8,14 +8,14 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from perdure.cli.common import first_of
 from perdure.cli.demo_daemon import DemoDaemon, demo_daemon
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, one_line, paint, say, terminal_width
 from perdure.cli.transcript import PlainScreen, Transcript, failure
 from perdure.cli.wording import request_card, summary
 from perdure.client import Client, EventStream
-from perdure.evals.recorder import record_sessions
+from perdure.client.racing import first_of
+from perdure.evals import record_sessions
 from perdure.kernel import events as e
 from perdure.kernel.text import shorten
 

@@ -1,16 +1,15 @@
 """What `perdure eval run` prints: progress on a terminal, a line per attempt, pass rates and the counts."""
 
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from perdure.cli.output import has_colour, one_line
+from perdure.cli.output import has_colour, one_line, say
 from perdure.client import reveal
 from perdure.evals.definitions import Trial
 from perdure.evals.masking import masked
@@ -27,7 +26,12 @@ _DIFF_STYLES = {"- ": "red", "+ ": "green"}
 
 
 class Report:
-    def __init__(self, trials: Sequence[Trial], *, strict: bool, redact: bool) -> None:
+    """If its reader goes away it calls `on_closed_pipe`, so that the attempts can be wound up in order."""
+
+    def __init__(
+        self, trials: Sequence[Trial], *, strict: bool, redact: bool, on_closed_pipe: Callable[[], object]
+    ) -> None:
+        self._on_closed_pipe = on_closed_pipe
         self._strict = strict
         self._redact = redact
         self._total = len(trials)
@@ -39,7 +43,7 @@ class Report:
     @contextmanager
     def progress(self) -> Iterator[None]:
         attempts = f", {self._total} attempts" if self._total > self._evals else ""
-        self._print(f"Found {self._evals} eval{'s' * (self._evals != 1)}{attempts}\n")
+        say(f"Found {self._evals} eval{'s' * (self._evals != 1)}{attempts}\n")
         if not self._console.is_terminal:
             yield
             return
@@ -93,8 +97,13 @@ class Report:
             self._print(f"      {line}", _DIFF_STYLES.get(line[:2], ""))
 
     def _print(self, text: str, style: str = "") -> None:
-        self._console.print(Text(reveal(masked(text) if self._redact else text), style))
-        sys.stdout.flush()
+        text = masked(text) if self._redact else text
+        if self._console.is_terminal:
+            return self._console.print(Text(reveal(text), style))
+        try:
+            say(text)
+        except BrokenPipeError:
+            self._on_closed_pipe()
 
 
 def _row(cell: Cell) -> list[str]:

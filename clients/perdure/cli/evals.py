@@ -2,36 +2,36 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
-from cyclopts import App, Parameter, validators
+from cyclopts import App, Parameter
 
-from perdure.cli.common import SessionId, connect
+from perdure.cli.common import POSITIVE, Json, SessionId, connect
 from perdure.cli.eval_report import Report
 from perdure.cli.failures import CommandError, explain
-from perdure.cli.output import note, print_table, say
+from perdure.cli.output import note, print_json, print_table, say
+from perdure.cli.temporary_daemon import TemporaryDaemon, new_folder
 from perdure.client import Client
-from perdure.evals import recorder
+from perdure.evals import follow_runs, record_sessions
 from perdure.evals.capture import capture_session, eval_file_name
 from perdure.evals.discovery import discover, selected
 from perdure.evals.junit import junit_xml
 from perdure.evals.results import Attempt
 from perdure.evals.run_folder import DEFAULT_OUT, check_writable, write_run
 from perdure.evals.runner import plan_trials, run_trials
-from perdure.evals.temporary_daemon import temporary_daemon
 
 app = App(name="eval", help="Record, run and view evals.")
 
 _EVALS = Path("evals")
 _FAILED, _CRASHED, _INTERRUPTED = 1, 2, 130
 _Names: TypeAlias = Annotated[Sequence[str], Parameter(consume_multiple=False)]
-_Positive = Parameter(validator=validators.Number(gt=0))
 
 
 @app.command
@@ -43,12 +43,12 @@ def run(
     tag: _Names = (),
     agent: _Names = (),
     model: _Names = (),
-    runs: Annotated[int | None, _Positive] = None,
+    runs: Annotated[int | None, POSITIVE] = None,
     live: bool = False,
     judge: str = "",
     strict: bool = False,
-    timeout: Annotated[float | None, _Positive] = None,
-    jobs: Annotated[int, _Positive] = 4,
+    timeout: Annotated[float | None, POSITIVE] = None,
+    jobs: Annotated[int, POSITIVE] = 4,
     config: Path | None = None,
     out: Path = DEFAULT_OUT,
     junit: Path | None = None,
@@ -87,16 +87,17 @@ def run(
     async def main() -> list[Attempt]:
         async with _daemon(config) as client:
             trials = await plan_trials(client, evals, experiment, judge=judge, live=live, timeout_s=timeout)
-            report = Report(trials, strict=strict, redact=not no_redact)
+            report = Report(trials, strict=strict, redact=not no_redact, on_closed_pipe=stop.set)
             with report.progress(), _stopping_on_signal(stop):
                 attempts = await run_trials(
                     client, trials, jobs=jobs, stop=stop, on_start=report.on_start, on_end=report.on_end
                 )
             report.finish(attempts)
             if attempts:
-                say(f"Results: {write_run(attempts, out, redact=not no_redact, strict=strict)}")
+                folder = write_run(attempts, out, redact=not no_redact, strict=strict)
                 if junit:
                     _write(junit, junit_xml(attempts, strict=strict, redact=not no_redact), "--junit")
+                say(f"Results: {folder}")
             return attempts
 
     try:
@@ -110,14 +111,19 @@ def run(
 
 
 @app.command(name="list")
-def list_evals(path: Path = _EVALS, /) -> None:
+def list_evals(path: Path = _EVALS, /, *, json: Json = False) -> None:
     """List the evals that `run` would find.
 
     Args:
         path: A folder, an eval's file or an experiment's file. By default `evals`.
     """
-    rows = [(it.id, ",".join(it.tags), it.description) for it in discover(path)[0]]
-    print_table(["id", "tags", "description"], rows, empty="There are no evals.")
+    evals, _ = discover(path)
+    if json:
+        for it in evals:
+            print_json({"id": it.id, "tags": it.tags, "description": it.description})
+    else:
+        rows = [(it.id, ",".join(it.tags), it.description) for it in evals]
+        print_table(["id", "tags", "description"], rows, empty="There are no evals.")
 
 
 @app.command
@@ -176,20 +182,31 @@ def record(*sessions: str, out: Path = DEFAULT_OUT, follow: bool = False, no_red
     async def main() -> None:
         async with connect() as client:
             if not follow:
-                return say(str(await recorder.record_sessions(client, sessions, out, redact=not no_redact)))
+                return say(str(await record_sessions(client, sessions, out, redact=not no_redact)))
             note(f"Recording each run into {out} as it ends. Ctrl-C stops.")
-            async for folder in recorder.follow(client, out, redact=not no_redact):
+            async for folder in follow_runs(client, out, redact=not no_redact):
                 say(str(folder))
 
     asyncio.run(main())
 
 
-def _daemon(config: Path | None) -> AbstractAsyncContextManager[Client]:
+@asynccontextmanager
+async def _daemon(config: Path | None) -> AsyncIterator[Client]:
     """Never the daemon that happens to run on this machine: its config may be older than the file's."""
     if os.environ.get("PERDURE_SERVER") and not config:
-        return connect()
+        async with connect() as client:
+            yield client
+        return
     note("Starting a temporary daemon…")
-    return temporary_daemon(config)
+    # With PERDURE_TEMPORARY the daemon ignores the config's database, addresses and webhook.
+    daemon = TemporaryDaemon(new_folder("perdure-eval-"), config, os.environ | {"PERDURE_TEMPORARY": "1"})
+    try:
+        await daemon.start()
+        async with daemon.client(patience_s=5) as client:
+            yield client
+    finally:
+        await daemon.stop()
+        shutil.rmtree(daemon.folder, ignore_errors=True)
 
 
 @contextmanager

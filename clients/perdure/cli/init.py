@@ -4,7 +4,6 @@ from pathlib import Path
 
 from perdure.cli.failures import CommandError
 from perdure.cli.output import note, say
-from perdure.evals import STARTER_EVAL
 
 _CONFIG = """\
 # Python modules are looked up beside this file.
@@ -12,7 +11,7 @@ _CONFIG = """\
 [agents.default]
 model = "local"  # Fetched once and run on this machine. Or "openai:…", "anthropic:…", "ollama:…".
 system = "You are a helpful assistant."
-tools = ["shop_tools:order_status", "shop_tools:refund"]
+tools = ["shop:order_status", "shop:refund"]
 ask = ["refund"]  # Each call waits for a person: see `perdure approvals`.
 """
 
@@ -34,8 +33,20 @@ def order_status(order: int) -> str:
 def refund(order: int) -> str:
     """Refund an order."""
     order_status(order)
-    ORDERS[order] = "refunded"
     return f"Refunded order {order}."
+'''
+
+_EVAL = '''\
+"""Run it with `perdure eval run`, then look at the result with `perdure eval view`."""
+
+from perdure.evals import Eval, define_eval, includes
+
+
+@define_eval
+async def knows_a_capital(t: Eval) -> None:
+    turn = await t.send("What is the capital of France?")
+    t.succeeded()
+    t.check(turn.message, includes("Paris")).at_least(1)  # Soft: a miss fails only under --strict.
 '''
 
 
@@ -45,7 +56,7 @@ def init(folder: Path = Path(), /) -> None:
     Args:
         folder: Where to write them. By default, here. A file that exists is left as it is.
     """
-    files = {"perdure.toml": _CONFIG, "shop_tools.py": _TOOLS, "evals/starter.eval.py": STARTER_EVAL}
+    files = {"perdure.toml": _CONFIG, "shop.py": _TOOLS, "evals/starter.eval.py": _EVAL}
     for name, text in files.items():
         path = folder / name
         say(f"Wrote {path}" if _write_new(path, text) else f"Kept your {path}")

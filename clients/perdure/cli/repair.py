@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, Seq, SessionId, connect
+from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, one_line, print_json, say
 
@@ -14,7 +14,7 @@ async def fork(
     /,
     *,
     at: Seq,
-    into: Annotated[str | None, Parameter(name="--as")] = None,
+    into: Annotated[NewId, Parameter(name="--as")] = None,
     restore_files: bool = False,
     json: Json = False,
 ) -> None:
@@ -55,7 +55,7 @@ async def hide(session: SessionId, seq: Seq, /, *, json: Json = False) -> None:
     _report(session, logged, f"The model no longer sees event {seq} of {session}.", json)
 
 
-async def compact(session: SessionId, /, *, instructions: str = "", json: Json = False) -> None:
+async def compact(session: SessionId, /, *, instructions: Text = "", json: Json = False) -> None:
     """Make a session's context smaller.
 
     Args:
@@ -72,8 +72,8 @@ async def reconfigure(
     *,
     agent: str = "",
     model: str = "",
-    max_tokens: int | None = None,
-    max_cost_usd: float | None = None,
+    max_tokens: Annotated[int | None, POSITIVE] = None,
+    max_cost_usd: Annotated[float | None, POSITIVE] = None,
     json: Json = False,
 ) -> None:
     """Change a session's agent, model or budget.

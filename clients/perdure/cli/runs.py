@@ -7,24 +7,25 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, Seq, SessionId, Text, connect, first_of
+from perdure.cli.common import Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, print_json, say, spent
 from perdure.cli.transcript import PlainScreen, Transcript, failure
 from perdure.cli.wording import waiting_line
 from perdure.client import Client, EventStream, IfBusy, PendingRequest
+from perdure.client.racing import first_of
 from perdure.kernel import events as e
 from perdure.wire import event_to_json
 
 _STDIN_BYTES_MAX = 16 << 20
 
 
-async def run(
+def run(
     prompt: Text,
     /,
     *,
     agent: str = "",
-    session: str | None = None,
+    session: NewId = None,
     if_busy: Annotated[IfBusy, Parameter(show_default=True)] = "steer",
     detach: bool = False,
     json: Json = False,
@@ -38,7 +39,13 @@ async def run(
         if_busy: What to do if that session has a run open.
         detach: Print the session's id and exit, as soon as the prompt is in the log.
     """
-    text = _read_stdin() if prompt == "-" else prompt
+    text = _read_stdin() if prompt == "-" else prompt  # Inside the event loop, Ctrl-C would not end this.
+    asyncio.run(_run(text, agent, session, if_busy, detach=detach, json=json))
+
+
+async def _run(
+    text: str, agent: str, session: str | None, if_busy: IfBusy, *, detach: bool, json: bool
+) -> None:
     command_id = uuid.uuid4().hex
     view = _RunView(json=json, replies_only=True, own_command=command_id, asks=is_interactive() and not json)
     async with connect(view.tell) as client:
@@ -92,7 +99,7 @@ async def steer(session: SessionId, text: Text, /, *, json: Json = False) -> Non
     print_json({"session": session, "seq": seq}) if json else say(f"Sent to {session} as event {seq}.")
 
 
-async def cancel(session: SessionId, /, *, reason: str = "", json: Json = False) -> None:
+async def cancel(session: SessionId, /, *, reason: Text = "", json: Json = False) -> None:
     """Stop a run, its tasks and its subagents.
 
     Args:

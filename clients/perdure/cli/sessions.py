@@ -4,9 +4,9 @@ import dataclasses
 import time
 from typing import Annotated, Any, Literal
 
-from cyclopts import App, Parameter, validators
+from cyclopts import App
 
-from perdure.cli.common import Json, Seq, SessionId, connect
+from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.output import ago, note, one_line, paint, print_fields, print_json, print_table, say, spent
 from perdure.cli.wording import gist, summary
 from perdure.client import Session, SessionState
@@ -23,9 +23,9 @@ async def sessions(
     *,
     agent: str = "",
     status: Literal["idle", "running", "waiting", "stopping"] | None = None,
-    search: str = "",
+    search: Text = "",
     parent: str | None = None,
-    limit: Annotated[int | None, Parameter(validator=validators.Number(gt=0))] = None,
+    limit: Annotated[int | None, POSITIVE] = None,
     json: Json = False,
 ) -> None:
     """List sessions, the most recently active first.
@@ -128,9 +128,7 @@ async def state(session: SessionId, /, *, at: Seq = 0, json: Json = False) -> No
 
 
 @app.command
-async def create(
-    session: str | None = None, /, *, agent: str = "", model: str = "", json: Json = False
-) -> None:
+async def create(session: NewId = None, /, *, agent: str = "", model: str = "", json: Json = False) -> None:
     """Make an idle session and print its id.
 
     Args:

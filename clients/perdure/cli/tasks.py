@@ -4,7 +4,7 @@ from typing import Annotated, TypeAlias
 
 from cyclopts import App, Parameter
 
-from perdure.cli.common import Json, SessionId, connect
+from perdure.cli.common import Json, JsonObject, SessionId, Text, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import ago, note, print_json, print_table, say
 from perdure.cli.transcript import PlainScreen
@@ -37,9 +37,9 @@ async def start(
     tool: str,
     /,
     *,
-    input: str = "{}",
+    input: JsonObject = None,
     agent: str = "",
-    label: str = "",
+    label: Text = "",
     joinable: bool = False,
     json: Json = False,
 ) -> None:

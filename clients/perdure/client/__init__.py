@@ -6,7 +6,7 @@ async with Client() as client:
 """
 
 from perdure.client.client import Client
-from perdure.client.commands import IfBusy
+from perdure.client.commands import Arguments, IfBusy
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError, UnauthenticatedError, UnreachableError
 from perdure.client.invisible import reveal
@@ -33,12 +33,13 @@ from perdure.client.records import (
     TaskUpdate,
     Token,
 )
-from perdure.client.streams import EventStream
+from perdure.client.streams import EventStream, OnNested
 from perdure.client.sync import SyncClient
 from perdure.kernel.errors import RefusedError
 
 __all__ = [
     "AgentInfo",
+    "Arguments",
     "Catalog",
     "Client",
     "ClientError",
@@ -52,6 +53,7 @@ __all__ = [
     "InboxChange",
     "LogPage",
     "NewToken",
+    "OnNested",
     "Page",
     "PendingRequest",
     "Receipt",

@@ -1,6 +1,7 @@
 """The requests that can go either in a call of their own or on a conversation's stream."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -11,7 +12,7 @@ from perdure.kernel.messages import ImageBlock, Input, TextBlock, to_message
 from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
 from perdure.wire import to_proto
 
-IfBusy: TypeAlias = SteerMode | Literal["reject"]
+IfBusy: TypeAlias = Literal[SteerMode, "reject"]
 Arguments: TypeAlias = Mapping[str, Any] | str
 """A JSON object, as a mapping or as JSON text."""
 
@@ -45,11 +46,12 @@ def json_text(value: Arguments | None) -> str:
         raise RefusedError("invalid", f"the arguments cannot be written as JSON: {error}") from None
 
 
-class Answers:
+class Answers(ABC):
     """Ways to close a request. The first answer wins: a later one is refused with the code `answered`."""
 
+    @abstractmethod
     async def _answer(self, request: approvals_pb2.AnswerRequest) -> int:
-        raise NotImplementedError
+        """Send the answer, and return its `seq`."""
 
     async def approve(
         self, id: str, *, input: Arguments | None = None, always: Always = "", command_id: str | None = None

@@ -2,6 +2,7 @@
 
 from perdure.evals.capture import capture_session
 from perdure.evals.definitions import Experiment, define_eval
+from perdure.evals.diff import Diff
 from perdure.evals.errors import EvalError
 from perdure.evals.eval import Eval
 from perdure.evals.matchers import (
@@ -18,14 +19,13 @@ from perdure.evals.matchers import (
     satisfies,
     similarity,
 )
-from perdure.evals.recorder import follow, record_sessions
+from perdure.evals.recorder import follow_runs, record_sessions
 from perdure.evals.results import Assertion
 from perdure.evals.scope import Turn
-from perdure.evals.starter import STARTER_EVAL
 
 __all__ = [
-    "STARTER_EVAL",
     "Assertion",
+    "Diff",
     "Eval",
     "EvalError",
     "Experiment",
@@ -36,7 +36,7 @@ __all__ = [
     "define_eval",
     "equals",
     "excludes",
-    "follow",
+    "follow_runs",
     "includes",
     "is_defined",
     "is_false",

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 
 from perdure.client import Client, PendingRequest
+from perdure.client.racing import first_of
 from perdure.evals.definitions import Trial
 from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
@@ -80,14 +81,7 @@ class Driver:
                         look()
 
         self._nested = ()
-        racing = [asyncio.create_task(read()), asyncio.create_task(rested.wait())]
-        try:
-            ended, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in racing:
-                task.cancel()
-            await asyncio.gather(*racing, return_exceptions=True)
-        ended.pop().result()
+        await first_of(read(), rested.wait())
 
     async def settle_after_answer(self, request: PendingRequest, seq: int) -> None:
         self._answered.add(request.id)

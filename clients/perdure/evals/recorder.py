@@ -46,7 +46,7 @@ async def record_sessions(
     return await asyncio.to_thread(write_run, list(map(recorded_attempt, logs)), Path(out), redact=redact)
 
 
-async def follow(
+async def follow_runs(
     client: Client, out: Path | str = DEFAULT_OUT, *, redact: bool = True
 ) -> AsyncGenerator[Path, None]:
     """Write a run folder as each run ends, and yield it, for ever.
