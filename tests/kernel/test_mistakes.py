@@ -7,19 +7,25 @@ from dataclasses import dataclass, field
 import pytest
 
 from perdure.kernel import (
+    Approval,
     ContextEngine,
+    Message,
     Middleware,
+    ModelResponse,
     ProviderError,
     RefusedError,
     SteerController,
     ToolContext,
+    ToolError,
     Verdict,
     checkpointer_conformance,
     create_agent,
     create_background_tasks,
     default_compactor,
+    define_tool,
     fake_provider,
     json_codec,
+    llm_compactor,
     memory_checkpointer,
     memory_store,
     policy,
@@ -35,6 +41,15 @@ def pay():
 
 def stream():
     yield "a"
+
+
+def upload(file: threading.Thread):
+    return "sent"
+
+
+class Misspelt(Middleware):
+    async def wrap_tool(self, ctx, next):
+        raise ToolError("Never.")
 
 
 @pytest.mark.parametrize(
@@ -53,11 +68,136 @@ def stream():
         ({"approval_handler": True}, "must be a function"),
         ({"tools": iter([pay])}, "tools must be a list"),
         ({"tools": [stream]}, "not yield it"),
+        ({"tools": [upload]}, "tool upload: a model can only pass types that JSON holds.*Thread"),
+        ({"middleware": [Misspelt()]}, "Misspelt.wrap_tool would never be called.*wrap_tool_call"),
+        ({"system": ["Be brief."]}, "system must be text"),
     ],
 )
 def test_a_part_that_cannot_do_its_job_is_refused(parts, words):
     with pytest.raises(TypeError, match=words):
         create_agent(fake_provider([]), **parts)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"max_turns": "5"},
+        {"max_parallel_tools": 0},
+        {"max_repairs": -1},
+        {"max_cost_usd": "1"},
+        {"max_tokens": 0},
+    ],
+    ids=str,
+)
+def test_a_limit_that_makes_no_sense_is_refused_by_name(setting):
+    with pytest.raises(ValueError, match=f"{next(iter(setting))} must be a"):
+        create_agent(fake_provider([]), **setting)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: define_tool("pay"), "pass name="),
+        (lambda: define_tool(name="pay", execute=pay), "no option 'execute'"),
+        (lambda: define_tool(pay, timeout_s=0), "timeout_s must be over 0"),
+        (lambda: llm_compactor("openai:gpt-5"), "must be a ModelProvider"),
+        (lambda: ContextEngine(planner="openai:gpt-5"), "must be a function or a ModelProvider"),
+    ],
+)
+def test_a_factory_refuses_what_would_only_fail_later(make, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        make()
+
+
+@pytest.mark.parametrize("answer", [lambda: Approval("deny"), lambda: "no", lambda: "allow", lambda: None])
+async def test_only_true_approves_and_any_other_answer_is_named(answer):
+    parts = {"tools": [pay], "policy": policy(ask="pay"), "approval_handler": lambda _: answer()}
+    agent = scripted(tool_call("pay"), "ok", **parts)
+    await agent.send("go")
+    assert await agent.logged("tool_call_start") == []
+    assert "the handler failed: TypeError" in results(agent.model.requests[-1])[0]
+
+
+async def test_a_policy_that_returns_a_word_denies_and_is_told_what_to_return():
+    class Wordy:
+        def check(self, call):
+            return "allow"
+
+    agent = scripted(tool_call("pay"), "ok", tools=[pay], policy=Wordy())
+    await agent.send("go")
+    assert 'must return a Verdict, such as Verdict("allow")' in results(agent.model.requests[-1])[0]
+
+
+async def no_return(self, ctx, next):
+    await next()
+
+
+async def no_await(self, ctx, next):
+    return next()
+
+
+async def no_call(self, ctx, next):
+    pass
+
+
+async def no_context(self, ctx, next):
+    return await next(ctx.state)
+
+
+async def fails_afterwards(self, ctx, next):
+    await next()
+    raise OSError("the audit log is full")
+
+
+async def withholds(self, ctx, next):
+    await next()
+    raise ToolError("The result was withheld.")
+
+
+def layer(hook, function):
+    return type("Layer", (Middleware,), {hook: function})()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "words"),
+    [(no_return, "return await next()"), (no_await, "without await"), (no_context, "ctx.replace(...)")],
+)
+async def test_a_slip_in_a_model_layer_is_named(wrap, words):
+    agent = create_agent(fake_provider(["ok"]), middleware=[layer("wrap_model_call", wrap)])
+    assert words in (await agent.send("go")).error
+
+
+@pytest.mark.parametrize(
+    ("wrap", "status", "words"),
+    [
+        (no_call, "failed", "returned None"),
+        (no_await, "failed", "without await"),
+        (no_context, "failed", "ctx.replace(...)"),
+        (no_return, "unknown", "return await next()"),
+        (fails_afterwards, "unknown", "the audit log is full"),
+        (withholds, "failed", "The result was withheld."),
+    ],
+)
+async def test_a_slip_in_a_tool_layer_neither_claims_nor_denies_that_the_tool_ran(wrap, status, words):
+    agent = scripted(tool_call("pay"), "ok", tools=[pay], middleware=[layer("wrap_tool_call", wrap)])
+    await agent.send("go")
+    [result] = await agent.logged("tool_result")
+    assert result.status == status and words in result.content
+
+
+async def test_a_provider_that_does_not_stream_is_told_how():
+    class Returns:
+        id = "mine"
+
+        async def stream(self, request):
+            return ModelResponse(Message.assistant("hi"))
+
+    class YieldsText(Returns):
+        async def stream(self, request):
+            yield "hi"
+
+    for provider in (Returns(), YieldsText()):
+        assert "mine: stream must yield" in (await create_agent(provider).send("go")).error
 
 
 async def test_a_bad_swap_or_output_type_is_refused_before_the_input_is_logged():

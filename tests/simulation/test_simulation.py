@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel import Verdict, decide, fold, gate, model_call, subagents
+from perdure.kernel import Verdict, call_model, decide, fold, gate, subagents
 from perdure.kernel.commands import Cancel
 from perdure.kernel.effect import Effect
 from perdure.kernel.intake import Intake
@@ -89,7 +89,7 @@ def repeat_interrupted_calls(patch):
 
 
 def begin_the_turn_again_after_a_crash(patch):
-    patch(model_call._Attempts, "logged", property(lambda _: 0))
+    patch(call_model._Attempts, "logged", property(lambda _: 0))
 
 
 def stay_in_memory_while_waiting(patch):

@@ -95,8 +95,6 @@ class Agent(Generic[OutputT]):
     approval_deadline_s: float | None = None
 
     def __post_init__(self) -> None:
-        if min(self.max_turns, self.max_parallel_tools) < 1:
-            raise ValueError("max_turns and max_parallel_tools must be at least 1")
         self._sessions = LocalSessions(self)
         self._adapter: StoreAdapter | None = None
         self._planned: tuple[tuple[object, ...], Plan] | None = None

@@ -11,7 +11,7 @@ from perdure.kernel.contexts import ModelCallContext, TurnContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import CodecError, ProviderError, describe
 from perdure.kernel.messages import NO_USAGE, Message, ToolCall, Usage
-from perdure.kernel.middleware import compose, run_lifecycle
+from perdure.kernel.middleware import bad_return, compose, run_lifecycle
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.partial import PartialReply
 from perdure.kernel.streams import read_stream
@@ -59,6 +59,8 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
     request = ModelRequest(ctx.messages, plan.system, specs, output_schema=plan.output.schema)
     onion = compose(plan.model_wrappers, attempts.call)
     response = await onion(ModelCallContext(effect, plan, request, attempts.show, plan.model))
+    if not isinstance(response, ModelResponse):
+        raise bad_return("wrap_model_call", response)
     attempts.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
     message = _with_our_ids(response.message, session.state.calls_made)
     calls = message.tool_calls

@@ -1,13 +1,14 @@
 """The second half of a turn: one tool call, from its arguments to its one result."""
 
 import asyncio
+import inspect
 
 from perdure.kernel import events as e
 from perdure.kernel.contexts import Context, ToolContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import ToolError, describe
 from perdure.kernel.limits import RESULT_CHARS_MAX
-from perdure.kernel.middleware import compose
+from perdure.kernel.middleware import bad_return, compose
 from perdure.kernel.notices import outcome_unknown, refusal_of
 from perdure.kernel.state import Call
 from perdure.kernel.strategies import Tool
@@ -66,7 +67,17 @@ async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
         names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
         raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
     onion = compose(ctx.plan.tool_wrappers, _execute)
-    return to_output(await onion(ToolContext(ctx.effect, ctx.plan, validated_call(tool, call.call), tool)))
+    checked = ToolContext(ctx.effect, ctx.plan, validated_call(tool, call.call), tool)
+    try:
+        output = await onion(checked)
+        if output is None or inspect.iscoroutine(output):
+            raise bad_return("wrap_tool_call", output)
+    except Exception as error:
+        if isinstance(error, ToolError) or not ctx.effect.tool_started:
+            raise
+        # Told only that it failed, the model would make the call again.
+        return ToolOutput(outcome_unknown(f"middleware failed ({describe(error)})"), "unknown")
+    return to_output(output)
 
 
 async def _execute(ctx: ToolContext) -> ToolOutput:
@@ -75,6 +86,7 @@ async def _execute(ctx: ToolContext) -> ToolOutput:
     input = parse_object(ctx.call.arguments)
     effect.announce(e.ToolCallStart(ctx.call_id, tool.retry_safe))
     await effect.begin()
+    effect.tool_started = True
     timeout_s = ctx.plan.task_timeout_s if ctx.in_background else tool.timeout_s
     timeout = effect.timeout = asyncio.timeout(timeout_s)
     try:

@@ -21,7 +21,18 @@ class Effect:
     command wins the race to the log. What it records afterwards is a fact, and is always kept.
     """
 
-    __slots__ = ("cancelled", "closed", "grounded", "job", "plan", "questions", "session", "task", "timeout")
+    __slots__ = (
+        "cancelled",
+        "closed",
+        "grounded",
+        "job",
+        "plan",
+        "questions",
+        "session",
+        "task",
+        "timeout",
+        "tool_started",
+    )
 
     def __init__(self, session: Session, job: Job, plan: Plan) -> None:
         self.session = session
@@ -33,6 +44,7 @@ class Effect:
         self.task: asyncio.Task[None] | None = None
         self.timeout: asyncio.Timeout | None = None
         self.questions = 0
+        self.tool_started = False
 
     def record(self, *events: StoredEvent) -> None:
         if not self.closed:

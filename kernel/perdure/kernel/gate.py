@@ -81,6 +81,8 @@ async def judge(policy: PermissionPolicy, call: ToolCall) -> Verdict:
         verdict = policy.check(call)
         if not isinstance(verdict, Verdict) and inspect.isawaitable(verdict):
             verdict = await verdict
+        if not isinstance(verdict, Verdict):
+            raise TypeError(f'check must return a Verdict, such as Verdict("allow"), not {verdict!r}')
         if verdict.decision not in ("allow", "ask", "deny"):
             raise ValueError(f"{verdict.decision!r} is not a decision")
     except Exception as error:

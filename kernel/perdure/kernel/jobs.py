@@ -42,7 +42,9 @@ async def _handler_reply(plan: Plan, request: Request) -> Approval:
         if plan.approval_handler is None:
             return Approval(False, "it needs approval, and the agent has no approval handler")
         reply = await call_without_blocking(plan.approval_handler, request)
-        return reply if isinstance(reply, Approval) else Approval(reply is True)
+        if not isinstance(reply, Approval | bool):
+            raise TypeError(f"it must return True, False or an Approval, not {reply!r}")
+        return reply if isinstance(reply, Approval) else Approval(reply)
     if plan.input_handler is None:
         return Approval(False, "the agent has no input handler")
     reply = await call_without_blocking(plan.input_handler, request)

@@ -52,7 +52,8 @@ class Middleware:
     The onion wraps one call, never the run. A call that waits for a person unwinds and later enters the
     onion again from the top, perhaps in another process, so code before `next()` may run more than once.
     Let `BaseException`s pass. An exception from a model hook ends the run; from a tool layer, it becomes
-    the call's error result. A hook that is a plain `def` is called on the event loop, so it must not block.
+    the call's error result. Once the tool has started, that is "outcome unknown" unless it is a `ToolError`.
+    A hook that is a plain `def` is called on the event loop, so it must not block.
     """
 
     async def before_agent(self, ctx: TurnContext) -> None:
@@ -136,6 +137,14 @@ def compose(wrappers: Sequence[Callable[..., Any]], call: Callable[[_A], _B]) ->
     return call
 
 
+def bad_return(hook: str, value: object) -> TypeError:
+    """For a layer that has left out `return` or `await`."""
+    if inspect.iscoroutine(value):
+        value.close()
+        return TypeError(f"a middleware's {hook} calls next() without await")
+    return TypeError(f"a middleware's {hook} returned {value!r:.200}: end it with `return await next()`")
+
+
 def _as_async(hook: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
     async def call(ctx: Context) -> Any:
         result = hook(ctx)
@@ -145,4 +154,10 @@ def _as_async(hook: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 def _layer(wrap: Callable[..., Any], inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda ctx: wrap(ctx, lambda changed=None: inner(changed or ctx))
+    return lambda ctx: wrap(ctx, lambda changed=None: inner(ctx if changed is None else _like(ctx, changed)))
+
+
+def _like(ctx: object, changed: object) -> object:
+    if not isinstance(changed, type(ctx)):
+        raise TypeError(f"next takes nothing or ctx.replace(...), not a {type(changed).__name__}")
+    return changed

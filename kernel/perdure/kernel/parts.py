@@ -23,10 +23,13 @@ _ROLES = {
 }
 _OPTIONAL = ("compactor", "policy", "store")
 _HOOKS = [name for name in vars(Middleware) if not name.startswith("_")]
+_COUNTS_MIN = {"max_turns": 1, "max_parallel_tools": 1, "max_repairs": 0, "max_tasks": 0}
+_CAPS = ("max_tokens", "max_cost_usd", "task_timeout_s", "approval_deadline_s")
 
 
 def check_parts(agent: Agent[Any]) -> None:
-    """Raise `TypeError` now for a part that would fail in the middle of a run, or be ignored."""
+    """Raise now for a part or a setting that would fail in the middle of a run, or be ignored."""
+    _check_settings(agent)
     for field, (protocol, _) in _ROLES.items():
         part = getattr(agent, field)
         if not (_fits(part, field) or (part is None and field in _OPTIONAL)):
@@ -40,6 +43,26 @@ def check_parts(agent: Agent[Any]) -> None:
     for layer in agent.middleware:
         if not _is_layer(layer):
             raise TypeError(f"{layer!r} is not middleware{_advice(layer) or ': subclass Middleware'}")
+        for name in dir(layer):
+            if (
+                name.startswith(("before_", "after_", "wrap_"))
+                and name not in _HOOKS
+                and callable(getattr(layer, name))
+            ):
+                hooks = ", ".join(_HOOKS)
+                raise TypeError(f"{type(layer).__name__}.{name} would never be called. The hooks are {hooks}")
+
+
+def _check_settings(agent: Agent[Any]) -> None:
+    for field in ("system", "name", "session_id"):
+        if not isinstance(text := getattr(agent, field), str):
+            raise TypeError(f"{field} must be text, not {text!r}")
+    for field, least in _COUNTS_MIN.items():
+        if not isinstance(count := getattr(agent, field), int) or count < least:
+            raise ValueError(f"{field} must be a whole number, at least {least}, not {count!r}")
+    for field in _CAPS:
+        if (cap := getattr(agent, field)) is not None and not (isinstance(cap, int | float) and cap > 0):
+            raise ValueError(f"{field} must be a number over 0, or None, not {cap!r}")
 
 
 def _fits(part: object, field: str) -> bool:

@@ -7,12 +7,22 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
 from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.kernel.contexts import ToolContext
 from perdure.kernel.errors import ToolError
 from perdure.kernel.text import dump_json
+
+_NO_EXTRAS = ConfigDict(extra="forbid")
 
 
 class Signature:
@@ -28,18 +38,21 @@ class Signature:
         self._context = next((key for key in parameters if hints.get(key) is ToolContext), None)
         self._names = [key for key in parameters if key != self._context]
         self._whole = len(self._names) == 1 and _is_record(hints.get(self._names[0]))
-        if self._whole:
-            model = hints[self._names[0]]
-        else:
-            described = {param.arg_name: param.description for param in doc.params}
-            # Fields go by alias, so that a parameter may be called `json`, `schema` or `_id`.
-            fields: dict[str, Any] = {
-                f"field{index}": _field(parameters[key], hints.get(key, Any), described.get(key))
-                for index, key in enumerate(self._names)
-            }
-            model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-        self._adapter: TypeAdapter[Any] = TypeAdapter(model)
-        self.schema = json_schema(self._adapter)
+        described = {param.arg_name: param.description for param in doc.params}
+        # Fields go by alias, so that a parameter may be called `json`, `schema` or `_id`.
+        fields: dict[str, Any] = {
+            f"field{index}": _field(parameters[key], hints.get(key, Any), described.get(key))
+            for index, key in enumerate(self._names)
+        }
+        try:
+            model = (
+                hints[self._names[0]] if self._whole else create_model(name, __config__=_NO_EXTRAS, **fields)
+            )
+            self._adapter: TypeAdapter[Any] = TypeAdapter(model)
+            self.schema = json_schema(self._adapter)
+        except PydanticUserError as error:
+            cause = error.message.split(". ")[0]
+            raise TypeError(f"tool {name}: a model can only pass types that JSON holds. {cause}") from None
 
     def coerce(self, input: dict[str, Any]) -> dict[str, Any]:
         try:

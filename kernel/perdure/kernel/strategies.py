@@ -128,6 +128,10 @@ class Approval:
     input: Mapping[str, Any] | None = None
     always: Always = ""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.allow, bool):  # Or `Approval("deny")` would allow.
+            raise TypeError(f"an Approval's first argument is True or False, not {self.allow!r}")
+
 
 class ApprovalHandler(Protocol):
     """Asks a person about a call. Any function of this shape is one; a plain one runs in a thread."""

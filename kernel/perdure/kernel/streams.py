@@ -1,6 +1,7 @@
 """Reading a provider's stream."""
 
 from collections.abc import Callable
+from types import CoroutineType
 from typing import TypeAlias
 
 from perdure.kernel.errors import ProviderError
@@ -16,10 +17,17 @@ async def read_stream(model: ModelProvider, request: ModelRequest, sink: Sink | 
     """Call a model, passing its deltas to `sink`, and return its response."""
     response = None
     stream = model.stream(request)
+    if isinstance(stream, CoroutineType):
+        stream.close()
+        raise TypeError(f"{model.id}: stream must yield its ModelResponse, not return it")
     try:
         async for item in stream:
             if isinstance(item, ModelResponse):
                 response = item
+            elif not isinstance(item, Delta):
+                raise TypeError(
+                    f"{model.id}: stream must yield deltas and a ModelResponse, not {item!r:.200}"
+                )
             elif sink:
                 sink(item)
     finally:

@@ -58,12 +58,16 @@ class FunctionTool(Generic[_P, _R]):
     ) -> None:
         from perdure.kernel.signatures import Signature  # Loads pydantic, which clients don't need.
 
+        if not callable(function):
+            raise TypeError(f"define_tool takes a function, not {function!r}: to name it, pass name=...")
         self.function = function
         self.name = name or str(getattr(function, "__name__", ""))
         if not self.name or self.name == "<lambda>":
             raise TypeError(f"{function!r} has no name of its own: pass name=... to define_tool")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"tool {self.name} must return its result, not yield it")
+        if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s > 0):
+            raise ValueError(f"tool {self.name}: timeout_s must be over 0, or None, not {timeout_s!r}")
         self._signature = Signature(function, self.name)
         self.description = self._signature.description if description is None else description
         self.parameters: Mapping[str, Any] = self._signature.schema
@@ -110,6 +114,9 @@ def define_tool(function: Callable[..., Any] | None = None, /, **options: Unpack
     `timeout_s` is 600 unless set. `retry_safe` says that the tool may run again after a crash, with the
     same `ctx.idempotency_key`. `ask_if_unknown` has a person settle a call that was interrupted.
     """
+    if unknown := options.keys() - _Options.__annotations__.keys():
+        known = ", ".join(_Options.__annotations__)
+        raise TypeError(f"define_tool has no option {min(unknown)!r}. It takes a typed function, and {known}")
     if function is None:
         return functools.partial(FunctionTool, **options)
     return FunctionTool(function, **options)

@@ -106,6 +106,10 @@ class LlmCompactor:
     instructions: str = ""
     timeout_s: float = 120.0
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, ModelProvider | None):
+            raise TypeError(f"model must be a ModelProvider, not {self.model!r}")
+
     async def compact(self, messages: Sequence[Message], ctx: CompactionContext) -> Sequence[Message]:
         view = Reduction(entries_in(ctx, messages), Room.of(ctx))
         threshold = min(self.threshold_tokens or view.room.at(HIGH_MARK), view.room.at())

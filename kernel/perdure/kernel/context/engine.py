@@ -52,6 +52,8 @@ class ContextEngine(Middleware):
     def __post_init__(self) -> None:
         if not 0 < self.low_mark < self.high_mark <= 1:
             raise ValueError("the marks are shares of the window: 0 < low_mark < high_mark <= 1")
+        if not (self.planner is None or callable(self.planner) or isinstance(self.planner, ModelProvider)):
+            raise TypeError(f"planner must be a function or a ModelProvider, not {self.planner!r}")
 
     @property
     def archivers(self) -> Sequence[Archiver]:
