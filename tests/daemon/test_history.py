@@ -1,5 +1,8 @@
 """Time travel, repair and deletion."""
 
+import asyncio
+
+import asyncpg
 import pytest
 
 from perdure.kernel import RefusedError
@@ -165,6 +168,48 @@ async def test_deleting_erases_bodies_workspace_and_children_and_ends_viewers(sh
         )
     assert (await client.start(name, session=name)).seq == 1
     await client.delete(name)
+
+
+_HOLD_ERASURES = """
+select pg_advisory_lock(1);
+create function hold() returns trigger language plpgsql as
+    'begin perform pg_advisory_xact_lock_shared(1); return null; end';
+create trigger midway after delete on perdure.events for each row when (old.session_key = {midway})
+    execute function hold();
+create constraint trigger committing after delete on perdure.events initially deferred
+    for each row when (old.session_key = {committing}) execute function hold();
+"""
+_HELD = """
+select count(*) = 2 from pg_locks where locktype = 'advisory' and not granted
+    and database = (select oid from pg_database where datname = current_database())
+"""
+
+
+async def test_an_erasure_that_a_kill_cuts_short_leaves_all_of_a_session_or_nothing(shop, client):
+    names = {moment: shop.script(write("x"), "Done.") for moment in ("midway", "committing")}
+    for name in names.values():
+        await client.send(name, session=name)
+    kept, gone = names.values()
+    log, sql = await client.log(kept), await asyncpg.connect(shop.database_url)
+    try:
+        key_of = "select key from perdure.sessions where id = $1"
+        keys = {moment: await sql.fetchval(key_of, name) for moment, name in names.items()}
+        await sql.execute(_HOLD_ERASURES.format(**keys))
+        erasures = asyncio.gather(client.delete(kept), client.delete(gone), return_exceptions=True)
+        await eventually(lambda: sql.fetchval(_HELD))
+        shop.daemon.kill()
+        erasures.cancel()
+    finally:
+        await sql.execute("select pg_advisory_unlock_all(); drop function if exists hold cascade")
+        await sql.close()
+    assert workspace(shop.daemon, gone).exists()
+
+    shop.daemon.start()
+    await eventually(lambda: not any((shop.daemon.data_dir / "erasing").iterdir()))
+
+    assert not await client.sessions(search=gone) and not workspace(shop.daemon, gone).exists()
+    assert await client.log(kept) == log and (workspace(shop.daemon, kept) / "note.txt").read_text() == "x"
+    assert await client.delete(kept) == [kept]
 
 
 async def test_sessions_past_the_retention_age_are_erased_unless_they_wait(own_shop, start_daemon):

@@ -29,11 +29,11 @@ async def test_a_client_starts_and_follows_a_task_whose_end_wakes_the_session(sh
             assert [(task.label, task.status) for task in await client.tasks(name)] == [("search", "running")]
             if crash:
                 shop.daemon.restart()
-                await eventually(lambda: len(shop.journal(name)) == 2)
+        if output == "looking\n" * (1 + crash):
             shop.open_gate(gate)
 
     assert (update.task.status, update.task.content) == ("completed", "found it")
-    assert crash or output == "looking\nfound\n"
+    assert output == "looking\n" * (1 + crash) + "found\n"
     assert (await logged(client, name, "done", 2)).text == "I see it finished."
     assert len(notices(shop.requests(name)[-1])) == 1
 

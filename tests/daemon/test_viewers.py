@@ -16,6 +16,8 @@ from perdure.v1 import runs_pb2, runs_pb2_grpc
 from tests.support.model_server import Call, Hold, Reply
 from tests.support.shop_fixtures import finished, of_type, pending, with_and_without_a_crash
 
+HTTP2_DATA, HTTP2_PING_ACK = 0, b"\x06\x01"
+
 
 @contextlib.asynccontextmanager
 async def raw_watch(daemon, session, address=None, **options):
@@ -86,14 +88,18 @@ async def test_a_stalled_viewer_holds_nobody_up_and_catches_up_from_the_log(shop
     name = shop.script(lambda request: next(rounds, "End."))
     await client.start(name, session=name)
 
-    async with raw_watch(shop.daemon, name) as stalled:
+    # With no probing, its window stays small, so it is the daemon that must hold or drop what is unread.
+    async with raw_watch(shop.daemon, name, **{"grpc.http2.bdp_probe": 0}) as stalled:
         await stalled.read()
-        hold.release()
-        healthy = [event.seq async for event in client.watch(name, until_idle=True) if hasattr(event, "seq")]
-        late = []
+        healthy, late, deltas = [], [], []
+        async for event in client.watch(name, until_idle=True):
+            hold.release()
+            healthy += [event.seq] if hasattr(event, "seq") else []
         while (response := await stalled.read()) is not grpc.aio.EOF:
             late += response.frame.events
+            deltas += response.frame.delta.text_delta.text
 
+    assert not deltas  # The last reply's text is gone: nothing was queued for it, so all came from the log.
     assert [event.seq for event in late] == healthy == list(range(1, len(late) + 1))
     assert sum(len(event.tool_result.content) for event in late) == 50_000_000
     await client.delete(name)
@@ -108,29 +114,62 @@ async def test_a_viewers_queue_never_grows_past_its_bound():
         assert sum(len(item.part) for item in viewer._queue) <= QUEUE_BYTES_MAX
 
 
-async def test_heartbeats_keep_a_waiting_stream_alive_through_a_proxy_that_cuts_idle_ones(shop, client):
-    name = shop.script(Call("refund", {"amount": 1}), "Approved at last.")
-    await client.start(name, session=name)
-    [request] = await pending(client, name)
-    host, port = shop.daemon.address.split(":")
+@contextlib.asynccontextmanager
+async def load_balancer(daemon, idle_s):
+    """Cuts a connection on which the daemon sends no message for `idle_s`. Pings don't count as messages."""
+    proxy = SimpleNamespace(pings_answered=0)
 
-    async def forward(reader, writer, idle_s):
-        with contextlib.closing(writer), contextlib.suppress(TimeoutError, ConnectionError):
-            while data := await asyncio.wait_for(reader.read(65536), idle_s):
+    async def forward_requests(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(65536):
                 writer.write(data)
 
-    async def proxy(client_reader, client_writer):
-        reader, writer = await asyncio.open_connection(host, port)
-        await asyncio.gather(forward(client_reader, writer, None), forward(reader, client_writer, 1.5))
+    async def forward_frames(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(TimeoutError, ConnectionError, EOFError):
+            async with asyncio.timeout(idle_s) as idle:
+                while header := await reader.readexactly(9):
+                    writer.write(header + await reader.readexactly(int.from_bytes(header[:3])))
+                    proxy.pings_answered += header[3:5] == HTTP2_PING_ACK
+                    if header[3] == HTTP2_DATA:
+                        idle.reschedule(asyncio.get_running_loop().time() + idle_s)
 
-    server = await asyncio.start_server(proxy, "127.0.0.1", 0)
-    address, heartbeats, events = f"127.0.0.1:{server.sockets[0].getsockname()[1]}", 0, []
-    with contextlib.closing(server):
-        async with raw_watch(shop.daemon, name, address) as stream:
+    async def connect(client_reader, client_writer):
+        reader, writer = await asyncio.open_connection(*daemon.address.split(":"))
+        await asyncio.gather(forward_requests(client_reader, writer), forward_frames(reader, client_writer))
+
+    with contextlib.closing(await asyncio.start_server(connect, "127.0.0.1", 0)) as server:
+        proxy.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        yield proxy
+
+
+# A tenth of the real times, since gRPC pings at most once a second.
+_QUICKER_PINGS = """
+from perdure.server.listener import _OPTIONS
+_OPTIONS[:] = [(name, value // 10 if "ping_interval" in name else value) for name, value in _OPTIONS]
+"""
+
+
+@pytest.mark.system
+async def test_a_waiting_stream_that_pings_outlasts_a_proxys_idle_limit(own_shop, start_daemon):
+    # A message resets the count of early pings, so heartbeats are spaced to let several pings come between.
+    options = own_shop.daemon_options(heartbeat_s=5)
+    options["files"]["site/sitecustomize.py"], options["env"]["PYTHONPATH"] = _QUICKER_PINGS, "site"
+    daemon = start_daemon(own_shop.config(), **options)
+    name = own_shop.script(Call("refund", {"amount": 1}), "Approved at last.")
+    pinging = {
+        "grpc.keepalive_time_ms": 1_000,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.http2.bdp_probe": 0,
+    }
+    async with daemon.client() as client, load_balancer(daemon, idle_s=8) as proxy:
+        await client.start(name, session=name)
+        [request] = await pending(client, name)
+        heartbeats, events = 0, []
+        async with raw_watch(daemon, name, proxy.address, **pinging) as stream:
             async for response in stream:
                 events += response.frame.events
                 heartbeats += response.frame == runs_pb2.Frame(session=name)
-                if heartbeats == 8:  # At 0.3 s each, well past the proxy's limit.
+                if heartbeats > 2 and proxy.pings_answered >= 6:  # The first frame counts as one.
                     await client.approve(request.id, command_id="late")
 
     assert events[-1].done.text == "Approved at last."

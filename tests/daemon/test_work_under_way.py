@@ -130,10 +130,9 @@ async def a_tasks_output_is_followed_from_a_cursor(shop, client):
     task_id = (await client.start_task(name, "lookup", {"gate": gate})).task_id
     await eventually(lambda: shop.journal(name))
     yield
-    # After a kill the task starts its output again, and a cursor counts in that.
-    await anext(update async for update in client.watch_task(name, task_id) if update.output)
+    first = await anext(update async for update in client.watch_task(name, task_id) if update.output)
     output = ""
-    async for update in client.watch_task(name, task_id, cursor=len("look")):
+    async for update in client.watch_task(name, task_id, cursor=first.cursor - len("ing\n")):
         if output := output + update.output:
             shop.open_gate(gate)
     assert (output, update.task.status) == ("ing\nfound\n", "completed")

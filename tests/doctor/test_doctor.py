@@ -10,7 +10,8 @@ from perdure.machine import SetupError
 from perdure.migrations import REVISION
 from perdure.server.doctor import examine
 from perdure.server.migrate import migrate_database
-from perdure.storage import PostgresCheckpointer, get_session
+from perdure.storage import PostgresCheckpointer
+from perdure.storage.listings import get_session
 from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
 from tests.support.model_server import HttpError
 

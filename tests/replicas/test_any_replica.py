@@ -100,6 +100,16 @@ async def test_a_viewer_that_keeps_changing_replica_gets_each_event_once(pair):
         await anext(pair.on_b.watch(name, len(seen) + 1))
 
 
+async def test_a_switch_to_an_agent_that_the_owner_lacks_moves_the_run_and_loses_no_result(pair):
+    name, gate = await pair.start_deploying(pair.on_b)
+    await pair.on_a.reconfigure(name, agent="rare")
+    pair.shop.open_gate(gate)
+
+    log = await finished(pair.on_b, name)
+    assert (statuses(log), log[-1].text) == (["completed"], "Done.")
+    assert ["deploy" in request.tool_names for request in pair.shop.requests(name)] == [True, False]
+
+
 async def test_an_answer_wakes_the_only_replica_with_the_agent_after_it_lost_its_listener(pair, postgres):
     name = pair.shop.script(Call("refund", {"amount": 5}), "Refunded.")
     await pair.on_a.start(name, session=name, agent="rare")

@@ -5,7 +5,9 @@ import pytest
 from perdure.server.changes import Changes
 from perdure.server.config import Config
 from perdure.server.runtime import Runtime
-from perdure.storage import DatabaseUnavailableError, Notifier, Replica
+from perdure.storage import DatabaseUnavailableError
+from perdure.storage.notifier import Notifier
+from perdure.storage.replica import Replica
 
 
 async def test_a_call_whose_session_changes_hands_is_told_to_try_again(storage_database):

@@ -127,6 +127,8 @@ def test_files_read_the_same_however_they_were_saved(load, mark, encoding, line_
         ("[server]\nweb = 'localhost:99999'", 'or "off"'),
         ("[server]\ntls_cert = 'perdure.toml'", "server: TLS needs both tls_cert and tls_key."),
         ("[webhook]\nurl = 'example.org'\nsecret = 's'", "webhook.url: must be an http or https URL."),
+        ("[webhook]\nurl = 'http://127.0.0.1:1'\nsecret = 'short'", "webhook.secret: must be base64"),
+        ("[webhook]\nurl = 'http://127.0.0.1:1'\nsecret = 'whsec_'", "webhook.secret: must be base64"),
         ("[agents.a]\nmodel = local", "(at line 2, column 9). Text goes in quotes."),
         ("[agents.a]\nmodel = “local”", "curly quotes"),
         ('[server]\ndata_dir = "C:\\data"', "'single quotes'"),

@@ -3,10 +3,12 @@ import time
 
 import pytest
 
-from perdure import storage
 from perdure.kernel import events as e
 from perdure.kernel.errors import CheckpointConflictError, LeaseLost
-from perdure.storage import Database, PostgresCheckpointer, Replica
+from perdure.storage import Database, PostgresCheckpointer
+from perdure.storage.erasure import erase
+from perdure.storage.listings import get_session
+from perdure.storage.replica import Replica
 from tests.support.storage_fixtures import owned_lease, until
 
 AGENTS = ["support"]
@@ -129,7 +131,7 @@ async def test_a_replica_that_leaves_hands_its_sessions_over_cleanly(start_repli
 async def test_the_owner_of_an_erased_session_cannot_write_to_its_namesake(start_replica, storage_database):
     replica = await start_replica()
     old = await owned_lease(replica)
-    await storage.erase(storage_database, "default", "s")
+    await erase(storage_database, "default", "s")
     with pytest.raises(LeaseLost):
         await old.append("s", [e.Custom("late")], 1)
     await owned_lease(replica)
@@ -140,10 +142,10 @@ async def test_the_owner_of_an_erased_session_cannot_write_to_its_namesake(start
 async def test_a_stopped_session_shows_its_problem_until_the_next_command(start_replica, storage_database):
     replica = await start_replica()
     await (await owned_lease(replica)).stop("it needs a newer perdure")
-    assert (await storage.get_session(storage_database, "default", "s")).problem == "it needs a newer perdure"
+    assert (await get_session(storage_database, "default", "s")).problem == "it needs a newer perdure"
     assert await replica.claim(AGENTS, 10) == []
     await replica.lease("default", "s").append("s", [e.Custom("again")], 1)
-    assert (await storage.get_session(storage_database, "default", "s")).problem == ""
+    assert (await get_session(storage_database, "default", "s")).problem == ""
     assert len(await replica.claim(AGENTS, 10)) == 1
 
 

@@ -7,10 +7,13 @@ import uuid
 import asyncpg
 import pytest
 
-from perdure import storage
 from perdure.kernel import events as e
 from perdure.kernel.messages import Message, ToolCall, Usage
-from perdure.storage import Database, Notice, Notifier, PostgresCheckpointer, StorageError
+from perdure.storage import Database, PostgresCheckpointer, StorageError
+from perdure.storage.listings import get_session, pending_requests
+from perdure.storage.notifier import Notice, Notifier
+from perdure.storage.outbox import take_announcements
+from perdure.storage.reads import read_body, read_kinds, read_rows
 from perdure.wire import decode_event
 from tests.support.storage_fixtures import owned_lease, until
 
@@ -29,7 +32,7 @@ async def test_nul_is_kept_in_the_log_and_does_not_upset_the_projections(log, st
     await log.append("s", events)
     message, request, result = await log.read("s")
     assert (message.message.text, request.input, result.content) == ("a\0b", {"k\0": "NaN"}, "a\0b")
-    assert (await storage.get_session(storage_database, "default", "s")).title == "a\ufffdb"
+    assert (await get_session(storage_database, "default", "s")).title == "a\ufffdb"
 
 
 async def test_a_lone_surrogate_is_replaced_and_the_event_commits(log):
@@ -39,16 +42,14 @@ async def test_a_lone_surrogate_is_replaced_and_the_event_commits(log):
 
 async def test_a_large_event_is_stored_once_and_streamed_as_a_preview(log, storage_database, storage_sql):
     heard = []
-    storage_database.on_commit.append(lambda *commit: heard.append(commit))
+    storage_database.on_commit.append(heard.append)
     await log.append("s", [e.TurnStart(1), e.ToolResult("c1", "t", "x" * 5 * 2**20), e.TurnEnd(1)])
-    rows = await storage.read_rows(storage_database, "default", "s")
-    whole = await storage.read_body(storage_database, "default", "s", 2)
+    rows = await read_rows(storage_database, "default", "s")
+    whole = await read_body(storage_database, "default", "s", 2)
     assert len(rows[1]) < 64_000 and decode_event(rows[1]).full_bytes == len(whole)
-    assert await storage.read_kinds(storage_database, "default", "s", ["tool_result"]) == [
-        decode_event(whole)
-    ]
+    assert await read_kinds(storage_database, "default", "s", ["tool_result"]) == [decode_event(whole)]
     assert len(decode_event(whole).content) == 5 * 2**20
-    assert heard == [("default", "s", 1, rows, await log.read("s"))]
+    assert [(commit.rows, commit.events) for commit in heard] == [(rows, await log.read("s"))]
     assert await storage_sql.fetchval("select count(*) from perdure.bodies") == 1
 
 
@@ -56,9 +57,7 @@ async def test_rows_are_paged_by_count_and_size_but_a_page_is_never_empty(log, s
     await log.append("s", [e.Custom("n", "x" * 1000)] * 5)
 
     async def seqs(*args):
-        return [
-            decode_event(row).seq for row in await storage.read_rows(storage_database, "default", "s", *args)
-        ]
+        return [decode_event(row).seq for row in await read_rows(storage_database, "default", "s", *args)]
 
     assert await seqs(1, 2) == [2, 3]
     assert await seqs(0, 10, 3500) == [1, 2, 3]
@@ -89,7 +88,7 @@ async def test_tenants_do_not_see_each_other(log, storage_database):
     other = PostgresCheckpointer(storage_database, "other")
     await log.append("s", [e.InputRequest("s.1", "Mine?")])
     assert (await other.list(), await other.head("s"), await other.read("s")) == ([], 0, [])
-    assert (await storage.pending_requests(storage_database, "other", session="s")).items == []
+    assert (await pending_requests(storage_database, "other", session="s")).items == []
     await other.append("s", [e.Custom("theirs")], 0)
     await other.delete("s")
     assert [event.prompt for event in await log.read("s")] == ["Mine?"]
@@ -111,10 +110,10 @@ async def test_a_held_session_delays_no_other_and_no_reader_passes_it(log, stora
         await storage_sql.execute("select from perdure.sessions where id = 'held' for update")
         held = asyncio.create_task(log.append("held", [e.Done("stop")], 1))
         await log.append("free", [e.Done("stop")], 1)
-        assert [entry.session for entry in await storage.take_announcements(storage_database)] == ["free"]
+        assert [entry.session for entry in await take_announcements(storage_database)] == ["free"]
         assert not held.done()
     assert await held == 2
-    assert [entry.session for entry in await storage.take_announcements(storage_database)] == ["held"]
+    assert [entry.session for entry in await take_announcements(storage_database)] == ["held"]
 
 
 async def test_overlapping_writers_leave_no_gap_and_lose_nothing(log, database_url, storage_sql):

@@ -9,7 +9,9 @@ import pytest
 from perdure.kernel import events as e
 from perdure.kernel.errors import CheckpointConflictError, LeaseLost
 from perdure.kernel.messages import Usage
-from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer, Replica, get_session
+from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer
+from perdure.storage.listings import get_session
+from perdure.storage.replica import Replica
 from tests.support.postgres import Postgres, open_folder
 from tests.support.storage_fixtures import ReplyLosingProxy, owned_lease, until
 
@@ -35,7 +37,7 @@ async def stage(server):
 async def test_an_append_whose_reply_is_lost_lands_once(stage):
     heard = []
     lease = await owned_lease(stage.replica)
-    stage.database.on_commit.append(lambda tenant, session, first_seq, *_: heard.append(first_seq))
+    stage.database.on_commit.append(lambda commit: heard.append(commit.events[0].seq))
     stage.proxy.lose_reply_to(b"unclear", then=lambda: stage.direct.append("s", [e.Custom("meanwhile")]))
     assert await lease.append("s", [e.Custom("unclear"), e.ModelCallEnd(Usage(10, 1))], 1) == 3
     assert [event.type for event in await lease.read("s", 1)] == ["custom", "model_call_end", "custom"]

@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from perdure import storage
 from perdure.kernel import events as e
-from perdure.storage import Database, Notifier, Replica
+from perdure.storage import Database, check_projections
+from perdure.storage.notifier import Notifier
+from perdure.storage.replica import Replica
 from tests.support.postgres import Postgres
 from tests.support.storage_fixtures import owned_lease, until
 
@@ -85,7 +86,7 @@ async def test_twenty_sessions_run_through_a_pooler_and_a_restart(server, pooled
         await asyncio.to_thread(server.restart)
         finishing = True
         await workers
-        assert await storage.check_projections(database) == []
+        assert await check_projections(database) == []
         async with Notifier(database) as pooled, Notifier(database, server.url()) as direct:
             await until(lambda: direct.hears)
             assert not await pooled.ready()

@@ -183,8 +183,8 @@ class WatchTaskRequest(_message.Message):
     session: _builtins.str
     task_id: _builtins.str
     cursor: _builtins.int
-    """The `cursor` of the last response, or 0. A task that runs again after a crash starts its output again:
-    a cursor then counts in the new output, and one that is past its end reads from its start.
+    """The `cursor` of the last response, which is opaque, or 0 for the start. If the task has run again
+    since, as after a crash, its new output follows from the start.
     """
     def __init__(
         self,

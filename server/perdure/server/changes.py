@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from perdure.kernel.events import StoredEvent
-from perdure.storage import Database, Notice, Notifier
-from perdure.storage.projection import project
+from perdure.storage import Database
+from perdure.storage.notifier import Notice, Notifier
+from perdure.storage.writes import Commit
 
 _SESSIONS_NAMED_MAX = 50  # Past this, reading everything again is cheaper than reading each.
 
@@ -45,11 +45,9 @@ class Changes:
         finally:
             self._listeners.remove(listener)
 
-    def _on_commit(
-        self, tenant: str, session: str, first_seq: int, rows: list[bytes], events: Sequence[StoredEvent]
-    ) -> None:
-        if self._listeners and (change := project(events)).columns:
-            self._tell(Notice(tenant, session, events[-1].seq, bool(change.opened or change.closed), True))
+    def _on_commit(self, commit: Commit) -> None:
+        if self._listeners and commit.change.columns:
+            self._tell(Notice.of(commit))
 
     def _tell(self, notice: Notice | None) -> None:
         for listener in self._listeners:

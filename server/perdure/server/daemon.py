@@ -1,6 +1,8 @@
 """`perdure serve`: start each part, run until a signal, then hand over and stop.
 
-A command travels: rpc -> services -> runtime -> the kernel's session -> Postgres -> feeds -> viewers.
+A command travels: rpc -> services -> runtime -> hosted (the kernel's session) -> storage.lease ->
+storage.committer -> Postgres. Its events come back: committer -> feeds -> viewers. To another replica they
+go: committer -> storage.notifier -> changes -> feeds, which reads them from Postgres.
 """
 
 import asyncio
@@ -34,9 +36,10 @@ from perdure.server.runtime import Runtime
 from perdure.server.services import Backend
 from perdure.server.telemetry import Telemetry, start_telemetry
 from perdure.server.webhooks import Announcer
-from perdure.storage import Database, Notifier, Replica
+from perdure.storage import Database
+from perdure.storage.notifier import Notifier
+from perdure.storage.replica import Replica
 from perdure.storage.tokens import relay_secret
-from perdure.tools import Workspace
 
 log = structlog.get_logger()
 
@@ -142,7 +145,7 @@ async def _start_backend(
         Inbox(database, changes, settings.poll_interval_s),
         relay,
         Access(database, secret, shared_secret, config),
-        Eraser(runtime, feeds, Workspace(folder.path / "workspaces"), settings.retention_days),
+        Eraser(runtime, feeds, folder.path, settings.retention_days),
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from perdure.kernel.events import Delta, StoredEvent
+from perdure.kernel.events import Delta
 from perdure.kernel.partial import PartialReply
 from perdure.server import frames
 from perdure.server.changes import pause
@@ -18,9 +18,12 @@ from perdure.server.hosted import Key
 from perdure.server.relay import Relay
 from perdure.server.runtime import Runtime
 from perdure.server.viewers import QUEUE_BYTES_MAX, Item, Viewer
-from perdure.storage import Database, Notice, StorageError, read_rows
+from perdure.storage import Database, StorageError
+from perdure.storage.notifier import Notice
 from perdure.storage.positions import Position, positions
 from perdure.storage.projection import WITHIN_A_STEP
+from perdure.storage.reads import read_rows
+from perdure.storage.writes import Commit
 from perdure.v1 import events_pb2
 
 _RUN_IS_OPEN_AFTER = {"run_start": True, "steer": True, "done": False, "forked": False}
@@ -168,15 +171,13 @@ class Feeds:
         elif position.head > feed.head:
             feed.skip_to(position)
 
-    def _on_commit(
-        self, tenant: str, session: str, first_seq: int, rows: list[bytes], events: Sequence[StoredEvent]
-    ) -> None:
-        feed = self._feeds.get((tenant, session))
-        if feed is None or first_seq + len(rows) <= feed.head + 1:
+    def _on_commit(self, commit: Commit) -> None:
+        feed = self._feeds.get((commit.tenant, commit.session))
+        if feed is None or commit.events[-1].seq <= feed.head:
             return
-        kinds = [event.type for event in events]
-        if first_seq == feed.head + 1 or any(kind in _RUN_IS_OPEN_AFTER for kind in kinds):
-            feed.add_events(first_seq - 1, rows, kinds)
+        after_seq, kinds = commit.events[0].seq - 1, [event.type for event in commit.events]
+        if after_seq == feed.head or any(kind in _RUN_IS_OPEN_AFTER for kind in kinds):
+            feed.add_events(after_seq, commit.rows, kinds)
         else:
             self._mark_stale(feed.key)
 

@@ -17,7 +17,9 @@ from perdure.kernel.plan import Plan
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
 from perdure.server.suspects import TAKEOVERS_MAX
-from perdure.storage import DatabaseUnavailableError, Lease, Notice, StorageError
+from perdure.storage import DatabaseUnavailableError, StorageError
+from perdure.storage.lease import Lease
+from perdure.storage.notifier import Notice
 
 if TYPE_CHECKING:
     from perdure.server.runtime import Runtime
@@ -43,10 +45,21 @@ class Hosted(Host):
         self.driver: asyncio.Task[None] | None = None
         self.broken = False  # It takes no more commands, and the next one opens the session afresh.
         self._runtime = runtime
+        self._plan: Plan | None = None
+        self._agent_is_elsewhere = False
         self.loaded = asyncio.create_task(self._load())
 
     def plan_for(self, state: State) -> Plan:
-        return self._runtime.agents.agent_for(state).plan(durable=True)
+        try:
+            self._plan = self._runtime.agents.plan_for(state)
+        except RefusedError:
+            if not (self._plan and self.session.driving):
+                raise
+            # Its agent has gone from here in mid-run. Raising would lose results that are not yet committed.
+            if not self._agent_is_elsewhere:
+                self._agent_is_elsewhere = True
+                asyncio.get_running_loop().call_soon(self.session.drain)  # Before any new job's first step.
+        return self._plan
 
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         """Viewers hear of commits from the database. Here one may mean that a command claimed the session."""
@@ -71,6 +84,10 @@ class Hosted(Host):
     @property
     def usable(self) -> bool:
         return not self.broken and not (self.ready and self.session.journal.failure)
+
+    @property
+    def _handing_over(self) -> bool:
+        return self._runtime.draining or self._agent_is_elsewhere
 
     def drive_if_owned(self) -> None:
         if self.lease.epoch is not None and self.driver is None and self.usable:
@@ -123,17 +140,17 @@ class Hosted(Host):
         if self.lease.takeovers > TAKEOVERS_MAX:
             self._stop_its_work()
         while True:
-            if self._runtime.draining:
+            if self._handing_over:
                 session.drain()
             session.drive()
             await session.until(lambda: session.at_rest)
             session.pause()
             # This is a compare-and-swap, so a command that has just landed is never left unnoticed.
-            wake_at = self.now() if self._runtime.draining else wake_time(session.state)
+            wake_at = self.now() if self._handing_over else wake_time(session.state)
             if await self.lease.release(session.journal.head, wake_at):
                 break
             await session.journal.catch_up()
-        if self._runtime.draining:
+        if self._handing_over:
             self._runtime.changes.tell_others(Notice(*self.key, session.journal.head, listing_changed=True))
 
     def _stop_its_work(self) -> None:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from perdure.kernel.events import ApprovalResolved, InputResolved
 from perdure.server.changes import Changes
-from perdure.storage import Database, PendingRequest, pending_requests, read_kinds
+from perdure.storage import Database
+from perdure.storage.listings import PendingRequest, pending_requests
+from perdure.storage.reads import read_kinds
 from perdure.v1 import approvals_pb2, events_pb2
 
 MESSAGE_BYTES_MAX = 1_000_000

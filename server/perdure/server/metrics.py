@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from perdure.server.services import Backend
-from perdure.storage import StorageError, counts
+from perdure.storage import StorageError
+from perdure.storage.listings import counts
 
 # Those under `cluster` come from the database, so every replica reports the same.
 _GAUGES = {

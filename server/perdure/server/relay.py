@@ -12,7 +12,8 @@ import structlog
 from perdure.kernel.events import Delta
 from perdure.kernel.ring import TaskOutput
 from perdure.server.hosted import Key
-from perdure.storage import Replica, StorageError
+from perdure.storage import StorageError
+from perdure.storage.replica import Replica
 from perdure.v1 import relay_pb2, relay_pb2_grpc
 from perdure.wire import delta_from_proto, from_proto
 

@@ -21,8 +21,11 @@ from perdure.server.changes import Changes, pause
 from perdure.server.config import Config
 from perdure.server.hosted import Hosted, Key
 from perdure.server.suspects import TAKEOVERS_TRUSTED, Suspects
-from perdure.storage import DatabaseUnavailableError, Lease, Notice, Replica, StorageError
+from perdure.storage import DatabaseUnavailableError, StorageError
+from perdure.storage.lease import Lease
+from perdure.storage.notifier import Notice
 from perdure.storage.positions import positions
+from perdure.storage.replica import Replica
 
 _CLAIM_BATCH = 100
 _CLAIM_PAUSE_S = 0.02  # Others' notices prompt a claim at most this often.
@@ -43,7 +46,6 @@ class Runtime:
         self.changes = changes
         self.draining = False
         self.show_delta: Callable[[Key, Delta], None] = lambda key, delta: None
-        self.on_release: list[Callable[[Key], object]] = []
         self.on_takeover: list[Callable[[Key], object]] = []
         self._settings = config.server
         self._open: dict[Key, Hosted] = {}
@@ -206,8 +208,6 @@ class Runtime:
         if hosted.users and hosted.usable and hosted.lease.wants_claim:
             self._promised.add(hosted)
         self._close_if_unused(hosted)
-        for listener in self.on_release:
-            listener(hosted.key)
 
     def _close_if_unused(self, hosted: Hosted) -> None:
         if hosted.users or hosted.driver or (hosted.usable and hosted.lease.epoch is not None):

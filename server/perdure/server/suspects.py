@@ -7,7 +7,7 @@ a time, then singly. Only the culprit's count goes on rising.
 import time
 from collections.abc import Iterator
 
-from perdure.storage import Lease
+from perdure.storage.lease import Lease
 
 TAKEOVERS_TRUSTED = 2
 TAKEOVERS_MAX = 5

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import Delta
 from perdure.server import frames
-from perdure.storage import read_rows
+from perdure.storage.reads import read_rows
 
 if TYPE_CHECKING:
     from perdure.server.feeds import Feed

@@ -2,26 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import structlog
 from standardwebhooks import Webhook
 
-from perdure.kernel.events import StoredEvent
 from perdure.kernel.redaction import default_redactor
 from perdure.kernel.text import dump_json
 from perdure.server.changes import pause
 from perdure.server.config import WebhookConfig
-from perdure.storage import (
-    Database,
-    OutboxEntry,
-    StorageError,
-    finish_announcement,
-    postpone_announcement,
-    take_announcements,
-)
+from perdure.storage import Database, StorageError
+from perdure.storage.outbox import OutboxEntry, finish_announcement, postpone_announcement, take_announcements
+from perdure.storage.writes import Commit
 from perdure.wire import event_to_json
 
 if TYPE_CHECKING:
@@ -87,10 +80,8 @@ class Announcer:
         except Exception as error:
             return type(error).__name__
 
-    def _on_commit(
-        self, tenant: str, session: str, first_seq: int, rows: list[bytes], events: Sequence[StoredEvent]
-    ) -> None:
-        if any(event.type in _TYPES for event in events):
+    def _on_commit(self, commit: Commit) -> None:
+        if commit.change.announced:
             self._queued.set()
 
 

@@ -15,10 +15,9 @@ from perdure.kernel.events import StoredEvent
 from perdure.storage.append_statement import STEP_STATEMENT, append_statement
 from perdure.storage.connections import Line, Target, back_off, storage_error, will_pass
 from perdure.storage.errors import DatabaseUnavailableError, StorageError
-from perdure.storage.writes import Outcome, Verdict, Write
+from perdure.storage.writes import Commit, Outcome, Verdict, Write
 
-CommitListener: TypeAlias = Callable[[str, str, int, list[bytes], Sequence[StoredEvent]], object]
-"""Takes the tenant, the session, the first new seq, the rows' bytes, and the whole events."""
+CommitListener: TypeAlias = Callable[[Commit], object]
 BatchListener: TypeAlias = Callable[[int, int, float], object]
 """Takes the number of sessions and of events in a statement, and the seconds that it took."""
 
@@ -150,8 +149,8 @@ class Committer:
                 continue
             landed = verdict == "ok" or (write.unclear and await self._has_landed(write))
             if landed and write.rows:
-                first_seq = write.events[0].seq
-                _tell(self.on_commit, write.tenant, write.session, first_seq, write.rows, write.events)
+                commit = Commit(write.tenant, write.session, write.events, write.rows, write.change)
+                _tell(self.on_commit, commit)
             if not write.outcome.done():
                 # An owner must learn that it is fenced even if its events are in: it would go on to act.
                 settled: Verdict = "fenced" if verdict == "fenced" else "ok" if landed else "conflict"

@@ -1,5 +1,7 @@
 """Erasing whole sessions, the only way that an event ever leaves the log."""
 
+from collections.abc import Callable
+
 from perdure.storage.connections import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 
@@ -8,10 +10,10 @@ select key from perdure.sessions where (tenant, id) = ($1, $2)
 union
 select key from perdure.sessions where tenant = $1 and parent <> '' and ancestors @> array[$2]
 """
-_DELETE_SESSIONS = f"""
-delete from perdure.sessions where key = any(array(
-    select key from perdure.sessions where key = any(array({_FAMILY})) order by key for update
-)) returning key, id
+_LOCK_FAMILY = f"""
+select key, id,
+    status = 'idle' and wake_at is null and active_at < now() - make_interval(secs => $3) as rested
+from perdure.sessions where key = any(array({_FAMILY})) order by key for update
 """
 _EXPIRED = """
 select tenant, id from perdure.sessions s
@@ -26,19 +28,34 @@ order by active_at limit $2
 """
 
 
-async def erase(database: Database, tenant: str, session: str) -> list[str]:
-    """Erase a session and its descendants, and return their ids. Their owners are fenced; forks stay."""
+async def erase(
+    database: Database,
+    tenant: str,
+    session: str,
+    *,
+    age_s: float | None = None,
+    before: Callable[[list[str]], object] = lambda ids: None,
+) -> list[str]:
+    """Erase a session and its descendants, and return their ids. Their owners are fenced; forks stay.
+
+    With `age_s`, erase nothing unless all have rested for that long. `before` is told the ids first.
+    """
     erased: set[str] = set()  # Kept across tries, since one whose reply was lost may have done the work.
 
     async def delete(connection: Connection) -> None:
         async with connection.transaction():
             await connection.execute(BRIEF_LOCKS)
-            # The rows go first: that waits for appends under way, whose events the next statements then see.
-            gone = await connection.fetch(_DELETE_SESSIONS, tenant, session)
+            # The lock waits for appends under way, whose events the next statements then see.
+            family = await connection.fetch(_LOCK_FAMILY, tenant, session, age_s)
+            if not family or (age_s is not None and not all(row["rested"] for row in family)):
+                return
+            keys, ids = [row["key"] for row in family], [row["id"] for row in family]
+            before(ids)
+            await connection.execute("delete from perdure.sessions where key = any($1::int8[])", keys)
             for table in ("events", "bodies", "snapshots", "requests", "outbox"):
                 sql = f"delete from perdure.{table} where tenant = $1 and session_key = any($2::int8[])"
-                await connection.execute(sql, tenant, [row["key"] for row in gone])
-            erased.update(row["id"] for row in gone)
+                await connection.execute(sql, tenant, keys)
+            erased.update(ids)
 
     await database.run(delete)
     return sorted(erased)

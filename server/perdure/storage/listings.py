@@ -53,7 +53,6 @@ class SessionInfo:
     stop_reason: str
     runs: int
     parent: str
-    root: str
     ancestors: tuple[str, ...]
     pending_requests: int
     usage: Usage
@@ -240,7 +239,6 @@ def _session_info(row: asyncpg.Record) -> SessionInfo:
     )
     return SessionInfo(
         **{name: row[name] for name in same},
-        root=row["ancestors"][0] if row["ancestors"] else row["id"],
         ancestors=tuple(row["ancestors"]),
         pending_requests=row["pending"],
         usage=Usage(tokens[0], tokens[1], tokens[2], tokens[3], cost_usd),

@@ -8,13 +8,12 @@ import contextlib
 import json
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
-from perdure.kernel.events import StoredEvent
 from perdure.storage.connections import Line, Target, back_off
 from perdure.storage.database import Database
-from perdure.storage.projection import project
+from perdure.storage.writes import Commit
 
 COALESCE_S = 0.01
 PING_INTERVAL_S = 10.0
@@ -35,6 +34,14 @@ class Notice(NamedTuple):
     head: int
     requests_changed: bool = False
     listing_changed: bool = False
+
+    @classmethod
+    def of(cls, commit: Commit) -> Self:
+        change = commit.change
+        requests_changed = bool(change.opened or change.closed or change.forked)
+        return cls(
+            commit.tenant, commit.session, commit.events[-1].seq, requests_changed, bool(change.columns)
+        )
 
 
 class Notifier:
@@ -103,12 +110,8 @@ class Notifier:
             await asyncio.wait(tasks)
         self.hears = False
 
-    def _publish_commit(
-        self, tenant: str, session: str, first_seq: int, rows: list[bytes], events: Sequence[StoredEvent]
-    ) -> None:
-        change = project(events)
-        requests_changed = bool(change.opened or change.closed or change.forked)
-        self.publish(Notice(tenant, session, events[-1].seq, requests_changed, bool(change.columns)))
+    def _publish_commit(self, commit: Commit) -> None:
+        self.publish(Notice.of(commit))
 
     async def _send(self) -> None:
         # A hint need not be durable, and waiting for the disk would hold NOTIFY's lock for longer.

@@ -11,7 +11,7 @@ from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import StoredEvent
 from perdure.storage.database import Database
 from perdure.storage.erasure import erase
-from perdure.storage.reads import OF_SESSION, heads, read_events
+from perdure.storage.reads import OF_SESSION, read_events
 from perdure.storage.writes import Outcome, prepare_write
 
 # The lock keeps a snapshot from outliving a session that is being erased, and does not hold up appends.
@@ -65,8 +65,9 @@ class PostgresCheckpointer:
         return await read_events(self.database, self.tenant, session, since_seq, limit)
 
     async def head(self, session: str) -> int:
-        key = self.tenant, session
-        return (await heads(self.database, [key], patient=True))[key]
+        sql = "select head from perdure.sessions where (tenant, id) = ($1, $2)"
+        rows = await self.database.fetch(sql, self.tenant, session, patient=True)
+        return rows[0][0] if rows else 0
 
     async def list(self) -> builtins.list[str]:
         sql = "select id from perdure.sessions where tenant = $1"
@@ -84,9 +85,8 @@ class PostgresCheckpointer:
             return None
 
     async def save_snapshot(self, session: str, version: str, seq: int, data: bytes) -> None:
-        packed = await asyncio.to_thread(
-            zlib.compress, data, 1
-        )  # Smaller than Postgres makes it, and sooner.
+        # Smaller than Postgres makes it, and sooner.
+        packed = await asyncio.to_thread(zlib.compress, data, 1)
         arguments = self.tenant, session, version, seq, packed, self.epoch
         await self.database.fetch(_SAVE_SNAPSHOT, *arguments, patient=True)
 

@@ -32,11 +32,6 @@ select body from (
     from perdure.events where {OF_SESSION} and seq > $3 and seq <= $4
 ) page where bytes <= $5 or seq = $3 + 1 order by seq
 """
-_HEADS = """
-select tenant, id,
-    coalesce((select head from perdure.sessions s where (s.tenant, s.id) = (k.tenant, k.id)), 0)
-from unnest($1::text[], $2::text[]) as k(tenant, id)
-"""
 
 
 async def read_events(
@@ -76,15 +71,6 @@ async def read_body(database: Database, tenant: str, session: str, seq: int) -> 
     """The bytes of one whole event, whatever its size, or `None` if there is no such event."""
     rows = await database.fetch(_EVENTS, tenant, session, *_span(seq - 1, 1))
     return rows[0][0] if rows else None
-
-
-async def heads(
-    database: Database, keys: Iterable[tuple[str, str]], *, patient: bool = False
-) -> dict[tuple[str, str], int]:
-    """The last seq of each (tenant, session); 0 for one that does not exist."""
-    pairs = list(keys)
-    rows = await database.fetch(_HEADS, [key[0] for key in pairs], [key[1] for key in pairs], patient=patient)
-    return {(tenant, session): head for tenant, session, head in rows}
 
 
 def decode_all(bodies: Iterable[bytes], session: str) -> list[StoredEvent]:

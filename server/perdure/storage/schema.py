@@ -23,7 +23,7 @@ async def ensure_schema(connection: Connection, target: Target, *, migrate: bool
     if not migrate:
         raise StorageError(
             f"the database at {target} has {f'schema {found}' if found else 'no perdure schema'}, and this "
-            f"perdure needs {REVISION}. Start it once with migrations turned on."
+            f"perdure needs {REVISION}. Run `perdure migrate`, or start a daemon on it."
         )
     # Alembic keeps its context in a global, so threads and tasks of one process must take turns as well.
     while not _upgrading.acquire(blocking=False):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from perdure.kernel.checkpointer import store_events
 from perdure.kernel.events import StoredEvent
 from perdure.storage.append_statement import STEP_FIELDS
-from perdure.storage.projection import project
+from perdure.storage.projection import Change, project
 from perdure.wire import abridge, encode_event
 
 Verdict: TypeAlias = Literal["ok", "conflict", "fenced"]
@@ -25,6 +25,16 @@ class Outcome(NamedTuple):
     claim: Sequence[int] | None
 
 
+class Commit(NamedTuple):
+    """Events that are now in a log: whole, as their rows' bytes, and as their effect on the projections."""
+
+    tenant: str
+    session: str
+    events: Sequence[StoredEvent]
+    rows: Sequence[bytes]
+    change: Change
+
+
 @dataclass(slots=True, eq=False)
 class Write:
     """`fields` are what `append_statement` reads. With `head` as `None`, any head will do."""
@@ -33,7 +43,8 @@ class Write:
     session: str
     head: int | None
     fields: dict[str, Any]
-    events: Sequence[StoredEvent] = ()
+    events: Sequence[StoredEvent]
+    change: Change
     rows: list[bytes] = field(default_factory=list)
     wholes: list[bytes | None] = field(default_factory=list)
     parts: set[str] = field(default_factory=set)
@@ -58,7 +69,9 @@ def prepare_write(
 ) -> Write:
     """Number, encode and project the events that are to follow `head`."""
     fields = {**fields, "tenant": tenant, "session": session, "head": head}
-    write = Write(tenant, session, head, fields, store_events(events, head or 0))
+    events = store_events(events, head or 0)
+    change = project(events)
+    write = Write(tenant, session, head, fields, events, change)
     fields["count"] = len(write.events)
     for event in write.events:
         row, whole = encode_event(event), None
@@ -69,7 +82,6 @@ def prepare_write(
         write.rows.append(row)
         write.wholes.append(whole)
 
-    change = project(write.events)
     fields.update(change.columns)
     fields.update(change.added)
     if change.progressed:

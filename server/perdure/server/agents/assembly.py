@@ -40,7 +40,7 @@ class Site:
     outermost: Sequence[Middleware]
 
 
-class Hosted:
+class HostedAgent:
     """An agent from the config or from Python, with the parts that the daemon adds to every agent."""
 
     def __init__(self, name: str, site: Site) -> None:

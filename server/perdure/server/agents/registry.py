@@ -10,13 +10,15 @@ from typing import Any, Self
 import structlog
 
 from perdure.kernel import Agent, Middleware, RefusedError, State, ToolSpec, compose_policies, to_tool_spec
+from perdure.kernel.plan import Plan
 from perdure.machine import SetupError
 from perdure.providers import Provider
-from perdure.server.agents.assembly import Hosted, Site
+from perdure.server.agents.assembly import HostedAgent, Site
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
 from perdure.server.agents.resources import Resources, Retirement
 from perdure.server.agents.rules import check_rules
+from perdure.server.agents.stand_in import stand_in
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among
 from perdure.server.replay import replaying
@@ -46,7 +48,7 @@ class _Generation:
     modules: UserModules
     resources: Resources
     models: Models
-    hosted: dict[str, Hosted]
+    hosted: dict[str, HostedAgent]
     variants: dict[_Variant, tuple[list[Agent[Any]], Agent[Any]]] = field(default_factory=dict)
 
 
@@ -143,10 +145,20 @@ class Agents:
     def agent_for(self, state: State) -> Agent[Any]:
         """The agent that runs a session's next turn: on the session's model, under its ancestors' rules.
 
-        Raise `RefusedError` if the agent, the model or an ancestor's agent is not configured here.
+        Raise `RefusedError` if the agent, the model or an ancestor's agent is missing here, or unusable.
         """
         agent, recording = self._configured_for(state), state.created and state.created.recording
         return replaying(agent, recording) if recording else agent
+
+    def plan_for(self, state: State) -> Plan:
+        """The plan of `agent_for`. If the agent is here but cannot run the session, one that ends its run."""
+        try:
+            agent = self.agent_for(state)
+        except RefusedError as refusal:
+            if state.agent not in self._current.hosted:  # Another replica may have it.
+                raise
+            agent = stand_in(str(refusal), self._outermost)
+        return agent.plan(durable=True)
 
     def _configured_for(self, state: State) -> Agent[Any]:
         current = self._current
@@ -161,7 +173,7 @@ class Agents:
             current.variants[variant] = sources, self._vary(agent, *variant)
         return current.variants[variant][1]
 
-    def _hosted(self, name: str, role: str) -> Hosted:
+    def _hosted(self, name: str, role: str) -> HostedAgent:
         if hosted := self._current.hosted.get(name):
             return hosted
         raise RefusedError("state", f"{role}, {name!r}, is not configured here. Put it back in the config.")
@@ -195,14 +207,16 @@ class Agents:
         site = Site(config, modules, resources, models, workspaces, hidden, self._outermost)
         with modules.afresh():
             # In a thread, as a slow import would otherwise stop the heartbeats that keep our leases.
-            hosted = await asyncio.to_thread(lambda: {name: Hosted(name, site) for name in config.agents})
+            hosted = await asyncio.to_thread(
+                lambda: {name: HostedAgent(name, site) for name in config.agents}
+            )
             check_rules(config, {name: agent.toolkit() for name, agent in hosted.items()})
             await _check_sandbox(config, [name for name, agent in hosted.items() if agent.needs_bubblewrap])
         _warn_of_secrets_in_reach(config)
         return _Generation(config, modules, resources, models, hosted)
 
 
-async def _describe(hosted: Hosted) -> AgentInfo:
+async def _describe(hosted: HostedAgent) -> AgentInfo:
     agent = hosted.agent()
     layers = [layer for layer in agent.middleware if isinstance(layer, McpTools)]
     remote = await asyncio.gather(*(layer.known_tools(_MCP_WAIT_S) for layer in layers))

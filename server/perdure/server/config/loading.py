@@ -62,14 +62,12 @@ def _validate(document: dict[str, Any], path: Path | None) -> Config:
         document.pop("webhook", None)
     elif isinstance(server := document.setdefault("server", {}), dict):
         server.update((key, os.environ[name]) for key, name in _OVERRIDES.items() if os.environ.get(name))
-    reading = Reading(path.parent if path else Path.cwd())
+    own_files = [file.resolve() for file in (path, path.with_name(".env")) if file.is_file()] if path else []
+    reading = Reading(path.parent if path else Path.cwd(), path, own_files)
     try:
         config = Config.model_validate(document, context=reading)
     except ValidationError as failure:
         raise explain(path, Config, failure) from None
-    own_files = [path, path.with_name(".env")] if path else []
-    config._path = path
-    config._secret_files = (*(file.resolve() for file in own_files if file.is_file()), *reading.secret_files)
     _check_subagents(config)
     return config
 

@@ -1,9 +1,19 @@
 """The file as a whole, and its tables for the daemon itself."""
 
+import base64
+import contextlib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from perdure.machine import SetupError
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
@@ -24,6 +34,13 @@ from perdure.server.config.values import (
 )
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _signing_key(secret: SecretStr) -> SecretStr:
+    with contextlib.suppress(ValueError):
+        if base64.b64decode(secret.get_secret_value().removeprefix("whsec_") + "=="):
+            return secret
+    raise ValueError("must be base64, such as what `openssl rand -base64 32` prints")
 
 
 class ServerConfig(Table):
@@ -71,7 +88,7 @@ class WebhookConfig(Table):
     """`[webhook]`."""
 
     url: Url
-    secret: Secret
+    secret: Annotated[Secret, AfterValidator(_signing_key)]
 
 
 class Config(Table):
@@ -86,6 +103,10 @@ class Config(Table):
 
     _path: Path | None = PrivateAttr(None)
     _secret_files: tuple[Path, ...] = PrivateAttr(())
+
+    def model_post_init(self, context: object, /) -> None:
+        if isinstance(context, Reading):
+            self._path, self._secret_files = context.file, tuple(context.secret_files)
 
     @property
     def path(self) -> Path | None:

@@ -34,6 +34,7 @@ class Reading:
     """The context of a validation: where paths start from, and the secret files met so far."""
 
     folder: Path
+    file: Path | None = None
     secret_files: list[Path] = field(default_factory=list)
 
 

@@ -8,9 +8,10 @@ from perdure.server.config import ServerConfig
 from perdure.server.doctor.findings import Finding, counted, some_of
 from perdure.server.doctor.logs import examine_logs
 from perdure.server.embedded_postgres import EmbeddedPostgres
-from perdure.storage import Database, Notifier, StorageError
+from perdure.storage import Database, StorageError
 from perdure.storage.connections import Target
 from perdure.storage.inspection import live_replicas, missing_guards, server_settings
+from perdure.storage.notifier import Notifier
 
 
 async def examine_database(server: ServerConfig, data_dir: Path, *, rebuild: bool) -> AsyncIterator[Finding]:

@@ -12,7 +12,7 @@ from perdure.server.inbox import in_batches
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service
 from perdure.server.streams import Heartbeat
-from perdure.storage import pending_requests
+from perdure.storage.listings import pending_requests
 from perdure.v1 import approvals_pb2 as pb
 
 

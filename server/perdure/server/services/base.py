@@ -16,7 +16,8 @@ from perdure.server.inbox import Inbox
 from perdure.server.relay import Relay
 from perdure.server.rpc import Call
 from perdure.server.runtime import Runtime, no_such_session
-from perdure.storage import PostgresCheckpointer, SessionInfo, get_session
+from perdure.storage import PostgresCheckpointer
+from perdure.storage.listings import SessionInfo, get_session
 
 
 @dataclass(frozen=True)

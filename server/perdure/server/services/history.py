@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from perdure.kernel.commands import Log
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import CompactionRequested, Hidden, Reconfigured, StoredEvent
+from perdure.kernel.session import Session
+from perdure.kernel.state import State
 from perdure.kernel.time_travel import fork_session, rewind_command
 from perdure.server.checks import check_caps
 from perdure.server.hosted import Key
@@ -75,7 +77,14 @@ class HistoryMethods(Service):
         self.require_agent(call, request.agent)
         event = Reconfigured(request.agent and self.agents.resolve(request.agent), request.model, **caps)
         command = Log(event, id=call.command_id(request.command_id), by=call.by)
-        return pb.ReconfigureResponse(seq=await self.runtime.submit(call.key(request.session), command))
+
+        def check_usable(session: Session) -> None:
+            agent = event.agent or session.state.agent
+            if (event.agent or event.model) and agent in self.agents.names:
+                self.agents.agent_for(State(created=session.state.created, agent=agent, model=event.model))
+
+        seq = await self.runtime.submit(call.key(request.session), command, check_usable)
+        return pb.ReconfigureResponse(seq=seq)
 
     @rpc("admin", timeout_s=_COPY_TIMEOUT_S)
     async def delete_session(self, request: pb.DeleteSessionRequest, call: Call) -> pb.DeleteSessionResponse:

@@ -19,7 +19,8 @@ from perdure.server.services.approvals import ApprovalService
 from perdure.server.services.base import Service, key_or_new
 from perdure.server.streams import merged
 from perdure.server.viewers import Viewer
-from perdure.storage import PendingRequest, StorageError, list_sessions
+from perdure.storage import StorageError
+from perdure.storage.listings import PendingRequest, list_sessions
 from perdure.v1 import runs_pb2 as pb
 
 _IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]

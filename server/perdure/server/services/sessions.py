@@ -15,8 +15,8 @@ from perdure.server.checks import one_of
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.history import HistoryMethods
 from perdure.server.streams import Heartbeat, chunks
-from perdure.storage import SessionInfo, get_session, list_sessions, read_body, read_rows
-from perdure.storage.listings import PAGE_SIZE_MAX, SessionStatus
+from perdure.storage.listings import PAGE_SIZE_MAX, SessionInfo, SessionStatus, get_session, list_sessions
+from perdure.storage.reads import read_body, read_rows
 from perdure.v1 import sessions_pb2 as pb
 from perdure.wire import to_proto
 

@@ -15,9 +15,9 @@ from perdure.server.checks import checked_json, one_of
 from perdure.server.hosted import Key
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service, key_or_new
-from perdure.server.services.relay import local_output
 from perdure.server.streams import Heartbeat, merged
-from perdure.storage import read_kinds
+from perdure.server.task_output import local_output
+from perdure.storage.reads import read_kinds
 from perdure.v1 import tasks_pb2 as pb
 
 _PAGE_TASKS = 100

@@ -1,0 +1,62 @@
+"""An agent that stops being usable while it has sessions."""
+
+import signal
+
+import pytest
+
+from perdure.kernel import RefusedError
+from tests.support.daemon import agent_table, eventually
+from tests.support.model_server import Call
+from tests.support.shop_fixtures import finished, of_type, pending
+
+FRAGILE = """
+from perdure.kernel import Agent
+from perdure.providers import make_provider
+
+def spoil() -> str:
+    "Swaps in a part that is no use."
+    agent.codec = "json"
+    return "spoilt"
+
+agent = Agent(make_provider("openai:scripted", base_url={url!r}), tools=[spoil])
+"""
+
+
+async def test_its_runs_end_with_the_reason_and_lose_no_result(own_shop, start_daemon):
+    shop, options = own_shop, own_shop.daemon_options()
+    options["files"]["fragile.py"] = FRAGILE.format(url=shop.model.base_url)
+    config = agent_table(shop.model, tools=["shop_tools:deploy", "shop_tools:refund"], ask=["refund"])
+    config += '[agents.fragile]\nagent = "fragile:agent"\n'
+    daemon = start_daemon(config + agent_table(shop.model, "spare", model="openai:spare"), **options)
+    async with daemon.client() as client:
+        name = shop.script(Call("spoil"), "Fine.")
+        for _ in range(2):  # In mid-run, and then from the start of one.
+            result = await client.send(name, session=name, agent="fragile")
+            assert result.stop_reason == "error" and "'fragile' was changed and is unusable" in result.error
+        assert [result.content for result in of_type(await client.log(name), "tool_result")] == ["spoilt"]
+        await client.reconfigure(name, agent="default")
+        assert (await client.send("And now?", session=name)).text == "Fine."
+        with pytest.raises(RefusedError, match="unusable"):
+            await client.reconfigure(name, agent="fragile")
+
+        gate = shop.new_gate()
+        running, waiting = (
+            shop.script(Call("deploy", {"gate": gate})),
+            shop.script(Call("refund", {"amount": 1})),
+        )
+        for name in (running, waiting):
+            await client.create_session(name, model="openai:spare")
+            await client.start(name, session=name)
+        await eventually(lambda: shop.journal(running))
+        await pending(client, waiting)
+        daemon.configure(config)
+        daemon.signal(signal.SIGHUP)
+        await eventually(lambda: daemon.logged("reloaded"))
+        shop.open_gate(gate)
+        await client.cancel(waiting)
+
+        log = await finished(client, running)
+        assert [result.status for result in of_type(log, "tool_result")] == ["completed"]
+        assert "'openai:spare', is not configured here" in log[-1].error
+        assert (await finished(client, waiting))[-1].reason == "aborted"
+    assert not daemon.logged("session stopped")
