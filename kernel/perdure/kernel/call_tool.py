@@ -30,7 +30,7 @@ async def call_tool(effect: Effect) -> None:
         effect.reraise_cancellation(error)
         output = ToolOutput(describe(error), "failed")
     if effect.closed:
-        return ctx.report_late(effect.job.key, output.content)
+        return effect.report_late(output.content)
     call = session.state.calls[effect.job.key]
     if was_started and not effect.grounded and output.status in ("denied", "failed"):
         output = ToolOutput(f"{_INTERRUPTED} It could not be run again: {output.content}", "unknown")

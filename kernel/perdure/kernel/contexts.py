@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from perdure.kernel import waits
 from perdure.kernel.background import BackgroundTasks
 from perdure.kernel.checkpointer import read_page
-from perdure.kernel.commands import Log
 from perdure.kernel.events import (
     Custom,
     Diagnostic,
@@ -22,15 +21,13 @@ from perdure.kernel.events import (
 from perdure.kernel.messages import NO_USAGE, Input, Message, ToolCall, Usage, to_message
 from perdure.kernel.model import ModelRequest, ModelResponse
 from perdure.kernel.streams import Sink, read_stream
-from perdure.kernel.text import clean_text, dump_json, shorten
+from perdure.kernel.text import clean_text, dump_json
 
 if TYPE_CHECKING:
     from perdure.kernel.effect import Effect
     from perdure.kernel.plan import Plan
     from perdure.kernel.state import State
     from perdure.kernel.strategies import ModelProvider, Sandbox, Tool
-
-_LATE_RESULT_CHARS_MAX = 100_000
 
 
 @dataclass(slots=True)
@@ -75,14 +72,6 @@ class Context:
     def record(self, *events: StoredEvent) -> None:
         """Log events of the kernel's own types. Safe in any thread; ignored once the hook or call is over."""
         self.effect.session.on_loop(lambda: self.effect.record(*events))
-
-    def report_late(self, call_id: str, content: str) -> None:
-        """Log, for people only, what a call returned after the model had been given its result."""
-        session = self.effect.session
-        shown = clean_text(shorten(content, _LATE_RESULT_CHARS_MAX))
-        late = Diagnostic(f"{call_id} returned late: {shown}", "late_result")
-        if self.effect.grounded and not session.journal.failure:
-            session.spawn(session.host.send(session.id, Log(late)))
 
     async def commit(self) -> None:
         """Wait until everything logged so far is durable. Call it before work that must not be paid twice."""

@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
+from perdure.kernel.commands import Log
 from perdure.kernel.errors import Superseded
-from perdure.kernel.events import StoredEvent
+from perdure.kernel.events import Diagnostic, StoredEvent
+from perdure.kernel.text import clean_text, shorten
 
 if TYPE_CHECKING:
     from perdure.kernel.decide import Job
     from perdure.kernel.plan import Plan
     from perdure.kernel.session import Session
+
+_LATE_RESULT_CHARS_MAX = 100_000
 
 
 class Effect:
@@ -50,6 +54,13 @@ class Effect:
         if not self.closed:
             for event in events:
                 self.session.record(event, fact=self.grounded)
+
+    def report_late(self, content: str) -> None:
+        """Log, for people only, what this call returned after the model had been given its result."""
+        session, shown = self.session, clean_text(shorten(content, _LATE_RESULT_CHARS_MAX))
+        late = Diagnostic(f"{self.job.key} returned late: {shown}", "late_result")
+        if self.grounded and not session.journal.failure:
+            session.spawn(session.host.send(session.id, Log(late)))
 
     def reraise_cancellation(self, error: BaseException) -> None:
         """Let this job's own cancellation pass. That of something that it awaited is a mere failure."""

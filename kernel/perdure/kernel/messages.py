@@ -6,6 +6,9 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from perdure.kernel.frozen import frozen
 from perdure.kernel.text import clean_text, parse_object
 
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+"""What every provider takes and a browser can safely show. An SVG can hold scripts."""
+
 
 @frozen
 class TextBlock:

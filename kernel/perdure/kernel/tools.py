@@ -160,4 +160,4 @@ def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
 
 
 def _report_late(ctx: ToolContext, value: object, error: BaseException | None) -> None:
-    ctx.report_late(ctx.call_id, describe(error) if error else to_output(value).content)
+    ctx.effect.report_late(describe(error) if error else to_output(value).content)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from perdure.kernel.messages import (
+    IMAGE_TYPES,
     ContentBlock,
     ImageBlock,
     Message,
@@ -20,7 +21,6 @@ from perdure.kernel.messages import (
 _NAME_CHARS_MAX = 64
 _DIGEST_CHARS = 8
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
-_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,7 +83,7 @@ def _is_blank(text: str) -> bool:
 
 
 def _can_be_shown(image: ImageBlock) -> bool:
-    return bool(image.data) and image.media_type in _IMAGE_TYPES
+    return bool(image.data) and image.media_type in IMAGE_TYPES
 
 
 def _left_out(image: ImageBlock) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure.kernel import Context, ImageBlock, Middleware, Tool, ToolContext, ToolError, ToolOutput
+from perdure.kernel.messages import IMAGE_TYPES
 from perdure.kernel.notices import outcome_unknown
 from perdure.kernel.text import clean_text, dump_json, shorten
 from perdure.tools.mcp_config import McpServer
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from mcp.types import CallToolResult
     from mcp.types import Tool as Listed
 
-_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 _UNAVAILABLE = "mcp_unavailable"
 
 
@@ -128,7 +128,7 @@ def _output(result: CallToolResult) -> ToolOutput:
     for block in result.content:
         if block.type == "text":
             texts.append(block.text)
-        elif block.type == "image" and block.mime_type in _IMAGE_TYPES:
+        elif block.type == "image" and block.mime_type in IMAGE_TYPES:
             images.append(ImageBlock(block.mime_type, base64.b64decode(block.data)))
         elif block.type == "resource":
             texts.append(getattr(block.resource, "text", f"[binary resource {block.resource.uri}]"))

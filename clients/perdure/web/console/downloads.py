@@ -8,12 +8,10 @@ from perdure.client import Client
 from perdure.evals.capture import capture_session, eval_file_name
 from perdure.evals.errors import EvalError
 from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
-from perdure.kernel.messages import ImageBlock
+from perdure.kernel.messages import IMAGE_TYPES, ImageBlock
 from perdure.web.forms import number
 from perdure.web.text import as_json
 from perdure.wire import event_to_json
-
-_PLAIN_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # An SVG can hold scripts.
 
 
 async def whole_event(request: Request, client: Client) -> Response:
@@ -27,7 +25,7 @@ async def image(request: Request, client: Client) -> Response:
     elif isinstance(event, ToolResult):
         images = list(event.images)
     index = number(request.path_params["index"], "The image")
-    if index >= len(images) or images[index].media_type not in _PLAIN_IMAGES:
+    if index >= len(images) or images[index].media_type not in IMAGE_TYPES:
         raise HTTPException(404, "That event has no such image, or none of a kind that is safe to show.")
     return Response(images[index].data, media_type=images[index].media_type)
 
