@@ -1,5 +1,6 @@
 """Set-up for every test. Fixtures go in tests/support/*_fixtures.py, which are loaded from here."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -31,3 +32,8 @@ pytest_plugins = [
     "tests.support.postgres",
     *(f"tests.support.{path.stem}" for path in sorted(Path(__file__).parent.glob("support/*_fixtures.py"))),
 ]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would search everything that the tests import.
+    gc.set_threshold(10_000)

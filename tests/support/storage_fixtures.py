@@ -28,7 +28,7 @@ async def storage_sql(storage_database, database_url):
 
 @pytest.fixture
 async def start_replica(storage_database):
-    from perdure.storage import Replica
+    from perdure.storage.replica import Replica
 
     async with contextlib.AsyncExitStack() as stack:
         yield lambda *args, **options: stack.enter_async_context(Replica(storage_database, *args, **options))

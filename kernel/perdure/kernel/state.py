@@ -91,7 +91,7 @@ class State:
     """The fold of a session's log. Its size follows the model's window and the open work, not the log.
 
     Users may read `seq`, `agent`, `idle`, `runs`, `last_done`, `usage`, `requests`, `custom`,
-    `view.messages` and `view.tokens`. The rest is the loop's own, and may change.
+    `view.messages`, `view.tokens` and `view.working_state`. The rest is the loop's own, and may change.
     """
 
     seq: int = 0

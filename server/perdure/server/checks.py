@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast, get_args
 
 from perdure.kernel.errors import RefusedError
+from perdure.kernel.messages import IMAGE_TYPES
 from perdure.kernel.text import JSON_DEPTH_MAX, parse_object, shorten
 from perdure.server.config import LimitsConfig
 
@@ -25,7 +26,6 @@ SHORT_TEXT_CHARS_MAX = {
     "id": 2 * ID_CHARS_MAX,
     "model": 512,
 }
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def check_id(what: str, value: str) -> str:
@@ -89,9 +89,9 @@ def _check_images(images: Any, limits: LimitsConfig) -> None:
     _check_size("the input", len(images), limits.images, "images (images)")
     for image in images:
         _check_size("an image", len(image.data), limits.image_bytes, "bytes (image_bytes)")
-        if image.media_type not in _IMAGE_TYPES or not image.data:
+        if image.media_type not in IMAGE_TYPES or not image.data:
             raise RefusedError(
-                "invalid", f"an image needs data and one of the types {', '.join(_IMAGE_TYPES)}"
+                "invalid", f"an image needs data and one of the types {', '.join(IMAGE_TYPES)}"
             )
 
 

@@ -2,12 +2,8 @@
 
 from perdure.storage.database import Database
 from perdure.storage.errors import DatabaseUnavailableError, StorageError
-from perdure.storage.listings import list_sessions as list_sessions
-from perdure.storage.listings import pending_requests as pending_requests
 from perdure.storage.postgres import PostgresCheckpointer
-from perdure.storage.reads import read_rows as read_rows
 from perdure.storage.rebuild import Difference, check_projections, rebuild_projections
-from perdure.storage.replica import Replica as Replica
 from perdure.storage.sqlite import SqliteCheckpointer
 
 __all__ = [

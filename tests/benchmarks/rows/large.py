@@ -6,8 +6,11 @@ from types import SimpleNamespace
 
 import asyncpg
 
-from perdure.storage import Database, Replica, list_sessions, pending_requests, read_rows
+from perdure.storage import Database
+from perdure.storage.listings import list_sessions, pending_requests
 from perdure.storage.positions import positions
+from perdure.storage.reads import read_rows
+from perdure.storage.replica import Replica
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.rows.parking import park
 from tests.benchmarks.stage import take_steps
