@@ -104,15 +104,16 @@ async def test_errors_name_their_cause_and_large_events_come_whole(app, web_shop
 
 
 async def test_mutual_tls_is_set_up_from_the_environment(app, own_shop, start_daemon, tmp_path):
-    cert, key = write_certificate(tmp_path, "localhost")
+    cert, key = write_certificate(tmp_path, "localhost", "perdure.test")
     options = own_shop.daemon_options(tls_cert=cert, tls_key=key, tls_client_ca=cert)
     daemon, name = start_daemon(own_shop.config(), **options), own_shop.script("Hello.")
     server = daemon.address.replace("127.0.0.1", "localhost")
     tls = {"PERDURE_TLS_CA": cert, "PERDURE_TLS_CERT": cert, "PERDURE_TLS_KEY": key}
 
-    printed = await app.run("follow", daemon, name, PERDURE_SERVER=server, **tls)
+    by_host = await app.run("follow", daemon, name, PERDURE_SERVER=server, **tls)
+    by_name = await app.run("follow", daemon, own_shop.script("Hi."), PERDURE_TLS_NAME="perdure.test", **tls)
 
-    assert json.loads(printed.splitlines()[-1])["text"] == "Hello."
+    assert [json.loads(it.splitlines()[-1])["text"] for it in (by_host, by_name)] == ["Hello.", "Hi."]
 
 
 async def test_the_adapter_reports_turns_as_niceeval_defines_them(app, web_shop):

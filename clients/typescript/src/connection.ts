@@ -21,8 +21,8 @@ export interface ClientOptions {
   server?: string;
   /** By default `PERDURE_TOKEN`. */
   token?: string;
-  /** By default as `PERDURE_TLS`, `PERDURE_TLS_CA`, `PERDURE_TLS_CERT` and `PERDURE_TLS_KEY` say. */
-  tls?: boolean | Pick<ConnectionOptions, "ca" | "cert" | "key">;
+  /** By default as `PERDURE_TLS` and `PERDURE_TLS_CA`, `_CERT`, `_KEY` and `_NAME` say. */
+  tls?: boolean | Pick<ConnectionOptions, "ca" | "cert" | "key" | "servername">;
   /** How long to keep trying once a daemon is lost. One never reached is an error at once. */
   patienceMs?: number;
   /** How long a call may take, or a stream go without even a heartbeat, before it is made again. */
@@ -181,6 +181,7 @@ function tlsFromEnvironment(): ClientOptions["tls"] {
       throw new ClientError(`Cannot read ${path}. Check PERDURE_TLS_${name}.`, { cause });
     }
   });
-  if (ca || cert || key) return { ca, cert, key };
-  return !/^(|0|false|no|off)$/i.test(process.env.PERDURE_TLS?.trim() ?? "");
+  const wanted = !/^(|0|false|no|off)$/i.test(process.env.PERDURE_TLS?.trim() ?? "");
+  const servername = process.env.PERDURE_TLS_NAME?.trim();
+  return Boolean(wanted || ca || cert || key) && { ca, cert, key, ...(servername && { servername }) };
 }
