@@ -236,12 +236,20 @@ def test_ctrl_c_ends_the_reading_of_a_prompt(perdure, monkeypatch):
         signal.signal(signal.SIGINT, before)
 
 
-def test_a_client_command_loads_nothing_heavy(shop):
+def modules_loaded_by(*arguments, **options):
     report = (
         "import atexit, sys, perdure.cli; atexit.register(lambda: print(*sys.modules)); perdure.cli.main()"
     )
-    command = [sys.executable, "-c", report, "run", shop.script("Hello")]
-    loaded = subprocess.run(command, env=shop.daemon.env, capture_output=True, text=True, check=True).stdout
+    command = [sys.executable, "-c", report, *arguments]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout.split())
+
+
+def test_help_loads_neither_the_client_nor_markdown():
+    assert not modules_loaded_by("--help") & {"perdure.client", "perdure.kernel", "markdown_it"}
+
+
+def test_a_client_command_loads_nothing_heavy(shop):
+    loaded = modules_loaded_by("run", shop.script("Hello"), env=shop.daemon.env)
 
     heavy = {
         "perdure.server",
@@ -252,4 +260,4 @@ def test_a_client_command_loads_nothing_heavy(shop):
         "opentelemetry",
         "rich.console",
     }
-    assert "perdure.client" in loaded.split() and not heavy & set(loaded.split())
+    assert "perdure.client" in loaded and not heavy & loaded

@@ -219,6 +219,9 @@ def test_a_mistake_is_one_line_before_anything_runs(person, project):
     for source, words in {"def (": "SyntaxError", "import nowhere": "nowhere", "": "holds no eval"}.items():
         project.write("evals/a.eval.py", source)
         assert words in project.refusal("run")
+    for encoding in ("utf-16", "cp1252"):
+        Path("evals/a.eval.py").write_text("\n\n# Café", encoding)
+        assert "Save it as UTF-8" in project.refusal("run")
     assert not [*Path(".niceeval").iterdir()]
 
 

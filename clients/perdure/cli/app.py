@@ -62,7 +62,7 @@ def build_app() -> App:
     app = App(
         name="perdure",
         help="Host AI agents whose whole state is an append-only event log.",
-        help_format="plaintext",  # Markdown would take a quarter longer to show.
+        help_format="plaintext",  # Markdown's parser is slow to import.
         version=_version,
         default_parameter=Parameter(negative=(), show_default=False),
     )

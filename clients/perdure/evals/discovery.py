@@ -82,11 +82,18 @@ def _id(file: Path, root: Path, suffix: str) -> str:
     return file.relative_to(root).as_posix().removesuffix(suffix)
 
 
+def _read_source(file: Path) -> str:
+    try:
+        return decode_source(file.read_bytes())
+    except (SyntaxError, UnicodeDecodeError):
+        raise EvalError("it is not UTF-8 text. Save it as UTF-8.") from None
+
+
 def _load(file: Path, kind: type[_T]) -> tuple[str, dict[str, _T]]:
     module = sys.modules[f"<{file}>"] = ModuleType(f"<{file}>")
     module.__file__ = str(file)
     try:
-        source = decode_source(file.read_bytes())
+        source = _read_source(file)
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         line = where_in(str(file), error)
