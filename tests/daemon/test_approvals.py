@@ -7,7 +7,7 @@ import pytest
 
 from perdure.kernel import RefusedError
 from tests.support.daemon import eventually
-from tests.support.model_server import Call
+from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import finished, of_type, pending, with_and_without_a_crash
 
 
@@ -38,6 +38,18 @@ async def test_a_request_survives_a_restart_and_the_first_of_two_answers_wins(sh
     }
     await finished(client, name)
     assert shop.journal(name) == [["refund 10 0"], []][winner]
+
+
+async def test_text_is_no_leave_to_run_a_call_or_to_spend_more(shop, client):
+    refunding, approval = await ask_for_refund(shop, client, amount=10)
+    spending = shop.script(Reply(Call("deploy"), input_tokens=1500), "Done.")
+    await client.start(spending, session=spending, agent="frugal")
+    [budget] = await pending(client, spending)
+
+    for session, request in ((refunding, approval), (spending, budget)):
+        with pytest.raises(RefusedError, match="not a question; approve it or deny it"):
+            await client.answer(request.id, "no")
+        assert await client.approvals(session=session) == [request]
 
 
 @pytest.mark.parametrize("invented", ["nonsense", "nosuchsession.0123456789", "\0.x", "{name}.0123456789"])

@@ -6,7 +6,6 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter
 
 from perdure.cli.common import Json, JsonObject, Text, connect
-from perdure.cli.failures import CommandError
 from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.wording import request_card, verdict, wanted
 from perdure.client import Client, PendingRequest
@@ -83,14 +82,7 @@ async def answer(id: RequestId, text: Text, /, *, json: Json = False) -> None:
         text: The answer, or what a call whose outcome is unknown really did.
     """
     async with connect() as client:
-        if any(it.id == id and it.kind in ("approval", "budget") for it in await _neighbours(client, id)):
-            # The daemon would take any text, even "no", as leave to go ahead.
-            raise CommandError(f"{id} is not a question. Use `perdure approve {id}` or `perdure deny {id}`.")
         _report("Answered", id, await client.answer(id, text), json)
-
-
-async def _neighbours(client: Client, request_id: str) -> list[PendingRequest]:
-    return await client.approvals(session=request_id.rpartition(".")[0])
 
 
 def _report(verb: str, id: str, seq: int, json: bool) -> None:

@@ -207,6 +207,8 @@ class AnswerRequest(_message.Message):
     | question         | `text` is the answer                               | decline              |
     | unknown_outcome  | `text` is the real result; with none, run it again | leave it unknown     |
     | budget           | raise the caps, to `arguments` if given            | cancel the run       |
+
+    To allow an approval or a budget, leave `text` empty. Text is refused there, in case it says "no".
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 from perdure.kernel.commands import Answer
 from perdure.kernel.errors import RefusedError
-from perdure.kernel.events import Always, ApprovalRequest, InputRequest
+from perdure.kernel.events import Always, ApprovalRequest, InputRequest, Request
 from perdure.server.agents.second_person import lineage
 from perdure.server.checks import check_caps, check_id, checked_json, one_of
 from perdure.server.inbox import in_batches
@@ -56,7 +56,7 @@ class ApprovalService(Service):
             key = call.tenant, check_id("session", request.id.rpartition(".")[0])
         except RefusedError:
             raise missing from None
-        arguments = checked_json("arguments", request.arguments or "{}")
+        checked_json("arguments", request.arguments or "{}")
         always: Always = one_of("always", request.always, Always, "")
         async with self.runtime.open(key) as hosted:
             if request.id not in hosted.session.state.requests:
@@ -65,17 +65,8 @@ class ApprovalService(Service):
             pending = state.requests.get(request.id)
             if pending is None and request.id not in state.resolved:
                 raise missing
-            if pending and not (isinstance(pending, InputRequest) and pending.kind == "question"):
-                call.caller.require("approve")
-            if isinstance(pending, InputRequest) and pending.kind == "budget":
-                check_caps(arguments)
-            elif isinstance(pending, InputRequest) and request.allow and arguments:
-                # Ignoring the edit would run the call again with arguments that the person did not want.
-                raise RefusedError(
-                    "invalid", f"request {request.id} cannot be edited; answer it without input"
-                )
-            if pending and pending.deadline is not None and pending.deadline <= hosted.now():
-                raise RefusedError("answered", f"request {request.id} has expired", decision="expired", by="")
+            if pending:
+                _check_answer(pending, request, call, hosted.now())
             # The rule may also have been added since the request was made.
             second_person = (isinstance(pending, ApprovalRequest) and pending.second_person) or any(
                 self.agents.second_person(name) for name in lineage(state) if name in self.agents.names
@@ -91,3 +82,20 @@ class ApprovalService(Service):
                 by=call.by,
             )
             return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
+
+
+def _check_answer(pending: Request, answer: pb.AnswerRequest, call: Call, now: float) -> None:
+    kind = pending.kind if isinstance(pending, InputRequest) else "approval"
+    arguments = checked_json("arguments", answer.arguments or "{}")
+    if kind != "question":
+        call.caller.require("approve")
+    if kind in ("approval", "budget") and answer.allow and answer.text:
+        # Or answering "no" would be leave to go ahead.
+        raise RefusedError("invalid", f"request {answer.id} is not a question; approve it or deny it")
+    if kind == "budget":
+        check_caps(arguments)
+    elif kind != "approval" and answer.allow and arguments:
+        # Ignoring the edit would run the call again with arguments that the person did not want.
+        raise RefusedError("invalid", f"request {answer.id} cannot be edited; answer it without input")
+    if pending.deadline is not None and pending.deadline <= now:
+        raise RefusedError("answered", f"request {answer.id} has expired", decision="expired", by="")
