@@ -78,6 +78,7 @@ def build_app() -> App:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit. A failure that we expect is one line on standard error."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would log what we are about to say in plain words.
+    gc.set_threshold(10_000)  # At the usual 700, imports and steps under way are searched over and over.
     atexit.register(gc.freeze)  # A last search for garbage would take a tenth of a short command's time.
     _prepare_streams()
     try:

@@ -93,7 +93,6 @@ async def _serve(
         if frontend and config.server.web != "off":
             await stack.enter_async_context(frontend(Serving(listener.local_address, secret, config)))
         gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
-        gc.set_threshold(10_000)  # At the usual 700, steps under way are searched over and over.
         log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
         await _run_until(
             _drain_when(stopping, backend),
