@@ -14,6 +14,7 @@ from perdure.kernel.testing.sample_events import SAMPLE_EVENTS
 from perdure.storage import PostgresCheckpointer, SqliteCheckpointer
 from tests.support.postgres import Postgres, open_folder
 from tests.support.shop_fixtures import finished, logged, of_type, pending
+from tests.upgrades.interface import interface
 from tests.upgrades.office import new_agent
 from tests.upgrades.release import SAMPLES, Release, meaning_of, office_daemon, pg_dump
 
@@ -98,6 +99,7 @@ def main():
     expected |= asyncio.run(write_sqlite(release))
     # An event or a message to a line.
     release.meaning.write_text(re.sub(r'(\{"(seq|role)": )', r"\n\1", json.dumps(expected)) + "\n")
+    release.interface.write_text(json.dumps(interface(), indent=0) + "\n")
     print(f"Stored {release.folder}")
 
 

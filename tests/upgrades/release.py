@@ -27,6 +27,7 @@ class Release:
         self.dump = self.folder / "postgres.sql.gz"
         self.sqlite = self.folder / "library.sqlite"
         self.meaning = self.folder / "meaning.json"
+        self.interface = self.folder / "interface.json"
 
     @property
     def sql(self):
