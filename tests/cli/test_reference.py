@@ -4,29 +4,20 @@ import re
 import subprocess
 from pathlib import Path
 
-from perdure.cli.app import COMMANDS, build_app
+from perdure.cli.app import COMMANDS
+from tests.upgrades.interface import commands
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/cli.md").read_text()
 USAGES = re.findall(r"^\| `perdure ([a-z ]*[a-z])\b(.*?)` \|", REFERENCE, re.MULTILINE)
 
 
-def commands_below(app, path):
-    if app.default_command:
-        yield path, app
-    for name in app:
-        if not name.startswith("-"):
-            yield from commands_below(app[name], f"{path} {name}")
-
-
 def test_the_reference_has_every_command_with_exactly_its_arguments():
-    app, names = build_app(), [name for group in COMMANDS.values() for name, _, _ in group]
     in_code = {}
-    for name in names:
-        for path, command in commands_below(app[name], name):
-            arguments = command.assemble_argument_collection()
-            options = {argument.name for argument in arguments if not argument.is_positional_only()}
-            in_code[path] = (len(arguments) - len(options), options)
+    for path, command in commands():
+        arguments = command.assemble_argument_collection()
+        options = {argument.name for argument in arguments if not argument.is_positional_only()}
+        in_code[path] = (len(arguments) - len(options), options)
 
     in_reference = {
         path: (len(re.split(r"\[?--", rest)[0].split()), set(re.findall(r"--[a-z-]+", rest)))

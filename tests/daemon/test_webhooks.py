@@ -36,7 +36,7 @@ def receiver():
 
 
 async def test_requests_and_finished_runs_are_announced_through_failures_and_a_crash(
-    own_shop, start_daemon, receiver
+    own_shop, start_daemon, receiver, postgres, database_url
 ):
     webhook = f'\n[webhook]\nurl = "http://127.0.0.1:{receiver.server_port}/hook"\nsecret = "{SECRET}"\n'
     daemon = start_daemon(own_shop.config() + webhook, **own_shop.daemon_options())
@@ -52,6 +52,8 @@ async def test_requests_and_finished_runs_are_announced_through_failures_and_a_c
         await client.start(name, session=name)
         await eventually(lambda: len(receiver.received) >= 2)
         daemon.kill()
+        # A delivery that was under way is held for 20 s. Let that time be over.
+        postgres.query("update perdure.outbox set due_at = least(due_at, now())", url=database_url)
         receiver.status = 204
         daemon.start()
         [(id, asked)] = await eventually(lambda: delivered(1))

@@ -28,6 +28,7 @@ async def test_an_example_runs(name, tmp_path, monkeypatch):
         await running
 
 
+@pytest.mark.system
 @pytest.mark.timeout(600)
 def test_the_examples_pass_mypy_strict(tmp_path):
     assert {"kernel_1", "context_1"} <= EXAMPLES.keys()
