@@ -33,7 +33,7 @@ def agents(model, system="Be brief."):
 
 @pytest.fixture(scope="module")
 def project(postgres, tmp_path_factory):
-    folder, url = tmp_path_factory.mktemp("one"), postgres.create_database()
+    folder, url = tmp_path_factory.mktemp("one"), postgres.create_database(migrated=True)
     place = dict(parse_qsl(urlsplit(url).query))
     env = {"PGHOST": place["host"], "PGPORT": place["port"], "PGDATABASE": urlsplit(url).path[1:]}
     files = {".env": f"\ufeffOPENAI_API_KEY={KEY}\r\nPGUSER=postgres\r\n", "notes.txt": "API notes"}

@@ -23,7 +23,7 @@ from tests.support.shop_fixtures import Shop, finished, of_type, pending
 
 @pytest.fixture(scope="module")
 def pair(postgres, tmp_path_factory):
-    folder, url = tmp_path_factory.mktemp("tls"), postgres.create_database()
+    folder, url = tmp_path_factory.mktemp("tls"), postgres.create_database(migrated=True)
     authority = Authority(folder, "authority")
     one, two, person = map(authority.issue, ("one", "two", "person"))
     chain = two.cert.read_text() + authority.cert.read_text()

@@ -88,14 +88,14 @@ def test_the_daemon_reads_the_config_and_environment_that_a_pod_gets(helm, value
         assert (tmp_path / "shop.py").read_text() == values["files"]["shop.py"]
 
 
-def test_the_migration_job_and_the_probes_work_on_a_real_daemon(helm, start_daemon, database_url, postgres):
+def test_the_migration_job_and_the_probes_work_on_a_real_daemon(helm, start_daemon, empty_url, postgres):
     made = render(helm, PLAIN)
     job, pod = (made[kind]["spec"]["template"] for kind in ("Job", "Deployment"))
     assert not made["Service"]["spec"]["selector"].items() <= job["metadata"]["labels"].items()
 
     command = [*PERDURE, *job["spec"]["containers"][0]["args"]]
-    subprocess.run(command, env={**os.environ, "PERDURE_DATABASE_URL": database_url}, check=True)
-    assert postgres.query("select count(*) from perdure.sessions", url=database_url)[0][0] == 0
+    subprocess.run(command, env={**os.environ, "PERDURE_DATABASE_URL": empty_url}, check=True)
+    assert postgres.query("select count(*) from perdure.sessions", url=empty_url)[0][0] == 0
 
     with grpc.insecure_channel(start_daemon("").address) as channel:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):

@@ -67,39 +67,39 @@ def test_a_fault_is_one_line_and_fails_the_command(tmp_path):
     assert line.split()[:2] == ["fault", "config"] and "Did you mean 'system'?" in line
 
 
-async def test_the_database_and_its_schema(doctor, postgres, database_url):
+async def test_the_database_and_its_schema(doctor, postgres, empty_url):
     def sql(statement):
-        postgres.query(statement, url=database_url)
+        postgres.query(statement, url=empty_url)
 
     found = await doctor(database=f"postgresql://me:{KEY}@127.0.0.1:{free_port()}/x")
     assert faults(found) == {"database"} and "refused" in found["database"] and KEY not in str(found)
 
-    found = await doctor(database=database_url)
+    found = await doctor(database=empty_url)
     assert faults(found) == {"schema"} and "no perdure schema" in found["schema"]
     assert "fsync off" in found["database"]
 
     for _ in range(2):
-        assert (await migrate_database(None, database_url)).endswith(f"has schema {REVISION}.")
-    found = await doctor(database=database_url)
+        assert (await migrate_database(None, empty_url)).endswith(f"has schema {REVISION}.")
+    found = await doctor(database=empty_url)
     assert not faults(found) and found["notifications"].startswith("ok") and "No daemon" in found["daemons"]
 
     sql("alter table perdure.events disable trigger append_only")
-    assert "fault: The log can be altered" in (await doctor(database=database_url))["schema"]
+    assert "fault: The log can be altered" in (await doctor(database=empty_url))["schema"]
     sql("update perdure.alembic_version set version_num = '9999'")
-    assert "from a newer perdure" in (await doctor(database=database_url))["schema"]
-    read_only = f"{database_url}&default_transaction_read_only=on"
+    assert "from a newer perdure" in (await doctor(database=empty_url))["schema"]
+    read_only = f"{empty_url}&default_transaction_read_only=on"
     assert "is read-only" in (await doctor(database=read_only))["database"]
 
 
-async def test_migrate_finds_its_database_or_says_how_to_name_one(tmp_path, database_url, monkeypatch):
+async def test_migrate_finds_its_database_or_says_how_to_name_one(tmp_path, empty_url, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SetupError, match="--database or PERDURE_DATABASE_URL"):
         await migrate_database(None, None)
-    (tmp_path / "perdure.toml").write_text(f"[server]\ndatabase = '{database_url}'")
+    (tmp_path / "perdure.toml").write_text(f"[server]\ndatabase = '{empty_url}'")
     assert REVISION in await migrate_database(None, None)
 
     (tmp_path / "perdure.toml").write_text("[models.a]\nmodel = 'openai:x'\napi_key.env = 'NOT_IN_THE_JOB'")
-    monkeypatch.setenv("PERDURE_DATABASE_URL", database_url)
+    monkeypatch.setenv("PERDURE_DATABASE_URL", empty_url)
     done = subprocess.run([*PERDURE, "migrate"], capture_output=True, text=True)
     assert done.returncode == 0 and f"has schema {REVISION}" in done.stdout, done.stderr
 

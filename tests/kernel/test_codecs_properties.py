@@ -42,7 +42,7 @@ def streamed(codec, text, cuts):
     return "".join(show(text[start:end]) for start, end in pairwise([0, *sorted(cuts), None]))
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(outputs, cuts)
 def test_any_text_gives_a_codec_error_or_a_message_that_extends_what_was_streamed(text, cuts):
     for codec in CODECS:

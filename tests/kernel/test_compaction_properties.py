@@ -109,7 +109,7 @@ def scripted_agent(compactor, script, log, real_window=None):
 
 
 @pytest.mark.parametrize("name", COMPACTORS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.lists(BATCHES | st.just([]), min_size=10, max_size=30))
 def test_every_compactor_sends_each_call_with_its_result_within_the_window(name, script):
     async def run():

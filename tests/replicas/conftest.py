@@ -5,7 +5,7 @@ from tests.replicas.pair import open_pair
 
 @pytest.fixture(scope="session")
 def _shared_pair(postgres, tmp_path_factory):
-    with open_pair(tmp_path_factory.mktemp("pair"), postgres.create_database()) as pair:
+    with open_pair(tmp_path_factory.mktemp("pair"), postgres.create_database(migrated=True)) as pair:
         yield pair
 
 

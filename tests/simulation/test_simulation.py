@@ -166,7 +166,7 @@ def test_a_checker_fails_when_its_rule_is_broken(breakage, checker, monkeypatch)
 
     breakage(patch)
     with pytest.raises(AssertionError):
-        for seed in range(1_500):
+        for seed in [787, *range(1_500)]:  # The first shows a fault that few others do.
             checker(simulate(seed))
 
 

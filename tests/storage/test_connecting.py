@@ -23,15 +23,15 @@ print(*sorted({"alembic", "sqlalchemy", "grpc"} & sys.modules.keys()))
 """
 
 
-def test_racing_processes_migrate_once_and_a_later_one_imports_no_alembic(database_url):
-    command = [sys.executable, "-c", CONNECT, database_url]
+def test_racing_processes_migrate_once_and_a_later_one_imports_no_alembic(empty_url):
+    command = [sys.executable, "-c", CONNECT, empty_url]
     racers = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(3)]
     assert [racer.wait() for racer in racers] == [0, 0, 0]
     assert subprocess.check_output(command, text=True).strip() == ""
 
 
-async def test_racing_tasks_migrate_once(database_url):
-    for database in await asyncio.gather(*[Database.connect(database_url) for _ in range(3)]):
+async def test_racing_tasks_migrate_once(empty_url):
+    for database in await asyncio.gather(*[Database.connect(empty_url) for _ in range(3)]):
         assert database.healthy
         await database.close()
 
@@ -48,15 +48,15 @@ async def test_a_newer_schema_is_refused(storage_sql, database_url):
         await Database.connect(database_url)
 
 
-async def test_an_empty_database_is_refused_when_migrations_are_off(database_url):
+async def test_an_empty_database_is_refused_when_migrations_are_off(empty_url):
     with pytest.raises(StorageError, match="no perdure schema"):
-        await Database.connect(database_url, migrate=False)
+        await Database.connect(empty_url, migrate=False)
 
 
-async def test_a_user_who_may_not_create_the_schema_is_told_so(postgres, database_url):
+async def test_a_user_who_may_not_create_the_schema_is_told_so(postgres, empty_url):
     postgres.query("create role without_rights login")
     with pytest.raises(StorageError, match=r"permission denied.*must own the schema") as refusal:
-        await Database.connect(database_url.replace("//postgres@", "//without_rights@"))
+        await Database.connect(empty_url.replace("//postgres@", "//without_rights@"))
     assert "\n" not in str(refusal.value)
 
 

@@ -1,6 +1,7 @@
 """A real Postgres for tests and benchmarks, and the fixtures that share one."""
 
 import asyncio
+import functools
 import itertools
 import socket
 import tempfile
@@ -12,6 +13,7 @@ import asyncpg
 import pytest
 
 from perdure.server.embedded_postgres import EmbeddedPostgres
+from perdure.storage import Database
 
 
 class Postgres:
@@ -45,11 +47,20 @@ class Postgres:
             return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
         return self.embedded.dsn.replace("@/postgres?", f"@/{database}?")
 
-    def create_database(self):
-        """Make an empty database and return its URL."""
+    def create_database(self, *, migrated=False):
+        """Make a database and return its URL. It is empty, or a copy of one that has perdure's tables."""
         name = f"test_{next(self._database_numbers)}"
-        self.query(f"create database {name}")
+        self.query(f"create database {name} template {self._migrated if migrated else 'template1'}")
         return self.url(name)
+
+    @functools.cached_property
+    def _migrated(self):
+        async def migrate():
+            await (await Database.connect(self.url("migrated"))).close()
+
+        self.query("create database migrated")
+        _run(migrate())
+        return "migrated"
 
     def drop_database(self, url):
         name = url.partition("?")[0].rpartition("/")[2]
@@ -94,7 +105,15 @@ def postgres():
 
 @pytest.fixture
 def database_url(postgres):
-    """A fresh, empty database."""
+    """A fresh database that has its tables, which saves each daemon a second."""
+    url = postgres.create_database(migrated=True)
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def empty_url(postgres):
+    """A fresh database with nothing in it."""
     url = postgres.create_database()
     yield url
     postgres.drop_database(url)

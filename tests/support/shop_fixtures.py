@@ -13,7 +13,9 @@ from tests.support.model_server import HttpError, ScriptedModel, by_turn
 _TOOLS = [f"shop_tools:{name}" for name in ("refund", "deploy", "wire", "lookup", "hog", "build", "awkward")]
 _numbers = itertools.count(1)
 
-with_and_without_a_crash = pytest.mark.parametrize("crash", [False, True], ids=["unbroken", "killed"])
+with_and_without_a_crash = pytest.mark.parametrize(
+    "crash", [False, pytest.param(True, marks=pytest.mark.system)], ids=["unbroken", "killed"]
+)
 
 
 class Shop:

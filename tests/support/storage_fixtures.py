@@ -8,12 +8,12 @@ import asyncpg
 import pytest
 
 from perdure.kernel import events as e
+from perdure.storage import Database
+from perdure.storage.replica import Replica
 
 
 @pytest.fixture
 async def storage_database(database_url):
-    from perdure.storage import Database
-
     async with await Database.connect(database_url, announce=True) as database:
         yield database
 
@@ -28,8 +28,6 @@ async def storage_sql(storage_database, database_url):
 
 @pytest.fixture
 async def start_replica(storage_database):
-    from perdure.storage.replica import Replica
-
     async with contextlib.AsyncExitStack() as stack:
         yield lambda *args, **options: stack.enter_async_context(Replica(storage_database, *args, **options))
 

@@ -19,11 +19,11 @@ for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda relea
 
 
 @pytest.fixture
-async def restored_url(release, database_url):
-    connection = await asyncpg.connect(database_url)
+async def restored_url(release, empty_url):
+    connection = await asyncpg.connect(empty_url)
     await connection.execute(release.sql)
     await connection.close()
-    return database_url
+    return empty_url
 
 
 def without_new_fields(found, stored):
