@@ -91,6 +91,18 @@ def test_native_decoding_keeps_blocks_in_order_and_reads_no_arguments_as_an_empt
     assert message.content == (thinking, TextBlock("Looking."), ToolCall("nope", "{}", "id1", "p1"), opaque)
 
 
+@pytest.mark.parametrize("arguments", ["{'path': 'a'}", '{"path": "a",}', '```json\n{"path": "a"}\n```'])
+def test_native_arguments_are_read_as_small_models_write_them_and_logged_as_strict_json(arguments):
+    message = decode(NATIVE, ToolCall("write", arguments, "id1", "p1"))
+    assert message.content == (ToolCall("write", '{"path":"a"}', "id1", "p1"),)
+
+
+@pytest.mark.parametrize("arguments", ['{"path":"a"}{"path":"b"}', '{"path":"a"},"text":"b"}', "['a',]"])
+def test_native_arguments_that_are_not_exactly_one_object_do_not_run(arguments):
+    with pytest.raises(CodecError, match="not one JSON object"):
+        decode(NATIVE, ToolCall("write", arguments))
+
+
 @pytest.mark.parametrize("finish", ["length", "stop"])
 @pytest.mark.parametrize(
     ("codec", "content"),

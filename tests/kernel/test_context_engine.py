@@ -174,6 +174,13 @@ async def test_a_model_can_be_the_planner_and_its_cost_counts():
     assert result.usage.total_tokens == planned + called
 
 
+async def test_a_small_models_plan_is_read_as_leniently_as_its_calls():
+    planner = fake_provider(lambda _: "Here is the {plan}: {'next_step': 'ship', 'keep': [],}")
+    agent = worker(90, compactor=ContextEngine(planner=planner))
+    await agent.send(GOAL, raises=True)
+    assert (await agent.state()).view.working_state == "Next step: ship"
+
+
 async def never_answers(request):
     await asyncio.Event().wait()
 
@@ -186,6 +193,7 @@ async def never_answers(request):
         lambda request: ContextPlan(keep=[9_999]),
         lambda request: ContextPlan(working_state="long " * 9_000),
         fake_provider(lambda request: "I would rather not."),
+        fake_provider(lambda request: "[0, 1]"),
         never_answers,
     ],
 )

@@ -30,6 +30,7 @@ from perdure.kernel import (
     fake_provider,
     library,
     memory_checkpointer,
+    native_codec,
     policy,
     react_codec,
     text_block,
@@ -277,6 +278,15 @@ async def test_a_call_written_as_text_is_asked_for_again_and_never_shown_or_run(
     events = await agent.events("go")
     assert [event.kind for event in events if event.type == "error"] == ["CodecError"]
     assert not [event for event in events if event.type in ("tool_call_start", "text_delta")]
+    assert len(agent.model.requests) == 1 + agent.max_repairs
+    assert "written as plain text" in texts(agent.model.requests[1])[-1]
+
+
+async def test_a_call_written_as_text_runs_if_the_codec_says_so_but_a_quoted_one_does_not():
+    markup = '<tool_call>{"name":"add","arguments":{"a":1,"b":2}}</tool_call>'
+    agent = scripted(markup, f"I wrote `{markup}`", tools=[add], codec=native_codec(text_calls=True))
+    assert (await agent.send("go")).text == f"I wrote `{markup}`"
+    assert [result.content for result in await agent.logged("tool_result")] == ["3"]
 
 
 async def test_a_react_model_cannot_invent_its_observation():

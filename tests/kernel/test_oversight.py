@@ -212,7 +212,8 @@ async def test_an_approval_does_not_outlast_a_new_denial_or_the_tool_itself():
     toolless = scripted("done", **await crashed_after(first, "approval_resolved"))
     for agent, words in ((stricter, "Denied by policy"), (toolless, "no tool named")):
         await agent.resume()
-        assert words in results(agent.model.requests[0])[0]
+        [result] = agent.model.requests[0].messages[-1].tool_results
+        assert result.is_error and words in result.content
 
 
 # Questions

@@ -9,8 +9,9 @@ from typing import Any
 
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.grammar import reply_schema
-from perdure.kernel.codecs.lenient import STRING_BODY, extract_json, find_values, unescape
+from perdure.kernel.codecs.lenient import OPENER, STRING_BODY, extract_json, find_values, unescape
 from perdure.kernel.codecs.prompted import decode_text, describe_tools, encode_as_text
+from perdure.kernel.codecs.thinking import ThinkingFilter
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
 from perdure.kernel.model import ModelRequest, ModelResponse
@@ -38,7 +39,6 @@ _FINAL_OPENING = re.compile(
     r"""\{\s*(["']?)type\1\s*:\s*(["'])final\2\s*,\s*(["']?)text\3\s*:\s*(?P<quote>["'])"""
 )
 _OPENING_CHARS_MAX = 200
-_OPENER = re.compile(r"[{\[]")
 # Whole characters only: not half an escape, nor the first of an emoji's two.
 _DECODABLE = re.compile(
     r"""(?: [^\\]++
@@ -76,7 +76,7 @@ class JsonCodec:
         return message
 
     def text_filter(self, request: ModelRequest) -> Callable[[str], str]:
-        return replies.ThinkingFilter(_FinalText()) if request.output_schema is None else lambda _: ""
+        return ThinkingFilter(_FinalText()) if request.output_schema is None else lambda _: ""
 
     def repair_prompt(self, error: CodecError) -> str:
         return replies.repair_prompt(
@@ -154,7 +154,7 @@ class _FinalText:
             return ""
         text = self._held + piece
         if not self._quote:
-            opener = _OPENER.search(text)
+            opener = OPENER.search(text)
             self._held = text[opener.start() :] if opener else ""
             opening = _FINAL_OPENING.match(self._held, 0, _OPENING_CHARS_MAX)
             if opening is None:

@@ -3,16 +3,18 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from perdure.kernel.codecs.replies import CUT_OFF, split_thinking
+from perdure.kernel.codecs.thinking import split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.text import JSON_DEPTH_MAX, clean_text
 
+CUT_OFF = "the reply was cut off before it was complete"
+OPENER = re.compile(r"[{\[]")
 STRING_BODY = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+", re.DOTALL) for quote in "\"'"}
 
 _SPACE = re.compile(r"\s*+")
-_OPENER = re.compile(r"[{\[]")
 _WORD = re.compile(r"[\w.+-]++")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*+)(\.[0-9]++)?([eE][+-]?[0-9]++)?")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
@@ -30,14 +32,8 @@ def extract_json(text: str) -> Any:
     Text that is cut off or broken inside a value is an error: no part of it is returned.
     """
     _, body = split_thinking(text)
-    start = _end_of(_OPENING_FENCE, body, 0)
-    if not _OPENER.match(body, start):
-        try:
-            scalar, end = read_value(body, start)
-            if _CLOSING_FENCE.fullmatch(body, end):
-                return scalar
-        except CodecError:
-            pass  # Prose, which may still hold a value.
+    with suppress(CodecError):  # Prose may still hold a value.
+        return read_whole(body)
     found = max(find_values(body), key=lambda found: found[2] - found[1], default=None)
     if found is None:
         raise CodecError("the reply holds no complete JSON value", text)
@@ -47,7 +43,7 @@ def extract_json(text: str) -> Any:
 def find_values(text: str) -> Iterator[tuple[Any, int, int]]:
     """Yield each outermost object or array in `text`, with its start and end. Skip brackets in prose."""
     position = 0
-    while opener := _OPENER.search(text, position):
+    while opener := OPENER.search(text, position):
         reader = _Reader(text, opener.start())
         try:
             value = reader.value(depth=0)
@@ -63,6 +59,14 @@ def read_value(text: str, start: int) -> tuple[Any, int]:
     """Read the one value at `start`, and return it with its end."""
     reader = _Reader(text, start)
     return reader.value(depth=0), reader.position
+
+
+def read_whole(text: str) -> Any:
+    """Read text that is one value and nothing else, but for a code fence around it."""
+    value, end = read_value(text, _end_of(_OPENING_FENCE, text, 0))
+    if not _CLOSING_FENCE.fullmatch(text, end):
+        raise CodecError("more text follows the JSON", text)
+    return value
 
 
 def unescape(body: str) -> str:

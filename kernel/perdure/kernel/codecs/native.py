@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.markup import MarkupFilter, find_markup, parse_markup
+from perdure.kernel.codecs.thinking import ThinkingFilter, split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import ImageBlock, Message, ToolCall
 from perdure.kernel.model import ModelRequest, ModelResponse
@@ -29,7 +30,7 @@ class NativeCodec:
     def decode(self, response: ModelResponse, request: ModelRequest) -> Message:
         message = response.message
         written, calls = message.text, message.tool_calls
-        thinking, text = replies.split_thinking(written)
+        thinking, text = split_thinking(written)
         if response.finish_reason == "refusal":
             return replies.rewrite(message, thinking, text)
 
@@ -55,7 +56,7 @@ class NativeCodec:
         return Message("assistant", tuple(blocks))
 
     def text_filter(self, request: ModelRequest) -> Callable[[str], str]:
-        return replies.ThinkingFilter(MarkupFilter(request) if request.tools else str)
+        return ThinkingFilter(MarkupFilter(request) if request.tools else str)
 
     def repair_prompt(self, error: CodecError) -> str:
         return replies.repair_prompt(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from perdure.kernel.codecs import replies
+from perdure.kernel.codecs.thinking import split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
@@ -48,7 +49,7 @@ def encode_as_text(
 def decode_text(response: ModelResponse, read: Callable[[str], tuple[str, str | list[ToolCall]]]) -> Message:
     """Decode a reply with `read`, which gives the thought in its text, and the answer or the calls."""
     message = response.message
-    thinking, text = replies.split_thinking(message.text)
+    thinking, text = split_thinking(message.text)
     if response.finish_reason == "refusal":
         try:
             _, refusal = read(text)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.lenient import read_value
 from perdure.kernel.codecs.prompted import decode_text, describe_tools, encode_as_text
+from perdure.kernel.codecs.thinking import ThinkingFilter
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import Message, ThinkingBlock, ToolCall, ToolResultBlock
 from perdure.kernel.model import ModelRequest, ModelResponse
@@ -66,7 +67,7 @@ class ReactCodec:
         return decode_text(response, lambda text: _read_reply(text, response, request))
 
     def text_filter(self, request: ModelRequest) -> Callable[[str], str]:
-        return replies.ThinkingFilter(_FinalAnswer())
+        return ThinkingFilter(_FinalAnswer())
 
     def repair_prompt(self, error: CodecError) -> str:
         return replies.repair_prompt(

@@ -1,68 +1,20 @@
-"""What all codecs do with a reply: set its reasoning apart, check its calls, and word a repair prompt."""
+"""What all codecs do with a reply: rewrite it, check its calls, and word a repair prompt."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from perdure.kernel.codecs.lenient import CUT_OFF, read_whole
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import ContentBlock, Message, TextBlock, ThinkingBlock, ToolCall
 from perdure.kernel.model import ModelResponse
 from perdure.kernel.text import dump_json, parse_object
 
-CUT_OFF = "the reply was cut off before it was complete"
 ARGUMENT_KEYS = ("input", "arguments", "parameters", "args")
 
-_THINK, _END_THINK = "<think>", "</think>"
 _QUOTED_CHARS_MAX = 600
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-
-
-def split_thinking(text: str) -> tuple[str, str]:
-    """Split a leading `<think>` block, which may be unclosed, from the rest of `text`."""
-    stripped = text.lstrip()
-    if not stripped.startswith(_THINK):
-        return "", text
-    thinking, _, rest = stripped.removeprefix(_THINK).partition(_END_THINK)
-    return thinking.strip(), rest.lstrip()
-
-
-class ThinkingFilter:
-    """Passes on to `inner` the part of a streamed reply that `split_thinking` calls the rest."""
-
-    def __init__(self, inner: Callable[[str], str]) -> None:
-        self._inner = inner
-        self._step: Callable[[str], str] = self._before
-        self._spaces: list[str] = []
-        self._held = ""
-
-    def __call__(self, piece: str) -> str:
-        return self._step(piece)
-
-    def _before(self, piece: str) -> str:
-        text = self._held + piece
-        self._held = text.lstrip()
-        self._spaces.append(text[: len(text) - len(self._held)])
-        if self._held.startswith(_THINK):
-            self._step = self._inside
-            return self._inside("")
-        if _THINK.startswith(self._held):
-            return ""
-        self._step = self._inner
-        return self._inner("".join(self._spaces) + self._held)
-
-    def _inside(self, piece: str) -> str:
-        thinking, closed, rest = (self._held + piece).partition(_END_THINK)
-        if not closed:
-            self._held = thinking[-len(_END_THINK) :]
-            return ""
-        self._step = self._after
-        return self._after(rest)
-
-    def _after(self, piece: str) -> str:
-        if not (rest := piece.lstrip()):
-            return ""
-        self._step = self._inner
-        return self._inner(rest)
 
 
 def rewrite(message: Message, thinking: str, text: str, calls: Sequence[ToolCall] = ()) -> Message:
@@ -84,6 +36,9 @@ def checked_call(call: ToolCall) -> ToolCall:
     try:
         input = parse_object(call.arguments)
     except ValueError as error:
+        with suppress(CodecError):  # Some servers pass on whatever a small model wrote.
+            if isinstance(loose := read_whole(call.arguments), dict):
+                return replace(call, arguments=dump_json(loose))
         problem = f"the arguments for {call.name} were cut off or are not one JSON object ({error})"
         raise CodecError(problem, call.arguments) from None
     # Half an emoji, sent back as it came, would make the provider reject every later request.

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from perdure.kernel.codecs import extract_json
 from perdure.kernel.context.archive import resolved, transcript
 from perdure.kernel.context.projection import Segment
 from perdure.kernel.context.reading import start_of
@@ -15,7 +16,6 @@ from perdure.kernel.errors import AgentError
 from perdure.kernel.messages import Message
 from perdure.kernel.model import ModelRequest
 from perdure.kernel.strategies import ModelProvider
-from perdure.kernel.text import parse_object
 from perdure.kernel.tokens import estimate_tokens
 
 _ROLE = (
@@ -129,7 +129,8 @@ def _clipped(parts: Sequence[str], tokens: int) -> list[str]:
 
 
 def _read_plan(text: str) -> ContextPlan:
-    answer = parse_object(text[text.find("{") : text.rfind("}") + 1] or text)
+    if not isinstance(answer := extract_json(text), dict):
+        raise AgentError("the plan is not a JSON object")
     notes = [
         f"{title}: {'; '.join(map(str, value)) if isinstance(value, list) else value}"
         for title in ("Decisions", "Open points", "Next step")

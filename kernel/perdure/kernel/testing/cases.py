@@ -34,6 +34,11 @@ class Case(ABC, Generic[_Factory]):
         """Run the case on the caller's event loop."""
 
 
+def expect(found: object, wanted: object, what: str) -> None:
+    if found != wanted:
+        raise AssertionError(f"{what}: expected {wanted!r:.500}, got {found!r:.500}")
+
+
 @contextlib.asynccontextmanager
 async def opened(made: Any) -> AsyncIterator[Any]:
     """What a factory made: the thing itself, an awaitable of it, or an async context manager."""

@@ -20,7 +20,7 @@ from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import Custom, MessageEvent, StoredEvent, ToolResult
 from perdure.kernel.messages import Message
 from perdure.kernel.strategies import Checkpointer, SnapshotCache
-from perdure.kernel.testing.cases import Case, opened
+from perdure.kernel.testing.cases import Case, expect, opened
 from perdure.kernel.testing.sample_events import AWKWARD_TEXTS, SAMPLE_EVENTS
 
 _Check: TypeAlias = Callable[[Checkpointer], Awaitable[None]]
@@ -46,11 +46,6 @@ def _case(check: _Check) -> None:
     checkpointer_conformance.append(CheckpointerCase(check))
 
 
-def _expect(found: object, wanted: object, what: str) -> None:
-    if found != wanted:
-        raise AssertionError(f"{what}: expected {wanted!r:.500}, got {found!r:.500}")
-
-
 def _notes(*names: str) -> list[StoredEvent]:
     return [Custom(name) for name in names]
 
@@ -62,42 +57,42 @@ def _names(events: Sequence[StoredEvent]) -> list[tuple[int, str]]:
 async def _expect_unchanged(log: Checkpointer, events: Sequence[StoredEvent]) -> None:
     await log.append("s", events)
     stored = await log.read("s")
-    _expect(len(stored), len(events), "the number of events")
+    expect(len(stored), len(events), "the number of events")
     for found, wanted in zip(stored, events, strict=True):
-        _expect(replace(found, seq=0, time=0.0), wanted, f"a {wanted.type} event")
+        expect(replace(found, seq=0, time=0.0), wanted, f"a {wanted.type} event")
 
 
 @_case
 async def _events_come_back_in_order_numbered_from_one(log: Checkpointer) -> None:
-    _expect(await log.append("s", _notes("a", "b")), 2, "the head that append returns")
-    _expect(await log.append("s", [Custom("c", seq=40)]), 3, "the head that append returns")
-    _expect(await log.head("s"), 3, "the head")
-    _expect(_names(await log.read("s")), [(1, "a"), (2, "b"), (3, "c")], "the log")
+    expect(await log.append("s", _notes("a", "b")), 2, "the head that append returns")
+    expect(await log.append("s", [Custom("c", seq=40)]), 3, "the head that append returns")
+    expect(await log.head("s"), 3, "the head")
+    expect(_names(await log.read("s")), [(1, "a"), (2, "b"), (3, "c")], "the log")
 
 
 @_case
 async def _an_event_keeps_its_time_or_is_dated_now(log: Checkpointer) -> None:
     await log.append("s", [Custom("dated", time=1_700_000_000.25), Custom("undated")])
     dated, undated = await log.read("s")
-    _expect(dated.time, 1_700_000_000.25, "the time that was given")
-    _expect(abs(undated.time - time.time()) < 600, True, "an undated event is dated now")
+    expect(dated.time, 1_700_000_000.25, "the time that was given")
+    expect(abs(undated.time - time.time()) < 600, True, "an undated event is dated now")
 
 
 @_case
 async def _an_unknown_session_is_empty(log: Checkpointer) -> None:
-    _expect(await log.head("s"), 0, "the head")
-    _expect(list(await log.read("s")), [], "the log")
-    _expect(await log.append("s", []), 0, "the head after appending nothing")
-    _expect(await log.list(), [], "the sessions")
+    expect(await log.head("s"), 0, "the head")
+    expect(list(await log.read("s")), [], "the log")
+    expect(await log.append("s", []), 0, "the head after appending nothing")
+    expect(await log.list(), [], "the sessions")
 
 
 @_case
 async def _reading_starts_after_since_seq_and_stops_at_the_limit(log: Checkpointer) -> None:
     await log.append("s", _notes("a", "b", "c", "d"))
-    _expect(_names(await log.read("s", 2)), [(3, "c"), (4, "d")], "the events after 2")
-    _expect(_names(await read_page(log, "s", 1, 2)), [(2, "b"), (3, "c")], "two events after 1")
-    _expect(_names(await log.read("s", 4)), [], "the events after the head")
-    _expect(_names(await log.read("s", 99)), [], "the events far past the head")
+    expect(_names(await log.read("s", 2)), [(3, "c"), (4, "d")], "the events after 2")
+    expect(_names(await read_page(log, "s", 1, 2)), [(2, "b"), (3, "c")], "two events after 1")
+    expect(_names(await log.read("s", 4)), [], "the events after the head")
+    expect(_names(await log.read("s", 99)), [], "the events far past the head")
 
 
 @_case
@@ -107,12 +102,12 @@ async def _a_stale_head_is_a_conflict_and_stores_nothing(log: Checkpointer) -> N
         try:
             await log.append(session, _notes("late"), expected)
         except CheckpointConflictError as error:
-            _expect((error.expected, error.actual), (expected, actual), "the heads in the conflict")
+            expect((error.expected, error.actual), (expected, actual), "the heads in the conflict")
         else:
             raise AssertionError(f"an append that expected head {expected} was accepted at head {actual}")
-    _expect(await log.append("s", _notes("c"), 2), 3, "the head after a good append")
-    _expect(_names(await log.read("s")), [(1, "a"), (2, "b"), (3, "c")], "the log")
-    _expect(await log.list(), ["s"], "the sessions")
+    expect(await log.append("s", _notes("c"), 2), 3, "the head after a good append")
+    expect(_names(await log.read("s")), [(1, "a"), (2, "b"), (3, "c")], "the log")
+    expect(await log.list(), ["s"], "the sessions")
 
 
 @_case
@@ -121,16 +116,16 @@ async def _of_ten_appends_at_one_head_exactly_one_wins(log: Checkpointer) -> Non
         racers = [log.append("s", _notes(str(n)), head) for n in range(10)]
         results = await asyncio.gather(*racers, return_exceptions=True)
         winners = [n for n, result in enumerate(results) if not isinstance(result, CheckpointConflictError)]
-        _expect([results[n] for n in winners], [head + 1], "what the appends without a conflict gave")
-        _expect(_names(await log.read("s", head)), [(head + 1, str(winners[0]))], "what was stored")
+        expect([results[n] for n in winners], [head + 1], "what the appends without a conflict gave")
+        expect(_names(await log.read("s", head)), [(head + 1, str(winners[0]))], "what was stored")
 
 
 @_case
 async def _ten_concurrent_appends_stay_contiguous(log: Checkpointer) -> None:
     heads = await asyncio.gather(*[log.append("s", _notes(f"{n}a", f"{n}b")) for n in range(10)])
     wanted = [pair for n, head in enumerate(heads) for pair in ((head - 1, f"{n}a"), (head, f"{n}b"))]
-    _expect(sorted(heads), list(range(2, 21, 2)), "the heads that the appends returned")
-    _expect(_names(await log.read("s")), sorted(wanted), "the log")
+    expect(sorted(heads), list(range(2, 21, 2)), "the heads that the appends returned")
+    expect(_names(await log.read("s")), sorted(wanted), "the log")
 
 
 @_case
@@ -138,9 +133,9 @@ async def _a_failed_batch_leaves_nothing(log: Checkpointer) -> None:
     await log.append("s", _notes("a"))
     with contextlib.suppress(Exception):
         await log.append("s", [Custom("b"), cast(StoredEvent, object())])
-    _expect(await log.head("s"), 1, "the head after a batch that held something that is no event")
+    expect(await log.head("s"), 1, "the head after a batch that held something that is no event")
     await log.append("s", _notes("c"), 1)
-    _expect(_names(await log.read("s")), [(1, "a"), (2, "c")], "the log")
+    expect(_names(await log.read("s")), [(1, "a"), (2, "c")], "the log")
 
 
 @_case
@@ -148,14 +143,14 @@ async def _sessions_are_listed_and_deleted_one_by_one(log: Checkpointer) -> None
     sessions = ["a", "A", "a/b", "a%", "../a", "é 日本'"]
     for session in sessions:
         await log.append(session, _notes(session))
-    _expect(sorted(await log.list()), sorted(sessions), "the sessions")
+    expect(sorted(await log.list()), sorted(sessions), "the sessions")
     await log.delete("a")
     await log.delete("never used")
-    _expect(sorted(await log.list()), sorted(sessions[1:]), "the sessions after a delete")
+    expect(sorted(await log.list()), sorted(sessions[1:]), "the sessions after a delete")
     for session in sessions[1:]:
-        _expect(_names(await log.read(session)), [(1, session)], f"the log of {session!r}")
+        expect(_names(await log.read(session)), [(1, session)], f"the log of {session!r}")
     await log.append("a", _notes("again"), 0)
-    _expect(_names(await log.read("a")), [(1, "again")], "the log of an id that is used again")
+    expect(_names(await log.read("a")), [(1, "again")], "the log of an id that is used again")
 
 
 @_case
@@ -182,8 +177,8 @@ async def _a_snapshot_is_never_served_for_another_version_or_an_erased_log(log: 
     await log.append("s", _notes("a", "b"))
     await cache.save_snapshot("s", "v1", 1, b"old")
     await cache.save_snapshot("s", "v1", 2, b"\0new")
-    _expect(await cache.load_snapshot("s", "v1") or b"\0new", b"\0new", "the snapshot, if one is kept")
-    _expect(await cache.load_snapshot("s", "v2"), None, "the snapshot of another version")
+    expect(await cache.load_snapshot("s", "v1") or b"\0new", b"\0new", "the snapshot, if one is kept")
+    expect(await cache.load_snapshot("s", "v2"), None, "the snapshot of another version")
     await log.delete("s")
     await log.append("s", _notes("c", "d"))
-    _expect(await cache.load_snapshot("s", "v1"), None, "the snapshot of an erased session")
+    expect(await cache.load_snapshot("s", "v1"), None, "the snapshot of an erased session")

@@ -20,7 +20,7 @@ from perdure.kernel.events import TextDelta, ThinkingDelta
 from perdure.kernel.messages import Message, ToolCall, Usage
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.strategies import ModelProvider
-from perdure.kernel.testing.cases import Case, opened
+from perdure.kernel.testing.cases import Case, expect, opened
 
 _CASE_TIMEOUT_S = 20.0
 _CANCEL_TIMEOUT_S = 2.0
@@ -86,18 +86,13 @@ def _case(script: ProviderScript) -> Callable[[_Check], None]:
     return lambda check: provider_conformance.append(ProviderCase(script, check))
 
 
-def _expect(what: str, actual: object, expected: object) -> None:
-    if actual != expected:
-        raise AssertionError(f"{what}: expected {expected!r}, got {actual!r}")
-
-
 async def _reply(provider: ModelProvider) -> tuple[str, ModelResponse]:
     """The text that was streamed, and the response."""
     items = [item async for item in provider.stream(_REQUEST)]
     if not items or not isinstance(response := items.pop(), ModelResponse):
         raise AssertionError("a stream must end in a ModelResponse")
     others = [item for item in items if not isinstance(item, TextDelta | ThinkingDelta)]
-    _expect("what came before the response, other than deltas", others, [])
+    expect(others, [], "what came before the response, other than deltas")
     return "".join(item.text for item in items if isinstance(item, TextDelta)), response
 
 
@@ -116,9 +111,9 @@ async def _failure(provider: ModelProvider) -> ProviderError:
 @_case(ProviderScript(("Cold.",)))
 async def _ends_in_exactly_one_response(provider: ModelProvider, script: ProviderScript) -> None:
     _, response = await _reply(provider)
-    _expect("the message", (response.message.role, response.message.text), ("assistant", "Cold."))
-    _expect("the finish reason", response.finish_reason, "stop")
-    _expect("whether the provider has an id", bool(provider.id), True)
+    expect((response.message.role, response.message.text), ("assistant", "Cold."), "the message")
+    expect(response.finish_reason, "stop", "the finish reason")
+    expect(bool(provider.id), True, "whether the provider has an id")
 
 
 @_case(ProviderScript(("One", " ", "twö\n\n", "三", " 🌧", ' "data: [DONE]"')))
@@ -126,8 +121,8 @@ async def _deltas_come_in_order_and_add_up_to_the_text(
     provider: ModelProvider, script: ProviderScript
 ) -> None:
     streamed, response = await _reply(provider)
-    _expect("the deltas, joined", streamed, "".join(script.text))
-    _expect("the message's text", response.message.text, streamed)
+    expect(streamed, "".join(script.text), "the deltas, joined")
+    expect(response.message.text, streamed, "the message's text")
 
 
 _CALLS = ToolCall("weather", '{"city":"Oslo"}'), ToolCall("weather", '{"city":"Lima"}')
@@ -137,23 +132,23 @@ _CALLS = ToolCall("weather", '{"city":"Oslo"}'), ToolCall("weather", '{"city":"L
 async def _text_is_followed_by_its_tool_calls(provider: ModelProvider, script: ProviderScript) -> None:
     streamed, response = await _reply(provider)
     message = response.message
-    _expect("the text", (streamed, message.text), ("Let me look.", "Let me look."))
-    _expect("the last two blocks", [block.type for block in message.content[-2:]], ["tool_call"] * 2)
+    expect((streamed, message.text), ("Let me look.", "Let me look."), "the text")
+    expect([block.type for block in message.content[-2:]], ["tool_call"] * 2, "the last two blocks")
     calls = [(call.name, json.loads(call.arguments)) for call in message.tool_calls]
-    _expect("the calls", calls, [(call.name, call.input) for call in script.calls])
-    _expect("the finish reason", response.finish_reason, "tool_calls")
+    expect(calls, [(call.name, call.input) for call in script.calls], "the calls")
+    expect(response.finish_reason, "tool_calls", "the finish reason")
 
 
 @_case(ProviderScript(("Cold.",), usage=Usage(input_tokens=120, output_tokens=7, cache_read_tokens=100)))
 async def _usage_counts_cached_tokens_as_input(provider: ModelProvider, script: ProviderScript) -> None:
     _, response = await _reply(provider)
-    _expect("the usage", replace(response.usage, cost_usd=None), script.usage)
+    expect(replace(response.usage, cost_usd=None), script.usage, "the usage")
 
 
 @_case(ProviderScript(("It is",), ending="length"))
 async def _a_reply_that_was_cut_off_says_so(provider: ModelProvider, script: ProviderScript) -> None:
     _, response = await _reply(provider)
-    _expect("the finish reason", response.finish_reason, "length")
+    expect(response.finish_reason, "length", "the finish reason")
 
 
 @_case(ProviderScript(("It is",), ending="hang"))
@@ -182,18 +177,18 @@ async def _streams_as_it_goes_and_stops_when_cancelled(
 
 @_case(ProviderScript(ending="refuse", status=503))
 async def _a_refused_request_fails_with_its_status(provider: ModelProvider, script: ProviderScript) -> None:
-    _expect("the status", (await _failure(provider)).status, script.status)
+    expect((await _failure(provider)).status, script.status, "the status")
 
 
 @_case(ProviderScript(("It ", "is"), ending="error", status=429))
 async def _an_error_in_the_stream_fails_with_its_status(
     provider: ModelProvider, script: ProviderScript
 ) -> None:
-    _expect("the status", (await _failure(provider)).status, script.status)
+    expect((await _failure(provider)).status, script.status, "the status")
 
 
 @_case(ProviderScript(("It ", "is"), ending="close"))
 async def _a_stream_that_ends_early_is_a_connection_fault(
     provider: ModelProvider, script: ProviderScript
 ) -> None:
-    _expect("the fault", (await _failure(provider)).fault, "connection")
+    expect((await _failure(provider)).fault, "connection", "the fault")
