@@ -39,10 +39,11 @@ DAMAGE = {
     checks.changed_model_requests: lambda h: h.requests.append([*h.requests[0][:2], "other"]),
     checks.gaps_or_duplicates_at_viewers: lambda h: h.views["s1"][1].pop(3),
     checks.stuck_or_failed_runs: lambda h: h.logs["s1"].append(replace(h.logs["s1"][1], seq=0)),
+    checks.projections_that_differ: lambda h: h.differences.append("s1 has another status"),
 }
 
 
-@pytest.mark.parametrize("check", DAMAGE, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.__name__)
 def test_each_check_fails_on_a_history_that_breaks_its_rule(outcome, check):
     history = copy.deepcopy(outcome[0])
     DAMAGE[check](history)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from statistics import median
 
 from tests.benchmarks.figures import Figure, p99
 from tests.benchmarks.helpers import DELTAS_PER_S
@@ -25,12 +26,12 @@ async def streaming(stage):
     sessions, viewers, seconds, rounds = stage.size((100, 200, 6, 3), (3, 3, 0.2, 1))
     async with _talking(stage) as (daemon, client):
         spent_s = cpu_s(daemon.process.pid)
-        many = [await many_sessions(client, sessions, seconds) for _ in range(rounds)]
+        many = [await _many_sessions(client, sessions, seconds) for _ in range(rounds)]
         cpu_us = (cpu_s(daemon.process.pid) - spent_s) * 1e6 / (rounds * sessions * seconds * DELTAS_PER_S)
         watched = [await _many_viewers(client, viewers, seconds) for _ in range(rounds)]
-        most = sessions if sorted(many)[rounds // 2] < DELAY_LIMIT_MS else 0
+        most = sessions if median(many) < DELAY_LIMIT_MS else 0
         for more in stage.size(LADDER, ()) if most else ():
-            if await many_sessions(client, more, seconds) >= DELAY_LIMIT_MS:
+            if await _many_sessions(client, more, seconds) >= DELAY_LIMIT_MS:
                 break
             most = more
     limit = "under", DELAY_LIMIT_MS
@@ -54,7 +55,7 @@ async def _talking(stage):
             yield daemon, client
 
 
-async def many_sessions(client, count, seconds):
+async def _many_sessions(client, count, seconds):
     deltas = round(seconds * DELTAS_PER_S)
 
     async def talk(index):
