@@ -171,6 +171,8 @@ RULE = "tools = ['shop:refund']\n[[agents.a.rules]]\ndecision = 'deny'\n"
         ("tools = ['shop:refund']\nretry_safe = ['refnd']", "agents.a.retry_safe: there is no tool"),
         ("mcpServers.git.command = 'x'\ndeny = ['gti.push']", "there is no tool 'gti.push'"),
         ("mcpServers.git.comand = 'x'", "agents.a.mcp_servers: MCP server 'git': unknown key"),
+        ("tools = ['shop:refund']\nask = ['shop:*']", "agents.a.ask: there is no tool 'shop:*'"),
+        (RULE + "tool = 'refund'\nwhen.amount.equals = '5'", 'rules[1].when: equals "5" does not fit'),
         (RULE + "tool = 'refnd'", "agents.a.rules[1].tool: there is no tool 'refnd'"),
         (RULE + "tool = 'refund'\nwhen.amuont.gt = 5", "no argument 'amuont'. Did you mean 'amount'?"),
         (RULE + "tool = 'refund'\nwhen.amount.over = 5", "agents.a.rules[1].when: unknown operator 'over'"),

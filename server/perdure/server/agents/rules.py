@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, policy
 from perdure.kernel.gate import judge
-from perdure.server.config import AgentConfig, Config, did_you_mean
+from perdure.server.agents.conditions import never_met
+from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among
 from perdure.tools import with_builtin_defaults
 
 _READ_SPILLED = "read_spilled"
+_When: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 
 def configured_policy(config: Config, name: str) -> PermissionPolicy:
@@ -58,14 +61,14 @@ class Toolkit:
 
 
 def check_rules(config: Config, toolkits: Mapping[str, Toolkit]) -> None:
-    """Refuse a rule for a tool or an argument that isn't there: it would let the intended call through."""
+    """Refuse a rule for a tool, argument or value that isn't there: it would let the call through."""
     for name, settings in config.agents.items():
         reach = [toolkits[other] for other in _with_descendants(config, name)]
         for key, globs, when in _rules_of(settings):
             kits = reach[:1] if key[0] in ("retry_safe", "ask_if_unknown") else reach
             if problem := _unknown_tool(globs, kits):
                 raise config.mistake("agents", name, *key, problem=problem)
-            if problem := _unknown_argument(globs, when, kits):
+            if problem := _unmet_condition(globs, when, kits):
                 raise config.mistake("agents", name, *key[:-1], "when", problem=problem)
 
 
@@ -76,30 +79,27 @@ def _with_descendants(config: Config, name: str) -> list[str]:
     return found
 
 
-def _rules_of(settings: AgentConfig) -> Iterator[tuple[tuple[str | int, ...], Sequence[str], Sequence[str]]]:
+def _rules_of(settings: AgentConfig) -> Iterator[tuple[tuple[str | int, ...], Sequence[str], _When]]:
     for key in ("allow", "ask", "deny", "retry_safe", "ask_if_unknown"):
-        yield (key,), getattr(settings, key), ()
+        yield (key,), getattr(settings, key), {}
     for index, rule in enumerate(settings.rules):
-        yield ("rules", index, "tool"), rule.tool, list(rule.when or ())
+        yield ("rules", index, "tool"), rule.tool, rule.when or {}
 
 
 def _unknown_tool(globs: Sequence[str], kits: Sequence[Toolkit]) -> str:
     known = dict.fromkeys([*(name for kit in kits for name in kit.tools), _READ_SPILLED])
     prefixes = tuple(prefix for kit in kits for prefix in kit.prefixes)
     for name in globs:
-        if name not in known and not set(name) & set("*?[") and not name.startswith(prefixes):
+        is_glob = set(name) & set("*?[") and ":" not in name  # A tool's name has no `module:` before it.
+        if name not in known and not is_glob and not name.startswith(prefixes):
             return not_among(name, [*known, *(f"{prefix}*" for prefix in prefixes)], "tool")
     return ""
 
 
-def _unknown_argument(globs: Sequence[str], paths: Sequence[str], kits: Sequence[Toolkit]) -> str:
+def _unmet_condition(globs: Sequence[str], when: _When, kits: Sequence[Toolkit]) -> str:
     for name in globs:
         schemas = [tool.parameters for kit in kits if (tool := kit.tools.get(name))]
-        known = [argument for schema in schemas for argument in schema.get("properties", ())]
-        if not schemas or any(schema.get("additionalProperties") for schema in schemas):
-            continue
-        for argument in (path.partition(".")[0] for path in paths):
-            if argument not in known:
-                hint = did_you_mean(argument, known)
-                return f"{name} has no argument {argument!r}.{hint} It has: {', '.join(known) or 'none'}"
+        for path, condition in when.items() if schemas else ():
+            if problem := never_met(name, schemas, path, condition):
+                return problem
     return ""
