@@ -272,3 +272,25 @@ def test_similarity_agrees_with_the_plain_table_of_edit_distances(left, right):
         for j, b in enumerate(right, 1):
             row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (a != b)))
     assert similarity(left).score(right) == pytest.approx(1 - row[-1] / max(len(left), len(right), 1))
+
+
+def test_a_slip_that_would_check_nothing_does_not_pass(person, project):
+    slips = {
+        "t.send('Hi'); t.used_no_tools()": "t.send(...) on line 5 never ran. Put `await` before it.",
+        "t.not_called_tool('refnud')": "no agent has a tool 'refnud'",
+        "t.called_tool('Refund', count=0)": "no agent has a tool 'Refund'",
+        "t.not_called_tool('refund', input={'amout': 5})": "refund has no argument 'amout'",
+        "t.check(never(1), is_defined())": "never() is async",
+        "t.check(1, satisfies(never))": "never() is async",
+        "t.events_satisfy(never)": "never() is async",
+    }
+    project.write("evals/never.py", "async def never(_): return False")
+    for number, slip in enumerate(slips):
+        project.write_eval(number, f"from never import never; {slip}")
+    project.write_eval("empty", "pass")
+
+    out = project.eval("run", "--jobs", 1, status=1).out
+
+    reports = out.split("✗")[1:]
+    assert all(words in report for words, report in zip(slips.values(), reports, strict=True)), out
+    assert "no assertion was recorded" in out and "1 passed" in out

@@ -58,6 +58,8 @@ class Report:
         self._ended += 1
         mark, style = _MARKS["failed" if attempt.fails(strict=self._strict) else attempt.verdict]
         reason = f"  skipped: {attempt.skip_reason}" if attempt.verdict == "skipped" else ""
+        if attempt.verdict == "passed" and not attempt.assertions:
+            reason = "  no assertion was recorded"
         self._print(
             one_line(f"{mark} {self._name(attempt)} ({_duration(attempt.duration_s)}){reason}"), style
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack, overload
 
 from perdure.evals.errors import EvalError
+from perdure.kernel.model import ToolSpec
 
 if TYPE_CHECKING:
     from perdure.evals.eval import Eval
@@ -108,6 +109,7 @@ class Trial:
     judge: str
     live: bool
     timeout_s: float
+    tools: Sequence[ToolSpec] = ()  # Those of all the daemon's agents.
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:

@@ -1,8 +1,10 @@
 """`t`, which an eval's function is given."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 from perdure.client import CommandResult, PendingRequest
 from perdure.evals.diff import Diff, workspace_diff
@@ -18,10 +20,32 @@ from perdure.kernel.context.archive import transcript
 from perdure.kernel.messages import ImageBlock
 
 _Where = Mapping[str, Any] | Text | None
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Action: TypeAlias = Callable[Concatenate["Eval", _P], Coroutine[Any, Any, _R]]
 
 
 class Stop(BaseException):
     """Ends an eval's function early. It passes through the function's own `except Exception`."""
+
+
+def _needs_await(method: _Action[_P, _R]) -> _Action[_P, _R]:
+    @functools.wraps(method)
+    def noted(t: "Eval", /, *args: _P.args, **kwargs: _P.kwargs) -> Coroutine[Any, Any, _R]:
+        action = method(t, *args, **kwargs)
+        t._actions.append((action, f"t.{method.__name__}(...) on line {t._line()}"))
+        return action
+
+    return noted
+
+
+def require_awaited(t: "Eval") -> None:
+    """An eval of what the agent must not do would pass if its message was never sent."""
+    forgotten = [it for it in t._actions if inspect.getcoroutinestate(it[0]) == inspect.CORO_CREATED]
+    for action, _ in forgotten:
+        action.close()
+    if forgotten:
+        raise EvalError(f"{forgotten[0][1]} never ran. Put `await` before it.")
 
 
 class Eval(Scope):
@@ -33,6 +57,7 @@ class Eval(Scope):
     def __init__(self, driver: Driver, attempt: Attempt) -> None:
         super().__init__(attempt, driver.log)
         self._driver = driver
+        self._actions: list[tuple[Coroutine[Any, Any, object], str]] = []
         self.session = driver.session
         self.client = driver.client
         """For whatever else the daemon's API can do with `session`."""
@@ -40,12 +65,14 @@ class Eval(Scope):
 
     # Talking to the agent
 
+    @_needs_await
     async def send(self, *content: str | ImageBlock) -> Turn:
         """Send a message. If the session is waiting for a person, it is a steer."""
         await self._driver.open()
         await self._driver.settle((await self.client.start(content, session=self.session)).seq)
         return self._turn()
 
+    @_needs_await
     async def approve(
         self,
         tool: str | None = None,
@@ -63,16 +90,19 @@ class Eval(Scope):
             request, await self.client.approve(request.id, input=input, always=always)
         )
 
+    @_needs_await
     async def deny(self, tool: str | None = None, *, where: _Where = None, reason: str = "") -> Turn:
         """Deny a call or decline a question, chosen as by `approve`. The model reads `reason`."""
         request = self._waiting("deny", tool, where, ("approval", "question", "unknown_outcome", "budget"))
         return await self._answered(request, await self.client.deny(request.id, reason))
 
+    @_needs_await
     async def answer(self, text: str, *, where: Text | None = None) -> Turn:
         """Answer the first question that waits, or the first whose prompt contains `where`."""
         request = self._waiting("answer", None, where, ("question", "unknown_outcome"))
         return await self._answered(request, await self.client.answer(request.id, text))
 
+    @_needs_await
     async def cancel(self) -> Turn:
         """Stop a run that is waiting for a person."""
         await self._driver.open()
@@ -102,6 +132,7 @@ class Eval(Scope):
         """The conversation as the model would read it now, after any compaction."""
         return "\n".join(transcript(self._driver.state.view.messages))
 
+    @_needs_await
     async def run_command(self, command: str, *, timeout_s: float = 120.0) -> CommandResult:
         """Run a shell command in the idle session's workspace, in its agent's sandbox."""
         await self._driver.open()

@@ -1,5 +1,6 @@
 """Matchers, for `t.check(value, matcher)`."""
 
+import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ class Matcher:
     def assess(self, value: Any) -> Assertion:
         """A scorer that raises, or goes out of range, scores 0."""
         try:
-            score = float(self.score(value))
+            score = float(self.score(settled(value)))
             if not 0 <= score <= 1:
                 raise ValueError(f"a score is from 0 to 1, not {score}")
             detail = f"got {shown(value)}" if score < 1 else ""
@@ -77,7 +78,7 @@ def matches(schema: Mapping[str, Any] | Any) -> Matcher:
 
 def satisfies(predicate: Callable[[Any], object], name: str = "") -> Matcher:
     name = name or getattr(predicate, "__name__", "")
-    return Matcher(f"satisfies({name})", lambda value: bool(predicate(value)))
+    return Matcher(f"satisfies({name})", lambda value: bool(settled(predicate(value))))
 
 
 def is_defined() -> Matcher:
@@ -104,6 +105,14 @@ def similarity(expected: str) -> Matcher:
         return 1 - _edit_distance(text, expected) / max(len(text), len(expected), 1)
 
     return Matcher(f"similarity({label(expected)})", score, "soft", 0.6)
+
+
+def settled(value: object) -> Any:
+    """Refuse a coroutine, which would count as true without ever running."""
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError(f"{value.__name__}() is async. Await it, and check its result")
+    return value
 
 
 def contains(value: str | Collection[Any], wanted: Text) -> bool:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Literal, Self, TypeAlias
 
 from perdure.evals.logs import SessionLog
+from perdure.kernel.model import ToolSpec
 
 Verdict: TypeAlias = Literal["passed", "failed", "scored", "skipped", "errored"]
 VERDICTS: tuple[Verdict, ...] = ("passed", "failed", "scored", "skipped", "errored")
@@ -61,6 +62,7 @@ class Attempt:
     test_output: str | None = None
     file: str = ""
     source: str = ""
+    tools: Sequence[ToolSpec] = ()  # Those of all the daemon's agents.
     sent_at: dict[int, int] = field(default_factory=dict)  # The line that sent each input, by its `seq`.
 
     @property

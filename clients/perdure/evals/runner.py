@@ -13,7 +13,7 @@ from perdure.evals.discovery import where_in
 from perdure.evals.divergence import divergence
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
-from perdure.evals.eval import Eval, Stop
+from perdure.evals.eval import Eval, Stop, require_awaited
 from perdure.evals.recording import steps_of
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.workspace import validate
@@ -38,6 +38,7 @@ async def plan_trials(
     own_models = {agent.name: agent.model for agent in catalog.agents}
     # One judge for all agents and models, or their scores could not be compared.
     usual_judge = "" if catalog.default_agent else next(iter(catalog.models), "")
+    tools = [tool for agent in catalog.agents for tool in agent.tools]
     trials: list[Trial] = []
     for it in evals:
         agents, models = (
@@ -59,6 +60,7 @@ async def plan_trials(
                 judge=judge or it.judge or usual_judge,
                 live=live,
                 timeout_s=timeout_s or it.timeout_s or DEFAULT_TIMEOUT_S,
+                tools=tools,
             )
             for agent, model, number in itertools.product(agents, models, range(experiment.runs))
         ]
@@ -102,6 +104,7 @@ def _new_attempt(trial: Trial) -> Attempt:
         has_workspace=bool(definition.workspace),
         file=definition.file,
         source=definition.source,
+        tools=trial.tools,
     )
 
 
@@ -154,6 +157,8 @@ async def _call(t: Eval, definition: Definition, attempt: Attempt) -> bool:
         name = linecache.getline(definition.file, line).strip() or "assert"
         attempt.assertions.append(Assertion(name, 0.0, str(error), line=line))
         return False
+    finally:
+        require_awaited(t)
     return True
 
 

@@ -9,9 +9,19 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from perdure.client import PendingRequest
 from perdure.evals.logs import SessionLog
-from perdure.evals.matchers import Matcher, Text, contains, equals, fits_partly, label, matches, shown
+from perdure.evals.matchers import (
+    Matcher,
+    Text,
+    contains,
+    equals,
+    fits_partly,
+    label,
+    matches,
+    settled,
+    shown,
+)
 from perdure.evals.results import Assertion, Attempt
-from perdure.evals.stream import Json, actions, normalise
+from perdure.evals.stream import TOOL_CLASSES, Json, actions, normalise
 from perdure.kernel.errors import describe
 from perdure.kernel.events import MessageEvent
 from perdure.kernel.messages import Usage
@@ -97,6 +107,8 @@ class Scope:
         count: int | None = None,
     ) -> Assertion:
         """A call has this name or class, at least this `input`, and this `status`. `count` is exact."""
+        if count == 0:
+            self._require_possible(name, input)
         found = len(self._calls(name, input, status))
         holds = found if count is None else found == count
         return self._holds(f"called_tool({name})", holds, f"{found} matched. {_listed(self.tool_calls)}")
@@ -104,6 +116,7 @@ class Scope:
     def not_called_tool(
         self, name: str, *, input: Mapping[str, Any] | None = None, status: Status | None = None
     ) -> Assertion:
+        self._require_possible(name, input)
         found = self._calls(name, input, status)
         return self._holds(f"not_called_tool({name})", not found, _listed(found))
 
@@ -136,7 +149,7 @@ class Scope:
     def events_satisfy(self, predicate: Callable[[list[Json]], object], name: str = "") -> Assertion:
         name = f"events_satisfy({name or getattr(predicate, '__name__', '')})"
         try:
-            return self._holds(name, predicate(self.events), "it does not hold")
+            return self._holds(name, settled(predicate(self.events)), "it does not hold")
         except Exception as error:
             return self._holds(name, False, describe(error))
 
@@ -194,6 +207,20 @@ class Scope:
             and status in (None, call["status"])
             and (input is None or fits_partly(call["input"], input))
         ]
+
+    def _require_possible(self, name: str, input: Mapping[str, Any] | None) -> None:
+        """A misspelt tool or argument is never called, whatever the agent does."""
+        tools = self._attempt.tools
+        names = dict.fromkeys([*(tool.name for tool in tools), *(call["name"] for call in self.tool_calls)])
+        if name not in (*names, *TOOL_CLASSES, *TOOL_CLASSES.values()):
+            raise ValueError(f"no agent has a tool {name!r}. The tools are: {', '.join(names) or 'none'}")
+        schemas = [it.schema for it in tools if name in (it.name, TOOL_CLASSES.get(it.name))]
+        if schemas and not any(schema.get("additionalProperties") for schema in schemas):
+            known = dict.fromkeys(key for schema in schemas for key in schema.get("properties", ()))
+            if unknown := [key for key in input or () if key not in known]:
+                raise ValueError(
+                    f"{name} has no argument {unknown[0]!r}. It has: {', '.join(known) or 'none'}"
+                )
 
     def _types(self, *asked_for: str) -> list[str]:
         _known(asked_for, EventType, "event type")

@@ -11,7 +11,7 @@ from perdure.kernel.text import parse_object
 
 Json: TypeAlias = dict[str, Any]
 
-_TOOL_CLASSES = {
+TOOL_CLASSES = {
     "read_file": "file_read",
     "write_file": "file_write",
     "edit_file": "file_edit",
@@ -139,14 +139,14 @@ def _said(message: Message) -> Iterator[Json]:
 
 
 def _called(call_id: str, name: str, arguments: str) -> Json:
-    kind, given = _TOOL_CLASSES.get(name, "unknown"), parsed_input(arguments)
+    kind, given = TOOL_CLASSES.get(name, "unknown"), parsed_input(arguments)
     return {"type": "action.called", "callId": call_id, "name": name, "input": given, "tool": kind}
 
 
 def _result(call_id: str, name: str, content: str, status: str) -> Json:
     output: Json | str = content
     printed, _, last_line = content.rpartition("\n")
-    if _TOOL_CLASSES.get(name) == "shell" and (exit_code := _EXIT_CODE.fullmatch(last_line)):
+    if TOOL_CLASSES.get(name) == "shell" and (exit_code := _EXIT_CODE.fullmatch(last_line)):
         output = {"output": printed, "exitCode": int(exit_code[1])}
     status = _STATUSES.get(status, "failed")
     return {"type": "action.result", "callId": call_id, "output": output, "status": status}
