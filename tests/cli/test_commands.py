@@ -77,6 +77,7 @@ def test_an_approval_is_listed_edited_and_answered_only_once(shop, perdure, else
     assert "not a question" in perdure("answer", id, "no", status=1).err
     for wrong in ("", "{oops", "[1]"):
         assert "--input. Give a JSON object" in perdure("approve", id, "--input", wrong, status=2).err
+    assert "lacks order" in perdure("approve", id, "--input", '{"amount": 2}', status=1).err
     perdure("approve", id, "--input", json.dumps(listed["input"] | {"amount": 2}))
     assert "already allowed by" in perdure("deny", id, status=1).err
     perdure("watch", name)

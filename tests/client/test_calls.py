@@ -69,6 +69,9 @@ async def test_large_integers_survive_being_shown_and_edited(shop, client):
     name = shop.script(Call("refund", {"amount": 3, "order": 9007199254740993}), "Done")
     await client.start(name, session=name)
     [request] = await pending(client, name)
+    for slip in ({"input": ""}, {"always": True}):
+        with pytest.raises(RefusedError):
+            await client.approve(request.id, **slip)
     await client.approve(request.id, input=request.input | {"amount": 2})
     await finished(client, name)
 

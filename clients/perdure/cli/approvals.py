@@ -6,11 +6,13 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter
 
 from perdure.cli.common import Json, JsonObject, Text, connect
+from perdure.cli.failures import CommandError
 from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.wording import request_card, verdict, wanted
 from perdure.client import Client, PendingRequest
 from perdure.client.racing import first_of
 from perdure.kernel.events import Always
+from perdure.kernel.text import parse_object
 from perdure.wire import event_to_json
 
 RequestId: TypeAlias = Annotated[str, Parameter(help="The request's id, as `perdure approvals` lists it.")]
@@ -56,12 +58,14 @@ async def approve(
     """Allow a call.
 
     Args:
-        input: A JSON object to run it with, in place of its arguments.
+        input: A JSON object to run it with, in place of its arguments. It must name all that the call has.
         always: Also allow this exact call for the rest of the session.
         always_tool: Also allow any call of this tool for the rest of the session.
     """
     scope: Always = "tool" if always_tool else "call" if always else ""
     async with connect() as client:
+        if input is not None:
+            await _require_whole(client, id, parse_object(input))
         _report("Approved", id, await client.approve(id, input=input, always=scope), json)
 
 
@@ -83,6 +87,18 @@ async def answer(id: RequestId, text: Text, /, *, json: Json = False) -> None:
     """
     async with connect() as client:
         _report("Answered", id, await client.answer(id, text), json)
+
+
+async def _require_whole(client: Client, id: str, input: dict[str, Any]) -> None:
+    """An argument that an edit leaves out would fall back to its default, which the approver has not seen."""
+    for request in await client.approvals(session=id.rpartition(".")[0]):
+        if request.id == id and request.kind == "approval":
+            given = (await client.whole_request(request)).input
+            if missing := [name for name in given if name not in input]:
+                raise CommandError(
+                    f"--input replaces all the arguments, and lacks {', '.join(missing)}. Give each. "
+                    "To remove an argument, edit the call in `perdure approvals --watch`."
+                )
 
 
 def _report(verb: str, id: str, seq: int, json: bool) -> None:

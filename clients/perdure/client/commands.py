@@ -61,6 +61,10 @@ class Answers(ABC):
         `always` also allows this exact "call", or any call of this "tool", for the rest of the session.
         For an unknown outcome this runs the call again; for a budget it raises the caps.
         """
+        if not isinstance(always, str):
+            raise RefusedError("invalid", f"always is one of 'call', 'tool', not {always!r}")
+        if input == "":  # To the daemon, no arguments means the unedited call.
+            raise RefusedError("invalid", "the input is empty; leave it out to approve the call as it is")
         return await self._close(id, True, "", command_id, json_text(input), always)
 
     async def deny(self, id: str, reason: str = "", *, command_id: str | None = None) -> int:
