@@ -73,9 +73,10 @@ class Target:
         except (ValueError, OverflowError):  # Its message could quote a part of the password.
             raise StorageError(_BAD_URL) from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            is_missing = isinstance(error, asyncpg.InvalidCatalogNameError)
+            remedy = "or make it with `createdb`" if is_missing else "and that Postgres is running"
             raise DatabaseUnavailableError(
-                f"cannot connect to the database at {self}: {cause_of(error)}. "
-                "Check the URL, and that Postgres is running."
+                f"cannot connect to the database at {self}: {cause_of(error)}. Check the URL, {remedy}."
             ) from None
         if not self.pooled:
             try:
