@@ -7,6 +7,7 @@ import sys
 from unittest import mock
 
 import pytest
+import structlog
 
 from perdure.kernel import Middleware, RefusedError, State, tool_call
 from perdure.kernel.events import SessionCreated
@@ -270,6 +271,15 @@ async def test_a_subagent_is_bound_by_its_ancestors_rules_but_not_by_their_built
 
     assert await decisions("root", "middle") == ["deny", "ask", "allow", "allow", "deny", "ask"]
     assert await decisions() == await decisions("free") == ["allow"] * 6
+
+
+async def test_a_python_policy_that_names_no_tool_of_its_agent_is_warned_of(load):
+    source = "from shop import *\nagent = Agent(custom.model, tools=[refund], policy=compose_policies(%s))"
+    rules = "policy(ask='refnud'), policy(allow='refund', deny='mail_*')"
+    with structlog.testing.capture_logs() as logged:
+        await load("[agents.a]\nagent = 'mine:agent'", {"mine.py": source % rules})
+    [warning] = logged
+    assert warning["agent"] == "a" and "'refnud'" in warning["problem"] and "refund" in warning["problem"]
 
 
 async def test_sessions_follow_changes_to_a_python_agent(load):

@@ -6,6 +6,7 @@ import inspect
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING
 
+from perdure.kernel.arguments import as_understood, reset_by
 from perdure.kernel.commands import Answer
 from perdure.kernel.contexts import Context, ToolContext
 from perdure.kernel.decide import Job
@@ -44,7 +45,7 @@ class PermissionGate(Middleware):
     redactor: Redactor = default_redactor
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
-        verdict = await judge(self.policy, ctx.call)
+        verdict = await judge(self.policy, as_understood(ctx.tool, ctx.call))
         if verdict.decision == "ask" and not self.dry_run:
             verdict = _after_approvals(ctx, verdict)
         reason = self.redactor(verdict.reason) if verdict.reason else ""
@@ -112,10 +113,13 @@ async def vetted_edit(session: Session, answer: Answer) -> str:
             raise ToolError(f"the agent no longer has the tool {original.name!r}")
         restored = restore_masked(edited, request.input, original.input)
         call = validated_call(tool, replace(original, arguments=dump_json(restored)))
+        understood = as_understood(tool, call)
+        if reset := ", ".join(reset_by(call.input, original.input, understood.input)):
+            raise ValueError(f"it replaces all the arguments, and leaves {reset} to the tool's default")
     except (ValueError, ToolError) as error:
         raise RefusedError("invalid", f"the edit was refused: {error}") from None
     for gate in plan.gates:
-        verdict = await judge(gate.policy, call)
+        verdict = await judge(gate.policy, understood)
         if verdict.decision == "deny":
             raise RefusedError("forbidden", f"the edit was refused. {_denial(verdict)}")
     return call.arguments

@@ -109,6 +109,13 @@ def compose_policies(*policies: PermissionPolicy) -> PermissionPolicy:
     return _Composed(policies)
 
 
+def tools_named_by(policy: PermissionPolicy) -> list[str]:
+    """The names and globs in a policy's rules, as far as it is made of ours."""
+    if isinstance(policy, _Composed):
+        return [name for member in policy.policies for name in tools_named_by(member)]
+    return [name for rule in policy._rules for name in rule.globs] if isinstance(policy, RulePolicy) else []
+
+
 @dataclass(frozen=True, slots=True)
 class _Composed:
     policies: tuple[PermissionPolicy, ...]
@@ -155,6 +162,7 @@ class _CompiledRule:
     when: tuple[tuple[list[str], Condition], ...]
     where: Callable[[ToolCall], object] | None
     verdict: Verdict
+    globs: Sequence[str]
 
     def matches(self, call: ToolCall, input: object) -> bool:
         for path, test in self.when:
@@ -211,7 +219,9 @@ def _compile_rule(rule: Rule, generated_ids: Counter[str]) -> _CompiledRule:
         generated_ids[id] += 1
         if generated_ids[id] > 1:
             id += f"#{generated_ids[id]}"
-    return _CompiledRule(compile_globs(globs), when, rule.where, Verdict(rule.decision, id, rule.reason))
+    return _CompiledRule(
+        compile_globs(globs), when, rule.where, Verdict(rule.decision, id, rule.reason), globs
+    )
 
 
 def _require_decision(value: object, name: str) -> None:

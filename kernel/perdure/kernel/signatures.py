@@ -77,7 +77,7 @@ class Signature:
 
 def json_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     """A schema without the titles that pydantic makes up, which cost tokens and say nothing."""
-    schema = adapter.json_schema(schema_generator=_Untitled)
+    schema = adapter.json_schema(schema_generator=_Generator)
     schema.pop("title", None)
     return schema
 
@@ -89,9 +89,12 @@ def problems(error: ValidationError) -> str:
     )
 
 
-class _Untitled(GenerateJsonSchema):
+class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        return super().decimal_schema(schema) | {"format": "decimal"}  # For `as_understood`.
 
 
 def _type_hints(function: Callable[..., Any], name: str) -> dict[str, Any]:

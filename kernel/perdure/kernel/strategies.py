@@ -112,7 +112,10 @@ class PermissionPolicy(Protocol):
     """Decides whether a call may run."""
 
     def check(self, call: ToolCall) -> Verdict | Awaitable[Verdict]:
-        """Judge one call, whose arguments are valid. It may be asked again. An exception denies."""
+        """Judge one call, whose arguments are valid and have their defaults filled in.
+
+        It may be asked again. An exception denies.
+        """
 
 
 @dataclass(frozen=True, slots=True)

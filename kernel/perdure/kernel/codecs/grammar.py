@@ -6,9 +6,9 @@ the structure of each input and leaves finer limits to the tool's own validation
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from perdure.kernel.model import ModelRequest
+from perdure.kernel.schemas import resolve_reference
 
 _ANY_TYPE = ["string", "number", "boolean", "null", "array", "object"]  # llama.cpp reads `{}` as an object.
 _KEPT = ("type", "enum", "const", "required")
@@ -82,14 +82,5 @@ class _Embedder:
         if reference not in self._names:
             name = self._names[reference] = f"def{len(self._definitions)}"
             self._definitions[name] = {}  # Reserved first, because the target may refer to itself.
-            self._definitions[name] = self.simplify(self._resolve(reference))
+            self._definitions[name] = self.simplify(resolve_reference(self._root, reference))
         return {"$ref": f"#/$defs/{self._names[reference]}"}
-
-    def _resolve(self, reference: str) -> object:
-        """Follow a pointer into the schema. One to another document gives `None`, so nobody fetches it."""
-        document, *steps = unquote(reference).split("/")
-        target: object = self._root if document == "#" else None
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, Mapping) else None
-        return target

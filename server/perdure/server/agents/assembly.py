@@ -9,6 +9,7 @@ from typing import Any
 from perdure.kernel import Agent, Middleware, PermissionPolicy, RefusedError, Sandbox, Tool, compose_policies
 from perdure.kernel.errors import describe
 from perdure.kernel.plan import Plan
+from perdure.kernel.policies import tools_named_by
 from perdure.kernel.retries import Retry
 from perdure.kernel.sandbox import NoopSandbox
 from perdure.kernel.tools import to_tool
@@ -88,7 +89,9 @@ class HostedAgent:
         ]
 
     def toolkit(self) -> Toolkit:
-        return Toolkit(self._agent.plan().tools, [f"{server}." for server in self._mcp_servers])
+        gates = self._plan.gates if self.settings.agent else []
+        named = [name for gate in gates for name in tools_named_by(gate.policy)]
+        return Toolkit(self._agent.plan().tools, [f"{server}." for server in self._mcp_servers], named)
 
     @property
     def needs_bubblewrap(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from perdure.kernel.conditions import compile_condition, same_json
+from perdure.kernel.schemas import resolve_reference
 from perdure.kernel.text import dump_json
 from perdure.server.config import did_you_mean
 
@@ -63,9 +64,9 @@ def _shapes(schema: object, root: Mapping[str, Any], depth: int = 0) -> Iterator
     if not isinstance(schema, Mapping) or depth > _DEPTH_MAX:
         yield _Shape("", {}, root)
     elif "$ref" in schema:
-        yield from _shapes(
-            root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/")), root, depth + 1
-        )
+        yield from _shapes(resolve_reference(root, str(schema["$ref"])), root, depth + 1)
+    elif schema.get("format") == "decimal":  # A policy sees one as a number, however it was sent.
+        yield _Shape("number", schema, root)
     elif options := schema.get("anyOf") or schema.get("oneOf"):
         found = [shape for option in options for shape in _shapes(option, root, depth + 1)]
         yield from [shape for shape in found if shape.type != "null"] or found

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import structlog
+
 from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, policy
 from perdure.kernel.gate import judge
 from perdure.server.agents.conditions import never_met
@@ -13,6 +15,7 @@ from perdure.tools import with_builtin_defaults
 
 _READ_SPILLED = "read_spilled"
 _When: TypeAlias = Mapping[str, Mapping[str, Any]]
+_log = structlog.get_logger()
 
 
 def configured_policy(config: Config, name: str) -> PermissionPolicy:
@@ -58,12 +61,17 @@ class Toolkit:
 
     tools: Mapping[str, Tool | None]
     prefixes: Sequence[str] = ()
+    named_in_python: Sequence[str] = ()  # By the policy of an agent that the config does not spell out.
 
 
 def check_rules(config: Config, toolkits: Mapping[str, Toolkit]) -> None:
     """Refuse a rule for a tool, argument or value that isn't there: it would let the call through."""
     for name, settings in config.agents.items():
         reach = [toolkits[other] for other in _with_descendants(config, name)]
+        # Only a warning, since agents written in Python may share one policy.
+        for named in reach[0].named_in_python:
+            if problem := _unknown_tool([named], reach):
+                _log.warning("a rule in an agent's policy matches no tool", agent=name, problem=problem)
         for key, globs, when in _rules_of(settings):
             kits = reach[:1] if key[0] in ("retry_safe", "ask_if_unknown") else reach
             if problem := _unknown_tool(globs, kits):

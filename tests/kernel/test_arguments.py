@@ -1,0 +1,88 @@
+"""A policy judges what the tool will get, and an edit changes only what the approver wrote."""
+
+from decimal import Decimal
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from perdure.kernel import Approval, Rule, Tool, define_tool, policy, tool_call
+from perdure.kernel.arguments import as_understood
+from tests.support.kernel import scripted
+
+
+class Card(BaseModel):
+    kind: Literal["card"]
+    fee: Decimal = Decimal(3)
+
+
+class Bank(BaseModel):
+    kind: Literal["bank"]
+    fee: Decimal = Decimal(0)
+    live: bool = True
+
+
+def refund(
+    order: str, amount: Decimal = Decimal(1000), via: list[Card | Bank] | None = None, note: str = ""
+) -> str:
+    return f"paid {amount}"
+
+
+async def result_of(call, **parts):
+    agent = scripted(call, "done", tools=[refund], **parts)
+    await agent.send("go")
+    return (await agent.logged("tool_result"))[0]
+
+
+@pytest.mark.parametrize("amount", [None, 600, "600", " 6e2 ", "500.01", "1e999"])
+async def test_a_limit_holds_for_a_default_and_for_a_decimal_sent_as_text(amount):
+    limit = policy(rules=[Rule("refund", "deny", when={"amount": {"gt": 500}})])
+    call = tool_call("refund", order="1", **({"amount": amount} if amount else {}))
+    assert (await result_of(call, policy=limit)).status == "denied"
+
+
+async def test_the_tool_still_gets_a_decimal_to_the_last_digit():
+    call = tool_call("refund", order="1", amount="0.100000000000000000010")
+    assert (await result_of(call, policy=policy())).content == "paid 0.100000000000000000010"
+
+
+def test_nested_defaults_follow_the_tag_and_other_text_stays_text():
+    call = tool_call("refund", order="007", via=[{"kind": "card"}, {"kind": "bank", "fee": "1.5"}])
+    assert as_understood(define_tool(refund), call).input == {
+        "order": "007",
+        "via": [{"kind": "card", "fee": 3}, {"kind": "bank", "fee": 1.5, "live": True}],
+        "amount": 1000,
+        "note": "",
+    }
+
+
+@pytest.mark.parametrize(
+    ("edit", "outcome"),
+    [
+        ({"order": "2"}, "leaves amount to the tool's default"),
+        ({"order": "2", "amount": 20}, "paid 20"),  # Without its note.
+    ],
+)
+async def test_an_edit_may_remove_an_argument_but_not_leave_it_to_a_default_unseen(edit, outcome):
+    call = tool_call("refund", order="1", amount=20, note="Sorry.")
+    parts = {"policy": policy(ask="refund"), "approval_handler": lambda _: Approval(True, input=edit)}
+    assert outcome in (await result_of(call, **parts)).content
+
+
+KEYWORDS = "properties items anyOf oneOf $ref required default const format decimal additionalProperties # a"
+WORDS = st.sampled_from(KEYWORDS.split())
+JSON = st.recursive(
+    st.none() | st.booleans() | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4),
+)
+
+
+@given(st.dictionaries(WORDS, JSON), JSON)
+def test_no_schema_however_odd_fails_a_call_or_loses_an_argument(schema, value):
+    class Remote(Tool):
+        parameters = {"properties": {"a": schema, "b": {"$ref": "#", "default": {}}}}  # noqa: RUF012
+
+    understood = as_understood(Remote(), tool_call("remote", a=value)).input
+    assert understood.keys() == {"a", "b"} and type(understood["a"]) is type(value)
