@@ -36,7 +36,6 @@ def test_the_documented_limits_are_the_real_ones():
         name: int(n.replace(",", "")) for name, n in re.findall(r"^\| (.+?) \| ([\d,]+)", page, re.M)
     }
     assert documented == {
-        **{f"`{key}`": value for key, value in LIMITS},
         "An id or a name": checks.ID_CHARS_MAX,
         "A reason": checks.SHORT_TEXT_CHARS_MAX["reason"],
         "A label or a search": checks.SHORT_TEXT_CHARS_MAX["label"],

@@ -13,17 +13,26 @@ import pytest
 ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     f"{page}_{number}": code
-    for page in ("kernel", "context", "telemetry")
+    for page in ("kernel", "context", "telemetry", "storage", "models", "tools")
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S), 1
     )
 }
+# What an example leaves to its reader.
+GIVEN = {
+    "tools_1": "from perdure.kernel import fake_provider\nmodel = fake_provider([])\nask_me = None\n",
+    "models_3": "from typing import Any\nmake_my_provider: Any = None\n",
+}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-async def test_an_example_runs(name, tmp_path, monkeypatch):
+async def test_an_example_runs(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    code = compile(EXAMPLES[name], name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    (tmp_path / "project").mkdir()
+    for key in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+        monkeypatch.setenv(key, "unused")  # The examples make providers, and call none.
+    source = re.sub(r'postgresql://[^"]+', lambda _: request.getfixturevalue("database_url"), EXAMPLES[name])
+    code = compile(GIVEN.get(name, "") + source, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     if inspect.iscoroutine(running := eval(code, {"__name__": "__main__"})):
         await running
 
@@ -33,7 +42,8 @@ async def test_an_example_runs(name, tmp_path, monkeypatch):
 def test_the_examples_pass_mypy_strict(tmp_path):
     assert {"kernel_1", "context_1"} <= EXAMPLES.keys()
     for name, code in EXAMPLES.items():
-        (tmp_path / f"{name}.py").write_text("async def main() -> None:\n" + textwrap.indent(code, "    "))
+        body = textwrap.indent(GIVEN.get(name, "") + code, "    ")
+        (tmp_path / f"{name}.py").write_text(f"async def main() -> None:\n{body}")
     options = ["--strict", "--follow-imports=silent"]
     command = [sys.executable, "-m", "mypy", *options, "--cache-dir=.mypy_cache/examples"]
     checked = subprocess.run([*command, *tmp_path.glob("*.py")], cwd=ROOT, capture_output=True, text=True)

@@ -11,7 +11,17 @@ from perdure.cli.app import COMMANDS, build_app
 from perdure.kernel import BackgroundTask, BackgroundTasks, Context, State
 from perdure.server.config import Config
 
-PUBLIC_PACKAGES = ("kernel", "client", "evals", "storage", "providers", "tools", "telemetry", "wire")
+PUBLIC_PACKAGES = (
+    "kernel",
+    "client",
+    "evals",
+    "storage",
+    "providers",
+    "providers.local",
+    "tools",
+    "telemetry",
+    "wire",
+)
 # Their types are private, so they are too.
 _PRIVATE_MEMBERS = {"effect", "plan", "attach"}
 

@@ -18,6 +18,9 @@ _Schema = Mapping[str, Any]
 
 def as_understood(tool: Tool, call: ToolCall) -> ToolCall:
     """The call with its defaults filled in, other than nulls, and its decimals as numbers."""
+    described = repr(dict(tool.parameters))
+    if "'default'" not in described and "'decimal'" not in described:  # As for most tools, on every step.
+        return call
     input = call.input
     understood = _understood(input, tool.parameters, tool.parameters)
     return call if understood == input else replace(call, arguments=dump_json(understood))
