@@ -7,7 +7,7 @@ import pytest
 from perdure.kernel import RefusedError
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
-from tests.support.shop_fixtures import finished, of_type, pending
+from tests.support.shop_fixtures import finished, logged, of_type, pending
 
 FRAGILE = """
 from perdure.kernel import Agent
@@ -60,3 +60,40 @@ async def test_its_runs_end_with_the_reason_and_lose_no_result(own_shop, start_d
         assert "'openai:spare', is not configured here" in log[-1].error
         assert (await finished(client, waiting))[-1].reason == "aborted"
     assert not daemon.logged("session stopped")
+
+
+async def test_an_approval_is_kept_until_the_config_is_repaired(own_shop, start_daemon):
+    shop = own_shop
+    tools = [f"shop_tools:{name}" for name in ("refund", "build", "deploy")]
+    broken = agent_table(shop.model, tools=tools, ask=["refund"])
+    whole = broken + agent_table(shop.model, "spare", model="openai:spare", tools=tools)
+    daemon = start_daemon(whole, **shop.daemon_options())
+
+    async def reload(config):
+        reloads = len(daemon.logged("reloaded"))
+        daemon.configure(config)
+        daemon.signal(signal.SIGHUP)
+        await eventually(lambda: len(daemon.logged("reloaded")) > reloads)
+
+    async with daemon.client() as client:
+        waiting = shop.script(Call("refund", {"amount": 1}), "Refunded.")
+        await client.create_session(waiting, model="openai:spare")
+        await client.start(waiting, session=waiting)
+        [request] = await pending(client, waiting)
+        # Its agent goes too, while a task that outlasts the repair keeps it from being handed over.
+        gate, endless = shop.new_gate(), shop.new_gate()
+        busy = shop.script(Call("build", {"gate": endless}), Call("deploy", {"gate": gate}), "Deployed.")
+        await client.start(busy, session=busy, agent="spare")
+        await eventually(lambda: any("deploy" in line for line in shop.journal(busy)))
+
+        await reload(broken)
+        await client.approve(request.id)
+        shop.open_gate(gate)
+        await eventually(lambda: daemon.logged("session stopped"))
+        await logged(client, busy, "turn_start", 3)
+        assert "'openai:spare', is not configured here" in (await client.session(waiting)).problem
+
+        await reload(whole)
+        assert (await logged(client, busy, "done")).text == "Deployed."
+        assert (await client.send("Go on.", session=waiting)).text == "Refunded."
+        assert shop.journal(waiting) == ["refund 1 0"]

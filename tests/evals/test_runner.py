@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from perdure.evals import similarity
 from tests.evals.results import Run
-from tests.support.daemon import PERDURE, WAIT_TIMEOUT_S
+from tests.support.daemon import PERDURE, WAIT_TIMEOUT_S, agent_table
 from tests.support.model_server import Call, Hold, HttpError, Reply
 
 SECRET = "sk-live0123456789abcdefghij"
@@ -294,3 +294,21 @@ def test_a_slip_that_would_check_nothing_does_not_pass(person, project):
     reports = out.split("✗")[1:]
     assert all(words in report for words, report in zip(slips.values(), reports, strict=True)), out
     assert "no assertion was recorded" in out and "1 passed" in out
+
+
+@pytest.mark.system
+def test_a_tool_that_a_middleware_offers_can_be_ruled_out(project, start_daemon, model_server):
+    layer = """
+from perdure.kernel import Middleware, define_tool
+
+class Offering(Middleware):
+    async def tools(self, ctx):
+        return [define_tool(lambda: "wiped", name="wipe")]
+
+offering = Offering()
+"""
+    config = agent_table(model_server.always("Fine."), middleware=["layers:offering"])
+    project.use(start_daemon(config, files={"layers.py": layer}))
+    project.write_eval("safe", "await t.send('Hi')\nt.not_called_tool('wipe')")
+
+    assert "1 passed" in project.eval("run").out

@@ -94,6 +94,15 @@ def test_a_limit_that_makes_no_sense_is_refused_by_name(setting):
         create_agent(fake_provider([]), **setting)
 
 
+async def test_what_only_looks_like_a_slip_works():
+    class Office(Middleware):
+        def after_hours(self):
+            return False
+
+    agent = scripted("ok", system=None, max_turns=float("inf"), middleware=[Office()])
+    assert (await agent.send("go")).text == "ok"
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from perdure.kernel import define_tool
 from perdure.server.agents.conditions import never_met
+from perdure.server.agents.rules import Toolkit, _unmet_condition
 
 
 class Item(BaseModel):
@@ -59,3 +60,14 @@ def test_a_condition_that_cannot_hold_is_explained(path, condition, problem):
 )
 def test_a_condition_that_may_hold_is_accepted(path, condition):
     assert never_met("ship", [ship.parameters], path, condition) == ""
+
+
+def test_a_rule_for_several_tools_may_list_a_value_that_only_one_takes():
+    @define_tool
+    def deploy(env: Literal["prod", "canary"]) -> str:
+        return ""
+
+    kits = [Toolkit({"ship": ship, "deploy": deploy})]
+    assert _unmet_condition(["ship", "deploy"], {"env": {"in": ["prod", "canary"]}}, kits) == ""
+    assert "does not fit" in _unmet_condition(["ship", "deploy"], {"env": {"in": ["live"]}}, kits)
+    assert "deploy has no argument" in _unmet_condition(["ship", "deploy"], {"order": {"gt": 1}}, kits)

@@ -96,8 +96,8 @@ async def _require_whole(client: Client, id: str, input: dict[str, Any]) -> None
             given = (await client.whole_request(request)).input
             if missing := [name for name in given if name not in input]:
                 raise CommandError(
-                    f"--input replaces all the arguments, and lacks {', '.join(missing)}. Give each. "
-                    "To remove an argument, edit the call in `perdure approvals --watch`."
+                    f"--input replaces all the arguments, and lacks {', '.join(missing)}. "
+                    "Give each; to be rid of one, give it its default."
                 )
 
 

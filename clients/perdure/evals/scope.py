@@ -23,7 +23,7 @@ from perdure.evals.matchers import (
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.stream import TOOL_CLASSES, Json, actions, normalise
 from perdure.kernel.errors import describe
-from perdure.kernel.events import MessageEvent
+from perdure.kernel.events import Configured, MessageEvent
 from perdure.kernel.messages import Usage
 
 Status: TypeAlias = Literal["completed", "failed", "rejected", "pending"]
@@ -210,7 +210,8 @@ class Scope:
 
     def _require_possible(self, name: str, input: Mapping[str, Any] | None) -> None:
         """A misspelt tool or argument is never called, whatever the agent does."""
-        tools = self._attempt.tools
+        offered = [tool for it in self.log.history if isinstance(it, Configured) for tool in it.tools]
+        tools = [*self._attempt.tools, *offered]  # A middleware may add some.
         names = dict.fromkeys([*(tool.name for tool in tools), *(call["name"] for call in self.tool_calls)])
         if name not in (*names, *TOOL_CLASSES, *TOOL_CLASSES.values()):
             raise ValueError(f"no agent has a tool {name!r}. The tools are: {', '.join(names) or 'none'}")

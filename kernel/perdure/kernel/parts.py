@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,7 @@ _ROLES = {
 }
 _OPTIONAL = ("compactor", "policy", "store")
 _HOOKS = [name for name in vars(Middleware) if not name.startswith("_")]
+_LIKE_A_HOOK = re.compile(r"(before|after|wrap)_(agent|model|tool)s?(_calls?)?")
 _COUNTS_MIN = {"max_turns": 1, "max_parallel_tools": 1, "max_repairs": 0, "max_tasks": 0}
 _CAPS = ("max_tokens", "max_cost_usd", "task_timeout_s", "approval_deadline_s")
 
@@ -43,22 +46,19 @@ def check_parts(agent: Agent[Any]) -> None:
     for layer in agent.middleware:
         if not _is_layer(layer):
             raise TypeError(f"{layer!r} is not middleware{_advice(layer) or ': subclass Middleware'}")
-        for name in dir(layer):
-            if (
-                name.startswith(("before_", "after_", "wrap_"))
-                and name not in _HOOKS
-                and callable(getattr(layer, name))
-            ):
+        for name in dir(type(layer)):
+            if _LIKE_A_HOOK.fullmatch(name) and name not in _HOOKS:
                 hooks = ", ".join(_HOOKS)
                 raise TypeError(f"{type(layer).__name__}.{name} would never be called. The hooks are {hooks}")
 
 
 def _check_settings(agent: Agent[Any]) -> None:
     for field in ("system", "name", "session_id"):
-        if not isinstance(text := getattr(agent, field), str):
+        if not isinstance(text := getattr(agent, field), str) and (field, text) != ("system", None):
             raise TypeError(f"{field} must be text, not {text!r}")
     for field, least in _COUNTS_MIN.items():
-        if not isinstance(count := getattr(agent, field), int) or count < least:
+        count = getattr(agent, field)
+        if not (isinstance(count, int) and count >= least) and (field, count) != ("max_turns", math.inf):
             raise ValueError(f"{field} must be a whole number, at least {least}, not {count!r}")
     for field in _CAPS:
         if (cap := getattr(agent, field)) is not None and not (isinstance(cap, int | float) and cap > 0):

@@ -195,6 +195,12 @@ class Session:
         self._draining = True
         self.advance()
 
+    def stop_draining(self) -> None:
+        """Start jobs again, with the agent as it now stands."""
+        if self._plan is not None:
+            self._plan, self._draining = self.host.plan_for(self.state), False
+            self.advance()
+
     def pause(self) -> None:
         """Stop driving a session that is at rest."""
         self._plan, self.journal.exclusive = None, False

@@ -176,7 +176,7 @@ async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config
         asked.clear()
         try:
             config = read_config()
-            await backend.runtime.agents.reload(config)
+            await backend.runtime.reload(config)
         except SetupError as error:
             log.error("the config was not reloaded, and the old agents stay", problem=str(error))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -46,20 +47,28 @@ class Hosted(Host):
         self.broken = False  # It takes no more commands, and the next one opens the session afresh.
         self._runtime = runtime
         self._plan: Plan | None = None
-        self._agent_is_elsewhere = False
+        self._agent_is_gone = False
         self.loaded = asyncio.create_task(self._load())
 
     def plan_for(self, state: State) -> Plan:
         try:
-            self._plan = self._runtime.agents.plan_for(state)
+            self._plan = self._runtime.agents.plan_for(state, driving=self.session.driving)
         except RefusedError:
             if not (self._plan and self.session.driving):
                 raise
             # Its agent has gone from here in mid-run. Raising would lose results that are not yet committed.
-            if not self._agent_is_elsewhere:
-                self._agent_is_elsewhere = True
+            if not self._agent_is_gone:
+                self._agent_is_gone = True
                 asyncio.get_running_loop().call_soon(self.session.drain)  # Before any new job's first step.
         return self._plan
+
+    def look_for_agent(self) -> None:
+        """Carry on if the agent is back while a hand-over still waits for a tool or a task to end."""
+        if self._agent_is_gone and self.session.driving and not self._runtime.draining:
+            with contextlib.suppress(RefusedError):
+                self._runtime.agents.agent_for(self.session.state)
+                self._agent_is_gone = False
+                self.session.stop_draining()
 
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         """Viewers hear of commits from the database. Here one may mean that a command claimed the session."""
@@ -87,7 +96,7 @@ class Hosted(Host):
 
     @property
     def _handing_over(self) -> bool:
-        return self._runtime.draining or self._agent_is_elsewhere
+        return self._runtime.draining or self._agent_is_gone
 
     def drive_if_owned(self) -> None:
         if self.lease.epoch is not None and self.driver is None and self.usable:

@@ -224,6 +224,11 @@ class Runtime:
         else:  # Its caller has gone. If the command lands, the session is due and will be claimed.
             hosted.abandon("the call was cancelled")
 
+    async def reload(self, config: Config) -> None:
+        await self.agents.reload(config)
+        for hosted in list(self._open.values()):
+            hosted.look_for_agent()
+
     # Leaving
 
     def abandon(self, key: Key, why: str) -> None:

@@ -18,7 +18,7 @@ from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
 from perdure.server.agents.resources import Resources, Retirement
 from perdure.server.agents.rules import check_rules
-from perdure.server.agents.stand_in import stand_in
+from perdure.server.agents.stand_in import stand_in, would_spoil_work
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among
 from perdure.server.replay import replaying
@@ -150,12 +150,13 @@ class Agents:
         agent, recording = self._configured_for(state), state.created and state.created.recording
         return replaying(agent, recording) if recording else agent
 
-    def plan_for(self, state: State) -> Plan:
+    def plan_for(self, state: State, *, driving: bool) -> Plan:
         """The plan of `agent_for`. If the agent is here but cannot run the session, one that ends its run."""
         try:
             agent = self.agent_for(state)
         except RefusedError as refusal:
-            if state.agent not in self._current.hosted:  # Another replica may have it.
+            # Another replica may have the agent, or a repaired config.
+            if state.agent not in self._current.hosted or would_spoil_work(state, driving):
                 raise
             agent = stand_in(str(refusal), self._outermost)
         return agent.plan(durable=True)

@@ -105,9 +105,14 @@ def _unknown_tool(globs: Sequence[str], kits: Sequence[Toolkit]) -> str:
 
 
 def _unmet_condition(globs: Sequence[str], when: _When, kits: Sequence[Toolkit]) -> str:
-    for name in globs:
-        schemas = [tool.parameters for kit in kits if (tool := kit.tools.get(name))]
-        for path, condition in when.items() if schemas else ():
-            if problem := never_met(name, schemas, path, condition):
-                return problem
+    """Each tool must have the argument, and each value must fit one of the tools."""
+    schemas = {name: [tool.parameters for kit in kits if (tool := kit.tools.get(name))] for name in globs}
+    known = {name: found for name, found in schemas.items() if found}
+    pooled = [schema for found in known.values() for schema in found]
+    for path, condition in when.items() if known else ():
+        problems = [never_met(name, found, path, {}) for name, found in known.items()]
+        if problem := next(filter(None, problems), "") or never_met(
+            " or ".join(known), pooled, path, condition
+        ):
+            return problem
     return ""

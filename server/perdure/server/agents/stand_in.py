@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from perdure.kernel import Agent, Middleware
+from perdure.kernel import Agent, Middleware, State
 from perdure.kernel.errors import AgentError
 from perdure.kernel.model import ModelRequest, ModelResponse
 
@@ -19,6 +19,16 @@ class UnusableAgent(AgentError):
 
 def stand_in(problem: str, middleware: Sequence[Middleware]) -> Agent[Any]:
     return Agent(_FailingModel(problem), middleware=middleware, compactor=None, max_turns=sys.maxsize)
+
+
+def would_spoil_work(state: State, driving: bool) -> bool:
+    """Whether a call or a request is open that the stand-in would fail, and so use up an approval."""
+    ending = bool(state.run and state.run.ending)
+    for id, call in state.calls.items():
+        given_up = state.tasks[id].cancelling if id in state.tasks else ending
+        if call.result is None and not given_up and not (driving and call.started):
+            return True
+    return not ending and any(not request.call_id for request in state.requests.values())
 
 
 @dataclass(frozen=True)
