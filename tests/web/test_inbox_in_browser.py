@@ -197,3 +197,19 @@ async def test_a_console_by_itself_notices_the_daemon_and_spares_connections(sho
         finally:
             web.terminate()
         assert web.wait(WAIT_TIMEOUT_S) == 0
+
+
+async def test_an_edit_keeps_a_big_integer_and_an_emptied_box_approves_nothing(shop, client, open_tab):
+    name = await asking(shop, client, Call("refund", {"amount": 300, "order": 2**53 + 1}))
+    tab = await open_tab(shop.console)
+    await button(tab, "Edit").click()
+    box, send = tab.get_by_label("Arguments, as JSON"), button(tab, "Approve with these arguments")
+    shown = await box.input_value()
+    for text, problem in ((" ", "must be a JSON object"), ("{}", "edit was refused")):
+        await box.fill(text)
+        await send.click()
+        await expect(tab.get_by_role("alert")).to_contain_text(problem)
+    await box.fill(shown.replace("300", "120"))
+    await send.dblclick()
+    await finished(client, name)
+    assert shop.journal(name) == [f"refund 120 {2**53 + 1}"]

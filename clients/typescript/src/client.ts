@@ -32,6 +32,8 @@ export interface ApproveOptions extends CommandOptions {
   always?: "call" | "tool";
 }
 
+const APPROVE_OPTIONS = ["input", "always", "commandId", "signal"];
+
 /**
  * A daemon's API. Streams carry on from their cursor when the daemon restarts, and commands are sent again
  * with the same id, so they apply once. A command returns the `seq` of its first event.
@@ -86,8 +88,17 @@ export class Client {
   }
 
   /** Allows a call. For an unknown outcome this runs the call again; for a budget it raises the caps. */
-  approve(id: string, { input, always, ...options }: ApproveOptions = {}): Promise<number> {
-    const edited = typeof input === "object" ? JSON.stringify(input) : input;
+  async approve(id: string, options: ApproveOptions = {}): Promise<number> {
+    // Or `approve(id, { amount: 5 })` and `approve(id, false)` would allow the call as it stands.
+    if (typeof options !== "object" || Object.keys(options).some((key) => !APPROVE_OPTIONS.includes(key))) {
+      throw new RefusedError(
+        "invalid",
+        `approve takes { ${APPROVE_OPTIONS.join(", ")} }; an edit goes in input`,
+      );
+    }
+    const { input, always } = options;
+    if (input === "") throw new RefusedError("invalid", "the edit is empty; leave input out to make none");
+    const edited = typeof input === "string" ? input : JSON.stringify(input, exactly);
     return this.#close({ id, allow: true, arguments: edited, always }, options);
   }
 
@@ -133,6 +144,21 @@ export class Client {
     const request = { ...answer, commandId: idOf(options) };
     return (await this.call((to, call) => to.approvals.answer(request, call), options.signal)).seq;
   }
+}
+
+/** Refuses what `JSON.stringify` would drop or turn into something else, and writes a bigint in full. */
+function exactly(key: string, value: unknown): unknown {
+  if (typeof value === "bigint")
+    return (JSON as unknown as { rawJSON(text: string): unknown }).rawJSON(`${value}`);
+  const refuse = (problem: string) => new RefusedError("invalid", `the edit's ${key || "input"} ${problem}`);
+  if (typeof value === "number" && Number.isInteger(value) && !Number.isSafeInteger(value)) {
+    throw refuse("is too large for a number to hold exactly; pass a bigint, or the edit as JSON text");
+  }
+  const lost = typeof value === "number" ? !Number.isFinite(value) : key !== "" && value === undefined;
+  if (lost || value instanceof Map || value instanceof Set) {
+    throw refuse(`is ${value}, which JSON cannot hold; give it a plain value, or leave it out`);
+  }
+  return value;
 }
 
 function idOf(options: CommandOptions): string {

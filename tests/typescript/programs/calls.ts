@@ -26,6 +26,14 @@ const { session }: { session?: Session } = await client.services.sessions.getSes
 assert.equal(session?.status, "waiting", "leaving a stream cancels nothing");
 const [request] = await client.approvals({ session: name });
 await assert.rejects(client.answer(request!.id, " "), RefusedError);
+for (const amount of [NaN, undefined, 2 ** 53, new Set([1])]) {
+  await assert.rejects(client.approve(request!.id, { input: { amount } }), /the edit's amount/);
+}
+for (const slip of [{ amount: 5 }, false, { input: "" }]) {
+  await assert.rejects(client.approve(request!.id, slip as never), { code: "invalid" });
+}
+// A bigint reaches the daemon, which knows the tool's arguments.
+await assert.rejects(client.approve(request!.id, { input: { nope: 2n ** 70n } }), /the edit was refused/);
 const denied = await client.deny(request!.id, "No.", { commandId: "mine" });
 assert.equal(await client.deny(request!.id, "No.", { commandId: "mine" }), denied);
 await assert.rejects(client.approve(request!.id), {
