@@ -3,7 +3,7 @@ import pytest
 from perdure.kernel import Verdict, policy, tool_call
 from perdure.kernel.gate import judge
 from perdure.tools import BUILTIN_TOOLS, with_builtin_defaults
-from tests.tools.helpers import Worker
+from tests.tools.helpers import Worker, make_files
 
 
 def rule(decision, regex):
@@ -168,3 +168,40 @@ async def test_a_policy_that_is_an_empty_collection_still_denies():
             return Verdict("allow" if call.name in self else "deny")
 
     assert await decision(Allowed(), "ls") == "deny"
+
+
+def guarding_secrets(tmp_path, tools, decision, **lists):
+    project = make_files(tmp_path / "project", {"secrets/x": "key 1", "src/a": "key 2"})
+    for name, target in {"conf": "secrets", "current": "secrets/x", "lib": "src"}.items():
+        (project / name).symlink_to(target)
+    guard = {"tool": tools, "decision": decision, "when": {"path": {"glob": "secrets/*"}}}
+    rules = with_builtin_defaults(policy(allow="*", rules=[guard], **lists), BUILTIN_TOOLS)
+    return Worker(tmp_path / "root", folder=project, policy=rules)
+
+
+@pytest.mark.parametrize("decision", ["deny", "ask"])
+async def test_a_link_does_not_lead_past_a_rule(tmp_path, decision):
+    worker = guarding_secrets(tmp_path, "*_file", decision)
+    for tool, input in {
+        "read_file": {"path": "current"},
+        "write_file": {"path": "conf/x", "content": ""},
+        "edit_file": {"path": "current", "old": "1", "new": "2"},
+        "delete_file": {"path": "conf/x"},
+    }.items():
+        assert "by a link to secrets/x" in await worker.error(tool, **input)
+    assert await worker.text("read_file", path="lib/a") == "key 2"
+    await worker.text("delete_file", path="current")
+    assert (worker.path / "secrets/x").read_text() == "key 1"
+
+
+@pytest.mark.parametrize(
+    ("tool", "decision", "lists"),
+    [("read_file", "ask", {}), ("grep", "deny", {}), ("read_file", "deny", {"ask": "read_file"})],
+)
+async def test_grep_skips_the_files_that_a_rule_closes(tmp_path, tool, decision, lists):
+    worker = guarding_secrets(tmp_path, tool, decision, **lists)
+    assert await worker.text("grep", pattern="key") == (
+        "src/a:1:key 2\n[Rules kept 2 of the files from this search, such as current.]"
+    )
+    for path in ("secrets/", "conf"):
+        assert (await worker.text("grep", pattern="key", path=path)).startswith("No matches.")

@@ -11,6 +11,7 @@ from pydantic import Field
 from perdure.kernel import ToolContext, ToolError
 from perdure.kernel.tools import FunctionTool
 from perdure.tools.folder import Folder
+from perdure.tools.permissions import PathRules
 from perdure.tools.session_folder import in_thread, lock_for
 from perdure.tools.text_files import SNIFFED_BYTES, TextFormat, sniff
 from perdure.tools.workspace import workspace_of, workspace_path
@@ -102,22 +103,38 @@ async def edit_file(ctx: ToolContext, path: str, old: str, new: str, replace_all
 async def delete_file(ctx: ToolContext, path: str) -> str:
     """Delete a file."""
 
-    def delete(folder: Folder) -> str:
+    def find(folder: Folder, path: str) -> str:
         above, name = os.path.split(path)
-        folder.delete(os.path.normpath(f"{folder.resolve(above)}/{name}"))
+        return os.path.normpath(f"{folder.resolve(above)}/{name}")
+
+    def delete(folder: Folder) -> str:
+        folder.delete(find(folder, path))
         return f"Deleted {path}."
 
-    return await in_folder(ctx, path, delete, changes=True)
+    return await in_folder(ctx, path, delete, changes=True, find=find)
 
 
-async def in_folder(ctx: ToolContext, path: str, work: Callable[[Folder], str], *, changes: bool) -> str:
+async def in_folder(
+    ctx: ToolContext,
+    path: str,
+    work: Callable[[Folder], str],
+    *,
+    changes: bool,
+    find: Callable[[Folder, str], str] = Folder.resolve,
+) -> str:
     root = await workspace_path(ctx, changes=changes)
-    hidden = workspace_of(ctx).hidden
+    hidden, rules = workspace_of(ctx).hidden, PathRules(ctx)
+
+    def checked() -> str:
+        folder = Folder(root, hidden)
+        rules.check_link(path, find(folder, path))
+        return work(folder)
+
     try:
         if not changes:
-            return await in_thread(lambda: work(Folder(root, hidden)))
+            return await in_thread(checked)
         async with lock_for(root):  # Parallel edits of one file must not undo each other.
-            return await in_thread(lambda: work(Folder(root, hidden)))
+            return await in_thread(checked)
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from None
 

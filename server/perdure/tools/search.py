@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from perdure.kernel import ToolContext, ToolError
 from perdure.kernel.text import clean_text, shorten
-from perdure.tools.files import OUTPUT_CHARS_MAX, in_folder, lines_of, reading_tool
+from perdure.tools.files import OUTPUT_CHARS_MAX, in_folder, lines_of, read_file, reading_tool
 from perdure.tools.folder import Folder
+from perdure.tools.permissions import PathRules
 
 SEARCH_TIMEOUT_S = 20.0
 _RESULTS_MAX = 500
@@ -39,18 +40,33 @@ async def grep(
     ctx: ToolContext, pattern: str, path: str = ".", glob: str = "*", ignore_case: bool = False
 ) -> str:
     """Find the lines that match a regular expression, in the files that match `glob`."""
+    rules = PathRules(ctx)
+    skipped: list[str] = []
 
     def matches(folder: Folder) -> Iterator[str]:
         deadline = time.monotonic() + SEARCH_TIMEOUT_S
         found_in = _compile("(?i)" * ignore_case + pattern, pattern)
+        is_closed = rules.closed_to_search(read_file)
         for name in _files(folder, path, glob, deadline):
-            with suppress(OSError, ToolError), folder.open(folder.resolve(name)) as file:
+            try:
+                target = folder.resolve(name)
+            except (OSError, ToolError):
+                continue
+            if any(map(is_closed, {name, target})):
+                skipped.append(name)
+                continue
+            with suppress(OSError, ToolError), folder.open(target) as file:
                 for number, line in enumerate(lines_of(file, _SEARCHED_LINE_CHARS_MAX) or (), 1):
                     _check(deadline)
                     if found_in(line := line.removesuffix("\n")):
                         yield f"{name}:{number}:{shorten(line, _SHOWN_LINE_CHARS_MAX)}"
 
-    return await in_folder(ctx, path, lambda folder: _listed(matches(folder)) or "No matches.", changes=False)
+    found = await in_folder(
+        ctx, path, lambda folder: _listed(matches(folder)) or "No matches.", changes=False
+    )
+    if skipped:
+        found += f"\n[Rules kept {len(skipped)} of the files from this search, such as {skipped[0]}.]"
+    return found
 
 
 def _files(folder: Folder, path: str, pattern: str, deadline: float) -> Iterator[str]:
