@@ -1,12 +1,14 @@
 """A policy judges what the tool will get, and an edit changes only what the approver wrote."""
 
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal
+from enum import Enum
+from typing import Annotated, Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, StringConstraints
 
 from perdure.kernel import Approval, Rule, Tool, define_tool, policy, tool_call
 from perdure.kernel.arguments import as_understood
@@ -69,6 +71,64 @@ async def test_an_edit_may_remove_an_argument_but_not_leave_it_to_a_default_unse
     call = tool_call("refund", order="1", amount=20, note="Sorry.")
     parts = {"policy": policy(ask="refund"), "approval_handler": lambda _: Approval(True, input=edit)}
     assert outcome in (await result_of(call, **parts)).content
+
+
+class Stage(Enum):
+    PROD = "prod"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.__members__.get(value.upper())
+
+
+@dataclass
+class Target:
+    host: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
+
+
+class Release(BaseModel, populate_by_name=True):
+    stage: Stage | None = None
+    targets: tuple[Target, ...] = ()
+    max_hosts: int = Field(1, alias="maxHosts")
+    regions: list[str] = Field(default_factory=lambda: ["all"])
+    key: SecretStr | None = None
+
+
+def deploy(release: Release) -> str:
+    return "deployed"
+
+
+async def outcome_of(tool, input, **parts):
+    agent = scripted(tool_call(tool.__name__, **input), "done", tools=[tool], **parts)
+    await agent.send("go")
+    return (await agent.logged("tool_result"))[0]
+
+
+@pytest.mark.parametrize(
+    ("input", "when"),
+    [
+        ({"stage": "Prod"}, {"stage": {"equals": "prod"}}),
+        ({"targets": [{"host": " DB1"}]}, {"targets.0.host": {"equals": "db1"}}),
+        ({"max_hosts": "600"}, {"maxHosts": {"gt": 500}}),
+        ({}, {"regions": {"contains": "all"}}),
+        ({"key": "live-1"}, {"key": {"starts_with": "live"}}),
+    ],
+)
+async def test_a_rule_sees_what_validation_makes_of_an_argument(input, when):
+    rules = policy(rules=[Rule("deploy", "deny", when=when)])
+    assert (await outcome_of(deploy, input, policy=rules)).content == "Denied by policy (rule deny:deploy)."
+
+
+async def test_a_misspelt_field_of_a_model_is_refused_and_not_dropped():
+    assert "it has no 'region'. It takes stage," in (await outcome_of(deploy, {"region": ["eu"]})).content
+
+
+@pytest.mark.parametrize("amount", [5, "5", 5.0])
+async def test_a_validator_changes_a_number_only_once(amount):
+    def pay(amount: Annotated[int, AfterValidator(lambda euros: euros * 100)]) -> int:
+        return amount
+
+    assert (await outcome_of(pay, {"amount": amount}, policy=policy())).content == "500"
 
 
 KEYWORDS = "properties items anyOf oneOf $ref required default const format decimal additionalProperties # a"

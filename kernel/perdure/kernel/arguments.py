@@ -1,4 +1,4 @@
-"""A call's arguments as its tool will understand them, going by its schema. This is what a policy judges.
+"""A call's arguments as its tool will understand them. This is what a policy judges.
 
 Otherwise a limit on `amount` could be passed by leaving it to its default, or by `"600"` for a `Decimal`.
 """
@@ -17,7 +17,14 @@ _Schema = Mapping[str, Any]
 
 
 def as_understood(tool: Tool, call: ToolCall) -> ToolCall:
-    """The call with its defaults filled in, other than nulls, and its decimals as numbers."""
+    """The call with its defaults filled in, other than nulls, and its decimals as numbers.
+
+    A tool with an `understand` method, as `define_tool` makes, adds what its schema cannot say.
+    """
+    if understand := getattr(tool, "understand", None):
+        given = call.input
+        if (normalised := understand(given)) != given:
+            call = replace(call, arguments=dump_json(normalised))
     described = repr(dict(tool.parameters))
     if "'default'" not in described and "'decimal'" not in described:  # As for most tools, on every step.
         return call

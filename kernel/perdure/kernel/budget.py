@@ -18,6 +18,10 @@ def over_budget(state: State, limits: Limits) -> dict[str, float]:
     return raised
 
 
+def capped_by_cost_alone(state: State, limits: Limits) -> bool:
+    return bool(state.max_cost_usd or limits.max_cost_usd) and not (state.max_tokens or limits.max_tokens)
+
+
 def budget_request(state: State, limits: Limits, request_id: str) -> InputRequest:
     raised = over_budget(state, limits)
     cost = "" if state.usage.cost_usd is None else f" (about ${state.usage.cost_usd:.2f})"

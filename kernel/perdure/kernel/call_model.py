@@ -7,6 +7,7 @@ import hashlib
 from dataclasses import replace
 
 from perdure.kernel import events as e
+from perdure.kernel.budget import capped_by_cost_alone
 from perdure.kernel.contexts import ModelCallContext, TurnContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import CodecError, ProviderError, describe
@@ -115,6 +116,11 @@ class _Attempts:
         self.end(
             usage, response.finish_reason, "" if model == ctx.plan.model.id else model, estimate=estimate
         )
+        if usage.cost_usd is None and ctx.turn == 1 and capped_by_cost_alone(ctx.state, ctx.plan.limits):
+            ctx.warn(
+                f"max_cost_usd does not count calls of {model}, whose price is unknown. Set max_tokens too.",
+                "cost_unknown",
+            )
         return response if message is response.message else replace(response, message=message)
 
     def show(self, delta: e.Delta) -> None:

@@ -147,11 +147,12 @@ def _answer(state: State, command: Answer) -> list[e.StoredEvent]:
         raise RefusedError("invalid", f"always is 'call' or 'tool', not {command.always!r}")
     command = replace(command, text=clean_text(command.text))
     decision: e.Resolution = "allow" if command.allow else "deny"
-    if isinstance(request, e.ApprovalRequest):
-        task = state.tasks.get(request.call_id)
+    if isinstance(request, e.ApprovalRequest) or (request.kind == "unknown_outcome" and not command.text):
+        task = state.tasks.get(request.call_id)  # To have a call run again is to allow it too.
         starter = task.start.by if task and task.start.by else state.started_by
         if command.allow and command.second_person and command.by == starter:
             raise RefusedError("forbidden", f"{command.by} started this run, so someone else must approve")
+    if isinstance(request, e.ApprovalRequest):
         if not command.allow:
             return [e.ApprovalResolved(request.id, request.call_id, "deny", command.text)]
         edit, always = command.arguments, command.always

@@ -141,6 +141,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.view.working_state = event.working_state
             if isinstance(event, e.Rewound):
                 state.queue.clear()
+                state.always_allowed = []  # What the approver saw may have been taken back.
                 return
             _spend(state, event.usage)
             if state.seq == 1:  # A conversation from a `Store`, whose call ids must not be given out again.
@@ -312,6 +313,8 @@ def _complete_task(state: State, event: e.BackgroundCompleted) -> None:
 
 def _reconfigure(state: State, event: e.Reconfigured) -> None:
     if event.agent:
+        if event.agent != state.agent:  # Another agent's tool of the same name may do something else.
+            state.always_allowed = []
         state.agent, state.model = event.agent, ""
     state.model = event.model or state.model
     if event.max_tokens is not None:

@@ -33,8 +33,9 @@ class PermissionGate(Middleware):
     """Middleware that runs a call only if `policy` allows it, or asks and a person approves.
 
     It fails closed: a policy that raises denies, and so does `ask` when nobody can be asked. The policy
-    is checked again after an approval. `deadline_s` denies a request that waits longer, and `dry_run`
-    only logs verdicts. `create_agent(policy=...)` adds this gate as the innermost layer.
+    is checked again after an approval. `deadline_s`, or else the agent's `approval_deadline_s`, denies a
+    request that waits longer, and `dry_run` only logs verdicts. `create_agent(policy=...)` adds this gate
+    as the innermost layer.
     """
 
     policy: PermissionPolicy
@@ -43,6 +44,10 @@ class PermissionGate(Middleware):
     dry_run: bool = False
     deadline_s: float | None = None
     redactor: Redactor = default_redactor
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dry_run, bool):  # Or "false" would turn the gate off.
+            raise TypeError(f"dry_run must be True or False, not {self.dry_run!r}")
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
         verdict = await judge(self.policy, as_understood(ctx.tool, ctx.call))
@@ -60,6 +65,7 @@ class PermissionGate(Middleware):
 
     def _request(self, ctx: ToolContext, rule: str, reason: str) -> ApprovalRequest:
         said = ctx.state.run.text if ctx.state.run and not ctx.in_background else ""
+        deadline_s = ctx.plan.approval_deadline_s if self.deadline_s is None else self.deadline_s
         return ApprovalRequest(
             id="",
             call_id=ctx.call_id,
@@ -69,7 +75,7 @@ class PermissionGate(Middleware):
             rule=rule,
             reason=reason,
             preamble=shorten(self.redactor(said), _PREAMBLE_CHARS_MAX),
-            deadline=None if self.deadline_s is None else ctx.effect.session.host.now() + self.deadline_s,
+            deadline=None if deadline_s is None else ctx.effect.session.host.now() + deadline_s,
         )
 
 

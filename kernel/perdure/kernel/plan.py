@@ -36,6 +36,7 @@ class Plan:
         self.max_repairs = agent.max_repairs
         self.max_tasks = agent.max_tasks
         self.task_timeout_s = agent.task_timeout_s
+        self.approval_deadline_s = agent.approval_deadline_s
 
         self.tools: dict[str, Tool] = {}
         for tool in map(to_tool, agent.tools):
@@ -49,7 +50,7 @@ class Plan:
                 agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)
             )
         if agent.policy is not None:  # Innermost, so that it judges the arguments that the tool will get.
-            layers.append(PermissionGate(agent.policy, deadline_s=agent.approval_deadline_s))
+            layers.append(PermissionGate(agent.policy))
         self.middleware = tuple(layers)
         self.before_model = awaitable_hooks(layers, "before_model")
         self.model_wrappers = hooks(layers, "wrap_model_call")

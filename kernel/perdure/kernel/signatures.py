@@ -1,6 +1,5 @@
 """A function's signature and docstring as a JSON Schema, and arguments checked against it."""
 
-import dataclasses
 import inspect
 import typing
 from collections.abc import Callable
@@ -8,7 +7,6 @@ from typing import Annotated, Any
 
 import docstring_parser
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     PydanticUserError,
@@ -16,13 +14,17 @@ from pydantic import (
     ValidationError,
     create_model,
 )
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.kernel.contexts import ToolContext
 from perdure.kernel.errors import ToolError
+from perdure.kernel.records import as_parsed, is_record, keys_read_by
 from perdure.kernel.text import dump_json
 
 _NO_EXTRAS = ConfigDict(extra="forbid")
+_BOOLEAN: TypeAdapter[bool] = TypeAdapter(bool, config=ConfigDict(defer_build=True))
+_NUMBER: TypeAdapter[float] = TypeAdapter(int | float, config=ConfigDict(defer_build=True))
 
 
 class Signature:
@@ -37,7 +39,7 @@ class Signature:
                 raise TypeError(f"tool {name}: a model can only pass named arguments, not {parameter}")
         self._context = next((key for key in parameters if hints.get(key) is ToolContext), None)
         self._names = [key for key in parameters if key != self._context]
-        self._whole = len(self._names) == 1 and _is_record(hints.get(self._names[0]))
+        self._whole = len(self._names) == 1 and is_record(hints.get(self._names[0]))
         described = {param.arg_name: param.description for param in doc.params}
         # Fields go by alias, so that a parameter may be called `json`, `schema` or `_id`.
         fields: dict[str, Any] = {
@@ -53,14 +55,27 @@ class Signature:
         except PydanticUserError as error:
             cause = error.message.split(". ")[0]
             raise TypeError(f"tool {name}: a model can only pass types that JSON holds. {cause}") from None
+        self._keys = keys_read_by(model) if self._whole else None
+        self._plain = all(  # Then nothing can normalise an argument, or make up a default.
+            hints.get(key) in (str, int, float, bool) and not isinstance(parameters[key].default, FieldInfo)
+            for key in self._names
+        )
 
     def coerce(self, input: dict[str, Any]) -> dict[str, Any]:
+        if self._keys is not None and (
+            extra := input.keys() - self._keys - self.schema.get("properties", {}).keys()
+        ):
+            # Pydantic would drop a misspelt `dry_run`, which an approver would still be shown.
+            known = ", ".join(self.schema.get("properties") or sorted(self._keys))
+            raise ToolError(f"Invalid arguments for {self._name}: it has no {min(extra)!r}. It takes {known}")
         try:
             self._adapter.validate_python(input, strict=True)
         except ValidationError:
-            understood = self._adapter.dump_python(self._parse(input), mode="json", by_alias=True)
-            return dict(_with_numbers_from(understood, input))
+            return dict(_with_numbers_from(as_parsed(self._parse(input), input), input))
         return input
+
+    def understand(self, input: dict[str, Any]) -> dict[str, Any]:
+        return input if self._plain else dict(as_parsed(self._parse(input), input))
 
     def bind(self, input: dict[str, Any], ctx: ToolContext) -> dict[str, Any]:
         parsed = self._parse(input)
@@ -116,14 +131,24 @@ def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> 
     return Annotated[hint, field], ... if parameter.default is parameter.empty else parameter.default
 
 
-def _is_record(hint: Any) -> bool:
-    return isinstance(hint, type) and (dataclasses.is_dataclass(hint) or issubclass(hint, BaseModel))
-
-
 def _with_numbers_from(understood: Any, given: Any) -> Any:
-    """`given`, except where validation read a value as a number or a boolean."""
+    """`given`, except where validation read a value as a number or a boolean.
+
+    What a validator computed is left out, as the result is validated again on its way to the tool.
+    """
     if isinstance(given, dict) and isinstance(understood, dict):
         return {key: _with_numbers_from(understood.get(key), value) for key, value in given.items()}
     if isinstance(given, list) and isinstance(understood, list) and len(given) == len(understood):
         return [_with_numbers_from(*pair) for pair in zip(understood, given, strict=True)]
-    return understood if isinstance(understood, bool | int | float) else given
+    if isinstance(understood, bool):
+        return understood if _reads_as(_BOOLEAN, given, understood) else given
+    is_number = isinstance(understood, int | float) and _reads_as(_NUMBER, given, understood)
+    return understood if is_number else given
+
+
+def _reads_as(kind: TypeAdapter[Any], given: Any, value: float) -> bool:
+    try:
+        read = kind.validate_python(given)
+        return bool(read == value or (isinstance(value, float) and float(read) == value))
+    except (ValidationError, OverflowError):
+        return False

@@ -123,7 +123,8 @@ class Approval:
     """A person's answer to an approval request.
 
     `input` replaces the call's arguments. `always` also allows, for the rest of the session, this
-    exact call or every call of this tool. The model sees the `reason` for a denial.
+    exact call or every call of this tool, until a rewind or a change of agent. The model sees the
+    `reason` for a denial.
     """
 
     allow: bool

@@ -68,6 +68,9 @@ class FunctionTool(Generic[_P, _R]):
             raise TypeError(f"tool {self.name} must return its result, not yield it")
         if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s > 0):
             raise ValueError(f"tool {self.name}: timeout_s must be over 0, or None, not {timeout_s!r}")
+        for option, value in (("retry_safe", retry_safe), ("ask_if_unknown", ask_if_unknown)):
+            if not isinstance(value, bool):  # Or "false" would count as true.
+                raise TypeError(f"tool {self.name}: {option} must be True or False, not {value!r}")
         self._signature = Signature(function, self.name)
         self.description = self._signature.description if description is None else description
         self.parameters: Mapping[str, Any] = self._signature.schema
@@ -85,11 +88,23 @@ class FunctionTool(Generic[_P, _R]):
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
         return self._signature.coerce(input)
 
+    def understand(self, input: dict[str, Any]) -> dict[str, Any]:
+        """Valid input as the function will get it, after validators, aliases and default factories."""
+        return self._signature.understand(input)
+
     async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
         function: Callable[..., object] = self.function
         call = functools.partial(function, **self._signature.bind(input, ctx))
-        result = call() if self._is_async else await in_thread(call, functools.partial(_report_late, ctx))
-        return await result if inspect.isawaitable(result) else result
+        if self._is_async:
+            result = call()
+        else:
+            result = await in_thread(lambda: _drained(call()), functools.partial(_report_late, ctx))
+        # Work that is only handed back, as by a forgotten `await`, must not be reported as done.
+        if inspect.isawaitable(result):
+            result = await result
+        while inspect.iscoroutine(result):
+            result = await result
+        return [item async for item in result] if inspect.isasyncgen(result) else _drained(result)
 
 
 class _Options(TypedDict, total=False):
@@ -146,7 +161,13 @@ def to_output(value: object) -> ToolOutput:
             return ToolOutput("", images=(value,))
         case None:
             return ToolOutput("Done.")
-    return ToolOutput(dump_json(value))
+    try:
+        return ToolOutput(dump_json(value))
+    except Exception as error:  # Told that the call failed, the model would make it again.
+        return ToolOutput(
+            f"The call succeeded, so do not repeat it. Its result ({type(value).__name__}) cannot be shown, "
+            f"as a tool must return text or what JSON can hold: {describe(error)}"
+        )
 
 
 def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
@@ -157,6 +178,10 @@ def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
         raise ToolError(f"Invalid arguments for {tool.name}: {error}") from None
     arguments = dump_json(tool.validate(input))
     return call if arguments == call.arguments else replace(call, arguments=arguments)
+
+
+def _drained(result: object) -> object:
+    return list(result) if inspect.isgenerator(result) else result
 
 
 def _report_late(ctx: ToolContext, value: object, error: BaseException | None) -> None:

@@ -129,6 +129,7 @@ class _StandIn(Tool):
     def __init__(self, tool: Tool) -> None:
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         self._validate = tool.validate
+        self.understand = getattr(tool, "understand", None)
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
         return self._validate(input)

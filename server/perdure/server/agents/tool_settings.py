@@ -29,6 +29,7 @@ def _names(globs: Iterable[str], tool: str) -> bool:
 class _Adjusted(Tool):
     def __init__(self, tool: Tool, settings: AgentConfig) -> None:
         self.original = tool
+        self.understand = getattr(tool, "understand", None)
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         # A tool without a timeout waits for a person, or keeps time itself.
         self.timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
