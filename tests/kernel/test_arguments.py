@@ -146,3 +146,16 @@ def test_no_schema_however_odd_fails_a_call_or_loses_an_argument(schema, value):
 
     understood = as_understood(Remote(), tool_call("remote", a=value)).input
     assert understood.keys() == {"a", "b"} and type(understood["a"]) is type(value)
+
+
+@pytest.mark.parametrize("condition", [{"equals": "600"}, {"regex": r"^\d{3,}"}])
+async def test_a_rule_on_a_value_as_it_is_sent_holds_too(condition):
+    rules = policy(rules=[Rule("refund", "deny", when={"amount": condition})])
+    assert (await result_of(tool_call("refund", order="1", amount="600"), policy=rules)).status == "denied"
+
+
+async def test_an_edit_may_not_leave_an_items_field_to_its_default_unseen():
+    call = tool_call("refund", order="1", via=[{"kind": "bank", "live": False}])
+    edit = Approval(True, input={"order": "1", "via": [{"kind": "bank"}]})
+    result = await result_of(call, policy=policy(ask="refund"), approval_handler=lambda _: edit)
+    assert "leaves via.0.live to the tool's default" in result.content

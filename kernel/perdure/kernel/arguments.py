@@ -35,10 +35,13 @@ def as_understood(tool: Tool, call: ToolCall) -> ToolCall:
 
 def reset_by(edit: Any, original: Any, understood: Any) -> Iterator[str]:
     """The paths of the arguments that an edit leaves out, and that so take another value unseen."""
-    if isinstance(edit, dict) and isinstance(original, dict):
+    if all(isinstance(each, list) for each in (edit, original, understood)):
+        for index, items in enumerate(zip(edit, original, understood, strict=False)):
+            yield from (f"{index}.{path}" for path in reset_by(*items))
+    elif all(isinstance(each, dict) for each in (edit, original, understood)):
         for key, value in original.items():
             if key in edit:
-                yield from (f"{key}.{path}" for path in reset_by(edit[key], value, understood[key]))
+                yield from (f"{key}.{path}" for path in reset_by(edit[key], value, understood.get(key)))
             elif understood.get(key) not in (value, None, "", [], {}):
                 yield key
 

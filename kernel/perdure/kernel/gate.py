@@ -16,8 +16,9 @@ from perdure.kernel.events import ApprovalRequest, PermissionDecision
 from perdure.kernel.fold import call_digest
 from perdure.kernel.messages import ToolCall
 from perdure.kernel.middleware import Middleware, NextToolCall
+from perdure.kernel.policies import STRICTNESS
 from perdure.kernel.redaction import Redactor, default_redactor, restore_masked
-from perdure.kernel.strategies import ApprovalHandler, PermissionPolicy, Verdict
+from perdure.kernel.strategies import ApprovalHandler, PermissionPolicy, Tool, Verdict
 from perdure.kernel.text import dump_json, parse_object, shorten
 from perdure.kernel.tools import ToolOutput, validated_call
 from perdure.kernel.waits import park_on
@@ -50,7 +51,7 @@ class PermissionGate(Middleware):
             raise TypeError(f"dry_run must be True or False, not {self.dry_run!r}")
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
-        verdict = await judge(self.policy, as_understood(ctx.tool, ctx.call))
+        verdict = await _judge_for(ctx.tool, self.policy, ctx.call)
         if verdict.decision == "ask" and not self.dry_run:
             verdict = _after_approvals(ctx, verdict)
         reason = self.redactor(verdict.reason) if verdict.reason else ""
@@ -97,6 +98,16 @@ async def judge(policy: PermissionPolicy, call: ToolCall) -> Verdict:
     return verdict
 
 
+async def _judge_for(tool: Tool, policy: PermissionPolicy, call: ToolCall) -> Verdict:
+    """The verdict on what the tool will get, or a stricter rule's on the values as they were sent."""
+    understood = as_understood(tool, call)
+    verdict = await judge(policy, understood)
+    if understood is call or (sent := understood.input | call.input) == understood.input:
+        return verdict
+    other = await judge(policy, replace(call, arguments=dump_json(sent)))
+    return other if other.rule and STRICTNESS[other.decision] > STRICTNESS[verdict.decision] else verdict
+
+
 async def vetted_edit(session: Session, answer: Answer) -> str:
     """An approver's edited arguments, with masks restored, validated and checked against policy.
 
@@ -119,13 +130,12 @@ async def vetted_edit(session: Session, answer: Answer) -> str:
             raise ToolError(f"the agent no longer has the tool {original.name!r}")
         restored = restore_masked(edited, request.input, original.input)
         call = validated_call(tool, replace(original, arguments=dump_json(restored)))
-        understood = as_understood(tool, call)
-        if reset := ", ".join(reset_by(call.input, original.input, understood.input)):
+        if reset := ", ".join(reset_by(call.input, original.input, as_understood(tool, call).input)):
             raise ValueError(f"it replaces all the arguments, and leaves {reset} to the tool's default")
     except (ValueError, ToolError) as error:
         raise RefusedError("invalid", f"the edit was refused: {error}") from None
     for gate in plan.gates:
-        verdict = await judge(gate.policy, understood)
+        verdict = await _judge_for(tool, gate.policy, call)
         if verdict.decision == "deny":
             raise RefusedError("forbidden", f"the edit was refused. {_denial(verdict)}")
     return call.arguments

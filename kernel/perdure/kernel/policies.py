@@ -13,7 +13,7 @@ from perdure.kernel.events import Permission
 from perdure.kernel.messages import ToolCall
 from perdure.kernel.strategies import PermissionPolicy, Verdict
 
-_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 _TOOL_NAMES_CACHED = 1024
 _MISSING = object()
 
@@ -45,7 +45,7 @@ class RulePolicy:
     def __init__(self, rules: Iterable[Rule | Mapping[str, Any]], default: Permission) -> None:
         _require_decision(default, "default")
         self._default = Verdict(default, reason="no rule allows this call" if default == "deny" else "")
-        self._rules = sorted(_compile_rules(rules), key=lambda rule: -_STRICTNESS[rule.verdict.decision])
+        self._rules = sorted(_compile_rules(rules), key=lambda rule: -STRICTNESS[rule.verdict.decision])
         self._rules_for = lru_cache(_TOOL_NAMES_CACHED)(self._find_rules)
 
     def check(self, call: ToolCall) -> Verdict:
@@ -149,7 +149,7 @@ async def _consult_after(
 
 
 def _weight(verdict: Verdict) -> tuple[int, bool, bool]:
-    return _STRICTNESS[verdict.decision], bool(verdict.rule), bool(verdict.reason)
+    return STRICTNESS[verdict.decision], bool(verdict.rule), bool(verdict.reason)
 
 
 def _failed(error: Exception) -> Verdict:
@@ -225,7 +225,7 @@ def _compile_rule(rule: Rule, generated_ids: Counter[str]) -> _CompiledRule:
 
 
 def _require_decision(value: object, name: str) -> None:
-    if not isinstance(value, str) or value not in _STRICTNESS:
+    if not isinstance(value, str) or value not in STRICTNESS:
         raise ValueError(f"{name} must be 'allow', 'ask' or 'deny', not {value!r}")
 
 

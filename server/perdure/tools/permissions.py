@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from perdure.kernel import PermissionPolicy, Tool, ToolCall, ToolContext, ToolError, Verdict, compose_policies
 from perdure.kernel.arguments import as_understood
 from perdure.kernel.gate import judge
+from perdure.kernel.policies import STRICTNESS
 from perdure.kernel.text import dump_json
 from perdure.tools.shell_syntax import read_command
 
@@ -15,7 +16,6 @@ CHANGING_TOOLS = frozenset({"bash", "write_file", "edit_file", "delete_file"})
 
 _ASK = Verdict("ask", "builtin", "it can change things, and no rule allows it")
 _ASK_UNCLEAR = Verdict("ask", "builtin", "what this command would run cannot be told from its text")
-_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 _VERDICT_TIMEOUT_S = 60
 
 _T = TypeVar("_T")
@@ -131,5 +131,5 @@ class _BuiltinDefaults:
             doubtful = verdict is _ASK or (reading.opaque and any_command.was_read)
             verdicts.append(_ASK_UNCLEAR if doubtful and verdict.decision != "deny" else verdict)
         return max(
-            verdicts, key=lambda verdict: (_STRICTNESS[verdict.decision], verdict.rule not in ("", "builtin"))
+            verdicts, key=lambda verdict: (STRICTNESS[verdict.decision], verdict.rule not in ("", "builtin"))
         )
