@@ -22,6 +22,7 @@ _SCRUBBED_SUFFIXES = ("_API_KEY", "_API_BASE", "_BASE_URL", "_AUTH_TOKEN", "HF_T
 for name in os.environ.keys() - {"PERDURE_CACHE_DIR"}:
     if name.startswith(_SCRUBBED_PREFIXES) or name.endswith(_SCRUBBED_SUFFIXES):
         del os.environ[name]
+os.environ.pop("PYTHONUNBUFFERED", None)  # Commands must buffer their output as they do for users.
 
 settings.register_profile(
     "perdure", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

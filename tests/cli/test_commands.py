@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -221,7 +222,8 @@ def test_output_that_is_closed_or_full_gives_no_traceback(shop, words, status, s
     command = f"{shlex.join(PERDURE)} {words}"
     done = subprocess.run(command, shell=True, env=shop.daemon.env, capture_output=True, text=True)
 
-    assert (done.returncode, done.stderr) == (status, said)
+    # With buffered output, the note on models comes before the failed write is noticed.
+    assert (done.returncode, re.sub(r"\AModels: .*\n", "", done.stderr)) == (status, said)
 
 
 def test_ctrl_c_ends_the_reading_of_a_prompt(perdure, monkeypatch):
