@@ -24,10 +24,11 @@ class Postgres:
     """
 
     def __init__(self, folder, *, tcp=False, settings=None):
+        self.folder = Path(folder)
         self.port = _free_port() if tcp else None
         listen = {"listen_addresses": "127.0.0.1", "port": str(self.port)} if tcp else {}
         self.embedded = EmbeddedPostgres(
-            Path(folder), settings={"max_connections": "300", **listen, **(settings or {})}
+            self.folder, settings={"max_connections": "300", **listen, **(settings or {})}
         )
         self._database_numbers = itertools.count(1)
 
