@@ -9,8 +9,8 @@ from perdure.kernel import PermissionPolicy, Tool, ToolCall, ToolContext, ToolEr
 from perdure.kernel.arguments import as_understood
 from perdure.kernel.gate import judge
 from perdure.kernel.policies import STRICTNESS
+from perdure.kernel.shell_syntax import read_command
 from perdure.kernel.text import dump_json
-from perdure.tools.shell_syntax import read_command
 
 CHANGING_TOOLS = frozenset({"bash", "write_file", "edit_file", "delete_file"})
 
