@@ -69,7 +69,7 @@ class Transcript:
                 self._model_error = event.error
             case e.MessageEvent(origin="model"):
                 self._finish_reply(event.message.text)
-            case e.MessageEvent(origin="user") | e.Steer():
+            case e.MessageEvent(origin="user" | "agent") | e.Steer():
                 if event.command_id != self._own_command:
                     self._screen.line(_said(event.by, event.message), "cyan")
             case e.Done():

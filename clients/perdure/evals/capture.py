@@ -10,7 +10,7 @@ from perdure.evals.artifacts import safe_name
 from perdure.evals.errors import EvalError
 from perdure.evals.logs import SessionLog
 from perdure.evals.masking import masked
-from perdure.evals.recording import steps_of
+from perdure.evals.recording import steps_of, without_withdrawn
 from perdure.evals.stream import Json, parsed_input
 from perdure.kernel import events as e
 
@@ -61,7 +61,9 @@ def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool 
         more_imports="from perdure.kernel import ImageBlock\n" * has_images,
         agent=_literal(log.agent),
         description=_literal(f"Replays session {session}"),
-        actions="\n".join(f"    await t.{action}" for action in _actions(events, iter(inputs), hide)),
+        actions="\n".join(
+            f"    await t.{action}" for action in _actions(without_withdrawn(events), iter(inputs), hide)
+        ),
         assertions="\n".join(f"    t.{assertion}" for assertion in _assertions(steps, log.done)),
         recording=_literal(steps),
     )
@@ -75,7 +77,7 @@ def _replayable(history: Sequence[e.StoredEvent]) -> tuple[Sequence[e.StoredEven
             case e.RunStart() | e.Done():
                 run_is_open = isinstance(event, e.RunStart)
                 end = end if run_is_open else index + 1
-            case e.Rewound() | e.Hidden() | e.Forked() | e.Reconfigured():
+            case e.Rewound() | e.Hidden(withdrawn=False) | e.Forked() | e.Reconfigured():
                 is_harmless = isinstance(event, e.Forked) and not run_is_open
                 is_harmless |= isinstance(event, e.Reconfigured) and not (event.agent and end)
                 if not is_harmless:
@@ -92,7 +94,7 @@ def _actions(
     interrupted = withdrawn = False
     for event in events:
         match event:
-            case e.MessageEvent(origin="user"):
+            case e.MessageEvent(origin="user" | "agent"):
                 yield _send(next(inputs))
             case e.MessageEvent(origin="model"):
                 calls = [call.id for call in event.message.tool_calls]

@@ -14,9 +14,9 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
     arrived: list[Json] = []
     interrupts: list[Json] = []
     calls: dict[str, Json] = {}
-    for event in events:
+    for event in without_withdrawn(events):
         match event:
-            case e.MessageEvent(origin="user"):
+            case e.MessageEvent(origin="user" | "agent"):
                 steps.append(_said("user", event.message))
             case e.MessageEvent(origin="model", interrupted=False):
                 made = event.message.tool_calls
@@ -48,6 +48,12 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
                 steps += interrupts[:1]
                 interrupts = []
     return steps
+
+
+def without_withdrawn(events: Sequence[e.StoredEvent]) -> list[e.StoredEvent]:
+    """The events, less any input that was taken back before the model read it."""
+    withdrawn = {event.target_seq for event in events if isinstance(event, e.Hidden) and event.withdrawn}
+    return [event for event in events if event.seq not in withdrawn]
 
 
 def _said(kind: str, message: Message) -> Json:

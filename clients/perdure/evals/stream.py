@@ -104,7 +104,7 @@ def observations(stream: Sequence[Json]) -> Json:
 
 def _translate(event: e.StoredEvent) -> Iterator[Json]:
     match event:
-        case e.MessageEvent(origin="user" | "model") | e.Steer():
+        case e.MessageEvent(origin="user" | "agent" | "model") | e.Steer():
             yield from _said(event.message)
         case e.ToolUse():
             yield _called(event.call_id, event.name, event.arguments)

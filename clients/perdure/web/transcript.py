@@ -164,7 +164,7 @@ def _by(event: e.CommandEvent) -> str:
 
 def _items_of(event: e.StoredEvent) -> Iterator[Item]:
     match event:
-        case e.MessageEvent(origin="user"):
+        case e.MessageEvent(origin="user" | "agent"):
             yield _from_user(event.message, event.by)
         case e.Steer():
             yield _from_user(event.message, event.by, _STEERS.get(event.mode, event.mode))

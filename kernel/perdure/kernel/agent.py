@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from perdure.kernel.background import BackgroundTasks
 from perdure.kernel.checkpointer import MemoryCheckpointer
 from perdure.kernel.codecs import native_codec
-from perdure.kernel.commands import Cancel, Log, Send, SessionCommand, checked_input
+from perdure.kernel.commands import Cancel, Log, Send, SessionCommand, Withdraw, checked_input
 from perdure.kernel.context.engine import ContextEngine
 from perdure.kernel.errors import AbortError, AgentError, MaxTurnsError, RefusedError
 from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
@@ -182,12 +182,20 @@ class Agent(Generic[OutputT]):
         await fork_session(await self._sessions.home(session), session, at_seq, into)
         return into
 
-    async def rewind(self, to_seq: int, *, session: str | None = None) -> None:
-        """Take an idle session's conversation back to `to_seq`, by adding an event."""
+    async def rewind(
+        self, to_seq: int, *, session: str | None = None, expected_head: int | None = None
+    ) -> None:
+        """Take an idle session's conversation back to `to_seq`, by adding an event.
+
+        With `expected_head`, it is refused unless that is still the log's last event.
+        """
         session = session or self.session_id
-        await self._command(
-            session, await rewind_command(await self._sessions.home(session), session, to_seq)
-        )
+        log = await self._sessions.home(session)
+        await self._command(session, await rewind_command(log, session, to_seq, expected_head=expected_head))
+
+    async def withdraw(self, seq: int | None = None, *, session: str | None = None) -> None:
+        """Take back the input that event `seq` queued, or all of `state().queued_input`."""
+        await self._command(session, Withdraw(seq))
 
     async def hide(self, seq: int, *, session: str | None = None) -> None:
         """Stop showing the model what event `seq` said, for when a provider rejects it."""

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, assert_never, get_args
 
 from perdure.kernel import events as e
 from perdure.kernel.errors import RefusedError
+from perdure.kernel.fold import credit_parent
 from perdure.kernel.limits import QUEUED_INPUTS_MAX
 from perdure.kernel.messages import ImageBlock, Message, TextBlock
 from perdure.kernel.state import State
@@ -30,10 +31,18 @@ class Send(_Command):
 
 @dataclass(frozen=True, slots=True)
 class Cancel(_Command):
-    """Stop one background task, or everything."""
+    """Stop one background task, or everything. Queued input is kept for the next run, unless `withdraw`."""
 
     task_id: str = ""
     reason: str = ""
+    withdraw: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Withdraw(_Command):
+    """Take back the input that event `seq` queued, or with no `seq` all queued input."""
+
+    seq: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,10 +59,11 @@ class Answer(_Command):
 
 @dataclass(frozen=True, slots=True)
 class Rewind(_Command):
-    """Give the model `view` again, which it had at `to_seq`."""
+    """Give the model `view` again, which it had at `to_seq`. Refused if the log is past `expected_head`."""
 
     to_seq: int
     view: View
+    expected_head: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +83,7 @@ class Log(_Command):
     )
 
 
-SessionCommand: TypeAlias = Send | Cancel | Answer | Rewind | Log
+SessionCommand: TypeAlias = Send | Cancel | Withdraw | Answer | Rewind | Log
 
 
 def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
@@ -87,25 +97,20 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
         case Send():
             events = _send(state, command)
         case Cancel():
-            events = _cancel(state, command)
+            events = _cancel(state, command) + (_withdraw(state, None) if command.withdraw else [])
+        case Withdraw():
+            events = _withdraw(state, command.seq)
         case Answer():
             events = _answer(state, command)
         case Rewind():
-            _require_idle(state, "rewind it")
-            if state.compaction_request:
-                raise RefusedError("busy", "the session is being compacted; wait or cancel, then rewind it")
-            splices = changes_between(state.view.entries, command.view.entries)
-            events = [e.Rewound(command.to_seq, splices, command.view.working_state)]
+            events = [_rewind(state, command)]
         case Log():
             events = [command.event] if _admits(state, command.event) else []
         case _:
             assert_never(command)
     if events and command.creates and state.seq == 0:
         events.insert(0, command.creates)
-    return [
-        replace(event, command_id=command.id, by=command.by) if isinstance(event, e.CommandEvent) else event
-        for event in events
-    ]
+    return [_signed(event, command) for event in events]
 
 
 def too_new(state: State) -> str:
@@ -119,6 +124,12 @@ def checked_input(message: Message) -> Message:
     if not message.text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
         raise RefusedError("invalid", "the input is empty")
     return message
+
+
+def _signed(event: e.StoredEvent, command: SessionCommand) -> e.StoredEvent:
+    if isinstance(event, e.CommandEvent):
+        event = replace(event, command_id=command.id, by=command.by)
+    return credit_parent(event, command.creates) if isinstance(event, e.MessageEvent) else event
 
 
 def _send(state: State, command: Send) -> list[e.StoredEvent]:
@@ -139,6 +150,30 @@ def _cancel(state: State, command: Cancel) -> list[e.StoredEvent]:
         return [e.RunStart(1), e.CancelRequested(reason=command.reason)]
     nothing_to_stop = state.idle and state.compaction_request is None
     return [] if nothing_to_stop else [e.CancelRequested(command.task_id, command.reason)]
+
+
+def _withdraw(state: State, seq: int | None) -> list[e.StoredEvent]:
+    queued = [entry.seq for entry in state.queued_input]
+    if seq is None:
+        return [e.Hidden(each, withdrawn=True) for each in queued]
+    if seq in state.withdrawn:
+        return []
+    if seq not in queued:
+        problem = f"event {seq} is not queued input; if the model has been given it, hide it or rewind"
+        raise RefusedError("state", problem)
+    return [e.Hidden(seq, withdrawn=True)]
+
+
+def _rewind(state: State, command: Rewind) -> e.Rewound:
+    if command.expected_head not in (None, state.seq):
+        problem = f"the session is at event {state.seq}, not {command.expected_head}"
+        raise RefusedError("state", f"{problem}; read what is new, then rewind it", head=str(state.seq))
+    _require_idle(state, "rewind it")
+    if state.compaction_request:
+        raise RefusedError("busy", "the session is being compacted; wait or cancel, then rewind it")
+    # Input that was queued at that point joins the view, but not if it has been withdrawn since.
+    entries = [entry for entry in command.view.entries if entry.seq not in state.withdrawn]
+    return e.Rewound(command.to_seq, changes_between(state.view.entries, entries), command.view.working_state)
 
 
 def _answer(state: State, command: Answer) -> list[e.StoredEvent]:

@@ -116,10 +116,14 @@ class Rewound(CommandEvent):
 
 @frozen
 class Hidden(CommandEvent):
-    """The model no longer sees what event `target_seq` said."""
+    """The model no longer sees what event `target_seq` said.
+
+    If it was `withdrawn`, that event queued input which was taken back before the model read it.
+    """
 
     type: ClassVar[Literal["hidden"]] = "hidden"
     target_seq: int
+    withdrawn: bool = False
 
 
 # Runs and turns
@@ -187,7 +191,10 @@ class ModelCallEnd(Event):
 
 @frozen
 class MessageEvent(CommandEvent):
-    """A message joined the conversation. An `interrupted` one is the text written before a cancel."""
+    """A message joined the conversation. An `interrupted` one is the text written before a cancel.
+
+    A subagent's prompt has the origin `agent`, and `by` names the parent agent that wrote it.
+    """
 
     type: ClassVar[Literal["message"]] = "message"
     message: Message

@@ -25,12 +25,16 @@ from perdure.kernel.notices import (
 )
 from perdure.kernel.state import Call, Queued, Run, State, Task, Turn
 from perdure.kernel.tokens import estimate_tokens
-from perdure.kernel.view import Entry
+from perdure.kernel.view import INPUT_ORIGINS, Entry
 
 REMEMBERED_MAX = 10_000
-"""How many command ids, and how many closed requests, a session remembers."""
+"""How many command ids, closed requests and withdrawn inputs a session remembers, of each."""
+
+DELEGATION_ID = "delegate"
+"""The id of the command with which a parent starts a subagent."""
 
 _OUR_CALL_ID = re.compile(r"call[0-9]{5,12}")
+_K = TypeVar("_K")
 _T = TypeVar("_T")
 
 
@@ -50,6 +54,16 @@ def fold_events(events: Iterable[e.StoredEvent], up_to: int | None = None) -> St
 def call_digest(call: ToolCall) -> str:
     """Names one exact call, whatever its id."""
     return hashlib.sha256(f"{call.name}\0{call.arguments}".encode()).hexdigest()[:32]
+
+
+def credit_parent(event: e.MessageEvent, created: e.SessionCreated | None) -> e.MessageEvent:
+    """Put a subagent's prompt under its parent agent's name. Any other message is returned as it is.
+
+    Readers need this too, because release 0.1.0 stored the prompt as the words of whoever started the work.
+    """
+    if event.origin == "user" and event.command_id == DELEGATION_ID and created and created.ancestors:
+        return replace(event, origin="agent", by="".join(created.ancestor_agents[-1:]))
+    return event
 
 
 def apply(state: State, event: e.StoredEvent) -> None:
@@ -75,7 +89,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             if event.estimated_tokens and event.usage.input_tokens:
                 state.view.calibrate(event.estimated_tokens, event.usage.input_tokens)
         case "message":
-            _add_message(state, event)
+            _add_message(state, credit_parent(event, state.created))
         case "tool_call_start":
             call = state.calls[event.call_id]
             call.started, call.retry_safe = True, event.retry_safe
@@ -152,6 +166,8 @@ def apply(state: State, event: e.StoredEvent) -> None:
         case "hidden":
             state.view.hide(event.target_seq)
             state.queue = [queued for queued in state.queue if queued.entry.seq != event.target_seq]
+            if event.withdrawn:
+                _remember(state.withdrawn, event.target_seq, event.by)
         case "session_created":
             state.created, state.agent, state.owes_parent = event, event.agent, bool(event.ancestors)
             state.model = event.model
@@ -191,7 +207,7 @@ def come_to_rest(state: State, cause: str) -> None:
 
 def _add_message(state: State, event: e.MessageEvent) -> None:
     state.view.add(Entry(event.message, event.origin, state.seq))
-    if event.origin == "user" and state.run:
+    if event.origin in INPUT_ORIGINS and state.run:
         state.run.needs_reply = True
     if event.origin != "model":
         return
@@ -329,7 +345,7 @@ def _spend(state: State, usage: Usage) -> None:
         state.run.usage += usage
 
 
-def _remember(memory: dict[str, _T], key: str, value: _T) -> None:
+def _remember(memory: dict[_K, _T], key: _K, value: _T) -> None:
     memory[key] = value
     if len(memory) > REMEMBERED_MAX:
         del memory[next(iter(memory))]

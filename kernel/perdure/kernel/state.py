@@ -90,7 +90,7 @@ class Task:
 class State:
     """The fold of a session's log. Its size follows the model's window and the open work, not the log.
 
-    Users may read `seq`, `agent`, `idle`, `runs`, `last_done`, `usage`, `requests`, `custom`,
+    Users may read `seq`, `agent`, `idle`, `runs`, `last_done`, `usage`, `requests`, `custom`, `queued_input`,
     `view.messages`, `view.tokens` and `view.working_state`. The rest is the loop's own, and may change.
     """
 
@@ -105,6 +105,7 @@ class State:
 
     view: View = field(default_factory=View)
     queue: list[Queued] = field(default_factory=list)
+    withdrawn: dict[int, str] = field(default_factory=dict)  # An input's event to who took it back.
     compaction_request: CompactionRequested | None = None
 
     run: Run | None = None
@@ -131,3 +132,8 @@ class State:
     def idle(self) -> bool:
         """No run is open and no task is running."""
         return self.run is None and not self.tasks
+
+    @property
+    def queued_input(self) -> list[Entry]:
+        """What people have sent that the model has not been given yet, oldest first."""
+        return [queued.entry for queued in self.queue if queued.entry.origin == "user"]

@@ -28,9 +28,12 @@ class SteerController:
         """Add input for when the run would otherwise stop."""
         self._post(Send(checked_input(to_message(input)), "follow_up"))
 
-    def abort(self) -> None:
-        """Stop the run and its tasks at once, keeping any text that the model has written."""
-        self._post(Cancel())
+    def abort(self, *, withdraw: bool = False) -> None:
+        """Stop the run and its tasks at once, keeping any text that the model has written.
+
+        Input that the model has not been given yet goes to the next run, unless `withdraw` takes it back.
+        """
+        self._post(Cancel(withdraw=withdraw))
 
     def attach(self, session: Session | None) -> None:
         """For perdure's own code: pass input on to this session, or hold it."""

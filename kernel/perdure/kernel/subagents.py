@@ -10,12 +10,11 @@ from perdure.kernel.commands import Cancel, Log, Send
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import ParentNotified, SessionCreated, SubagentCompleted, SubagentStarted
+from perdure.kernel.fold import DELEGATION_ID
 from perdure.kernel.messages import Message
 
 if TYPE_CHECKING:
     from perdure.kernel.session import Session
-
-_FIRST_COMMAND = "delegate"
 
 
 async def start_child(effect: Effect) -> None:
@@ -25,7 +24,7 @@ async def start_child(effect: Effect) -> None:
     prompt, by, created = Message.user(child.prompt), session.state.started_by, _creation(session, child)
     try:
         await session.host.send(
-            child.session, Send(prompt, "steer", child.traceparent, id=_FIRST_COMMAND, by=by, creates=created)
+            child.session, Send(prompt, "steer", child.traceparent, id=DELEGATION_ID, by=by, creates=created)
         )
     except RefusedError as refusal:
         session.commands.post(Log(SubagentCompleted(child.call_id, child.session, "error", str(refusal))))
@@ -38,7 +37,7 @@ async def stop_child(effect: Effect) -> None:
     with contextlib.suppress(RefusedError):  # It could never have started, or has been deleted.
         # Its start may still be on the way. Taking that command's id first makes it a no-op.
         await session.host.send(
-            child.session, replace(cancel, id=_FIRST_COMMAND, creates=_creation(session, child))
+            child.session, replace(cancel, id=DELEGATION_ID, creates=_creation(session, child))
         )
         await session.host.send(child.session, cancel)
 

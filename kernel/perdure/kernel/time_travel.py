@@ -35,11 +35,17 @@ async def fork_session(
 
 
 async def rewind_command(
-    log: Checkpointer, session: str, to_seq: int, *, command_id: str = "", by: str = ""
+    log: Checkpointer,
+    session: str,
+    to_seq: int,
+    *,
+    expected_head: int | None = None,
+    command_id: str = "",
+    by: str = "",
 ) -> Rewind:
     then = await state_at(log, session, to_seq)
     come_to_rest(then, "the session was rewound")
-    return Rewind(to_seq, then.view, id=command_id, by=by)
+    return Rewind(to_seq, then.view, expected_head, id=command_id, by=by)
 
 
 async def _check_place(log: Checkpointer, session: str, seq: int) -> None:

@@ -8,9 +8,10 @@ from perdure.kernel.frozen import frozen
 from perdure.kernel.messages import Message, Role, ToolResultBlock
 from perdure.kernel.tokens import estimate_tokens
 
-Origin: TypeAlias = Literal["user", "model", "tool", "task", "notice", "summary"]
+Origin: TypeAlias = Literal["user", "agent", "model", "tool", "task", "notice", "summary"]
 
 ORIGIN_OF_ROLE: dict[Role, Origin] = {"user": "user", "assistant": "model", "tool": "tool"}
+INPUT_ORIGINS: tuple[Origin, ...] = ("user", "agent")  # A subagent's user is its parent agent.
 HIDDEN = "[An operator hid this content.]"
 
 

@@ -614,7 +614,7 @@ class Entry(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     LAST_NUMBER_FIELD_NUMBER: _builtins.int
     origin: _builtins.str
-    """"user", "model", "tool", "task", "notice" or "summary"."""
+    """"user", "agent" (a subagent's prompt), "model", "tool", "task", "notice" or "summary"."""
     seq: _builtins.int
     last_seq: _builtins.int
     """Set when the entry stands for all the events from `seq` to this one."""
@@ -884,19 +884,23 @@ class Hidden(_message.Message):
     COMMAND_ID_FIELD_NUMBER: _builtins.int
     BY_FIELD_NUMBER: _builtins.int
     TARGET_SEQ_FIELD_NUMBER: _builtins.int
+    WITHDRAWN_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     target_seq: _builtins.int
+    withdrawn: _builtins.bool
+    """That event is a `steer`, whose input was taken back before the model read it."""
     def __init__(
         self,
         *,
         command_id: _builtins.str = ...,
         by: _builtins.str = ...,
         target_seq: _builtins.int = ...,
+        withdrawn: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "target_seq", b"target_seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "target_seq", b"target_seq", "withdrawn", b"withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1103,7 +1107,10 @@ class MessageEvent(_message.Message):
     command_id: _builtins.str
     by: _builtins.str
     origin: _builtins.str
-    """"user", "model", "tool", "task", "notice" or "summary"."""
+    """"user", "agent", "model", "tool", "task", "notice" or "summary". "agent" is a subagent's prompt, and
+    `by` then names the parent agent that wrote it. Release 0.1.0 stored that prompt as "user", under a
+    person's name: in a session that has ancestors, it is the message whose `command_id` is "delegate".
+    """
     interrupted: _builtins.bool
     """The message is the text that the model had written when it was cancelled."""
     @_builtins.property

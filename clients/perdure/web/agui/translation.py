@@ -52,7 +52,9 @@ class Translation:
             case e.MessageEvent(origin="model"):
                 yield from self._reply(self._call_seq or event.seq, event.message)
                 self._call_seq = 0
-            case e.MessageEvent(origin="user") | e.Steer() if event.command_id not in self._own_inputs:
+            case e.MessageEvent(origin="user" | "agent") | e.Steer() if (
+                event.command_id not in self._own_inputs
+            ):
                 yield from self.transcript.write(self._id(event.seq), "user", event.message.text)
                 yield from self.transcript.close()
             case e.ToolResult():

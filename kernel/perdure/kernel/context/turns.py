@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from perdure.kernel.messages import Message
 from perdure.kernel.tokens import estimate_tokens
-from perdure.kernel.view import Entry
+from perdure.kernel.view import INPUT_ORIGINS, Entry
 
 _CONSTRAINT = re.compile(r"\b(must|never|always|only|avoid|remember|do not|don['’]t)\b", re.IGNORECASE)
 
@@ -49,7 +49,7 @@ def unread_start(entries: Sequence[Entry]) -> int:
 
 def inputs(entries: Sequence[Entry]) -> list[int]:
     """The indexes of what the user said."""
-    return [index for index, entry in enumerate(entries) if entry.origin == "user"]
+    return [index for index, entry in enumerate(entries) if entry.origin in INPUT_ORIGINS]
 
 
 def pinned_facts(entries: Sequence[Entry], spare_tokens: float = 0) -> set[int]:

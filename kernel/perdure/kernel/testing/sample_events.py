@@ -75,7 +75,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.RunStopping("error"),
     e.Done("error", "I will refund it.", _USAGE, "Too many requests.", 1),
     e.ParentNotified(),
-    e.Hidden(5, command_id="k14", by="admin"),
+    e.Hidden(5, withdrawn=True, command_id="k14", by="admin"),
     e.Rewound(5, _SPLICES, "notes", command_id="k15", by="admin"),
     e.UnknownEvent(informational=True, body=b"\xfa\x3e\x05\x0a\x03new"),
     e.Forked("source", 38, command_id="k16", by="admin"),
