@@ -18,8 +18,8 @@ ROLES_THAT_MAY = {
     name: roles
     for roles, names in (
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
-        (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState"),
-        ({"run", "admin"}, "Run Send Steer Cancel StartTask CancelTask"),
+        (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
+        ({"run", "admin"}, "Run Send Steer Cancel Withdraw StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),
         ({"approve", "admin"}, "Answer"),
         ({"admin"}, "DeleteSession CreateToken ListTokens RevokeToken"),

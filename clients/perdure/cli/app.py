@@ -24,6 +24,7 @@ COMMANDS = {
         ("watch", "runs:watch", "Follow a session until no run is open."),
         ("steer", "runs:steer", "Give the model a message before its next call."),
         ("cancel", "runs:cancel", "Stop a run, its tasks and its subagents."),
+        ("withdraw", "runs:withdraw", "Take back input that the model has not read."),
         ("tasks", "tasks:app", "List, start, follow and cancel background tasks."),
     ),
     "Approvals": (

@@ -31,15 +31,24 @@ async def fork(
     _warn_of(made.unrecorded_files)
 
 
-async def rewind(session: SessionId, /, *, to: Seq, restore_files: bool = False, json: Json = False) -> None:
+async def rewind(
+    session: SessionId,
+    /,
+    *,
+    to: Seq,
+    head: Seq | None = None,
+    restore_files: bool = False,
+    json: Json = False,
+) -> None:
     """Take a session back to an event.
 
     Args:
         to: The last event that the model is to know of.
+        head: The last event that you have seen. It is refused if the log has grown since.
         restore_files: Put the workspace files back too.
     """
     async with connect() as client:
-        done = await client.rewind(session, to, restore_files=restore_files)
+        done = await client.rewind(session, to, restore_files=restore_files, expected_head=head)
     print_json(done) if json else say(f"Rewound {session} to event {to}.")
     _warn_of(done.unrecorded_files)
 

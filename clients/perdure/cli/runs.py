@@ -1,6 +1,7 @@
-"""`perdure run`, `watch`, `steer` and `cancel`."""
+"""`perdure run`, `watch`, `steer`, `cancel` and `withdraw`."""
 
 import asyncio
+import dataclasses
 import sys
 import uuid
 from typing import Annotated
@@ -11,7 +12,7 @@ from perdure.cli.common import Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, print_json, say, spent
 from perdure.cli.transcript import PlainScreen, Transcript, failure
-from perdure.cli.wording import waiting_line
+from perdure.cli.wording import sent_line, waiting_line
 from perdure.client import Client, EventStream, IfBusy, PendingRequest
 from perdure.client.racing import first_of
 from perdure.kernel import events as e
@@ -99,18 +100,41 @@ async def steer(session: SessionId, text: Text, /, *, json: Json = False) -> Non
     print_json({"session": session, "seq": seq}) if json else say(f"Sent to {session} as event {seq}.")
 
 
-async def cancel(session: SessionId, /, *, reason: Text = "", json: Json = False) -> None:
+async def cancel(
+    session: SessionId, /, *, reason: Text = "", withdraw: bool = False, json: Json = False
+) -> None:
     """Stop a run, its tasks and its subagents.
 
     Args:
         reason: Why, for the log.
+        withdraw: Also take back queued input, which otherwise goes to the model with the next message.
     """
     async with connect() as client:
-        seq = await client.cancel(session, reason)
+        seq = await client.cancel(session, reason, withdraw=withdraw)
+        queued = await client.queued(session)
     if json:
-        print_json({"session": session, "seq": seq})
-    else:
-        say(f"Asked {session} to stop." if seq else f"Nothing is running in {session}.")
+        return print_json({"session": session, "seq": seq, "queued": [*map(dataclasses.asdict, queued)]})
+    stopped = f"Asked {session} to stop{', and withdrew all queued input' * withdraw}."
+    say(stopped if seq else f"Nothing is running in {session}.")
+    if queued:
+        say("This is still queued, and the model will read it with the next message:", "yellow")
+        for each in queued:
+            say(f"  {sent_line(each)}")
+        say(f"`perdure withdraw {session}` takes it back.", "yellow")
+
+
+async def withdraw(session: SessionId, /, *, seq: Seq | None = None, json: Json = False) -> None:
+    """Take back input that the model has not read.
+
+    Args:
+        seq: The event that queued it. Without this, all queued input is withdrawn.
+    """
+    async with connect() as client:
+        logged = await client.withdraw(session, seq)
+    if json:
+        return print_json({"session": session, "seq": logged})
+    what = "all queued input" if seq is None else f"event {seq}"
+    say(f"Withdrew {what} of {session}." if logged else f"Nothing was left to withdraw in {session}.")
 
 
 class _RunView:

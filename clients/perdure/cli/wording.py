@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from perdure.cli.output import ago, one_line, span, spent
-from perdure.client import ClosedRequest, PendingRequest
+from perdure.client import ClosedRequest, PendingRequest, SentInput
 from perdure.kernel import events as e
 from perdure.kernel.text import shorten
 from perdure.wire import event_to_json
@@ -37,6 +37,11 @@ def wanted(request: e.Request) -> str:
     if isinstance(request, e.ApprovalRequest):
         return gist(f"{request.tool} {request.arguments}")
     return gist(request.prompt + (f" ({', '.join(request.options)})" if request.options else ""))
+
+
+def sent_line(sent: SentInput) -> str:
+    """A person's message, on one line."""
+    return gist(f"#{sent.seq} {sent.by or 'user'} › {sent.text}{' [image]' * sent.images}")
 
 
 def how_to_answer(request: e.Request) -> str:

@@ -58,9 +58,10 @@ class Conversation(Answers):
         send = input_request(runs_pb2.SendRequest, input, self.session, "", if_busy, command_id)
         return await self._command(send.command_id, _Request(send=send))
 
-    async def cancel(self, reason: str = "", *, command_id: str | None = None) -> int:
-        """Stop the run. Returns the `seq` of the request, or 0 if there was nothing to stop."""
-        cancel = build(runs_pb2.CancelRequest, reason=reason, command_id=command_id_or_new(command_id))
+    async def cancel(self, reason: str = "", *, withdraw: bool = False, command_id: str | None = None) -> int:
+        """Stop the run, and with `withdraw` take back queued input. Returns 0 if that changed nothing."""
+        command_id = command_id_or_new(command_id)
+        cancel = build(runs_pb2.CancelRequest, reason=reason, withdraw=withdraw, command_id=command_id)
         return await self._command(cancel.command_id, _Request(cancel=cancel))
 
     async def _answer(self, request: approvals_pb2.AnswerRequest) -> int:

@@ -40,6 +40,30 @@ class RunResult:
 
 
 @dataclass(frozen=True, slots=True)
+class SentInput:
+    """A message that a person sent, as event `seq`. While it is `queued`, it can be withdrawn."""
+
+    session: str
+    seq: int
+    time: float
+    by: str
+    text: str
+    cut: bool
+    images: int
+    mode: str
+    queued: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """What people wrote that an agent had read by some point, and the last of what it had not."""
+
+    earlier: tuple[SentInput, ...]
+    later: tuple[SentInput, ...]
+    has_more: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Session:
     """A session at a glance. `status` is idle, running, waiting or stopping."""
 

@@ -7,7 +7,7 @@ from perdure.client.commands import Arguments, IfBusy, input_request, json_text
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
-from perdure.client.records import Receipt, RunResult, StartedTask, Task, TaskUpdate
+from perdure.client.records import Inputs, Receipt, RunResult, SentInput, StartedTask, Task, TaskUpdate
 from perdure.client.streams import EventStream, OnNested, whole_of
 from perdure.kernel.events import Done, TaskKind
 from perdure.kernel.messages import Input
@@ -109,11 +109,38 @@ class RunCalls:
         request = build(runs_pb2.SteerRequest, session=session, text=text, command_id=command_id)
         return (await self._connection.call(lambda to: to.runs.Steer, request)).seq
 
-    async def cancel(self, session: str, reason: str = "", *, command_id: str | None = None) -> int:
-        """Stop the run, its tasks and its subagents. Returns the request's `seq`, or 0 if all was idle."""
+    async def cancel(
+        self, session: str, reason: str = "", *, withdraw: bool = False, command_id: str | None = None
+    ) -> int:
+        """Stop the run, its tasks and its subagents. Returns the request's `seq`, or 0 if all was idle.
+
+        Queued input goes to the model with the next run, unless `withdraw` takes it back.
+        """
         command_id = command_id_or_new(command_id)
-        request = build(runs_pb2.CancelRequest, session=session, reason=reason, command_id=command_id)
+        request = build(
+            runs_pb2.CancelRequest, session=session, reason=reason, withdraw=withdraw, command_id=command_id
+        )
         return (await self._connection.call(lambda to: to.runs.Cancel, request)).seq
+
+    async def withdraw(self, session: str, seq: int | None = None, *, command_id: str | None = None) -> int:
+        """Take back the input that event `seq` queued, or all queued input. Returns 0 if none was left."""
+        command_id = command_id_or_new(command_id)
+        request = build(runs_pb2.WithdrawRequest, session=session, seq=seq, command_id=command_id)
+        return (await self._connection.call(lambda to: to.runs.Withdraw, request)).seq
+
+    async def queued(self, session: str) -> list[SentInput]:
+        """The input that the model has not been given yet, oldest first."""
+        request = build(runs_pb2.ListQueuedRequest, session=session)
+        response = await self._connection.call(lambda to: to.runs.ListQueued, request)
+        return [from_proto(each, SentInput) for each in response.inputs]
+
+    async def inputs(self, session: str, seq: int) -> Inputs:
+        """What people wrote to a session and those above it, before and after its event `seq` was decided.
+
+        For a request's `session` and `event.seq`, show `later` to whoever answers: it may say to stop.
+        """
+        request = build(runs_pb2.ListInputsRequest, session=session, seq=seq)
+        return from_proto(await self._connection.call(lambda to: to.runs.ListInputs, request), Inputs)
 
     async def start_task(
         self,

@@ -170,13 +170,23 @@ class SessionCalls:
         return from_proto(await self._connection.call(lambda to: to.sessions.Fork, request), Fork)
 
     async def rewind(
-        self, session: str, to_seq: int, *, restore_files: bool = False, command_id: str | None = None
+        self,
+        session: str,
+        to_seq: int,
+        *,
+        restore_files: bool = False,
+        expected_head: int | None = None,
+        command_id: str | None = None,
     ) -> Rewind:
-        """Take an idle session's conversation back to `to_seq`. The log keeps everything."""
+        """Take an idle session's conversation back to `to_seq`. The log keeps everything.
+
+        With `expected_head`, the last event that you have seen, it is refused if the log has grown since.
+        """
         request = build(
             pb.RewindRequest,
             session=session,
             to_seq=to_seq,
+            expected_head=expected_head,
             restore_files=restore_files,
             command_id=command_id_or_new(command_id),
         )

@@ -5,6 +5,8 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { type ClientOptions, Connection, type Rpc, type Services } from "./connection.js";
 import { RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
+import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
+import type { RewindResponse } from "./gen/perdure/v1/sessions_pb.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
 export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
@@ -30,6 +32,17 @@ export interface ApproveOptions extends CommandOptions {
   input?: object | string;
   /** Also allow this exact call, or any call of this tool, for the rest of the session. */
   always?: "call" | "tool";
+}
+
+export interface CancelOptions extends CommandOptions {
+  /** Also take back queued input, which otherwise goes to the model with the next run. */
+  withdraw?: boolean;
+}
+
+export interface RewindOptions extends CommandOptions {
+  /** The last event that you have seen. The rewind is refused if the log has grown since. */
+  expectedHead?: number;
+  restoreFiles?: boolean;
 }
 
 const APPROVE_OPTIONS = ["input", "always", "commandId", "signal"];
@@ -67,9 +80,35 @@ export class Client {
   }
 
   /** Stops the run, its tasks and its subagents. Returns 0 if all was idle. */
-  async cancel(session: string, reason = "", options: CommandOptions = {}): Promise<number> {
-    const request = { session, reason, commandId: idOf(options) };
+  async cancel(session: string, reason = "", options: CancelOptions = {}): Promise<number> {
+    const request = { session, reason, withdraw: options.withdraw, commandId: idOf(options) };
     return (await this.call((to, call) => to.runs.cancel(request, call), options.signal)).seq;
+  }
+
+  /** Takes back the input that event `seq` queued, or all queued input. Returns 0 if none was left. */
+  async withdraw(session: string, seq?: number, options: CommandOptions = {}): Promise<number> {
+    const request = { session, seq, commandId: idOf(options) };
+    return (await this.call((to, call) => to.runs.withdraw(request, call), options.signal)).seq;
+  }
+
+  /** The input that the model has not been given yet, oldest first. */
+  async queued(session: string): Promise<SentInput[]> {
+    return (await this.call((to, call) => to.runs.listQueued({ session }, call))).inputs;
+  }
+
+  /**
+   * What people wrote to a session and those above it, before and after its event `seq` was decided. For a
+   * request, show `later` to whoever answers: it may say to stop.
+   */
+  inputs(session: string, seq: number): Promise<ListInputsResponse> {
+    return this.call((to, call) => to.runs.listInputs({ session, seq }, call));
+  }
+
+  /** Takes an idle session's conversation back to `toSeq`. The log keeps everything. */
+  rewind(session: string, toSeq: number, options: RewindOptions = {}): Promise<RewindResponse> {
+    const { expectedHead, restoreFiles, signal } = options;
+    const request = { session, toSeq, expectedHead, restoreFiles, commandId: idOf(options) };
+    return this.call((to, call) => to.sessions.rewind(request, call), signal);
   }
 
   /** All that waits for a person, oldest first and uncut. Either filter takes in the subagents below it. */

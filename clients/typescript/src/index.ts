@@ -1,7 +1,7 @@
 /** The TypeScript client of a perdure daemon. The generated messages are in `perdure/v1/*`. */
 
 export { Client } from "./client.js";
-export type { ApproveOptions, CommandOptions, Input, RunOptions } from "./client.js";
+export type { ApproveOptions, CancelOptions, CommandOptions, Input, RewindOptions, RunOptions } from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";
 export { ClientError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";

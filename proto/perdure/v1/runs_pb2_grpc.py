@@ -55,6 +55,21 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_runs__pb2.CancelRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.CancelResponse.FromString,
                 _registered_method=True)
+        self.Withdraw = channel.unary_unary(
+                '/perdure.v1.RunService/Withdraw',
+                request_serializer=perdure_dot_v1_dot_runs__pb2.WithdrawRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_runs__pb2.WithdrawResponse.FromString,
+                _registered_method=True)
+        self.ListQueued = channel.unary_unary(
+                '/perdure.v1.RunService/ListQueued',
+                request_serializer=perdure_dot_v1_dot_runs__pb2.ListQueuedRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_runs__pb2.ListQueuedResponse.FromString,
+                _registered_method=True)
+        self.ListInputs = channel.unary_unary(
+                '/perdure.v1.RunService/ListInputs',
+                request_serializer=perdure_dot_v1_dot_runs__pb2.ListInputsRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_runs__pb2.ListInputsResponse.FromString,
+                _registered_method=True)
         self.Watch = channel.unary_stream(
                 '/perdure.v1.RunService/Watch',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.WatchRequest.SerializeToString,
@@ -95,7 +110,29 @@ class RunServiceServicer:
 
     def Cancel(self, request, context):
         """Stops the run, its tools, tasks and subagents, and withdraws its requests. The `done` event says when
-        all has stopped. An idle session is left as it is. Role: run.
+        all has stopped. Queued input goes to the model with the next run, unless it is withdrawn. Role: run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Withdraw(self, request, context):
+        """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListQueued(self, request, context):
+        """Lists the input that the model has not been given yet, oldest first. Role: view.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListInputs(self, request, context):
+        """Lists what people wrote to a session and to those above it, before and after one of its events. Show
+        `later` beside an approval request: it may say to stop. Role: view.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +176,21 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=perdure_dot_v1_dot_runs__pb2.CancelRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_runs__pb2.CancelResponse.SerializeToString,
+            ),
+            'Withdraw': grpc.unary_unary_rpc_method_handler(
+                    servicer.Withdraw,
+                    request_deserializer=perdure_dot_v1_dot_runs__pb2.WithdrawRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_runs__pb2.WithdrawResponse.SerializeToString,
+            ),
+            'ListQueued': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListQueued,
+                    request_deserializer=perdure_dot_v1_dot_runs__pb2.ListQueuedRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_runs__pb2.ListQueuedResponse.SerializeToString,
+            ),
+            'ListInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListInputs,
+                    request_deserializer=perdure_dot_v1_dot_runs__pb2.ListInputsRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_runs__pb2.ListInputsResponse.SerializeToString,
             ),
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
@@ -260,6 +312,87 @@ class RunService:
             '/perdure.v1.RunService/Cancel',
             perdure_dot_v1_dot_runs__pb2.CancelRequest.SerializeToString,
             perdure_dot_v1_dot_runs__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Withdraw(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/Withdraw',
+            perdure_dot_v1_dot_runs__pb2.WithdrawRequest.SerializeToString,
+            perdure_dot_v1_dot_runs__pb2.WithdrawResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListQueued(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/ListQueued',
+            perdure_dot_v1_dot_runs__pb2.ListQueuedRequest.SerializeToString,
+            perdure_dot_v1_dot_runs__pb2.ListQueuedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/ListInputs',
+            perdure_dot_v1_dot_runs__pb2.ListInputsRequest.SerializeToString,
+            perdure_dot_v1_dot_runs__pb2.ListInputsResponse.FromString,
             options,
             channel_credentials,
             insecure,

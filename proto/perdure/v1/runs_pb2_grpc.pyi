@@ -54,7 +54,15 @@ class RunServiceStub:
     """Gives the model a message before its next call. An idle session starts a run with it. Role: run."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_runs_pb2.CancelRequest, _runs_pb2.CancelResponse]
     """Stops the run, its tools, tasks and subagents, and withdraws its requests. The `done` event says when
-    all has stopped. An idle session is left as it is. Role: run.
+    all has stopped. Queued input goes to the model with the next run, unless it is withdrawn. Role: run.
+    """
+    Withdraw: _grpc.UnaryUnaryMultiCallable[_runs_pb2.WithdrawRequest, _runs_pb2.WithdrawResponse]
+    """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run."""
+    ListQueued: _grpc.UnaryUnaryMultiCallable[_runs_pb2.ListQueuedRequest, _runs_pb2.ListQueuedResponse]
+    """Lists the input that the model has not been given yet, oldest first. Role: view."""
+    ListInputs: _grpc.UnaryUnaryMultiCallable[_runs_pb2.ListInputsRequest, _runs_pb2.ListInputsResponse]
+    """Lists what people wrote to a session and to those above it, before and after one of its events. Show
+    `later` beside an approval request: it may say to stop. Role: view.
     """
     Watch: _grpc.UnaryStreamMultiCallable[_runs_pb2.WatchRequest, _runs_pb2.WatchResponse]
     """Streams a session's events from a cursor, each once and in order, with live deltas. Role: view."""
@@ -79,7 +87,15 @@ class RunServiceAsyncStub(RunServiceStub):
     """Gives the model a message before its next call. An idle session starts a run with it. Role: run."""
     Cancel: _aio.UnaryUnaryMultiCallable[_runs_pb2.CancelRequest, _runs_pb2.CancelResponse]  # type: ignore[assignment]
     """Stops the run, its tools, tasks and subagents, and withdraws its requests. The `done` event says when
-    all has stopped. An idle session is left as it is. Role: run.
+    all has stopped. Queued input goes to the model with the next run, unless it is withdrawn. Role: run.
+    """
+    Withdraw: _aio.UnaryUnaryMultiCallable[_runs_pb2.WithdrawRequest, _runs_pb2.WithdrawResponse]  # type: ignore[assignment]
+    """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run."""
+    ListQueued: _aio.UnaryUnaryMultiCallable[_runs_pb2.ListQueuedRequest, _runs_pb2.ListQueuedResponse]  # type: ignore[assignment]
+    """Lists the input that the model has not been given yet, oldest first. Role: view."""
+    ListInputs: _aio.UnaryUnaryMultiCallable[_runs_pb2.ListInputsRequest, _runs_pb2.ListInputsResponse]  # type: ignore[assignment]
+    """Lists what people wrote to a session and to those above it, before and after one of its events. Show
+    `later` beside an approval request: it may say to stop. Role: view.
     """
     Watch: _aio.UnaryStreamMultiCallable[_runs_pb2.WatchRequest, _runs_pb2.WatchResponse]  # type: ignore[assignment]
     """Streams a session's events from a cursor, each once and in order, with live deltas. Role: view."""
@@ -125,7 +141,33 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_runs_pb2.CancelResponse, _abc.Awaitable[_runs_pb2.CancelResponse]]:
         """Stops the run, its tools, tasks and subagents, and withdraws its requests. The `done` event says when
-        all has stopped. An idle session is left as it is. Role: run.
+        all has stopped. Queued input goes to the model with the next run, unless it is withdrawn. Role: run.
+        """
+
+    @_abc_1.abstractmethod
+    def Withdraw(
+        self,
+        request: _runs_pb2.WithdrawRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.WithdrawResponse, _abc.Awaitable[_runs_pb2.WithdrawResponse]]:
+        """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run."""
+
+    @_abc_1.abstractmethod
+    def ListQueued(
+        self,
+        request: _runs_pb2.ListQueuedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.ListQueuedResponse, _abc.Awaitable[_runs_pb2.ListQueuedResponse]]:
+        """Lists the input that the model has not been given yet, oldest first. Role: view."""
+
+    @_abc_1.abstractmethod
+    def ListInputs(
+        self,
+        request: _runs_pb2.ListInputsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.ListInputsResponse, _abc.Awaitable[_runs_pb2.ListInputsResponse]]:
+        """Lists what people wrote to a session and to those above it, before and after one of its events. Show
+        `later` beside an approval request: it may say to stop. Role: view.
         """
 
     @_abc_1.abstractmethod

@@ -560,12 +560,17 @@ class RewindRequest(_message.Message):
     TO_SEQ_FIELD_NUMBER: _builtins.int
     RESTORE_FILES_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    EXPECTED_HEAD_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     to_seq: _builtins.int
     """Inclusive."""
     restore_files: _builtins.bool
     """Put the workspace files back too. Refused for a folder that the config names."""
     command_id: _builtins.str
+    expected_head: _builtins.int
+    """The last event that you have seen. If the log has grown since, the rewind is refused as STATE, with
+    the metadata `head`.
+    """
     def __init__(
         self,
         *,
@@ -573,12 +578,15 @@ class RewindRequest(_message.Message):
         to_seq: _builtins.int = ...,
         restore_files: _builtins.bool = ...,
         command_id: _builtins.str = ...,
+        expected_head: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head", "expected_head", b"expected_head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_id", b"command_id", "restore_files", b"restore_files", "session", b"session", "to_seq", b"to_seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head", "command_id", b"command_id", "expected_head", b"expected_head", "restore_files", b"restore_files", "session", b"session", "to_seq", b"to_seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__expected_head: _TypeAlias = _typing.Literal["expected_head"]  # noqa: Y015
+    _WhichOneofArgType__expected_head: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_head) -> _WhichOneofReturnType__expected_head | None: ...
 
 Global___RewindRequest: _TypeAlias = RewindRequest  # noqa: Y015
 

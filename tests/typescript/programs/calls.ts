@@ -34,6 +34,13 @@ for (const slip of [{ amount: 5 }, false, { input: "" }]) {
 }
 // A bigint reaches the daemon, which knows the tool's arguments.
 await assert.rejects(client.approve(request!.id, { input: { nope: 2n ** 70n } }), /the edit was refused/);
+const retraction = await client.steer(name, "STOP, wrong order.");
+assert.deepEqual((await client.queued(name)).map((each) => each.seq), [retraction]);
+const { earlier, later } = await client.inputs(name, request!.event!.seq);
+assert.deepEqual([earlier[0]?.text, later[0]?.text], [name, "STOP, wrong order."]);
+assert.ok(await client.withdraw(name, retraction));
+assert.deepEqual(await client.queued(name), []);
+await assert.rejects(client.rewind(name, 1, { expectedHead: retraction }), { code: "state" });
 const denied = await client.deny(request!.id, "No.", { commandId: "mine" });
 assert.equal(await client.deny(request!.id, "No.", { commandId: "mine" }), denied);
 await assert.rejects(client.approve(request!.id), {
@@ -47,7 +54,8 @@ await client.steer(name, "Hurry.");
 stopping.abort(new Error("enough"));
 await assert.rejects(watching, /enough/);
 
-await client.cancel(name);
+await client.cancel(name, "", { withdraw: true });
+assert.deepEqual(await client.queued(name), []);
 const cursor = run.cursor;
 const rest = (await Array.fromAsync(run)).filter((item) => "seq" in item);
 assert.equal(rest[0]?.seq, cursor + 1);

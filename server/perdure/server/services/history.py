@@ -39,7 +39,10 @@ class HistoryMethods(Service):
         key, log = call.key(request.session), self.log_of(call)
         workspace = await self._workspace_to_restore(key) if request.restore_files else None
         command_id = call.command_id(request.command_id)
-        command = await rewind_command(log, key[1], request.to_seq, command_id=command_id, by=call.by)
+        head = request.expected_head if request.HasField("expected_head") else None
+        command = await rewind_command(
+            log, key[1], request.to_seq, expected_head=head, command_id=command_id, by=call.by
+        )
         seq = await self.runtime.submit(key, command)
         unrecorded = (
             await self._restore(workspace, key, await log.read(key[1]), request.to_seq, seq, call)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal
 
-from perdure.kernel.commands import Cancel, Send
+from perdure.kernel.commands import Cancel, Send, Withdraw
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.messages import ContentBlock, ImageBlock, Message, TextBlock
 from perdure.kernel.session import Session
@@ -13,6 +13,7 @@ from perdure.server import frames
 from perdure.server.checks import check_sizes, one_of
 from perdure.server.hosted import Key
 from perdure.server.inbox import in_batches
+from perdure.server.inputs import inputs_around, queued_inputs
 from perdure.server.rpc import Call, rpc
 from perdure.server.runtime import no_such_session
 from perdure.server.services.approvals import ApprovalService
@@ -22,6 +23,7 @@ from perdure.server.viewers import Viewer
 from perdure.storage import StorageError
 from perdure.storage.listings import PendingRequest, list_sessions
 from perdure.v1 import runs_pb2 as pb
+from perdure.wire import to_proto
 
 _IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]
 
@@ -57,8 +59,28 @@ class RunService(Service):
 
     @rpc("run")
     async def cancel(self, request: pb.CancelRequest, call: Call) -> pb.CancelResponse:
-        command = Cancel(reason=request.reason, id=call.command_id(request.command_id), by=call.by)
+        command_id = call.command_id(request.command_id)
+        command = Cancel(reason=request.reason, withdraw=request.withdraw, id=command_id, by=call.by)
         return pb.CancelResponse(seq=await self.runtime.submit(call.key(request.session), command))
+
+    @rpc("run")
+    async def withdraw(self, request: pb.WithdrawRequest, call: Call) -> pb.WithdrawResponse:
+        seq = request.seq if request.HasField("seq") else None
+        command = Withdraw(seq, id=call.command_id(request.command_id), by=call.by)
+        return pb.WithdrawResponse(seq=await self.runtime.submit(call.key(request.session), command))
+
+    @rpc("view")
+    async def list_queued(self, request: pb.ListQueuedRequest, call: Call) -> pb.ListQueuedResponse:
+        key = call.key(request.session)
+        await self.existing(key)
+        inputs = await queued_inputs(self.database, *key)
+        return pb.ListQueuedResponse(inputs=[to_proto(each, pb.SentInput) for each in inputs])
+
+    @rpc("view")
+    async def list_inputs(self, request: pb.ListInputsRequest, call: Call) -> pb.ListInputsResponse:
+        info = await self.existing(call.key(request.session))
+        around = await inputs_around(self.database, call.tenant, [*info.ancestors, info.id], request.seq)
+        return to_proto(around, pb.ListInputsResponse)
 
     @rpc("view")
     async def watch(self, request: pb.WatchRequest, call: Call) -> AsyncGenerator[bytes, None]:

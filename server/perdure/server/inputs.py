@@ -1,0 +1,101 @@
+"""What people have written to a session, so that whoever approves a call can read it first."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from perdure.kernel import events as e
+from perdure.kernel.fold import DELEGATION_ID
+from perdure.kernel.messages import ImageBlock
+from perdure.kernel.text import shorten
+from perdure.kernel.time_travel import state_at
+from perdure.storage import Database, PostgresCheckpointer
+from perdure.storage.inputs import read_at, read_inputs, subagent_start, turn_start_before
+from perdure.storage.reads import SEQ_MAX
+
+_TEXT_CHARS_MAX = 2000
+_EARLIER_MAX = 3
+_LATER_MAX = 20
+_EVENTS_MAX = 300  # A full queue, its withdrawals and more.
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    session: str
+    seq: int
+    time: float
+    by: str
+    text: str
+    cut: bool
+    images: int
+    mode: str
+    queued: bool
+
+
+@dataclass(frozen=True, slots=True)
+class InputsAround:
+    earlier: list[Input]
+    later: list[Input]
+    has_more: bool
+
+
+async def queued_inputs(database: Database, tenant: str, session: str) -> list[Input]:
+    state = await state_at(PostgresCheckpointer(database, tenant), session)
+    seqs = {entry.seq for entry in state.queued_input}
+    return _inputs(session, await read_at(database, tenant, session, seqs), left_out=(), queued=True)
+
+
+async def inputs_around(database: Database, tenant: str, lineage: Sequence[str], seq: int) -> InputsAround:
+    """Split people's input by whether it had been read when event `seq` of the last session was decided.
+
+    `lineage` has the root first. In a session above, what counts is the turn that handed the work down.
+    """
+    earlier: list[Input] = []
+    later: list[Input] = []
+    has_more = False
+    for index, session in enumerate(lineage):
+        place = database, tenant, session
+        child = lineage[index + 1 : index + 2]
+        turn = await turn_start_before(*place, await subagent_start(*place, child[0]) if child else seq)
+        before = await read_inputs(*place, 0, turn, _EVENTS_MAX)
+        after = await read_inputs(*place, turn, SEQ_MAX, _EVENTS_MAX)
+        has_steers = any(isinstance(event, e.Steer) for event in (*before, *after))
+        queued = await queued_inputs(*place) if has_steers else []
+        left_out = {event.target_seq for event in (*before, *after) if isinstance(event, e.Hidden)}
+        left_out |= {each.seq for each in queued}
+        if index:  # A subagent's prompt is a model's words.
+            left_out |= {event.seq for event in (*before, *after) if _is_prompt(event)}
+        earlier += _inputs(session, before, left_out)
+        later += queued + _inputs(session, after, left_out)
+        has_more |= len(after) == _EVENTS_MAX
+    earlier.sort(key=_order)
+    later.sort(key=_order)
+    return InputsAround(earlier[-_EARLIER_MAX:], later[-_LATER_MAX:], has_more or len(later) > _LATER_MAX)
+
+
+def _is_prompt(event: e.StoredEvent) -> bool:
+    return isinstance(event, e.MessageEvent) and event.command_id == DELEGATION_ID
+
+
+def _order(input: Input) -> tuple[float, int]:
+    return input.time, input.seq
+
+
+def _inputs(
+    session: str, events: Sequence[e.StoredEvent], left_out: Collection[int], *, queued: bool = False
+) -> list[Input]:
+    return [
+        Input(
+            session,
+            event.seq,
+            event.time,
+            event.by,
+            shorten(event.message.text, _TEXT_CHARS_MAX),
+            bool(event.full_bytes) or len(event.message.text) > _TEXT_CHARS_MAX,
+            sum(isinstance(block, ImageBlock) for block in event.message.content),
+            event.mode if isinstance(event, e.Steer) else "",
+            queued,
+        )
+        for event in events
+        if isinstance(event, e.Steer) or (isinstance(event, e.MessageEvent) and event.origin == "user")
+        if event.seq not in left_out
+    ]
