@@ -22,7 +22,7 @@ app = App(name="session")
 async def sessions(
     *,
     agent: str = "",
-    status: Literal["idle", "running", "waiting", "stopping"] | None = None,
+    status: Literal["idle", "queued", "running", "waiting", "stopping"] | None = None,
     search: Text = "",
     parent: str | None = None,
     limit: Annotated[int | None, POSITIVE] = None,

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from perdure.kernel.background import SessionTasks
@@ -23,6 +24,7 @@ from perdure.kernel.plan import Plan
 from perdure.kernel.snapshots import load_state
 from perdure.kernel.state import State
 from perdure.kernel.strategies import Checkpointer
+from perdure.kernel.view import View
 
 _T = TypeVar("_T")
 
@@ -38,6 +40,7 @@ class Session:
         self.tasks = SessionTasks(self)
         self.partial = PartialReply()
         self.error: Exception | None = None  # What ended the last run that failed here.
+        self.left_work_running = False  # Work that was given up on may still read the state.
         self._plan: Plan | None = None  # Set while driving.
         self._draining = False
         self._running: dict[Job, Effect] = {}
@@ -171,6 +174,7 @@ class Session:
 
     def _retire(self, effect: Effect) -> None:
         effect.closed = True
+        self.left_work_running |= effect.tool_started and effect.cancelled
         if self._running.get(effect.job) is effect:
             del self._running[effect.job]
             self.advance()
@@ -208,6 +212,15 @@ class Session:
         for observer in self.observers:
             observer.close()
         self.observers = []
+
+    def close(self) -> None:
+        """Free the conversation of a session that is not used again.
+
+        A session refers to itself, and the collector counts objects and not bytes. Left to it, each copy
+        of a conversation with large images would stay for a long time.
+        """
+        if not (self.left_work_running or self._running):
+            self.journal.state = replace(self.state, view=View(), queue=[])
 
     def abandon(self, reason: BaseException) -> None:
         """Stop at once and log nothing more, as a crash would."""

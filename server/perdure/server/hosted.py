@@ -17,7 +17,7 @@ from perdure.kernel.host import Host
 from perdure.kernel.plan import Plan
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
-from perdure.server.suspects import TAKEOVERS_MAX
+from perdure.server.suspects import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError
 from perdure.storage.lease import Lease
 from perdure.storage.notifier import Notice
@@ -30,6 +30,7 @@ Key: TypeAlias = tuple[str, str]
 
 _RESEND_AFTER_S = 0.2
 _LEFT_TO_NEWER_S = 10.0  # In a rolling upgrade, the next to claim a session may know its new events.
+_LONE_DEATHS_UNREADABLE = 2  # After the first, a session is only read and stopped.
 
 log = structlog.get_logger()
 
@@ -48,6 +49,7 @@ class Hosted(Host):
         self._runtime = runtime
         self._plan: Plan | None = None
         self._agent_is_gone = False
+        self._drained = False
         self.loaded = asyncio.create_task(self._load())
 
     def plan_for(self, state: State) -> Plan:
@@ -59,7 +61,7 @@ class Hosted(Host):
             # Its agent has gone from here in mid-run. Raising would lose results that are not yet committed.
             if not self._agent_is_gone:
                 self._agent_is_gone = True
-                asyncio.get_running_loop().call_soon(self.session.drain)  # Before any new job's first step.
+                asyncio.get_running_loop().call_soon(self.drain_or_carry_on)  # Before a new job's first step.
         return self._plan
 
     def look_for_agent(self) -> None:
@@ -68,7 +70,16 @@ class Hosted(Host):
             with contextlib.suppress(RefusedError):
                 self._runtime.agents.agent_for(self.session.state)
                 self._agent_is_gone = False
-                self.session.stop_draining()
+                self.drain_or_carry_on()
+
+    def drain_or_carry_on(self) -> None:
+        """Start handing the session over, or stop doing so, as things now stand."""
+        if self._handing_over:
+            self._drained = True
+            self.session.drain()
+        elif self._drained and self.session.driving:
+            self._drained = False
+            self.session.stop_draining()
 
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         """Viewers hear of commits from the database. Here one may mean that a command claimed the session."""
@@ -96,11 +107,11 @@ class Hosted(Host):
 
     @property
     def _handing_over(self) -> bool:
-        return self._runtime.draining or self._agent_is_gone
+        return self._runtime.turns_away(self) or self._agent_is_gone
 
     def drive_if_owned(self) -> None:
         if self.lease.epoch is not None and self.driver is None and self.usable:
-            self.driver = self._runtime.start(self._own())
+            self.driver = self._runtime.start(self.tenant, self._own())
             self._runtime.on_claimed(self)
 
     def abandon(self, why: str) -> None:
@@ -111,7 +122,8 @@ class Hosted(Host):
 
     async def _load(self) -> None:
         try:
-            if self.lease.takeovers > 2 * TAKEOVERS_MAX:
+            await self._runtime.isolate_if_due(self)
+            if self.lease.lone_deaths >= _LONE_DEATHS_UNREADABLE:
                 raise RuntimeError("its daemon keeps dying while it reads it")
             self.session = await Session.open(self.lease.session, self.lease, self)
         except BaseException as error:
@@ -146,24 +158,32 @@ class Hosted(Host):
     async def _drive_until_released(self) -> None:
         await self.loaded
         session = self.session
-        if self.lease.takeovers > TAKEOVERS_MAX:
+        if self.lease.takeovers:
+            self.lease.is_progress = Progress(session).is_in
+        if self.lease.lone_deaths:
             self._stop_its_work()
         while True:
-            if self._handing_over:
-                session.drain()
+            self.drain_or_carry_on()
             session.drive()
+            self.drain_or_carry_on()  # A hand-over that was called off ends only once the session is driven.
             await session.until(lambda: session.at_rest)
             session.pause()
             # This is a compare-and-swap, so a command that has just landed is never left unnoticed.
-            wake_at = self.now() if self._handing_over else wake_time(session.state)
+            wake_at = self.now() if self._drained else wake_time(session.state)
             if await self.lease.release(session.journal.head, wake_at):
                 break
             await session.journal.catch_up()
-        if self._handing_over:
-            self._runtime.changes.tell_others(Notice(*self.key, session.journal.head, listing_changed=True))
+        if self._drained:
+            self._runtime.changes.announce(Notice(*self.key, session.journal.head, listing_changed=True))
 
     def _stop_its_work(self) -> None:
-        cause = f"stopped because its daemon died {self.lease.takeovers} times in a row while running it"
+        cause = (
+            f"stopped because its daemon died {self.lease.takeovers} times in a row while running it, "
+            "at least once with no other session running"
+        )
+        tools = sorted({each.call.name for each in self.session.state.calls.values() if each.started})
+        cause += f"; it was calling {', '.join(tools)}" if tools else ""
+        log.warning("session keeps killing its daemon", deaths=self.lease.takeovers, tools=tools)
         self.session.commands.post(Log(ErrorEvent(cause, "CrashLoop")))
         for task_id in list(self.session.state.tasks):
             self.session.commands.post(Cancel(task_id, cause))

@@ -6,6 +6,7 @@ A session is open only while a call is using it or this replica owns it. One tha
 import asyncio
 import contextlib
 import contextvars
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -16,16 +17,20 @@ from perdure.kernel.errors import CheckpointConflictError, LeaseLost, RefusedErr
 from perdure.kernel.events import Delta, SessionCreated
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
+from perdure.server import shares
+from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents
 from perdure.server.changes import Changes, pause
 from perdure.server.config import Config
 from perdure.server.hosted import Hosted, Key
-from perdure.server.suspects import TAKEOVERS_TRUSTED, Suspects
+from perdure.server.suspects import EMPTYING_S, Suspects
 from perdure.storage import DatabaseUnavailableError, StorageError
 from perdure.storage.lease import Lease
 from perdure.storage.notifier import Notice
 from perdure.storage.positions import positions
 from perdure.storage.replica import Replica
+from perdure.storage.takeovers import TAKEOVERS_TRUSTED
+from perdure.storage.tokens import has_other_tenants
 
 _CLAIM_BATCH = 100
 _CLAIM_PAUSE_S = 0.02  # Others' notices prompt a claim at most this often.
@@ -50,11 +55,14 @@ class Runtime:
         self._settings = config.server
         self._open: dict[Key, Hosted] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._owned_by_tenant = Counter[str]()
+        self._shared = False  # Whether there is more than one tenant. A sole tenant may take every place.
         self._look_for_work = asyncio.Event()
         self._left_work_behind = False
         self._promised: set[Hosted] = set()  # Their commands may claim them, so each holds a place.
         self._being_claimed = 0
         self._suspects = Suspects()
+        self._suspects_due = False
         self._poll_at = 0.0
         replica.on_lost = lambda: self.abandon_all("this replica's lease ran out")
         changes.listen_to_others(self._on_notice)
@@ -121,40 +129,84 @@ class Runtime:
 
     async def keep_claiming(self) -> None:
         """Take the sessions that are due and have no live owner, and poll for what notices missed."""
-        loop, trying_suspects = asyncio.get_running_loop(), False
+        loop = asyncio.get_running_loop()
         while True:
             if polling := loop.time() >= self._poll_at:
                 self._poll_at = loop.time() + self._settings.poll_interval_s
             with contextlib.suppress(StorageError):  # Health reports it, and the next round tries again.
                 self._left_work_behind = False
-                while await self._claim(_CLAIM_BATCH, TAKEOVERS_TRUSTED):
+                self._suspects_due |= polling or self._suspects.on_trial
+                if polling and not self._shared:
+                    self._shared |= await has_other_tenants(self.replica.database, DEFAULT_TENANT)
+                await self._claim_suspects()
+                while await self._claim_trusted():
                     pass
-                for takeovers_max, count in self._suspects.vacancies() if polling or trying_suspects else ():
-                    await self._claim(count, takeovers_max)
-                trying_suspects = bool(self._suspects.on_trial())
                 if polling:
                     await self._poll_owned()
             await asyncio.sleep(_CLAIM_PAUSE_S)
-            await pause(
-                self._look_for_work, _TRIAL_POLL_S if trying_suspects else self._poll_at - loop.time()
-            )
+            wait_s = _TRIAL_POLL_S if self._suspects.on_trial else self._poll_at - loop.time()
+            await pause(self._look_for_work, wait_s)
 
-    async def _claim(self, count: int, takeovers_max: int | None) -> bool:
+    async def _claim_suspects(self) -> None:
+        """They go first, while a daemon that has just restarted has nothing else to run."""
+        await self._suspects.end_trials()
+        if self._suspects_due and self._room() > 0:
+            for places, takeovers_min, takeovers_max in self._suspects.vacancies():
+                await self._claim(places, takeovers_max, takeovers_min=takeovers_min)
+            self._suspects_due = False
+
+    async def _claim_trusted(self) -> bool:
+        if not self._shared:
+            return await self._claim(_CLAIM_BATCH, TAKEOVERS_TRUSTED)
+        held = self._owned_by_tenant + Counter(hosted.tenant for hosted in self._promised)
+        places, barred, served = shares.offer(held, self._room(), self._settings.max_sessions)
+        self._left_work_behind |= bool(barred)
+        return await self._claim(min(places, _CLAIM_BATCH), TAKEOVERS_TRUSTED, barred=barred, served=served)
+
+    async def _claim(self, count: int, takeovers_max: int | None, **choice: Any) -> bool:
         """Claim up to `count` sessions, as room allows, and return whether there may be more."""
-        wanted = self._being_claimed = max(min(self._room(), count), 0)
+        if (wanted := min(self._room(), count)) <= 0:
+            return False
+        self._being_claimed = wanted
         try:
-            leases = await self.replica.claim(self.agents.names, wanted, takeovers_max) if wanted else []
+            leases = await self.replica.claim(self.agents.names, wanted, takeovers_max, **choice)
         finally:
             self._being_claimed = 0
         for lease in leases:
             self._adopt(lease)
-        return 0 < wanted == len(leases)
+        return wanted == len(leases)
 
     def _adopt(self, lease: Lease) -> None:
         key = (lease.tenant, lease.session)
         self.abandon(key, "the session was claimed anew")
+        self._suspects.add(lease)
         hosted = self._open[key] = Hosted(self, lease)
         hosted.drive_if_owned()
+        self.changes.announce(Notice(*key, 1, listing_changed=True))  # It is no longer queued.
+
+    async def isolate_if_due(self, hosted: Hosted) -> None:
+        """If this suspect is to run alone, hand the other sessions over first."""
+        if self._suspects.isolated is not hosted.lease:
+            return
+        log.warning("running a session alone", tenant=hosted.tenant, session=hosted.lease.session)
+        self._drain_or_carry_on()
+        deadline = asyncio.get_running_loop().time() + EMPTYING_S
+        while not (alone := self.owned == 1 and not self._promised):
+            if asyncio.get_running_loop().time() > deadline:
+                log.warning("other sessions' tools have not ended, so they run on", sessions=self.owned - 1)
+                break
+            await asyncio.sleep(_CLAIM_PAUSE_S)
+        await self._suspects.begin_isolation(hosted.lease, alone=alone)
+        self._drain_or_carry_on()
+
+    def turns_away(self, hosted: Hosted) -> bool:
+        """Whether this replica must leave the session to others, for now or for good."""
+        return self.draining or self._suspects.isolated not in (None, hosted.lease)
+
+    def _drain_or_carry_on(self) -> None:
+        for hosted in list(self._open.values()):
+            if hosted.driver and hosted.ready:
+                hosted.drain_or_carry_on()
 
     async def _poll_owned(self) -> None:
         owned = [(h, h.lease.epoch) for h in self._open.values() if h.driver and h.ready]
@@ -179,27 +231,39 @@ class Runtime:
 
     def _room(self) -> int:
         taken = self.owned + len(self._promised) + self._being_claimed
-        room = 0 if self.draining else self._settings.max_sessions - taken
+        room = 0 if self.draining or self._suspects.isolated else self._settings.max_sessions - taken
         self._left_work_behind |= room <= 0
         return room
 
     def _hold_place(self, hosted: Hosted) -> bool:
         """Whether a command may claim the session. One that is owned may be on the point of release."""
-        if hosted not in self._promised and not hosted.driver and self._room() > 0:
+        if hosted not in self._promised and not hosted.driver and self._room_for(hosted.tenant) > 0:
             self._promised.add(hosted)
-        return not self.draining and (hosted.driver is not None or hosted in self._promised)
+        return not self.turns_away(hosted) and (hosted.driver is not None or hosted in self._promised)
 
-    def start(self, driver: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _room_for(self, tenant: str) -> int:
+        self._shared |= tenant != DEFAULT_TENANT
+        if not self._shared:
+            return self._room()
+        held = self._owned_by_tenant[tenant] + sum(hosted.tenant == tenant for hosted in self._promised)
+        return shares.share_of(held, self._room(), self._settings.max_sessions)
+
+    def start(self, tenant: str, driver: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a session's driver, apart from the context of whichever call woke it."""
+
+        def give_place_back(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            self._owned_by_tenant[tenant] -= 1
+
         task = asyncio.create_task(driver, context=contextvars.Context())
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._owned_by_tenant[tenant] += 1
+        task.add_done_callback(give_place_back)
         return task
 
     def on_claimed(self, hosted: Hosted) -> None:
         self._promised.discard(hosted)
-        self._suspects.add(lease := hosted.lease)
-        if lease.takeovers:
+        if (lease := hosted.lease).takeovers:
             log.info("session taken over", tenant=lease.tenant, session=lease.session, tries=lease.takeovers)
             for listener in self.on_takeover:
                 listener(hosted.key)
@@ -223,6 +287,8 @@ class Runtime:
             hosted.broken = True
         else:  # Its caller has gone. If the command lands, the session is due and will be claimed.
             hosted.abandon("the call was cancelled")
+        if hosted.ready:
+            hosted.session.close()
 
     async def reload(self, config: Config) -> None:
         await self.agents.reload(config)
@@ -242,9 +308,7 @@ class Runtime:
     async def drain(self) -> None:
         """Take no more work, and hand each session over as soon as its running tools have ended."""
         self.draining = True
-        for key in list(self._open):
-            if session := self.driven(key):
-                session.drain()
+        self._drain_or_carry_on()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_s):
                 while self._tasks:

@@ -10,6 +10,8 @@ whole bytes if any differ. A write's event `seq` is at index `seq + shift`.
 
 import functools
 
+from perdure.storage.takeovers import TAKEOVERS_TRUSTED
+
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 # Each column's new value, from the write `w` and the row `old`, which is null for a new session.
@@ -67,7 +69,7 @@ with found as materialized (
 judged as materialized (
     select w.*,
         coalesce((old).key, nextval('perdure.session_keys')) as key,
-        w.ticket is not null and not owned
+        w.ticket is not null and not owned and ((old).owner is null or (old).takeovers < {TAKEOVERS_TRUSTED})
             and (select true from perdure.replicas where id = w.replica) is not null as claims,
         case
             when (old).key is null

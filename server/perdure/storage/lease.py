@@ -1,6 +1,6 @@
 """One session's log as a replica sees it: owned and fenced, or open to commands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from perdure.kernel.errors import LeaseLost
@@ -12,6 +12,12 @@ from perdure.storage.writes import Outcome, prepare_write
 if TYPE_CHECKING:
     from perdure.storage.replica import Replica
 
+_OURS = "where (tenant, id, epoch) = ($1, $2, $3)"
+_MARK_ALONE = f"update perdure.sessions set lone_deaths = $4 {_OURS}"
+_MARK_SURVIVED = (
+    f"update perdure.sessions set lone_deaths = $4, wake_at = now() {_OURS} and owner is not null"
+)
+
 
 class Lease(PostgresCheckpointer):
     """A `Checkpointer` that appends to one session. `Replica` makes these.
@@ -20,16 +26,26 @@ class Lease(PostgresCheckpointer):
     over or erased, or the replica is held for dead. Without one, an append is a command: it makes the
     session due and, if `wants_claim` is set and nobody alive owns the session, claims it.
 
-    `takeovers` counts the claims from a dead owner since the session last made progress.
+    `takeovers` counts the claims from a dead owner since the session last made progress, which
+    is a known tool result or a run's end that `is_progress` accepts. `lone_deaths` counts the owners
+    among those that were running no other session.
     """
 
     def __init__(
-        self, replica: "Replica", tenant: str, session: str, epoch: int | None = None, takeovers: int = 0
+        self,
+        replica: "Replica",
+        tenant: str,
+        session: str,
+        epoch: int | None = None,
+        takeovers: int = 0,
+        lone_deaths: int = 0,
     ) -> None:
         super().__init__(replica.database, tenant)
         self.session = session
         self.epoch = epoch
         self.takeovers = takeovers
+        self.lone_deaths = lone_deaths
+        self.is_progress: Callable[[Sequence[StoredEvent]], bool] = lambda events: True
         self.wants_claim = False
         self._replica = replica
 
@@ -44,6 +60,15 @@ class Lease(PostgresCheckpointer):
     async def stop(self, problem: str, wake_at: float | None = None) -> None:
         """Give up a session that cannot be run. Its row shows `problem` until the next command or claim."""
         await self._release(None, problem=as_column(problem), wake_at=wake_at)
+
+    async def mark_alone(self) -> None:
+        """Count a lone death ahead of time, since a daemon that dies cannot say what it was running."""
+        marked = self.lone_deaths + 1
+        await self.database.fetch(_MARK_ALONE, self.tenant, self.session, self.epoch, marked, patient=True)
+
+    async def mark_survived(self) -> None:
+        """Undo `mark_alone`. Should the owner die now, sessions that have been due for longer go first."""
+        await self.database.fetch(_MARK_SURVIVED, self.tenant, self.session, self.epoch, self.lone_deaths)
 
     async def _release(self, head: int | None, **fields: Any) -> bool:
         if self.epoch is None:
@@ -65,6 +90,8 @@ class Lease(PostgresCheckpointer):
         if self.epoch is None:
             fields = {"wakes": True, "replica": self._replica.id, "ticket": ticket}
         write = prepare_write(self.tenant, session, head, events, announce=self.database.announce, **fields)
+        if self.takeovers and "progressed" in write.fields and not self.is_progress(events):
+            del write.fields["progressed"]
         replica_id = self._replica.id
         try:
             outcome = await self.database.committer.submit(write)
@@ -75,9 +102,9 @@ class Lease(PostgresCheckpointer):
         if outcome.verdict == "fenced":
             raise self._lost()
         if outcome.claim:
-            self.epoch, self.takeovers = outcome.claim
+            (self.epoch, self.takeovers), self.lone_deaths = outcome.claim, 0
         elif outcome.verdict == "ok" and "progressed" in write.fields:
-            self.takeovers = 0
+            self.takeovers = self.lone_deaths = 0
         # After a freeze this reply may be old, and the next owner may have called the outcome unknown.
         doubtful = not self._replica.valid and any(event.type == "tool_call_start" for event in events)
         if doubtful and not await self._replica.is_still(replica_id):

@@ -10,17 +10,25 @@ from perdure.kernel.errors import RefusedError
 from perdure.kernel.messages import Usage
 from perdure.storage.database import Database
 from perdure.storage.projection import as_column
+from perdure.storage.takeovers import TAKEOVERS_TRUSTED
 
 _T = TypeVar("_T")
-SessionStatus: TypeAlias = Literal["idle", "running", "waiting", "stopping"]
+SessionStatus: TypeAlias = Literal["idle", "queued", "running", "waiting", "stopping"]
 
 PAGE_SIZE_MAX = 1000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
-_SESSION_COLUMNS = """
-key, tenant, id, agent, model, title, status, stop_reason, runs, parent, ancestors, pending, head, problem,
-input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at
+# A session whose owner has just died is about to be taken over, unless it is a suspect and waits its turn.
+_STATUS = f"""
+case when status = 'running' and wake_at <= now() and (owner is null
+        or takeovers >= {TAKEOVERS_TRUSTED} and owner <> all(array(select id from perdure.replicas)))
+    then 'queued' else status end
+"""
+_SESSION_COLUMNS = f"""
+key, tenant, id, agent, model, title, stop_reason, runs, parent, ancestors, pending, head, problem,
+input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at,
+{_STATUS} as status
 """
 _COUNTS = """
 select
@@ -39,7 +47,8 @@ from perdure.requests
 
 @dataclass(frozen=True, slots=True)
 class SessionInfo:
-    """A session at a glance. It is `waiting` while it has a request pending.
+    """A session at a glance. It is `waiting` while it has a request pending, and `queued` while its run
+    waits for a replica to take it.
 
     `active_at` moves with input, requests and the start and end of runs, not with each step.
     """
@@ -123,7 +132,9 @@ async def list_sessions(
     if agent:
         where.add("agent = {}", agent)
     if status:
-        where.add("status = {}", status)
+        where.add("status = {}", "running" if status == "queued" else status)
+    if status in ("queued", "running"):
+        where.add(_STATUS + " = {}", status)
     if parent is not None:
         where.add("parent = {}", parent)
     if search:

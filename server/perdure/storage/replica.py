@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 import asyncpg
@@ -15,25 +15,33 @@ from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
 from perdure.storage.heartbeat import Heartbeat
 from perdure.storage.lease import Lease
+from perdure.storage.takeovers import TAKEOVERS_ISOLATED
 
 _VERDICT_POLL_S = 0.02
 
 # A session that is ours under an abandoned ticket was claimed by a statement whose reply nobody got.
 # One that is ours in a disowned epoch was dropped without a release.
-_CLAIM = """
+_CLAIM = f"""
 update perdure.sessions set owner = $1, ticket = $2, epoch = nextval('perdure.epochs'), problem = '',
-    takeovers = case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
+    takeovers = case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end,
+    lone_deaths = case when owner <> $1 and takeovers >= {TAKEOVERS_ISOLATED} then lone_deaths else 0 end
 where key = any(array(
     select key from perdure.sessions
     where wake_at <= now() and agent = any($3::text[])
         and (owner is null or owner <> all(array(select id from perdure.replicas))
              or (owner = $1 and (ticket = any($4::int8[]) or epoch = any($6::int8[]))))
-        and ($7::int is null or owner is null or takeovers < $7)
+        and case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
+            between $7 and coalesce($8, takeovers + 1)
+        and tenant <> all($9::text[])
         and exists (select from perdure.replicas where id = $1)
-    order by wake_at limit $5 for no key update skip locked
+    order by {{order}} limit $5 for no key update skip locked
 ))
-returning tenant, id, epoch, takeovers
+returning tenant, id, epoch, takeovers, lone_deaths
 """
+# Only the first follows an index. The others sort all that is due, so they are used only when they matter.
+_CLAIM_OLDEST = _CLAIM.format(order="wake_at")
+_CLAIM_SUSPECTS = _CLAIM.format(order="takeovers desc, wake_at")
+_CLAIM_IN_TURN = _CLAIM.format(order="array_position($10::text[], tenant) nulls first, wake_at")
 _LEAVE = """
 with released as (update perdure.sessions set owner = null where owner = $1 and wake_at is not null)
 delete from perdure.replicas where id = $1
@@ -91,18 +99,29 @@ class Replica:
             await self.database.fetch(_LEAVE, self.id)
 
     async def claim(
-        self, agents: Collection[str], limit: int, takeovers_max: int | None = None
+        self,
+        agents: Collection[str],
+        limit: int,
+        takeovers_max: int | None = None,
+        *,
+        takeovers_min: int = 0,
+        barred: Sequence[str] = (),
+        served: Sequence[str] = (),
     ) -> list[Lease]:
         """Take up to `limit` due sessions of these agents that nobody alive owns, longest due first.
 
-        Leave those whose count of takeovers would then be above `takeovers_max`.
+        Their count of takeovers must then be within the two bounds. With a lower bound, the highest
+        count goes first. Tenants that are `barred` get nothing, and those in `served` come after all
+        others, in that order.
         """
+        sql = _CLAIM_IN_TURN if served else _CLAIM_SUSPECTS if takeovers_min else _CLAIM_OLDEST
+        choice = takeovers_min, takeovers_max, barred, *([served] if served else [])
 
         async def take(connection: Connection) -> list[asyncpg.Record]:
             tickets.append(self.new_ticket())
             abandoned = [*self._abandoned, *tickets[:-1]]
-            arguments = tickets[-1], list(agents), abandoned, limit, list(self._disowned), takeovers_max
-            return await connection.fetch(_CLAIM, self.id, *arguments)
+            arguments = tickets[-1], list(agents), abandoned, limit, list(self._disowned), *choice
+            return await connection.fetch(sql, self.id, *arguments)
 
         tickets: list[int] = []  # One for each try.
         try:

@@ -35,6 +35,11 @@ async def list_tokens(database: Database, tenant: str) -> list[Token]:
     return [_token(*row) for row in await database.fetch(sql, tenant)]
 
 
+async def has_other_tenants(database: Database, tenant: str) -> bool:
+    sql = "select min(tenant) <> $1 or max(tenant) <> $1 from perdure.tokens"
+    return bool((await database.fetch(sql, tenant))[0][0])
+
+
 async def remove_token(database: Database, tenant: str, name: str) -> bool:
     sql = "delete from perdure.tokens where (tenant, name) = ($1, $2) returning 1"
     return bool(await database.fetch(sql, tenant, name))

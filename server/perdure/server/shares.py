@@ -1,0 +1,33 @@
+"""Each tenant's share of the sessions that a replica runs at once.
+
+A tenant may take a place while it holds fewer than nine times as many as are free. So one busy tenant
+gets nine tenths of the places, several busy tenants tend to equal shares, and some are left for the
+next to come. Network switches share their buffers in this way, as "dynamic thresholds".
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_HELD_PER_FREE_PLACE = 9
+
+
+class Offer(NamedTuple):
+    """Places that can go to any tenants but the `barred`. Those in `served` come last, in that order."""
+
+    places: int
+    barred: list[str]
+    served: list[str]
+
+
+def share_of(held: int, free: int, capacity: int) -> int:
+    """How many of the `free` places a tenant that has `held` may take."""
+    ratio = max(min(_HELD_PER_FREE_PLACE, capacity - 1), 1)  # A small replica keeps one place free too.
+    return max(math.ceil((ratio * free - held) / (ratio + 1)), 0)
+
+
+def offer(held: Mapping[str, int], free: int, capacity: int) -> Offer:
+    shares = {tenant: share_of(count, free, capacity) for tenant, count in held.items() if count}
+    served = sorted((tenant for tenant, share in shares.items() if share), key=held.__getitem__)
+    places = min([share_of(0, free, capacity), *(shares[tenant] for tenant in served)])
+    return Offer(places, [tenant for tenant, share in shares.items() if not share], served)
