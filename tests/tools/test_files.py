@@ -11,11 +11,12 @@ from tests.tools.helpers import Worker, files_in, make_files
 FORMATS = [
     (b"", "utf-8", "\n"),
     (b"", "utf-8", "\r\n"),
-    (b"", "cp1252", "\r\n"),
+    (b"", "utf-8", "\r"),
     (codecs.BOM_UTF8, "utf-8", "\r\n"),
     (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n"),
     (codecs.BOM_UTF16_BE, "utf-16-be", "\n"),
     (codecs.BOM_UTF32_LE, "utf-32-le", "\n"),
+    (codecs.BOM_UTF32_BE, "utf-32-be", "\r\n"),
 ]
 
 
@@ -31,12 +32,6 @@ async def test_a_file_reads_clean_and_keeps_its_encoding_and_line_ends(worker, m
     assert files_in(worker.path) == {"a": saved("thé\n2\nthree\n")}
     await worker.text("write_file", path="a", content="é\nb\n")
     assert files_in(worker.path) == {"a": saved("é\nb\n")}
-
-
-async def test_text_that_a_files_encoding_cannot_hold_is_refused(worker):
-    make_files(worker.path, {"a": b"caf\xe9"})
-    assert "cp1252" in await worker.error("edit_file", path="a", old="caf", new="茶")
-    assert files_in(worker.path) == {"a": b"caf\xe9"}
 
 
 async def test_an_edit_leaves_mixed_line_ends_and_permissions_alone(worker):
@@ -72,9 +67,8 @@ async def test_reading_is_paged_and_bounded(worker):
     assert await worker.text("read_file", path="a", offset=4) == "4"
     assert await worker.text("read_file", path="a", offset=9) == "[The file ends at line 4.]"
     assert await worker.text("read_file", path="e") == "[The file is empty.]"
-    assert (
-        await worker.text("read_file", path="wide") == "x" * 2000 + "[7,000 more characters on this line]\ny"
-    )
+    cut = "[7,000 more characters on this line: read on with offset=1, column=2001.]"
+    assert await worker.text("read_file", path="wide") == "x" * 2000 + f"{cut}\ny"
     assert len(await worker.text("read_file", path="big", limit=50_000)) < 31_000
 
 

@@ -1,10 +1,8 @@
 """Tools that read and change single files."""
 
-import io
 import os
-import time
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, BinaryIO, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 from pydantic import Field
 
@@ -13,13 +11,14 @@ from perdure.kernel.tools import FunctionTool
 from perdure.tools.folder import Folder
 from perdure.tools.permissions import PathRules
 from perdure.tools.session_folder import in_thread, lock_for
-from perdure.tools.text_files import SNIFFED_BYTES, TextFormat, sniff
+from perdure.tools.text_edits import edited, overwritten
+from perdure.tools.text_files import doubt_about
+from perdure.tools.text_lines import Lines
 from perdure.tools.workspace import workspace_of, workspace_path
 
 OUTPUT_CHARS_MAX = 30_000
 _LINE_CHARS_MAX = 2_000
 _EDITED_BYTES_MAX = 16_000_000
-_READ_TIMEOUT_S = 20
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -50,33 +49,42 @@ async def read_file(
     path: str,
     offset: Annotated[int, Field(ge=0)] = 1,
     limit: Annotated[int, Field(ge=1)] = 2000,
+    column: Annotated[int, Field(ge=0)] | None = None,
+    encoding: str | None = None,
 ) -> str:
     """Read a text file.
 
     Args:
         offset: First line to read.
         limit: Number of lines.
+        column: Only to read on in a line that was cut.
+        encoding: Only if the text looks garbled.
     """
 
     def read(folder: Folder) -> str:
         with folder.open(folder.resolve(path)) as file:
-            if (lines := lines_of(file, _LINE_CHARS_MAX)) is None:
+            if (lines := Lines(file, encoding)).is_binary:
                 return f"[{path} is a binary file of {os.fstat(file.fileno()).st_size:,} bytes.]"
-            return _page(lines, max(offset, 1), limit)
+            page = _page(lines, max(offset, 1), limit, max(column or 1, 1))
+        if doubt := doubt_about(page, lines.encoding):
+            page += "\n" * (not page.endswith("\n")) + f"[{doubt} If it looks wrong, name another encoding.]"
+        return page
 
     return await in_folder(ctx, path, read, changes=False)
 
 
 @PathTool
-async def write_file(ctx: ToolContext, path: str, content: str) -> str:
-    """Create a file, or replace all its content."""
+async def write_file(ctx: ToolContext, path: str, content: str, encoding: str | None = None) -> str:
+    """Create a file, or replace all its content.
+
+    Args:
+        encoding: Only for a file that is not UTF-8.
+    """
 
     def write(folder: Folder) -> str:
-        target, data = folder.resolve(path), content.encode()
+        target = folder.resolve(path)
         old = folder.read(target, _EDITED_BYTES_MAX) if folder.stat(target) else b""
-        if old and (form := sniff(old)):
-            text = form.with_line_ends(content) if b"\n" in old else content
-            data = form.encode(text.removeprefix("\ufeff") if form.mark else text)
+        data = overwritten(old, content, encoding)
         folder.write(target, data)
         return f"Wrote {len(data):,} bytes to {path}."
 
@@ -84,16 +92,21 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
 
 
 @PathTool
-async def edit_file(ctx: ToolContext, path: str, old: str, new: str, replace_all: bool = False) -> str:
-    """Replace the exact text `old` by `new` in a file. It must occur once, unless `replace_all`."""
+async def edit_file(
+    ctx: ToolContext, path: str, old: str, new: str, replace_all: bool = False, encoding: str | None = None
+) -> str:
+    """Replace the exact text `old` by `new` in a file. It must occur once, unless `replace_all`.
+
+    Args:
+        encoding: Only for a file that is not UTF-8.
+    """
 
     def edit(folder: Folder) -> str:
         target = folder.resolve(path)
-        data = folder.read(target, _EDITED_BYTES_MAX + 1)
-        if len(data) > _EDITED_BYTES_MAX or not (form := sniff(data)):
-            raise ToolError(f"{path} is binary or over {_EDITED_BYTES_MAX:,} bytes, so it cannot be edited.")
-        text, count = _replaced(form.decode(data, "strict"), form, old, new, replace_all)
-        folder.write(target, form.encode(text))
+        if len(data := folder.read(target, _EDITED_BYTES_MAX + 1)) > _EDITED_BYTES_MAX:
+            raise ToolError(f"{path} is over {_EDITED_BYTES_MAX:,} bytes, so it cannot be edited.")
+        data, count = edited(data, old, new, replace_all, encoding)
+        folder.write(target, data)
         return f"Replaced {count} occurrence{'s' * (count > 1)} in {path}."
 
     return await in_folder(ctx, path, edit, changes=True)
@@ -139,53 +152,20 @@ async def in_folder(
         raise ToolError(f"{path}: {error.strerror}.") from None
 
 
-def lines_of(file: BinaryIO, chars_max: int) -> Iterator[str] | None:
-    """A text file's lines, each cut at `chars_max`, read in bounded memory and time. None if it is binary."""
-    if not (form := sniff(file.read(SNIFFED_BYTES))):
-        return None
-    file.seek(len(form.mark))
-    return _cut_lines(io.TextIOWrapper(file, form.encoding, "replace"), chars_max)
-
-
-def _cut_lines(text: io.TextIOWrapper, chars_max: int) -> Iterator[str]:
-    deadline = time.monotonic() + _READ_TIMEOUT_S
-    with text:
-        while line := text.readline(chars_max):
-            rest, cut_chars = line, 0
-            while time.monotonic() < deadline and rest and not rest.endswith("\n"):
-                rest = text.readline(SNIFFED_BYTES)
-                cut_chars += len(rest.removesuffix("\n"))
-            if time.monotonic() >= deadline:
-                raise ToolError(f"The file is too large to read in {_READ_TIMEOUT_S} s.")
-            if cut_chars:
-                yield f"{line}[{cut_chars:,} more characters on this line]\n"
-            else:
-                yield line if rest is line else line + rest
-
-
-def _page(lines: Iterator[str], offset: int, limit: int) -> str:
+def _page(lines: Lines, offset: int, limit: int, column: int) -> str:
     page: list[str] = []
-    number = chars = 0
-    for number, line in enumerate(lines, 1):
+    chars = 0
+    lines.skip(offset - 1)
+    # Whoever reads on in a long line wants much of it at once.
+    while line := lines.read(OUTPUT_CHARS_MAX if column > 1 else _LINE_CHARS_MAX, skipped_chars=column - 1):
         if len(page) == limit or chars >= OUTPUT_CHARS_MAX:
-            return "".join(page) + f"[More follows: read on with offset={number}.]"
-        if number >= offset:
-            page.append(line)
-            chars += len(line)
-    return "".join(page) or (f"[The file ends at line {number}.]" if number else "[The file is empty.]")
-
-
-def _replaced(text: str, form: TextFormat, old: str, new: str, replace_all: bool) -> tuple[str, int]:
-    if not old:
-        raise ToolError("`old` is empty. To write a whole file, use write_file.")
-    # A file may mix line ends, and those outside the edit stay as they are.
-    for style in (form, TextFormat(newline="\n"), TextFormat(newline="\r\n")):
-        if count := text.count(style.with_line_ends(old)):
-            if count > 1 and not replace_all:
-                raise ToolError(
-                    f"`old` occurs {count} times. Include more text around it, or set replace_all."
-                )
-            if len(text) + count * len(new) > 2 * _EDITED_BYTES_MAX:
-                raise ToolError("The edit would make the file too large.")
-            return text.replace(style.with_line_ends(old), style.with_line_ends(new)), count
-    raise ToolError("`old` is not in the file. Read the file, and copy the text exactly.")
+            return "".join(page) + f"[More follows: read on with offset={lines.number}.]"
+        text = line.text
+        if line.cut_chars:
+            place = f"offset={lines.number}, column={column + len(text)}"
+            text += f"[{line.cut_chars:,} more characters on this line: read on with {place}.]"
+        page.append(text + line.end)
+        chars, column = chars + len(page[-1]), 1
+    if not lines.number:
+        return "[The file is empty.]"
+    return "".join(page) or f"[The file ends at line {lines.number}.]"

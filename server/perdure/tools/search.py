@@ -4,13 +4,13 @@ import re
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from perdure.kernel import ToolContext, ToolError
 from perdure.kernel.text import clean_text, shorten
-from perdure.tools.files import OUTPUT_CHARS_MAX, in_folder, lines_of, read_file, reading_tool
+from perdure.tools.files import OUTPUT_CHARS_MAX, in_folder, read_file, reading_tool
 from perdure.tools.folder import Folder
 from perdure.tools.permissions import PathRules
+from perdure.tools.text_lines import Lines
 
 SEARCH_TIMEOUT_S = 20.0
 _RESULTS_MAX = 500
@@ -18,6 +18,11 @@ _PATTERN_CHARS_MAX = 2_000
 _SEARCHED_LINE_CHARS_MAX = 100_000
 _SHOWN_LINE_CHARS_MAX = 300
 _GLOB_SYNTAX = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")"}
+_CLOSED = "[Rules kept {} of the files from this search, such as {}.]"
+_UNSEARCHED = "[{} of the files could not be opened, or were too long to search in full, such as {}.]"
+_GUESSED = "[The encoding of {} of the files is a guess, so their text may be misread, such as {}.]"
+
+_Search = Callable[[str], re.Match[bytes] | None]
 
 
 class _OutOfTimeError(Exception):
@@ -41,7 +46,7 @@ async def grep(
 ) -> str:
     """Find the lines that match a regular expression, in the files that match `glob`."""
     rules = PathRules(ctx)
-    skipped: list[str] = []
+    notes: dict[str, dict[str, None]] = {_CLOSED: {}, _UNSEARCHED: {}, _GUESSED: {}}
 
     def matches(folder: Folder) -> Iterator[str]:
         deadline = time.monotonic() + SEARCH_TIMEOUT_S
@@ -53,20 +58,39 @@ async def grep(
             except (OSError, ToolError):
                 continue
             if any(map(is_closed, {name, target})):
-                skipped.append(name)
+                notes[_CLOSED][name] = None
                 continue
-            with suppress(OSError, ToolError), folder.open(target) as file:
-                for number, line in enumerate(lines_of(file, _SEARCHED_LINE_CHARS_MAX) or (), 1):
-                    _check(deadline)
-                    if found_in(line := line.removesuffix("\n")):
-                        yield f"{name}:{number}:{shorten(line, _SHOWN_LINE_CHARS_MAX)}"
+            try:
+                with folder.open(target) as file:
+                    yield from matches_in(name, Lines(file), found_in, deadline)
+            except (OSError, ToolError):
+                if (entry := folder.stat(target)) and stat.S_ISREG(entry.st_mode):
+                    notes[_UNSEARCHED][name] = None
+
+    def matches_in(name: str, lines: Lines, found_in: _Search, deadline: float) -> Iterator[str]:
+        while not lines.is_binary and (line := lines.read(_SEARCHED_LINE_CHARS_MAX)):
+            _check(deadline)
+            match = found_in(line.text)
+            if line.cut_chars:
+                notes[_UNSEARCHED][name] = None
+            if lines.encoding.is_guess and not line.text.isascii() and (match or not pattern.isascii()):
+                notes[_GUESSED][name] = None
+            if match:
+                yield f"{name}:{lines.number}:{_around(line.text, match.start())}"
 
     found = await in_folder(
         ctx, path, lambda folder: _listed(matches(folder)) or "No matches.", changes=False
     )
-    if skipped:
-        found += f"\n[Rules kept {len(skipped)} of the files from this search, such as {skipped[0]}.]"
-    return found
+    told = (note.format(len(names), next(iter(names))) for note, names in notes.items() if names)
+    return "\n".join([found, *told])
+
+
+def _around(line: str, start_byte: int) -> str:
+    """As much of a line as is shown, with the start of its match."""
+    start = len(line.encode()[:start_byte].decode(errors="ignore"))
+    if len(line) > _SHOWN_LINE_CHARS_MAX and start > _SHOWN_LINE_CHARS_MAX * 2 // 3:
+        line = "…" + line[start - _SHOWN_LINE_CHARS_MAX // 3 :]
+    return shorten(line, _SHOWN_LINE_CHARS_MAX)
 
 
 def _files(folder: Folder, path: str, pattern: str, deadline: float) -> Iterator[str]:
@@ -117,7 +141,7 @@ def _glob_to_regex(pattern: str) -> str:
     return f"(?s){'^' if '/' in pattern else '(?:^|/)'}{''.join(parts)}$"
 
 
-def _compile(regex: str, shown: str) -> Callable[[str], object]:
+def _compile(regex: str, shown: str) -> _Search:
     import re2  # type: ignore[import-untyped]
 
     if len(shown) > _PATTERN_CHARS_MAX:

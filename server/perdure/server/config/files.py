@@ -1,6 +1,5 @@
 """Text files as people save them, and the `.env` file."""
 
-import codecs
 import contextlib
 import io
 import os
@@ -11,13 +10,14 @@ from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 
 from perdure.machine import SetupError
+from perdure.tools.text_files import doubt_about, is_binary, read_config_text
 
 _FILE_BYTES_MAX = 10_000_000
 _from_dotenv: dict[str, str] = {}  # What we put in the environment, which a later reading may replace.
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 or UTF-16 file's text, with no byte-order mark and plain line ends. Raises `SetupError`."""
+    """A Unicode file's text, with no byte-order mark and plain line ends. Raises `SetupError`."""
     try:
         with path.open("rb") as file:
             data = file.read(_FILE_BYTES_MAX + 1)
@@ -25,15 +25,15 @@ def read_text(path: Path) -> str:
         raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     if len(data) > _FILE_BYTES_MAX:
         raise SetupError(f"{path} is over {_FILE_BYTES_MAX} bytes. Is it the right file?")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
-    if "\0" in text:
+    text, encoding = read_config_text(data)
+    if is_binary(text):
         raise SetupError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    # A guess will not do for a secret or a rule.
+    if encoding.is_guess or not encoding.is_lossless(data):
+        for number, line in enumerate(text.split("\n"), 1):
+            if doubt_about(line, encoding):
+                raise SetupError(f"{path}: line {number} is not UTF-8. Save the file as UTF-8.")
+    return text
 
 
 @contextlib.contextmanager
