@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import base64
 import contextlib
-import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel import Context, ImageBlock, Middleware, Tool, ToolContext, ToolError, ToolOutput
-from perdure.kernel.messages import IMAGE_TYPES
+from perdure.kernel import Context, Middleware, Tool, ToolContext, ToolError, ToolOutput
 from perdure.kernel.notices import outcome_unknown
 from perdure.kernel.text import clean_text, dump_json, shorten
 from perdure.tools.mcp_config import McpServer
 from perdure.tools.mcp_connection import McpConnection, cause_of
+from perdure.tools.mcp_http import HttpReplies
+from perdure.tools.mcp_results import output_of
+from perdure.tools.mcp_schemas import first_problem
 
 if TYPE_CHECKING:
-    from jsonschema.protocols import Validator
-    from mcp.types import CallToolResult
     from mcp.types import Tool as Listed
 
 _UNAVAILABLE = "mcp_unavailable"
+_LEFT_OUT = "mcp_tools_left_out"
 
 
 class McpTools(Middleware):
@@ -37,7 +36,14 @@ class McpTools(Middleware):
     async def tools(self, ctx: Context) -> Iterable[Tool]:
         if unlisted := [connection for connection in self._connections if connection.listed is None]:
             await asyncio.gather(*(connection.discover() for connection in unlisted))
-        self._warn_once(ctx, [connection for connection in unlisted if connection.listed is None])
+        if behind := [connection for connection in self._connections if connection.is_behind]:
+            await asyncio.gather(*(connection.refresh() for connection in behind))
+        missing = {it.name: f"offers no tools: {it.failure}" for it in unlisted if it.listed is None}
+        _warn_once(ctx, _UNAVAILABLE, missing)
+        partial = {it.name: "; ".join(it.left_out) for it in self._connections if it.left_out}
+        _warn_once(
+            ctx, _LEFT_OUT, {name: f"has tools that are left out: {it}" for name, it in partial.items()}
+        )
         return self._listed_tools()
 
     async def known_tools(self, wait_s: float) -> list[Tool]:
@@ -63,12 +69,13 @@ class McpTools(Middleware):
             self._tools[connection.name] = listed, [_McpTool(connection, tool) for tool in in_order]
         return self._tools[connection.name][1]
 
-    def _warn_once(self, ctx: Context, missing: list[McpConnection]) -> None:
-        names = [connection.name for connection in missing]
-        if ctx.state.custom.get(_UNAVAILABLE, "[]") != dump_json(names):
-            ctx.emit(_UNAVAILABLE, names)
-            for connection in missing:
-                ctx.warn(f"MCP server {connection.name} offers no tools: {connection.failure}", _UNAVAILABLE)
+
+def _warn_once(ctx: Context, code: str, faults: Mapping[str, str]) -> None:
+    """Warn of each server's fault, unless the session was last warned of the same servers."""
+    if ctx.state.custom.get(code, "[]") != dump_json(list(faults)):
+        ctx.emit(code, list(faults))
+        for name, fault in faults.items():
+            ctx.warn(f"MCP server {name} {shorten(fault, 2_000)}", code)
 
 
 class _McpTool:
@@ -83,59 +90,41 @@ class _McpTool:
         self.timeout_s: float | None = None  # Set in `execute`, where connecting does not count.
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
-        from jsonschema.exceptions import best_match
-
         try:
-            problem = best_match(self._validator.iter_errors(input))
+            problem = first_problem(self.parameters, input)
         except Exception as error:
             raise ToolError(f"The schema of {self.name} cannot be used: {cause_of(error)}") from None
         if problem:
-            place = ".".join(map(str, problem.absolute_path)) or "the value"
-            raise ToolError(f"Invalid arguments for {self.name}: {place}: {shorten(problem.message, 500)}")
+            raise ToolError(f"Invalid arguments for {self.name}: {problem}")
         return input
 
     async def execute(self, input: dict[str, Any], ctx: ToolContext) -> ToolOutput:
+        from httpx2 import ConnectError, ConnectTimeout
         from mcp.shared.exceptions import ConnectionClosedError, MCPError
         from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
 
-        connection = self._connection
+        connection, replies = self._connection, HttpReplies()
         async with connection.client() as client:
             try:
                 async with asyncio.timeout(connection.server.timeout_s):
-                    return _output(await client.call_tool(self._remote_name, input))
+                    with replies:
+                        return output_of(await client.call_tool(self._remote_name, input))
             except TimeoutError:
                 cause = f"the limit of {connection.server.timeout_s:g} s passed"
             except Exception as error:
                 if isinstance(error, ConnectionClosedError):
                     connection.drop(client)
-                elif isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+                if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
                     raise ToolError(error.message) from None
+                if replies.refusal and not replies.may_have_run:
+                    raise ToolError(
+                        f"The call did not run: MCP server {connection.name} refused it "
+                        f"({cause_of(error)}): {replies.refusal}."
+                    ) from None
+                if isinstance(error.__cause__, ConnectError | ConnectTimeout) and not replies.may_have_run:
+                    raise ToolError(
+                        f"The call was not sent: MCP server {connection.name} cannot be reached."
+                    ) from None
                 # Any other error may be a gateway's, after the server did the work.
                 cause = f"MCP server {connection.name} failed ({cause_of(error)})"
         return ToolOutput(outcome_unknown(cause), "unknown")
-
-    @functools.cached_property
-    def _validator(self) -> Validator:
-        from jsonschema import Draft202012Validator, validators
-        from referencing import Registry
-
-        kind = validators.validator_for(self.parameters, default=Draft202012Validator)
-        return kind(self.parameters, registry=Registry())  # Empty, so that no `$ref` is ever fetched.
-
-
-def _output(result: CallToolResult) -> ToolOutput:
-    texts, images = [], []
-    for block in result.content:
-        if block.type == "text":
-            texts.append(block.text)
-        elif block.type == "image" and block.mime_type in IMAGE_TYPES:
-            images.append(ImageBlock(block.mime_type, base64.b64decode(block.data)))
-        elif block.type == "resource":
-            texts.append(getattr(block.resource, "text", f"[binary resource {block.resource.uri}]"))
-        elif block.type == "resource_link":
-            texts.append(f"[resource {block.uri}]")
-        else:
-            texts.append(f"[{block.mime_type} content, which cannot be shown]")
-    if not texts and result.structured_content is not None:
-        texts.append(dump_json(result.structured_content))
-    return ToolOutput("\n".join(texts), "failed" if result.is_error else "completed", tuple(images))

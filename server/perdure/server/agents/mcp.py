@@ -34,7 +34,8 @@ class HostedMcpTools(McpTools):
         self._settings = settings
         for name, server in servers.items():
             identity = (name, server.command, server.args, server.cwd, server.url, server.timeout_s)
-            key = (*identity, frozenset(server.env.items()), frozenset(server.headers.items()))
+            filters = (server.include_tools, server.exclude_tools)
+            key = (*identity, *filters, frozenset(server.env.items()), frozenset(server.headers.items()))
             self._connections.append(resources.get(key, functools.partial(McpConnection, name, server)))
 
     async def tools(self, ctx: Context) -> Iterable[Tool]:
