@@ -35,19 +35,31 @@ class UnsupportedError(ValueError):
     """The entry is sound, but needs something that perdure lacks."""
 
 
-def servers_in(config: object) -> Mapping[str, Any]:
-    """The entries of a whole file, by name. Plugins put them at the top level."""
+def servers_in(config: object) -> dict[str, Any]:
+    """The entries of a whole file by name, without its comments and the servers that it switches off."""
     if not isinstance(config, dict):
         raise ValueError('expected an object such as {"mcpServers": {...}}')
+    settings = config["mcp"] if isinstance(config.get("mcp"), dict) else {}
+    lists = (config.get("disabledMcpServers"), config.get("disabledMcpjsonServers"), settings.get("excluded"))
+    off = [name for names in lists if isinstance(names, list) for name in names]
+    allowed = settings.get("allowed")
+    return {
+        name: entry
+        for name, entry in _unwrapped(config).items()
+        if name not in off and (not isinstance(allowed, list) or name in allowed)
+        if isinstance(entry, dict) or not name.startswith(("$", "_", "//", "#"))
+    }
+
+
+def _unwrapped(config: dict[str, Any]) -> dict[str, Any]:
     for key in _WRAPPERS:
-        if key in config and not _is_server(config[key]):
-            if not isinstance(inner := config[key], dict):
+        if key in config and not _is_server(inner := config[key]):
+            if not isinstance(inner, dict):
                 raise ValueError(f"{key} must map names to servers")
-            return (
-                servers_in(inner) if any(not _is_server(inner[k]) for k in _WRAPPERS if k in inner) else inner
-            )
-    if any(map(_is_server, config.values())):
-        return {name: entry for name, entry in config.items() if not name.startswith("$")}
+            is_wrapped = any(not _is_server(inner[again]) for again in _WRAPPERS if again in inner)
+            return _unwrapped(inner) if is_wrapped else inner
+    if any(map(_is_server, config.values())):  # As plugins write it.
+        return config
     near = difflib.get_close_matches("mcpServers", config, n=1)
     raise ValueError("there is no `mcpServers`" + (f". Is `{near[0]}` meant to be it?" if near else ""))
 
