@@ -5,9 +5,17 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from perdure.kernel import stuck_threads
+from perdure.kernel.stuck_threads import Work
+
+_ANY_TOOL = Work("", "a tool")
+
+logger = logging.getLogger(__name__)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -24,17 +32,24 @@ def accepts(function: Callable[..., Any], count: int) -> bool:
 async def call_without_blocking(function: Callable[..., Any], *arguments: object) -> Any:
     """Await an async function. Run a plain one in a thread, and await its result if that is awaitable."""
     call = functools.partial(function, *arguments)
-    result = call() if is_async(function) else await in_thread(call)
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    result = call() if is_async(function) else await in_thread(call, work=Work("", name))
     return await result if inspect.isawaitable(result) else result
 
 
 async def in_thread(
-    call: Callable[[], object], on_late: Callable[[object, BaseException | None], None] | None = None
+    call: Callable[[], object],
+    on_late: Callable[[object, BaseException | None], None] | None = None,
+    *,
+    work: Work = _ANY_TOOL,
 ) -> object:
     """A thread of its own, as one that never returns must neither use up a pool nor hold up exit.
 
     `on_late` gets the value or the error of a call that ends after the wait for it was cancelled.
+    Raises `ToolError`, and starts nothing, if too many such calls of the same `work` are still running.
     """
+    stuck_threads.check_room(work)
+    first_to_leave = threading.Lock()  # Taken by the thread as it ends, or by the caller as it gives up.
     loop = asyncio.get_running_loop()
     outcome: asyncio.Future[tuple[object, BaseException | None]] = loop.create_future()
 
@@ -45,18 +60,27 @@ async def in_thread(
             value.close()
         elif on_late:
             on_late(value, error)
+        elif error:
+            logger.warning("%s failed after the wait for it had ended", work.name, exc_info=error)
 
-    def work() -> None:
+    def run() -> None:
         value, error = None, None
         try:
             value = call()
         except BaseException as raised:
             error = raised
+        if not first_to_leave.acquire(blocking=False):
+            stuck_threads.remove(work)
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             loop.call_soon_threadsafe(deliver, value, error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    value, error = await outcome
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    try:
+        value, error = await outcome
+    except asyncio.CancelledError:
+        if first_to_leave.acquire(blocking=False):
+            stuck_threads.add(work)
+        raise
     if error:
         raise error
     return value

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from perdure.kernel.commands import Cancel, Log, Send
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import RefusedError
-from perdure.kernel.events import ParentNotified, SessionCreated, SubagentCompleted, SubagentStarted
+from perdure.kernel.events import (
+    Diagnostic,
+    ParentNotified,
+    SessionCreated,
+    SubagentCompleted,
+    SubagentStarted,
+)
 from perdure.kernel.fold import DELEGATION_ID
 from perdure.kernel.messages import Message
 
@@ -34,12 +39,15 @@ async def stop_child(effect: Effect) -> None:
     await effect.commit()
     session = effect.session
     child, cancel = session.state.children[effect.job.key], Cancel(reason="its parent was cancelled")
-    with contextlib.suppress(RefusedError):  # It could never have started, or has been deleted.
+    try:
         # Its start may still be on the way. Taking that command's id first makes it a no-op.
         await session.host.send(
             child.session, replace(cancel, id=DELEGATION_ID, creates=_creation(session, child))
         )
         await session.host.send(child.session, cancel)
+    except RefusedError as refusal:
+        if refusal.code == "state":  # Otherwise it could never have started, or has been deleted.
+            effect.record(Diagnostic(f"The subagent was not stopped: {refusal}", "subagent", "warning"))
 
 
 async def report_to_parent(effect: Effect) -> None:
@@ -51,8 +59,11 @@ async def report_to_parent(effect: Effect) -> None:
         report = SubagentCompleted(
             state.created.parent_call_id, effect.session.id, done.reason, text, state.usage
         )
-        with contextlib.suppress(RefusedError):  # The parent has been deleted.
+        try:
             await effect.session.host.send(state.created.ancestors[-1], Log(report))
+        except RefusedError as refusal:
+            if refusal.code != "not_found":  # Unless the parent has been deleted, the report is still owed.
+                raise
     effect.record(ParentNotified())
 
 

@@ -42,8 +42,14 @@ class DataFolderLock:
                 )
             time.sleep(_POLL_S)
         self._descriptor = descriptor
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, b"%d\n" % os.getpid())
+        try:  # Over the old one, which takes no new space in a full folder.
+            os.ftruncate(descriptor, os.pwrite(descriptor, b"%d\n" % os.getpid(), 0))
+        except OSError as error:
+            self.release()
+            raise SetupError(
+                f"Cannot write in the data folder {self._path.parent}: {error.strerror}. "
+                "Make room there, or choose another with --data-dir."
+            ) from error
 
     def release(self) -> None:
         """Unlock. The file stays: removing it would let two daemons lock two different files."""

@@ -1,7 +1,6 @@
 """Who is calling, and whether they may: tokens, roles, and each token's share of the daemon."""
 
 import asyncio
-import contextlib
 import hashlib
 import secrets
 import time
@@ -10,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from perdure.kernel.errors import AgentError, RefusedError
 from perdure.server.config import Config
+from perdure.server.failures import reported
 from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.tokens import Token, find_tokens
 
@@ -106,7 +106,7 @@ class Access:
         """Notice tokens that were revoked through another replica."""
         while True:
             await asyncio.sleep(self.config.server.poll_interval_s)
-            with contextlib.suppress(StorageError):
+            with reported("checking tokens", StorageError):
                 await self.forget_revoked()
 
     def end_all_streams(self) -> None:

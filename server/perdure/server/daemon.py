@@ -35,6 +35,7 @@ from perdure.server.relay import Relay
 from perdure.server.runtime import Runtime
 from perdure.server.services import Backend
 from perdure.server.telemetry import Telemetry, start_telemetry
+from perdure.server.viewer_memory import ViewerMemory
 from perdure.server.webhooks import Announcer
 from perdure.storage import Database
 from perdure.storage.notifier import Notifier
@@ -100,6 +101,7 @@ async def _serve(
             backend.feeds.keep_fresh(),
             backend.access.keep_checking(),
             backend.eraser.keep_sweeping(),
+            folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
             _keep_reloading(reload_asked, read_config, backend),
             _keep_announcing(config, backend),
@@ -137,7 +139,7 @@ async def _start_backend(
     shared_secret = await relay_secret(database)
     relay = Relay(replica, shared_secret, listener.peer_credentials(), settings.tls_cert)
     stack.push_async_callback(relay.close)
-    feeds = Feeds(runtime, relay, settings.poll_interval_s)
+    feeds = Feeds(runtime, relay, settings.poll_interval_s, ViewerMemory(config.limits.viewer_bytes))
     return Backend(
         runtime,
         feeds,
@@ -145,6 +147,7 @@ async def _start_backend(
         relay,
         Access(database, secret, shared_secret, config),
         Eraser(runtime, feeds, folder.path, settings.retention_days),
+        folder,
     )
 
 
@@ -181,6 +184,7 @@ async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config
             log.error("the config was not reloaded, and the old agents stay", problem=str(error))
         else:
             backend.access.config = backend.access.config.model_copy(update={"limits": config.limits})
+            backend.feeds.memory.bytes_max = config.limits.viewer_bytes
             log.info("reloaded", agents=list(backend.runtime.agents.names))
 
 

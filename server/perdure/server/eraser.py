@@ -9,7 +9,6 @@ import contextlib
 import json
 import secrets
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
 import structlog
@@ -19,6 +18,7 @@ from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import SubagentCompleted
 from perdure.machine import make_folder
 from perdure.server.changes import pause
+from perdure.server.failures import reported
 from perdure.server.feeds import Feeds
 from perdure.server.hosted import Key
 from perdure.server.runtime import Runtime
@@ -55,7 +55,9 @@ class Eraser:
         note = self._notes / secrets.token_hex(8)
 
         def write_note(ids: list[str]) -> None:
-            note.write_text(json.dumps([(tenant, each) for each in ids]))
+            # Deleting is how a full folder is emptied, so it goes ahead without the note.
+            with reported("noting an erasure", OSError):
+                note.write_text(json.dumps([(tenant, each) for each in ids]))
 
         try:
             erased = await erase(self._database, tenant, session, age_s=age_s, before=write_note)
@@ -77,15 +79,15 @@ class Eraser:
         """Erase what is past the retention age, and the workspaces that erased sessions left here."""
         interval_s = min(_SWEEP_INTERVAL_MAX_S, self._age_s or _SWEEP_INTERVAL_MAX_S)
         while True:
-            with _logging_failure():
+            with reported("erasing", StorageError, OSError):
                 while self._erased_elsewhere:
                     await self._remove_orphans([self._erased_elsewhere.popleft()])
             for note in list(self._unfinished):
-                with _logging_failure():
+                with reported("erasing", StorageError, OSError):
                     await self._remove_orphans(_read_note(note))
                     note.unlink(missing_ok=True)
                     self._unfinished.remove(note)
-            with _logging_failure():
+            with reported("erasing", StorageError, OSError):
                 while self._age_s and (old := await expired(self._database, self._age_s)):
                     for key in old:  # Input may have reached one since, so its age is checked again.
                         if erased := await self.erase(key, age_s=self._age_s):
@@ -99,7 +101,7 @@ class Eraser:
 
     async def _release_parent(self, parent: Key, child: str) -> None:
         """Or it would wait for ever for a subagent that is gone."""
-        with contextlib.suppress(RefusedError):
+        with contextlib.suppress(RefusedError):  # It is gone too, or shows its own `problem`.
             async with self._runtime.open(parent) as hosted:
                 if started := hosted.session.state.children.get(child):
                     gone = SubagentCompleted(
@@ -118,11 +120,3 @@ def _read_note(note: Path) -> list[Key]:
         return [(tenant, session) for tenant, session in json.loads(note.read_text())]
     except (FileNotFoundError, ValueError):  # If it was cut short, nothing had been erased yet.
         return []
-
-
-@contextlib.contextmanager
-def _logging_failure() -> Iterator[None]:
-    try:
-        yield
-    except (StorageError, OSError) as error:
-        log.warning("could not erase sessions or their workspaces", error=str(error))

@@ -14,9 +14,11 @@ from perdure.kernel.events import Delta
 from perdure.kernel.partial import PartialReply
 from perdure.server import frames
 from perdure.server.changes import pause
+from perdure.server.failures import reported
 from perdure.server.hosted import Key
 from perdure.server.relay import Relay
 from perdure.server.runtime import Runtime
+from perdure.server.viewer_memory import ViewerMemory
 from perdure.server.viewers import QUEUE_BYTES_MAX, Item, Viewer
 from perdure.storage import Database, StorageError
 from perdure.storage.notifier import Notice
@@ -89,7 +91,8 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, runtime: Runtime, relay: Relay, poll_interval_s: float) -> None:
+    def __init__(self, runtime: Runtime, relay: Relay, poll_interval_s: float, memory: ViewerMemory) -> None:
+        self.memory = memory
         self._runtime = runtime
         self._database = runtime.replica.database
         self._relay = relay
@@ -114,12 +117,13 @@ class Feeds:
             if session := self._runtime.driven(key):
                 for delta in session.partial.so_far():
                     feed.add_delta(delta)
-        viewer = Viewer(feed)
+        viewer = Viewer(feed, self.memory)
         feed.viewers.add(viewer)
         try:
             yield viewer
         finally:
             feed.viewers.remove(viewer)
+            viewer.close()
             if not feed.viewers and self._feeds.get(key) is feed:
                 self.close(key)
 
@@ -155,7 +159,7 @@ class Feeds:
             keys, self._stale = self._stale, set()
             if loop.time() >= poll_at:
                 keys, poll_at = set(self._feeds), loop.time() + self._poll_interval_s
-            with contextlib.suppress(StorageError):  # The next poll tries again.
+            with reported("refreshing feeds", StorageError):
                 await self.refresh(keys)
 
     async def _read_up_to(self, feed: Feed, position: Position) -> None:

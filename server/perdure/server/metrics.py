@@ -1,7 +1,6 @@
 """The daemon's own metrics. Gauges are read only when a collector asks."""
 
 import asyncio
-import contextlib
 import functools
 import math
 import threading
@@ -10,6 +9,8 @@ from collections.abc import Iterable
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
+from perdure.kernel import stuck_threads
+from perdure.server import failures
 from perdure.server.services import Backend
 from perdure.storage import StorageError
 from perdure.storage.listings import counts
@@ -20,6 +21,9 @@ _GAUGES = {
     "perdure.sessions.capacity": ("{session}", "The most that this replica will run at once."),
     "perdure.viewers": ("{stream}", "Streams that are watching a session on this replica."),
     "perdure.viewer.lag": ("{event}", "How far the slowest viewer is behind its session."),
+    "perdure.viewer.memory": ("By", "What viewers and inbox watchers hold, of viewer_bytes."),
+    "perdure.tools.stuck": ("{thread}", "Threads that run on after their timeout or cancel."),
+    "perdure.data_folder.free": ("By", "Free space in the data folder."),
     "perdure.database.up": ("", "1 while the database answers and takes writes."),
     "perdure.cluster.sessions.active": ("{session}", "Sessions with a run under way."),
     "perdure.cluster.sessions.waiting": ("{session}", "Sessions that wait for a person."),
@@ -34,6 +38,10 @@ _BATCH_SIZES = tuple(2**step for step in range(11))
 _READING_LASTS_S = 0.5  # Long enough for one collection to ask for every gauge.
 _DATABASE_TIMEOUT_S = 1.0
 _LOOP_TIMEOUT_S = 3.0
+
+
+def _observe_failures(options: CallbackOptions) -> Iterable[Observation]:
+    return [Observation(count, {"perdure.activity": name}) for name, count in list(failures.counts.items())]
 
 
 class DaemonMetrics:
@@ -65,6 +73,9 @@ class DaemonMetrics:
         takeovers.add(0)  # Or Prometheus would not see the first ones as an increase.
         backend.runtime.on_takeover.append(lambda key: takeovers.add(1))
 
+        about = "Errors in background work, which is tried again."
+        meter.create_observable_counter("perdure.failures", [_observe_failures], "{error}", about)
+
     def _on_batch(self, writes: int, events: int, seconds: float) -> None:
         self._commit_seconds.record(seconds)
         self._batch_size.record(writes)
@@ -76,7 +87,7 @@ class DaemonMetrics:
                 self._reading = {}
                 if self._loop.is_running():
                     reading = asyncio.run_coroutine_threadsafe(self._read(), self._loop)
-                    with contextlib.suppress(TimeoutError):
+                    with failures.reported("reading metrics", TimeoutError):
                         self._reading = reading.result(_LOOP_TIMEOUT_S)
                 self._read_at = time.monotonic()
             return [Observation(self._reading[name])] if name in self._reading else []
@@ -89,7 +100,11 @@ class DaemonMetrics:
             "perdure.sessions.capacity": self._backend.access.config.server.max_sessions,
             "perdure.viewers": len(viewers),
             "perdure.viewer.lag": max([0, *lags]),
+            "perdure.viewer.memory": self._backend.feeds.memory.held,
+            "perdure.tools.stuck": stuck_threads.total(),
         }
+        if (free_bytes := self._backend.folder.free_bytes) is not None:
+            reading["perdure.data_folder.free"] = free_bytes
         try:
             async with asyncio.timeout(_DATABASE_TIMEOUT_S):
                 cluster = await counts(self._database)

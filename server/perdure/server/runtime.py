@@ -22,6 +22,7 @@ from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents
 from perdure.server.changes import Changes, pause
 from perdure.server.config import Config
+from perdure.server.failures import reported
 from perdure.server.hosted import Hosted, Key
 from perdure.server.suspects import EMPTYING_S, Suspects
 from perdure.storage import DatabaseUnavailableError, StorageError
@@ -133,7 +134,7 @@ class Runtime:
         while True:
             if polling := loop.time() >= self._poll_at:
                 self._poll_at = loop.time() + self._settings.poll_interval_s
-            with contextlib.suppress(StorageError):  # Health reports it, and the next round tries again.
+            with reported("claiming sessions", StorageError):
                 self._left_work_behind = False
                 self._suspects_due |= polling or self._suspects.on_trial
                 if polling and not self._shared:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,14 +11,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import Delta
 from perdure.server import frames
+from perdure.server.viewer_memory import FRAME_BYTES_MAX, SMALL_FRAME_BYTES, Account, ViewerMemory
 from perdure.storage.reads import read_rows
 
 if TYPE_CHECKING:
     from perdure.server.feeds import Feed
 
-QUEUE_BYTES_MAX = 1_000_000
+QUEUE_BYTES_MAX = FRAME_BYTES_MAX
 _ITEM_OVERHEAD_BYTES = 100
-_PAGE_EVENTS = 2_000
+_PAGE_BYTES_PER_EVENT = 500  # Postgres measures each event that is asked for, so a small page asks for few.
 _LAGGING_ITEMS = 8
 _ROUTINE_GAP_S = 0.1  # A frame costs about as much as a commit, so a fast session's commits share frames.
 
@@ -40,12 +42,15 @@ class Item(NamedTuple):
 
 
 class Viewer:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, memory: ViewerMemory | None = None) -> None:
         self.feed = feed
         self.until_idle = False
         self.cursor: int | None = None  # The last event that its client has taken.
         self._queue: deque[Item] = deque()
         self._queued_bytes = 0
+        self._frame_bytes = 0  # Of the frame that is being read from the log, or sent.
+        self._account = Account(memory or ViewerMemory(sys.maxsize), feed.key[0])
+        self._next_bytes = 0  # Of a page that was dropped for lack of room.
         self._behind = False
         self._aside: dict[str, bytes] = {}
         self._gathering = False  # It sent events a moment ago, so routine ones need not wake it.
@@ -56,8 +61,10 @@ class Viewer:
         if not self._behind:
             self._queue.append(item)
             self._queued_bytes += len(item.part) + _ITEM_OVERHEAD_BYTES
-            if self._queued_bytes > QUEUE_BYTES_MAX:
-                self.fall_behind()
+            if self._queued_bytes > SMALL_FRAME_BYTES:
+                if self._queued_bytes > self._account.frame_bytes_max:
+                    self.fall_behind()
+                self._hold(self._frame_bytes)
         if not (item.routine and self._gathering):
             self.wake()
 
@@ -69,7 +76,13 @@ class Viewer:
     def fall_behind(self) -> None:
         self._queue.clear()
         self._queued_bytes, self._behind = 0, True
+        self._hold(self._frame_bytes)
         self.wake()
+
+    def close(self) -> None:
+        self._queue.clear()
+        self._queued_bytes = 0
+        self._hold(0)
 
     def wake(self) -> None:
         self._woken = True
@@ -82,15 +95,16 @@ class Viewer:
             self.fall_behind()
         while True:
             self.cursor, all_sent = cursor, not (self._queue or self._aside)
+            part = b""  # The last one has been sent.
+            self._hold(0)
             if feed.deleted:
                 raise RefusedError("not_found", f"session {feed.key[1]!r} was deleted")
             if self._behind and cursor < feed.head:
-                rows = await read_rows(
-                    feed.database, *feed.key, cursor, min(feed.head - cursor, _PAGE_EVENTS)
-                )
-                feed.deleted |= not rows
-                cursor += len(rows)
-                yield frames.events_part(rows)
+                cursor, part = await self._read_page(cursor)
+                if part:
+                    yield part
+                while not await self._account.wait_for_room(self._next_bytes, heartbeat_s):
+                    yield b""
             elif self._behind:
                 self._behind = False
                 self._queue.extend([Item.of_delta(cursor, delta) for delta in feed.text_so_far()])
@@ -104,11 +118,28 @@ class Viewer:
                 self._gathering = cursor != self.cursor and not (self._queue or self._aside)
                 self._woken = False
                 if part:
+                    self._hold(len(part))
                     yield part
             elif self._aside:
                 yield self._aside.popitem()[1]
             elif not await self._sleep(heartbeat_s):
                 yield b""
+
+    async def _read_page(self, cursor: int) -> tuple[int, bytes]:
+        """The next frame from the log and the cursor after it, or nothing if there is no room for it."""
+        feed, bytes_max = self.feed, self._account.frame_bytes_max
+        self._hold(bytes_max)
+        count = min(feed.head - cursor, bytes_max // _PAGE_BYTES_PER_EVENT)
+        rows = await read_rows(feed.database, *feed.key, cursor, count, bytes_max)
+        feed.deleted |= not rows
+        part = frames.events_part(rows)
+        self._next_bytes = 0 if self._account.has_room_for(len(part)) else len(part)
+        self._hold(len(part) - self._next_bytes)
+        return (cursor, b"") if self._next_bytes else (cursor + len(rows), part)
+
+    def _hold(self, frame_bytes: int) -> None:
+        self._frame_bytes = frame_bytes
+        self._account.hold(frame_bytes + self._queued_bytes)
 
     async def _sleep(self, timeout_s: float) -> bool:
         """Return whether it was woken. This is done for each delta, and costs less than a timeout."""

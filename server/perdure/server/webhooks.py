@@ -1,7 +1,6 @@
 """Announcing new requests and finished runs to the webhook that the config names, at least once each."""
 
 import asyncio
-import contextlib
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ from perdure.kernel.redaction import default_redactor
 from perdure.kernel.text import dump_json
 from perdure.server.changes import pause
 from perdure.server.config import WebhookConfig
+from perdure.server.failures import reported
 from perdure.storage import Database, StorageError
 from perdure.storage.outbox import OutboxEntry, finish_announcement, postpone_announcement, take_announcements
 from perdure.storage.writes import Commit
@@ -47,7 +47,7 @@ class Announcer:
 
         async with httpx2.AsyncClient(timeout=_TIMEOUT_S) as http:
             while True:
-                with contextlib.suppress(StorageError):  # What was taken falls due again.
+                with reported("sending webhooks", StorageError):  # What was taken falls due again.
                     while entries := await take_announcements(self._database, lease_s=_LEASE_S):
                         await asyncio.gather(*(self._announce(http, entry) for entry in entries))
                 await pause(self._queued, self._poll_interval_s)

@@ -80,6 +80,7 @@ class LimitsConfig(Table):
     input_bytes: Count = 1_000_000
     image_bytes: Count = 10_000_000
     images: Annotated[int, Field(ge=0)] = 20
+    viewer_bytes: Count = 256_000_000
     streams_per_token: Count = 2000
     requests_per_s: Count = 2000
 

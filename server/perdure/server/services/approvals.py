@@ -1,6 +1,7 @@
 """ApprovalService: the inbox."""
 
 import contextlib
+from collections import deque
 from collections.abc import AsyncGenerator
 
 from perdure.kernel.commands import Answer
@@ -8,10 +9,11 @@ from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import Always, ApprovalRequest, InputRequest, Request
 from perdure.server.agents.second_person import lineage
 from perdure.server.checks import check_caps, check_id, checked_json, one_of
-from perdure.server.inbox import in_batches
+from perdure.server.inbox import size_of, take_batch
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.base import Service
 from perdure.server.streams import Heartbeat
+from perdure.server.viewer_memory import Account
 from perdure.storage.listings import pending_requests
 from perdure.v1 import approvals_pb2 as pb
 
@@ -24,7 +26,7 @@ class ApprovalService(Service):
             page = await pending_requests(
                 self.database, call.tenant, request.agent, request.session, size, request.page_token
             )
-            fitting = next(in_batches(page.items))
+            fitting = take_batch(deque(page.items))
             if len(fitting) == len(page.items):
                 return pb.ListApprovalsResponse(requests=fitting, next_page_token=page.next_page_token)
             size = len(fitting)
@@ -32,18 +34,28 @@ class ApprovalService(Service):
     @rpc("view")
     async def watch_approvals(
         self, request: pb.WatchApprovalsRequest, call: Call
-    ) -> AsyncGenerator[pb.WatchApprovalsResponse, None]:
+    ) -> AsyncGenerator[bytes, None]:
         heartbeat, current = Heartbeat(self.heartbeat_s), False
-        async with contextlib.aclosing(
-            self.backend.inbox.watch(call.tenant, request.agent, request.session)
-        ) as changes:
+        account = Account(self.backend.feeds.memory, call.tenant)
+        watching = self.backend.inbox.watch(call.tenant, request.agent, request.session)
+        async with contextlib.aclosing(watching) as changes:
             async for change in changes:
-                if heartbeat.should_send(change.opened or change.closed):
-                    *earlier, last = in_batches(change.opened)
-                    for batch in earlier:
-                        yield pb.WatchApprovalsResponse(opened=batch, current=current)
-                    current = True
-                    yield pb.WatchApprovalsResponse(opened=last, closed=change.closed, current=True)
+                unsent, due = deque(change.opened), heartbeat.should_send(change.opened or change.closed)
+                while due:
+                    while unsent and not await account.wait_for_room(size_of(unsent[0]), self.heartbeat_s):
+                        yield pb.WatchApprovalsResponse(current=current).SerializeToString()
+                    response = pb.WatchApprovalsResponse(opened=take_batch(unsent, account.frame_bytes_max))
+                    if not (due := bool(unsent)):
+                        current = True
+                        response.closed.extend(change.closed)
+                    response.current = current
+                    frame = response.SerializeToString()
+                    del response  # A message takes several times the memory of its bytes.
+                    try:
+                        account.hold(len(frame))
+                        yield frame
+                    finally:
+                        account.hold(0)
 
     @rpc("view")  # Which other role it takes depends on what is being answered.
     async def answer(self, request: pb.AnswerRequest, call: Call) -> pb.AnswerResponse:

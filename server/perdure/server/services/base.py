@@ -9,6 +9,7 @@ from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import SessionCreated
 from perdure.server.access import Access
 from perdure.server.agents.tenants import serves
+from perdure.server.data_folder import DataFolder
 from perdure.server.eraser import Eraser
 from perdure.server.feeds import Feeds
 from perdure.server.hosted import Key
@@ -28,6 +29,7 @@ class Backend:
     relay: Relay
     access: Access
     eraser: Eraser
+    folder: DataFolder
 
 
 class Service:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal
 
@@ -11,8 +12,9 @@ from perdure.kernel.messages import ContentBlock, ImageBlock, Message, TextBlock
 from perdure.kernel.session import Session
 from perdure.server import frames
 from perdure.server.checks import check_sizes, one_of
+from perdure.server.failures import reported
 from perdure.server.hosted import Key
-from perdure.server.inbox import in_batches
+from perdure.server.inbox import take_batch
 from perdure.server.inputs import inputs_around, queued_inputs
 from perdure.server.rpc import Call, rpc
 from perdure.server.runtime import no_such_session
@@ -147,6 +149,7 @@ class RunService(Service):
         with self._nested_requests(viewer, may_have_subagents):
             async for part in viewer.parts(cursor, self.heartbeat_s):
                 yield frames.response(session, part)
+                del part  # Or it would stay while the stream is quiet.
 
     @contextlib.contextmanager
     def _nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> Iterator[None]:
@@ -160,7 +163,7 @@ class RunService(Service):
         tenant, session = viewer.feed.key
         shown: list[str] = []
         while True:
-            with contextlib.suppress(StorageError):
+            with reported("watching subagents", StorageError):
                 if not (may_have_subagents and await self._has_subagents(tenant, session)):
                     await viewer.feed.subagents_seen.wait()
                 pending: dict[str, PendingRequest] = {}
@@ -171,7 +174,7 @@ class RunService(Service):
                             pending.pop(closed.id, None)
                         if list(pending) != shown:
                             shown = list(pending)
-                            nested = pb.NestedRequests(requests=next(in_batches(pending.values())))
+                            nested = pb.NestedRequests(requests=take_batch(deque(pending.values())))
                             viewer.put_aside("nested", frames.nested_part(nested))
             await asyncio.sleep(self.poll_interval_s)
 
