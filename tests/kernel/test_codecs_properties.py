@@ -52,7 +52,9 @@ def test_any_text_gives_a_codec_error_or_a_message_that_extends_what_was_streame
         except CodecError as error:
             assert str(error) in codec.repair_prompt(error)
         else:
-            assert message.text.startswith(shown)
+            # Text that a later closing tag reveals as reasoning has been shown by then.
+            is_reasoning_late = text.count("</think>") > text.lstrip().startswith("<think>")
+            assert message.text.startswith(shown) or is_reasoning_late
             assert message.text.strip() or message.tool_calls
             assert all(isinstance(call.input, dict) for call in message.tool_calls)
 

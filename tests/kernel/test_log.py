@@ -286,7 +286,7 @@ async def test_time_travel_refuses_what_it_cannot_do():
 
 async def test_hiding_a_poisoned_event_lets_a_session_go_on():
     def picky(request):
-        return ProviderError("rejected", 400) if "poison" in texts(request) else "fine"
+        return ProviderError("rejected", 400) if "poison" in "".join(texts(request)) else "fine"
 
     agent = CheckedAgent(fake_provider(picky))
     await agent.send("poison")

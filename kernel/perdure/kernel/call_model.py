@@ -2,19 +2,28 @@
 
 import asyncio
 import contextlib
-import functools
-import hashlib
 from dataclasses import replace
 
 from perdure.kernel import events as e
 from perdure.kernel.budget import capped_by_cost_alone
+from perdure.kernel.codecs.lenient import CUT_OFF
+from perdure.kernel.codecs.replies import problem_with
 from perdure.kernel.contexts import ModelCallContext, TurnContext
 from perdure.kernel.effect import Effect
-from perdure.kernel.errors import CodecError, ProviderError, describe
+from perdure.kernel.errors import (
+    CodecError,
+    ContextOverflowError,
+    IncompleteAnswerError,
+    ProviderError,
+    describe,
+)
+from perdure.kernel.history_repairs import NO_REPAIRS, Repairs, repair_history
 from perdure.kernel.messages import NO_USAGE, Message, ToolCall, Usage
 from perdure.kernel.middleware import bad_return, compose, run_lifecycle
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.partial import PartialReply
+from perdure.kernel.plan import Plan
+from perdure.kernel.prompt_log import configure, log_changes
 from perdure.kernel.streams import read_stream
 from perdure.kernel.text import clean_text, dump_json, parse_object
 
@@ -40,6 +49,8 @@ async def call_model(effect: Effect) -> None:
             effect.session.error = error
             status = error.status if isinstance(error, ProviderError) else None
             effect.record(e.ErrorEvent(describe(error), type(error).__name__, status))
+    finally:
+        attempts.drop_partial()
 
 
 async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
@@ -47,7 +58,7 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
     ctx = TurnContext(effect, plan)
     if prepare := getattr(plan.model, "prepare", None):
         await prepare()
-    specs = await _configure(ctx)
+    specs = await configure(ctx)
     if attempts.logged == 0:  # Otherwise the hooks' work is in the log, and the request must not change.
         seq = session.state.seq
         if ctx.turn == 1:
@@ -55,19 +66,46 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
         for hook in plan.before_model:
             await hook(ctx)
         if session.state.seq != seq:
-            specs = await _configure(ctx)
-    await attempts.start()
-    request = ModelRequest(ctx.messages, plan.system, specs, output_schema=plan.output.schema)
-    onion = compose(plan.model_wrappers, attempts.call)
-    response = await onion(ModelCallContext(effect, plan, request, attempts.show, plan.model))
-    if not isinstance(response, ModelResponse):
-        raise bad_return("wrap_model_call", response)
-    attempts.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
-    message = _with_our_ids(response.message, session.state.calls_made)
-    calls = message.tool_calls
-    if not calls:
-        plan.output.parse(message.text)
+            specs = await configure(ctx)
+    try:
+        response = await attempts.ask(ctx, specs)
+    except (ProviderError, ContextOverflowError) as refusal:
+
+        async def ask_again() -> ModelResponse:
+            return await attempts.ask(ctx, await configure(ctx))
+
+        response = await repair_history(ctx, refusal, ask_again)
+    if not (problem := _incomplete(response, plan)):
+        return _record_reply(effect, response.message)
+    if plan.output.schema is not None and response.finish_reason == "length":
+        raise CodecError(f"{CUT_OFF}; write a shorter answer", response.message.text)
+    effect.record(e.MessageEvent(response.message, interrupted=True))
+    raise IncompleteAnswerError(problem)
+
+
+def _incomplete(response: ModelResponse, plan: Plan) -> str:
+    """Why a reply that makes no call is not a whole answer, or nothing if it is one."""
+    if response.finish_reason not in ("length", "refusal") or response.message.tool_calls:
+        return ""
+    model = response.model or plan.model.id
+    if response.finish_reason == "refusal":
+        return f"{model} refused to answer, or its provider's filter stopped the answer"
+    if getattr(plan.codec, "delimits_answers", False):
+        return ""
+    return (
+        f"the answer of {model} was cut off at the limit on its length. "
+        "Tell it to continue, or raise max_output_tokens"
+    )
+
+
+def _record_reply(effect: Effect, reply: Message) -> None:
+    message = _with_our_ids(reply, effect.session.state.calls_made)
+    if not (calls := message.tool_calls):
+        message = effect.plan.output.checked(message)
     effect.record(e.MessageEvent(message), *[e.ToolUse(call.id, call.name, call.arguments) for call in calls])
+    for call in calls:
+        if problem := problem_with(call):
+            effect.record(e.ToolResult(call.id, call.name, f"This call did not run: {problem}.", "failed"))
 
 
 class _Attempts:
@@ -76,11 +114,31 @@ class _Attempts:
     def __init__(self, effect: Effect) -> None:
         self._effect = effect
         self._open = False
+        self._request = ModelRequest(())  # As the outermost layer got it.
+        self._repairs = NO_REPAIRS
 
     @property
     def logged(self) -> int:
         run = self._effect.session.state.run
         return run.turn.attempts if run and run.turn else 0
+
+    async def ask(self, ctx: TurnContext, specs: tuple[ToolSpec, ...]) -> ModelResponse:
+        """Send the conversation through the onion."""
+        plan = ctx.plan
+        await self.start()
+        self._repairs = Repairs.of(ctx)
+        messages = self._repairs.messages_of(ctx.state.view)
+        self._request = ModelRequest(messages, plan.system, specs, output_schema=plan.output.schema)
+        onion = compose(plan.model_wrappers, self.call)
+        try:
+            response = await onion(ModelCallContext(ctx.effect, plan, self._request, self.show, plan.model))
+        except Exception as error:
+            self.end(error=describe(error))
+            raise
+        if not isinstance(response, ModelResponse):
+            raise bad_return("wrap_model_call", response)
+        self.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
+        return response
 
     async def start(self) -> None:
         if self.logged >= _ATTEMPTS_MAX:
@@ -94,6 +152,8 @@ class _Attempts:
     async def call(self, ctx: ModelCallContext) -> ModelResponse:
         if not self._open:
             await self.start()
+        if log_changes(ctx, self._request):
+            await ctx.commit()
         codec = ctx.plan.codec
         visible = codec.text_filter(ctx.request)
 
@@ -105,7 +165,7 @@ class _Attempts:
 
         usage = NO_USAGE
         try:
-            response = await read_stream(ctx.model, codec.encode(ctx.request), sink)
+            response = await read_stream(ctx.model, self._repairs.arranged(codec.encode(ctx.request)), sink)
             usage = response.usage
             message = codec.decode(response, ctx.request)
         except Exception as error:
@@ -116,6 +176,8 @@ class _Attempts:
         self.end(
             usage, response.finish_reason, "" if model == ctx.plan.model.id else model, estimate=estimate
         )
+        if response.warning:
+            ctx.warn(response.warning, "odd_reply")
         if usage.cost_usd is None and ctx.turn == 1 and capped_by_cost_alone(ctx.state, ctx.plan.limits):
             ctx.warn(
                 f"max_cost_usd does not count calls of {model}, whose price is unknown. Set max_tokens too.",
@@ -125,7 +187,7 @@ class _Attempts:
 
     def show(self, delta: e.Delta) -> None:
         session = self._effect.session
-        if self._open and not self._effect.closed:
+        if session.partial.call_seq and not self._effect.closed:
             session.host.show_delta(session.partial.add(type(delta), clean_text(delta.text)))
 
     def end(
@@ -134,6 +196,11 @@ class _Attempts:
         if self._open and not self._effect.closed:
             self._open = False
             self._effect.record(e.ModelCallEnd(usage, finish, model, error, estimate))
+            if error:  # Otherwise a layer that has held text back may yet send it.
+                self.drop_partial()
+
+    def drop_partial(self) -> None:
+        if not self._effect.closed:
             self._effect.session.partial = PartialReply()
 
     def interrupt(self) -> None:
@@ -162,21 +229,6 @@ class _Attempts:
         return estimate
 
 
-async def _configure(ctx: TurnContext) -> tuple[ToolSpec, ...]:
-    """Return this turn's tool specs, and log the model, prompt and tools if any has changed."""
-    plan = ctx.plan
-    specs = await plan.specs_for(ctx)
-    digest = _digest(plan.model.id, plan.codec.name, plan.system, specs)
-    if digest != ctx.state.config_digest:
-        ctx.effect.record(e.Configured(plan.model.id, plan.codec.name, plan.system, specs, digest))
-    return specs
-
-
-@functools.lru_cache(maxsize=256)
-def _digest(model: str, codec: str, system: str, specs: tuple[ToolSpec, ...]) -> str:
-    return hashlib.sha256(ascii((model, codec, system, specs)).encode()).hexdigest()[:16]
-
-
 def _with_our_ids(message: Message, calls_made: int) -> Message:
     """Nine letters and digits is the one shape of id that every provider accepts."""
     if not message.tool_calls:
@@ -189,6 +241,8 @@ def _with_our_ids(message: Message, calls_made: int) -> Message:
             if "\\ud" in arguments.lower():  # An escaped lone surrogate would poison every later request.
                 with contextlib.suppress(ValueError):
                     arguments = dump_json(parse_object(arguments))
-            block = ToolCall(block.name, arguments, f"call{calls_made:05}", block.provider_id or block.id)
+            block = ToolCall(
+                block.name, arguments, f"call{calls_made:05}", block.provider_id or block.id, block.provider
+            )
         blocks.append(block)
     return Message("assistant", tuple(blocks))

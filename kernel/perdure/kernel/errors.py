@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from perdure.kernel.text import clean_text
 
 ProviderFault: TypeAlias = Literal["response", "connection", "overflow", "quota"]
+RefusedPart: TypeAlias = Literal["", "images", "reasoning", "roles", "settings"]
 RefusalCode: TypeAlias = Literal["invalid", "not_found", "busy", "answered", "limit", "forbidden", "state"]
 
 
@@ -18,6 +19,9 @@ class ProviderError(AgentError):
     `status` is the HTTP status, or the one that an error inside a stream stands for. `fault` is
     `connection` when the server was unreachable, went silent or ended its stream early, `overflow`
     when the request exceeds the context window, and `quota` when the account has run out.
+
+    `should_retry` is the server's own advice, if it gave any. `refused_part` is the part of the request
+    that the server seems to object to, which decides the repair that is tried first.
     """
 
     def __init__(
@@ -27,11 +31,15 @@ class ProviderError(AgentError):
         *,
         fault: ProviderFault = "response",
         retry_after_s: float | None = None,
+        should_retry: bool | None = None,
+        refused_part: RefusedPart = "",
     ) -> None:
         super().__init__(message)
         self.status = status
         self.fault = fault
         self.retry_after_s = retry_after_s
+        self.should_retry = should_retry
+        self.refused_part = refused_part
 
 
 class ToolError(AgentError):
@@ -44,6 +52,10 @@ class CodecError(AgentError):
     def __init__(self, message: str, output: str = "") -> None:
         super().__init__(message)
         self.output = output
+
+
+class IncompleteAnswerError(AgentError):
+    """The model's answer was cut off or refused. What it had written is in the conversation."""
 
 
 class ContextOverflowError(AgentError):

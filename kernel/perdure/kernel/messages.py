@@ -48,7 +48,7 @@ class ToolCall:
     """A model's request to run a tool, with its arguments as JSON text.
 
     Models repeat ids, so the kernel gives each call an `id` that is unique in the session and keeps
-    the model's own in `provider_id`.
+    the model's own in `provider_id`. That one is sent back only to the `provider` that made it.
     """
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
@@ -56,6 +56,7 @@ class ToolCall:
     arguments: str = "{}"
     id: str = ""
     provider_id: str = ""
+    provider: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", clean_text(self.name))

@@ -44,10 +44,14 @@ class ModelRequest:
 
 @frozen
 class ModelResponse:
-    """A model's whole reply. `model` names the model that answered, as `provider:name`, if known."""
+    """A model's whole reply. `model` names the model that answered, as `provider:name`, if known.
+
+    `warning` says what was odd about a reply that was accepted all the same. It is logged for people.
+    """
 
     message: Message
     usage: Usage = NO_USAGE
     finish_reason: FinishReason = "stop"
     model: str = ""
     id: str = ""
+    warning: str = ""

@@ -1,9 +1,12 @@
 """Structured output: a final answer that must fit a type."""
 
+import json
 from typing import Any
 
 from perdure.kernel.codecs import extract_json
+from perdure.kernel.codecs.replies import rewrite
 from perdure.kernel.errors import CodecError
+from perdure.kernel.messages import Message
 from perdure.kernel.text import dump_json
 
 
@@ -22,6 +25,17 @@ class OutputFormat:
         self._adapter: TypeAdapter[Any] = TypeAdapter(output_type)
         self.schema = json_schema(self._adapter)
         self.instructions = f"Your final answer must be JSON that fits this schema:\n{dump_json(self.schema)}"
+
+    def checked(self, answer: Message) -> Message:
+        """The final answer as plain JSON, with no fence or prose around it. Raises as `parse` does."""
+        if self.schema is None:
+            return answer
+        self.parse(answer.text)
+        try:
+            json.loads(answer.text)
+        except ValueError:
+            return rewrite(answer, "", dump_json(extract_json(answer.text)))
+        return answer
 
     def parse(self, text: str) -> Any:
         """Return the typed answer, or raise `CodecError`, which gets the model a repair prompt."""

@@ -1,4 +1,4 @@
-"""Retrying a model call that failed for a passing reason."""
+"""Retrying a model call that failed for a transient reason."""
 
 import asyncio
 import random
@@ -10,7 +10,8 @@ from perdure.kernel.errors import ProviderError
 from perdure.kernel.middleware import Middleware, NextModelCall
 from perdure.kernel.model import ModelResponse
 
-_PASSING_STATUSES = frozenset({408, 409, 425, 429, 500, 502, 503, 504, 529})
+_TRANSIENT_CLIENT_ERRORS = frozenset({408, 409, 425, 429, 498, 499})
+_PERMANENT_SERVER_ERRORS = frozenset({501, 505})  # Gateways make up their own 5xx, so any other may pass.
 _RETRY_AFTER_MAX_S = 300.0
 
 
@@ -33,15 +34,22 @@ class Retry(Middleware):
             try:
                 return await next()
             except ProviderError as error:
-                if not is_passing(error) or (error.retry_after_s or 0) > _RETRY_AFTER_MAX_S:
+                if not is_transient(error) or (error.retry_after_s or 0) > _RETRY_AFTER_MAX_S:
                     raise
                 ceiling_s = min(self.max_delay_s, self.base_delay_s * 2**attempt)
                 await asyncio.sleep(max(error.retry_after_s or 0.0, self.jitter() * ceiling_s))
         return await next()
 
 
-def is_passing(error: ProviderError) -> bool:
-    return error.fault == "connection" or (error.fault == "response" and error.status in _PASSING_STATUSES)
+def is_transient(error: ProviderError) -> bool:
+    """Whether the same request may succeed if it is sent again."""
+    if error.fault in ("overflow", "quota"):
+        return False
+    if error.should_retry is not None:
+        return error.should_retry
+    if error.fault == "connection" or error.status in _TRANSIENT_CLIENT_ERRORS:
+        return True
+    return (error.status or 0) >= 500 and error.status not in _PERMANENT_SERVER_ERRORS
 
 
 retry = Retry

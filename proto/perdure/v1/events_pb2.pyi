@@ -457,6 +457,7 @@ class ToolCall(_message.Message):
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     PROVIDER_ID_FIELD_NUMBER: _builtins.int
+    PROVIDER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     arguments: _builtins.str
     """A JSON object."""
@@ -464,6 +465,8 @@ class ToolCall(_message.Message):
     """Unique in the session. Other events give it as `call_id`."""
     provider_id: _builtins.str
     """The model's own id for the call, which may repeat."""
+    provider: _builtins.str
+    """The model that made `provider_id`, and to which alone it is sent back."""
     def __init__(
         self,
         *,
@@ -471,10 +474,11 @@ class ToolCall(_message.Message):
         arguments: _builtins.str = ...,
         id: _builtins.str = ...,
         provider_id: _builtins.str = ...,
+        provider: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name", "provider_id", b"provider_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name", "provider", b"provider", "provider_id", b"provider_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1112,7 +1116,7 @@ class MessageEvent(_message.Message):
     person's name: in a session that has ancestors, it is the message whose `command_id` is "delegate".
     """
     interrupted: _builtins.bool
-    """The message is the text that the model had written when it was cancelled."""
+    """The message is only what the model had written when it was cancelled, cut off or stopped by a filter."""
     @_builtins.property
     def message(self) -> Global___Message: ...
     def __init__(

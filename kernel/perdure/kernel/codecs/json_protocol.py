@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.grammar import reply_schema
@@ -53,6 +53,8 @@ _DECODABLE = re.compile(
 @dataclass(frozen=True, slots=True)
 class JsonCodec:
     """Asks for calls and answers as JSON objects. `json_codec` makes one."""
+
+    delimits_answers: ClassVar[bool] = True  # One that decodes is whole, whatever ended the reply.
 
     @property
     def name(self) -> str:
@@ -115,7 +117,9 @@ def _write_result(tool: str, result: ToolResultBlock) -> str:
 
 def _read_reply(text: str, request: ModelRequest) -> str | list[ToolCall]:
     """The first object of the protocol counts. Whatever follows it was written without its results."""
+    bare_calls: list[object] = []
     for value, _, _ in find_values(text):
+        bare_calls = bare_calls or _bare_calls(value, request)
         if not isinstance(value, dict):
             continue
         if value.get("type") == "final":
@@ -124,10 +128,27 @@ def _read_reply(text: str, request: ModelRequest) -> str | list[ToolCall]:
             calls = value.get("calls")
             if not isinstance(calls, list) or not calls:
                 raise CodecError('"calls" must be a list of at least one call', text)
-            return [replies.written_call(entry, text) for entry in calls]
+            return replies.written_calls(calls, text)
+    if bare_calls:
+        return replies.written_calls(bare_calls, text)
     if request.output_schema is not None:  # The bare value, which is validated like any other.
         return dump_json(extract_json(text))
     raise CodecError('the reply holds no JSON object whose "type" is "tool_calls" or "final"', text)
+
+
+def _bare_calls(value: object, request: ModelRequest) -> list[object]:
+    """Calls without the protocol's wrapping, such as `{"tool": "ls", "arguments": "{}"}`."""
+    entries: list[Any] = value if isinstance(value, list) else [value]
+    tools = {tool.name for tool in request.tools}
+    schema = request.output_schema
+    answer_keys = {key for key in replies.NAME_KEYS if schema and f'"{key}":' in dump_json(schema)}
+    are_calls = all(
+        replies.name_in(entry) in tools
+        and entry.keys() <= replies.CALL_KEYS - answer_keys
+        and not entry.keys().isdisjoint(replies.ARGUMENT_KEYS)
+        for entry in entries
+    )
+    return entries if are_calls else []
 
 
 def _read_final(final: dict[str, Any], text: str, request: ModelRequest) -> str:

@@ -2,11 +2,12 @@
 
 import math
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from perdure.kernel.codecs.thinking import split_thinking
+from perdure.kernel.codecs.thinking import closing_tags, split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.text import JSON_DEPTH_MAX, clean_text
 
@@ -27,17 +28,36 @@ _CLOSING_FENCE = re.compile(r"\s*+`*+\s*+")
 def extract_json(text: str) -> Any:
     """Return the JSON value in a model's `text`, or raise `CodecError`.
 
-    Code fences, prose around an object or array, a leading `<think>` block, trailing commas, single
+    Code fences, prose around an object or array, reasoning before it, trailing commas, single
     quotes, bare keys and Python's constants are all accepted. Of several values the longest is taken.
     Text that is cut off or broken inside a value is an error: no part of it is returned.
     """
-    _, body = split_thinking(text)
+    _, body = split_thinking(text, closing_tags_outside_json(text))
     with suppress(CodecError):  # Prose may still hold a value.
         return read_whole(body)
     found = max(find_values(body), key=lambda found: found[2] - found[1], default=None)
     if found is None:
         raise CodecError("the reply holds no complete JSON value", text)
     return found[0]
+
+
+def closing_tags_outside_json(text: str) -> list[re.Match[str]]:
+    """The tags that may end a model's reasoning. One inside a whole JSON value is part of a string."""
+    tags = closing_tags(text)
+    spans = list(_value_spans(text)) if tags else []
+    starts = [start for start, _ in spans]
+    return [tag for tag in tags if not (at := bisect(starts, tag.start())) or spans[at - 1][1] <= tag.start()]
+
+
+def _value_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Unlike `find_values` this reads past broken JSON, of which reasoning may hold any amount."""
+    position = 0
+    while opener := OPENER.search(text, position):
+        reader = _Reader(text, opener.start())
+        with suppress(CodecError):
+            reader.value(depth=0)
+            yield opener.start(), reader.position
+        position = max(reader.position, opener.end())
 
 
 def find_values(text: str) -> Iterator[tuple[Any, int, int]]:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 
 from perdure.kernel.codecs.lenient import read_value
-from perdure.kernel.codecs.replies import ARGUMENT_KEYS, written_call
+from perdure.kernel.codecs.replies import ARGUMENT_KEYS, written_calls
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import ToolCall
 from perdure.kernel.model import ModelRequest
 
 _MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=", "<function_calls>")
-_MARKER = re.compile("|".join(map(re.escape, _MARKERS)))
-_TOKEN = re.compile(rf'\n|`{{1,8}}|~{{3,8}}|["“”]|{_MARKER.pattern}')
+MARKER = re.compile("|".join(map(re.escape, _MARKERS)))
+_TOKEN = re.compile(rf'\n|`{{1,8}}|~{{3,8}}|["“”]|{MARKER.pattern}')
 _MARKER_STARTS = sorted({marker[:size] for marker in _MARKERS for size in range(1, len(marker))})
 _UNFINISHED_TOKEN = re.compile(rf"(?:`+|~+|{'|'.join(map(re.escape, _MARKER_STARTS))})\Z")
 _TOKEN_CHARS_MAX = max(map(len, _MARKERS))
@@ -28,7 +28,7 @@ def find_markup(text: str, request: ModelRequest) -> int | None:
     bare = _BARE_CALL.match(text) if request.output_schema is None else None
     if bare and any(tool.name == bare[1] for tool in request.tools):
         return 0
-    if _MARKER.search(text):
+    if MARKER.search(text):
         for marker in _Quoting().unquoted_markers(text):
             if _PAYLOAD.match(text, marker.end()):
                 return marker.start()
@@ -37,16 +37,16 @@ def find_markup(text: str, request: ModelRequest) -> int | None:
 
 def parse_markup(text: str, start: int) -> list[ToolCall]:
     """Read the calls from `start` on. They must be JSON, and nothing else may follow them."""
-    calls: list[ToolCall] = []
+    entries: list[object] = []
     position = start
     while (gap := _BETWEEN_CALLS.match(text, position)) and gap.end() < len(text):
         if text[gap.end()] not in "{[":
             raise CodecError("a tool call must be written as JSON, with no text after it", text)
         value, position = read_value(text, gap.end())
-        calls += [written_call(entry, text) for entry in (value if isinstance(value, list) else [value])]
-    if not calls:
+        entries += value if isinstance(value, list) else [value]
+    if not entries:
         raise CodecError("the tool call was empty or cut off", text)
-    return calls
+    return written_calls(entries, text)
 
 
 class MarkupFilter:

@@ -1,11 +1,13 @@
 """The codec for a provider's own function calling."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from perdure.kernel.codecs import replies
-from perdure.kernel.codecs.markup import MarkupFilter, find_markup, parse_markup
-from perdure.kernel.codecs.thinking import ThinkingFilter, split_thinking
+from perdure.kernel.codecs.lenient import closing_tags_outside_json
+from perdure.kernel.codecs.markup import MARKER, MarkupFilter, find_markup, parse_markup
+from perdure.kernel.codecs.thinking import OPENING_TAG, ThinkingFilter, split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import ImageBlock, Message, ToolCall
 from perdure.kernel.model import ModelRequest, ModelResponse
@@ -30,7 +32,7 @@ class NativeCodec:
     def decode(self, response: ModelResponse, request: ModelRequest) -> Message:
         message = response.message
         written, calls = message.text, message.tool_calls
-        thinking, text = split_thinking(written)
+        thinking, text = split_thinking(written, _ends_of_reasoning(written))
         if response.finish_reason == "refusal":
             return replies.rewrite(message, thinking, text)
 
@@ -46,7 +48,7 @@ class NativeCodec:
         elif not text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
             raise replies.empty_reply(response)
 
-        checked = [replies.checked_call(call) for call in calls]
+        checked = replies.checked_calls(calls)
         if text != written:
             return replies.rewrite(message, thinking, text, checked)
         if checked == calls:
@@ -64,6 +66,18 @@ class NativeCodec:
             "Reply again. Either give your answer, or call a tool through function calling, "
             "with one complete JSON object as its arguments.",
         )
+
+
+def _ends_of_reasoning(text: str) -> list[re.Match[str]]:
+    """The first closing tag, unless this is an answer that explains such tags or shows them as code."""
+    if not (tags := closing_tags_outside_json(text)):
+        return []
+    before, after = text[: tags[0].start()].lstrip(), text[tags[0].end() :]
+    if MARKER.search(text, 0, tags[-1].start()):  # A drafted call must never run.
+        return tags
+    is_code = before.count("```") % 2 == after.count("```") % 2 == 1
+    is_explained = (opening := OPENING_TAG.search(before)) and opening.start() > 0
+    return [] if is_code or is_explained else tags[:1]
 
 
 def native_codec(*, text_calls: bool = False) -> NativeCodec:

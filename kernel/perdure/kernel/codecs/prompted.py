@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from perdure.kernel.codecs import replies
+from perdure.kernel.codecs.lenient import closing_tags_outside_json
 from perdure.kernel.codecs.thinking import split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
@@ -49,7 +50,7 @@ def encode_as_text(
 def decode_text(response: ModelResponse, read: Callable[[str], tuple[str, str | list[ToolCall]]]) -> Message:
     """Decode a reply with `read`, which gives the thought in its text, and the answer or the calls."""
     message = response.message
-    thinking, text = split_thinking(message.text)
+    thinking, text = split_thinking(message.text, closing_tags_outside_json(message.text))
     if response.finish_reason == "refusal":
         try:
             _, refusal = read(text)
@@ -58,7 +59,7 @@ def decode_text(response: ModelResponse, read: Callable[[str], tuple[str, str | 
         return replies.rewrite(message, thinking, refusal if isinstance(refusal, str) else "")
     if message.tool_calls:  # The server recognised the calls by itself.
         replies.refuse_cut_off(response, message.tool_calls[-1].arguments)
-        return replies.rewrite(message, thinking, "", list(map(replies.checked_call, message.tool_calls)))
+        return replies.rewrite(message, thinking, "", replies.checked_calls(message.tool_calls))
     if not text.strip():
         raise replies.empty_reply(response)
 

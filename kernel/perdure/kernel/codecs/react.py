@@ -38,6 +38,7 @@ def _label(*names: str) -> str:
 _STEP = re.compile(rf"(?<=[\n.!?])[ \t]{{0,8}}(?:(?P<answer>{_label('Final Answer')})|{_label('Action')})")
 _ANY_LABEL = re.compile(rf"\n[ \t]{{0,8}}{_label(*_LABELS)}")
 _TELLTALE_LABEL = re.compile(rf"\n[ \t]{{0,8}}{_label('Action Input', 'Observation', 'Final Answer')}")
+_OBSERVATION = re.compile(rf"\n[ \t]{{0,8}}{_label('Observation')}")
 _THOUGHT = re.compile(rf"\s*+(?:```\w*+\s*+)?{_label('Thought')}?")
 _TOOL_NAME = re.compile(r"[ \t`*\"'\[]*+(?P<name>[^\s`*\"'\[\](),]++)[`*\"'\]]*+(?:\(\))?\s*+")
 _INPUT = re.compile(rf"{_label('Action Input')}\s*+(?:`++(?:[A-Za-z]++(?=\s))?\s*+)?")
@@ -116,6 +117,8 @@ def _read_reply(
     thought = _THOUGHT.sub("", _TELLTALE_LABEL.split(before, maxsplit=1)[0], count=1).strip()
     if step["answer"]:
         return thought, _read_answer(after, is_fenced=before.count("```") % 2 == 1)
+    if not _OBSERVATION.search(after):  # Otherwise the model had finished its action, and ran on.
+        replies.refuse_cut_off(response, text)
     try:
         return thought, [_read_action(after, response, request)]
     except CodecError as error:

@@ -9,10 +9,13 @@ from perdure.kernel.codecs.lenient import CUT_OFF, read_whole
 from perdure.kernel.errors import CodecError
 from perdure.kernel.messages import ContentBlock, Message, TextBlock, ThinkingBlock, ToolCall
 from perdure.kernel.model import ModelResponse
-from perdure.kernel.text import dump_json, parse_object
+from perdure.kernel.text import dump_json, parse_object, shorten
 
 ARGUMENT_KEYS = ("input", "arguments", "parameters", "args")
+NAME_KEYS = ("name", "tool")
+CALL_KEYS = frozenset({"type", "id", *NAME_KEYS, *ARGUMENT_KEYS})
 
+_UNREADABLE = "__unreadable__"
 _QUOTED_CHARS_MAX = 600
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -29,8 +32,44 @@ def rewrite(message: Message, thinking: str, text: str, calls: Sequence[ToolCall
     return Message("assistant", (*blocks, *calls))
 
 
-def checked_call(call: ToolCall) -> ToolCall:
-    """Return a provider's call with a whole JSON object as its arguments, or raise `CodecError`."""
+def checked_calls(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """Return a provider's calls, each with a whole JSON object as its arguments.
+
+    One that cannot be read is marked for `problem_with`, so that the others still run. If none can be
+    read, this raises `CodecError`.
+    """
+    return _some_readable([_checked_call(call) for call in calls], calls[0].arguments if calls else "")
+
+
+def written_calls(entries: Sequence[object], output: str) -> list[ToolCall]:
+    """Like `checked_calls`, from each `{"name": ..., "input": ...}` that a model wrote in `output`."""
+    return _some_readable([_written_call(entry) for entry in entries], output)
+
+
+def problem_with(call: ToolCall) -> str:
+    """Why the model's call could not be read, or nothing if it could. Such a call never runs."""
+    return str(call.input[_UNREADABLE]) if call.arguments.startswith(f'{{"{_UNREADABLE}":') else ""
+
+
+def name_in(entry: object) -> str:
+    """The tool that a written call names."""
+    names = [entry.get(key) for key in NAME_KEYS] if isinstance(entry, dict) else []
+    return next((name for name in names if isinstance(name, str) and name), "")
+
+
+def _some_readable(calls: list[ToolCall], output: str) -> list[ToolCall]:
+    if calls and all(map(problem_with, calls)):
+        raise CodecError(problem_with(calls[0]), output)
+    return calls
+
+
+def _unreadable(call: ToolCall, problem: str) -> ToolCall:
+    """Providers refuse a history whose arguments are not JSON, so what was written becomes a string."""
+    written = shorten(call.arguments, _QUOTED_CHARS_MAX)
+    return replace(call, arguments=dump_json({_UNREADABLE: problem, "written": written}))
+
+
+def _checked_call(call: ToolCall) -> ToolCall:
     if not call.arguments.strip():
         return replace(call, arguments="{}")
     try:
@@ -39,24 +78,23 @@ def checked_call(call: ToolCall) -> ToolCall:
         with suppress(CodecError):  # Some servers pass on whatever a small model wrote.
             if isinstance(loose := read_whole(call.arguments), dict):
                 return replace(call, arguments=dump_json(loose))
-        problem = f"the arguments for {call.name} were cut off or are not one JSON object ({error})"
-        raise CodecError(problem, call.arguments) from None
+        return _unreadable(
+            call, f"the arguments for {call.name} were cut off or are not one JSON object ({error})"
+        )
     # Half an emoji, sent back as it came, would make the provider reject every later request.
     return replace(call, arguments=dump_json(input)) if _SURROGATE_ESCAPE.search(call.arguments) else call
 
 
-def written_call(entry: object, output: str) -> ToolCall:
-    """Make a call from `{"name": ..., "input": ...}` as a model wrote it somewhere in `output`."""
-    if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str) or not name:
-        raise CodecError('each call must be a JSON object with the tool\'s "name"', output)
+def _written_call(entry: object) -> ToolCall:
+    if not isinstance(entry, dict) or not (name := name_in(entry)):
+        problem = 'each call must be a JSON object with the tool\'s "name"'
+        return _unreadable(ToolCall("unnamed", dump_json(entry)), problem)
     given = [entry[key] for key in ARGUMENT_KEYS if entry.get(key) is not None]
-    if not given and entry.keys() - {"name", "type", "id", *ARGUMENT_KEYS}:
-        raise CodecError(f"the arguments for {name} must be in an object of their own", output)
+    if any(entry.get(key, name) != name for key in NAME_KEYS) or (not given and entry.keys() - CALL_KEYS):
+        problem = f"the arguments for {name} must be in an object of their own"
+        return _unreadable(ToolCall(name, dump_json(entry)), problem)
     input = given[0] if given else {}
-    try:
-        return checked_call(ToolCall(name, input if isinstance(input, str) else dump_json(input)))
-    except CodecError as error:
-        raise CodecError(str(error), output) from None
+    return _checked_call(ToolCall(name, input if isinstance(input, str) else dump_json(input)))
 
 
 def refuse_cut_off(response: ModelResponse, output: str) -> None:
