@@ -18,6 +18,7 @@ ROLES_THAT_MAY = {
     name: roles
     for roles, names in (
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
+        (ANYONE, "SignIn SignOut"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),
@@ -130,7 +131,7 @@ async def test_to_another_tenant_each_id_is_like_one_that_does_not_exist(shop, r
                 outcome.text = outcome.text.replace(ids[field], field)
             return outcome
 
-        for name in METHODS:
+        for name in METHODS.keys() - {"SignIn"}:  # It takes no id, and its reply is random.
             theirs = await seen(name, owner.ids)
             assert theirs == await seen(name, unused), name
             assert ("secret plans" not in theirs.text and "refund" not in theirs.text) or name == "ListAgents"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from perdure.client.commands import Arguments, json_text
 from perdure.client.connection import CALL_TIMEOUT_S, Connection, build, command_id_or_new, session_or_new
-from perdure.client.records import AgentInfo, Catalog, CommandResult, Completion, NewToken, Token
+from perdure.client.records import AgentInfo, Catalog, CommandResult, Completion, NewToken, SignIn, Token
 from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2
 from perdure.wire import from_proto
 
@@ -27,6 +27,15 @@ class AdminCalls:
         """The caller's own token."""
         response = await self._connection.call(lambda to: to.tokens.WhoAmI, tokens_pb2.WhoAmIRequest())
         return from_proto(response.token, Token)
+
+    async def sign_in(self) -> SignIn:
+        """Make a secret that stands for this client's token, for a frontend to keep in the token's place."""
+        request = tokens_pb2.SignInRequest()
+        return from_proto(await self._connection.call(lambda to: to.tokens.SignIn, request), SignIn)
+
+    async def sign_out(self) -> None:
+        """End the sign-in whose secret this client has as its token, with its streams on every replica."""
+        await self._connection.call(lambda to: to.tokens.SignOut, tokens_pb2.SignOutRequest())
 
     async def create_token(self, name: str, roles: Iterable[str], *, tenant: str = "") -> NewToken:
         """Make a token with any of the roles view, run, approve and admin."""

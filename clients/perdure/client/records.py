@@ -247,6 +247,14 @@ class NewToken:
 
 
 @dataclass(frozen=True, slots=True)
+class SignIn:
+    """A secret that stands for a token until `expires_at`, or until its holder signs out."""
+
+    secret: str = field(repr=False)
+    expires_at: float
+
+
+@dataclass(frozen=True, slots=True)
 class CommandResult:
     """How a shell command ended. `output` is standard output and error together."""
 

@@ -40,6 +40,16 @@ class TokenServiceStub:
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.WhoAmIRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.WhoAmIResponse.FromString,
                 _registered_method=True)
+        self.SignIn = channel.unary_unary(
+                '/perdure.v1.TokenService/SignIn',
+                request_serializer=perdure_dot_v1_dot_tokens__pb2.SignInRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_tokens__pb2.SignInResponse.FromString,
+                _registered_method=True)
+        self.SignOut = channel.unary_unary(
+                '/perdure.v1.TokenService/SignOut',
+                request_serializer=perdure_dot_v1_dot_tokens__pb2.SignOutRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_tokens__pb2.SignOutResponse.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/perdure.v1.TokenService/CreateToken',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.CreateTokenRequest.SerializeToString,
@@ -63,6 +73,21 @@ class TokenServiceServicer:
 
     def WhoAmI(self, request, context):
         """Describes the caller's own token. Any role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignIn(self, request, context):
+        """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
+        It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignOut(self, request, context):
+        """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +121,16 @@ def add_TokenServiceServicer_to_server(servicer, server):
                     servicer.WhoAmI,
                     request_deserializer=perdure_dot_v1_dot_tokens__pb2.WhoAmIRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_tokens__pb2.WhoAmIResponse.SerializeToString,
+            ),
+            'SignIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignIn,
+                    request_deserializer=perdure_dot_v1_dot_tokens__pb2.SignInRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_tokens__pb2.SignInResponse.SerializeToString,
+            ),
+            'SignOut': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignOut,
+                    request_deserializer=perdure_dot_v1_dot_tokens__pb2.SignOutRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_tokens__pb2.SignOutResponse.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -141,6 +176,60 @@ class TokenService:
             '/perdure.v1.TokenService/WhoAmI',
             perdure_dot_v1_dot_tokens__pb2.WhoAmIRequest.SerializeToString,
             perdure_dot_v1_dot_tokens__pb2.WhoAmIResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.TokenService/SignIn',
+            perdure_dot_v1_dot_tokens__pb2.SignInRequest.SerializeToString,
+            perdure_dot_v1_dot_tokens__pb2.SignInResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignOut(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.TokenService/SignOut',
+            perdure_dot_v1_dot_tokens__pb2.SignOutRequest.SerializeToString,
+            perdure_dot_v1_dot_tokens__pb2.SignOutResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,12 @@ class TokenServiceStub:
     def __new__(cls, channel: _aio.Channel) -> TokenServiceAsyncStub: ...
     WhoAmI: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.WhoAmIRequest, _tokens_pb2.WhoAmIResponse]
     """Describes the caller's own token. Any role."""
+    SignIn: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.SignInRequest, _tokens_pb2.SignInResponse]
+    """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
+    It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+    """
+    SignOut: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.SignOutRequest, _tokens_pb2.SignOutResponse]
+    """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.CreateTokenRequest, _tokens_pb2.CreateTokenResponse]
     """Makes a token. Its secret is returned once, and stored only as a hash. Role: admin."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.ListTokensRequest, _tokens_pb2.ListTokensResponse]
@@ -49,6 +55,12 @@ class TokenServiceAsyncStub(TokenServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     WhoAmI: _aio.UnaryUnaryMultiCallable[_tokens_pb2.WhoAmIRequest, _tokens_pb2.WhoAmIResponse]  # type: ignore[assignment]
     """Describes the caller's own token. Any role."""
+    SignIn: _aio.UnaryUnaryMultiCallable[_tokens_pb2.SignInRequest, _tokens_pb2.SignInResponse]  # type: ignore[assignment]
+    """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
+    It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+    """
+    SignOut: _aio.UnaryUnaryMultiCallable[_tokens_pb2.SignOutRequest, _tokens_pb2.SignOutResponse]  # type: ignore[assignment]
+    """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_tokens_pb2.CreateTokenRequest, _tokens_pb2.CreateTokenResponse]  # type: ignore[assignment]
     """Makes a token. Its secret is returned once, and stored only as a hash. Role: admin."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_tokens_pb2.ListTokensRequest, _tokens_pb2.ListTokensResponse]  # type: ignore[assignment]
@@ -66,6 +78,24 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokens_pb2.WhoAmIResponse, _abc.Awaitable[_tokens_pb2.WhoAmIResponse]]:
         """Describes the caller's own token. Any role."""
+
+    @_abc_1.abstractmethod
+    def SignIn(
+        self,
+        request: _tokens_pb2.SignInRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.SignInResponse, _abc.Awaitable[_tokens_pb2.SignInResponse]]:
+        """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
+        It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+        """
+
+    @_abc_1.abstractmethod
+    def SignOut(
+        self,
+        request: _tokens_pb2.SignOutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.SignOutResponse, _abc.Awaitable[_tokens_pb2.SignOutResponse]]:
+        """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
 
     @_abc_1.abstractmethod
     def CreateToken(

@@ -1,6 +1,7 @@
-"""Signing in. The cookie holds the person's own token, sealed, so the console keeps no state to lose."""
+"""Signing in. The cookie holds a sign-in's secret, sealed, so the console keeps no state to lose."""
 
 import base64
+import contextlib
 import hashlib
 import re
 import secrets
@@ -11,14 +12,13 @@ from cryptography.fernet import Fernet, InvalidToken
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from perdure.client import UnauthenticatedError
+from perdure.client import ClientError, UnauthenticatedError
 from perdure.web.console.clients import Clients, while_online
 from perdure.web.forms import read_form
 from perdure.web.rendering import page
 
 CODE_LIFE_S = 15 * 60
 
-_COOKIE_LIFE_S = 7 * 86_400
 _OWN_PATH = re.compile(r"/(?!/)[\w/?&=%.:@+~-]*", re.ASCII)
 
 
@@ -39,7 +39,7 @@ class SignIn:
 
     def token_of(self, request: Request) -> str:
         try:
-            return self._seal.decrypt(request.cookies[self._cookie].encode(), ttl=_COOKIE_LIFE_S).decode()
+            return self._seal.decrypt(request.cookies[self._cookie].encode()).decode()
         except (KeyError, InvalidToken):
             raise UnauthenticatedError("Sign in first.") from None
 
@@ -50,10 +50,16 @@ class SignIn:
         if time.monotonic() < self._code_expires_at and secrets.compare_digest(
             code.encode(), self._code.encode()
         ):
-            self._code_expires_at = 0.0
-            return self._signed_in(request, self._own_token, then)
+            expires_at, self._code_expires_at = self._code_expires_at, 0.0
+            try:
+                return await self._sign_in(request, self._own_token, then)
+            except ClientError:
+                self._code_expires_at = expires_at  # It has signed nobody in.
+                raise
         try:
-            self.token_of(request)
+            client = self._clients.for_token(self.token_of(request))
+            async with while_online(client):
+                await client.whoami()
         except UnauthenticatedError:
             problem = "That link has been used or has expired. Sign in with a token."
             return page("console/sign_in.html", 403, next=then, problem=problem)
@@ -63,35 +69,49 @@ class SignIn:
         form = await read_form(request)
         token, then = form["token"].strip().removeprefix("\ufeff"), _own_path(form["next"])
         try:
-            client = self._clients.for_token(token)
-            async with while_online(client):
-                await client.whoami()
+            return await self._sign_in(request, token, then)
         except UnauthenticatedError:
             return page(
                 "console/sign_in.html", 401, next=then, problem="The daemon does not accept that token."
             )
-        return self._signed_in(request, token, then)
 
     async def sign_out(self, request: Request) -> Response:
-        response = RedirectResponse("/sign-in", 303)
+        response: Response = RedirectResponse("/sign-in", 303)
+        try:
+            await self._end_sign_in(request)
+        except ClientError:
+            problem = (
+                "This browser is signed out, but the daemon could not be told. "
+                "A copy of its cookie would work until it expires or the token is revoked."
+            )
+            response = page("console/sign_in.html", 503, next="/", problem=problem)
         response.delete_cookie(self._cookie, httponly=True)
         return response
 
-    def _signed_in(self, request: Request, token: str, then: str) -> Response:
+    async def _sign_in(self, request: Request, token: str, then: str) -> Response:
+        client = self._clients.for_token(token)
+        async with while_online(client):
+            made = await client.sign_in()
+        await self._end_sign_in(request)  # The browser's other tabs must not go on as someone else.
         secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
         response = RedirectResponse(then, 303)
-        sealed = self._seal.encrypt(token.encode()).decode()
+        sealed, life_s = self._seal.encrypt(made.secret.encode()).decode(), int(made.expires_at - time.time())
         # Lax, so that a link from a chat message opens signed in. No GET changes a session.
-        response.set_cookie(
-            self._cookie, sealed, _COOKIE_LIFE_S, secure=secure, httponly=True, samesite="lax"
-        )
+        response.set_cookie(self._cookie, sealed, life_s, secure=secure, httponly=True, samesite="lax")
         return response
+
+    async def _end_sign_in(self, request: Request) -> None:
+        with contextlib.suppress(UnauthenticatedError):  # There is none, or it has ended already.
+            client = self._clients.for_token(self.token_of(request))
+            async with while_online(client):
+                await client.sign_out()
 
     @cached_property
     def _seal(self) -> Fernet:
         # Slow on purpose: a person may have chosen the token, and a cookie would let its holder test guesses.
+        # The salt differs from that of release 0.1.0, whose cookies hold a token that no sign-out could end.
         secret = self._own_token.encode() or secrets.token_bytes()
-        key = hashlib.scrypt(secret, salt=b"perdure console cookie", n=2**14, r=8, p=1, dklen=32)
+        key = hashlib.scrypt(secret, salt=b"perdure console sign-in", n=2**14, r=8, p=1, dklen=32)
         return Fernet(base64.urlsafe_b64encode(key))
 
 

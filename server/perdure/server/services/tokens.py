@@ -1,4 +1,4 @@
-"""TokenService: making, listing and revoking tokens."""
+"""TokenService: making, listing and revoking tokens, and signing in and out with one."""
 
 import time
 
@@ -18,6 +18,16 @@ class TokenService(Service):
     @rpc("view")
     async def who_am_i(self, request: pb.WhoAmIRequest, call: Call) -> pb.WhoAmIResponse:
         return pb.WhoAmIResponse(token=to_proto(call.caller.token, pb.Token))
+
+    @rpc("view")
+    async def sign_in(self, request: pb.SignInRequest, call: Call) -> pb.SignInResponse:
+        secret, expires_at = await self.backend.access.sign_in(call.caller)
+        return pb.SignInResponse(secret=secret, expires_at=expires_at)
+
+    @rpc("view")
+    async def sign_out(self, request: pb.SignOutRequest, call: Call) -> pb.SignOutResponse:
+        await self.backend.access.sign_out(call.caller)
+        return pb.SignOutResponse()
 
     @rpc("admin")
     async def create_token(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
