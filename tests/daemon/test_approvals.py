@@ -66,7 +66,7 @@ async def test_an_invented_id_is_not_found(shop, client, invented):
 async def test_a_request_shows_what_a_person_needs_and_hides_secrets(shop, client):
     name, request = await ask_for_refund(shop, client, amount=10, token="hunter2hunter2")
 
-    assert (request.tool, request.input) == ("refund", {"amount": 10, "token": "[redacted]"})
+    assert (request.tool, request.input) == ("refund", {"amount": 10, "order": 0, "token": "[redacted]"})
     assert (request.event.rule, request.event.preamble, request.agent) == (
         "ask:refund",
         "Refunding now.",
@@ -102,8 +102,9 @@ async def test_an_edit_is_checked_logged_and_told_to_the_model(shop, client, cra
         shop.daemon.restart()
     for edit, code in [
         ({"amount": "lots"}, "invalid"),
-        ({"amount": 5000}, "forbidden"),
-        ({"amount": "5000"}, "forbidden"),
+        ({"amount": 40}, "invalid"),  # It would drop the token.
+        (request.input | {"amount": 5000}, "forbidden"),
+        (request.input | {"amount": "5000"}, "forbidden"),
         ({"amount": 40, "token": "[redacted]x"}, "invalid"),
     ]:
         with pytest.raises(RefusedError) as refused:
@@ -131,7 +132,7 @@ async def test_always_covers_the_call_or_the_tool_but_never_a_denial(shop, clien
     await client.approve(request.id, always="tool")
 
     log = await finished(client, name)
-    assert (request.input, len(of_type(log, "approval_request"))) == ({"amount": 2}, 2)
+    assert (request.input["amount"], len(of_type(log, "approval_request"))) == (2, 2)
     assert [line.split()[1] for line in shop.journal(name)] == ["1", "1", "2", "3"]
     assert of_type(log, "tool_result")[-1].status == "denied"
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, StringConstraints
 
 from perdure.kernel import Approval, Rule, Tool, define_tool, policy, tool_call
-from perdure.kernel.arguments import as_understood
+from perdure.kernel.prepared import prepare
 from tests.support.kernel import scripted
 
 
@@ -38,7 +38,7 @@ async def result_of(call, **parts):
     return (await agent.logged("tool_result"))[0]
 
 
-@pytest.mark.parametrize("amount", [None, 600, "600", " 6e2 ", "500.01", "1e999"])
+@pytest.mark.parametrize("amount", [None, 600, "600", " 6e2 ", "500.01", "500.00000000000000000001", "1e999"])
 async def test_a_limit_holds_for_a_default_and_for_a_decimal_sent_as_text(amount):
     limit = policy(rules=[Rule("refund", "deny", when={"amount": {"gt": 500}})])
     call = tool_call("refund", order="1", **({"amount": amount} if amount else {}))
@@ -52,7 +52,7 @@ async def test_the_tool_still_gets_a_decimal_to_the_last_digit():
 
 def test_nested_defaults_follow_the_tag_and_other_text_stays_text():
     call = tool_call("refund", order="007", via=[{"kind": "card"}, {"kind": "bank", "fee": "1.5"}])
-    assert as_understood(define_tool(refund), call).input == {
+    assert prepare(define_tool(refund), call).call.input == {
         "order": "007",
         "via": [{"kind": "card", "fee": 3}, {"kind": "bank", "fee": 1.5, "live": True}],
         "amount": 1000,
@@ -63,11 +63,12 @@ def test_nested_defaults_follow_the_tag_and_other_text_stays_text():
 @pytest.mark.parametrize(
     ("edit", "outcome"),
     [
-        ({"order": "2"}, "leaves amount to the tool's default"),
-        ({"order": "2", "amount": 20}, "paid 20"),  # Without its note.
+        ({"order": "2"}, "leaves amount, note to the tool's default"),
+        ({"order": "2", "amount": 20}, "leaves note to the tool's default"),
+        ({"order": "2", "amount": 20, "note": ""}, "paid 20"),  # `via` was never sent, and stays as shown.
     ],
 )
-async def test_an_edit_may_remove_an_argument_but_not_leave_it_to_a_default_unseen(edit, outcome):
+async def test_an_edit_may_not_leave_an_argument_to_a_default_unseen(edit, outcome):
     call = tool_call("refund", order="1", amount=20, note="Sorry.")
     parts = {"policy": policy(ask="refund"), "approval_handler": lambda _: Approval(True, input=edit)}
     assert outcome in (await result_of(call, **parts)).content
@@ -142,14 +143,15 @@ JSON = st.recursive(
 @given(st.dictionaries(WORDS, JSON), JSON)
 def test_no_schema_however_odd_fails_a_call_or_loses_an_argument(schema, value):
     class Remote(Tool):
+        name = "remote"
         parameters = {"properties": {"a": schema, "b": {"$ref": "#", "default": {}}}}  # noqa: RUF012
 
-    understood = as_understood(Remote(), tool_call("remote", a=value)).input
+    understood = prepare(Remote(), tool_call("remote", a=value)).call.input
     assert understood.keys() == {"a", "b"} and type(understood["a"]) is type(value)
 
 
 @pytest.mark.parametrize("condition", [{"equals": "600"}, {"regex": r"^\d{3,}"}])
-async def test_a_rule_on_a_value_as_it_is_sent_holds_too(condition):
+async def test_a_denial_that_takes_a_decimal_for_text_holds(condition):
     rules = policy(rules=[Rule("refund", "deny", when={"amount": condition})])
     assert (await result_of(tool_call("refund", order="1", amount="600"), policy=rules)).status == "denied"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from dataclasses import replace
 
 import pytest
@@ -70,7 +71,11 @@ async def test_an_approved_call_runs_after_its_approval(shop):
     agent = shop.agent(["I will refund it.", REFUND], approval_handler=handler)
     assert await told(agent) == ["refunded 100"]
     [request] = handler.asked
-    assert (request.tool, request.input, request.rule) == ("refund", {"amount": 100}, "ask:refund")
+    assert (request.tool, request.input, request.rule) == (
+        "refund",
+        {"amount": 100, "token": ""},
+        "ask:refund",
+    )
     assert request.preamble == "I will refund it."
     kinds = [event.type for event in await agent.history()]
     assert kinds.index("approval_resolved") < kinds.index("tool_call_start")
@@ -133,19 +138,42 @@ async def test_the_policy_judges_what_the_tool_will_get(shop):
         assert "Denied by policy" in (await told(agent))[0]
 
 
-async def test_parallel_calls_ask_together_and_each_gets_its_own_answer(shop):
-    asked, second_denied = [], asyncio.Event()
+async def test_parallel_calls_are_put_to_a_handler_one_at_a_time_and_each_gets_its_own_answer(shop):
+    steps = []
 
     async def handler(request):
-        asked.append(request.id)
-        if request.input["amount"] == 1:
-            return await second_denied.wait()
-        second_denied.set()
-        return False
+        steps.append("prompt")
+        while len(await agent.logged("approval_request")) < 3:
+            await asyncio.sleep(0)
+        steps.append("answer")
+        return request.input["amount"] != 2
 
-    agent = shop.agent([tool_call("refund", amount=n) for n in (1, 2)], approval_handler=handler)
-    assert [text.split(":")[0] for text in await told(agent)] == ["refunded 1", "Denied"]
-    assert (len(set(asked)), shop.refunds) == (2, [1])
+    agent = shop.agent([tool_call("refund", amount=n) for n in (1, 2, 3)], approval_handler=handler)
+    assert [text.split(":")[0] for text in await told(agent)] == ["refunded 1", "Denied", "refunded 3"]
+    assert steps == ["prompt", "answer"] * 3
+
+
+async def test_a_plain_handler_prompts_for_one_session_at_a_time(shop):
+    prompting, both_wait, overlaps = threading.Lock(), threading.Event(), []
+
+    def handler(request):
+        overlaps.append(not prompting.acquire(blocking=False))
+        both_wait.wait(30)
+        prompting.release()
+        return True
+
+    async def watch():
+        for session in "ab":
+            while not await agent.logged("approval_request", session):
+                await asyncio.sleep(0)
+        while sum(thread.daemon for thread in set(threading.enumerate()) - threads) < 2:
+            await asyncio.sleep(0)
+        both_wait.set()
+
+    threads = set(threading.enumerate())
+    agent = shop.agent(REFUND, REFUND, "done", approval_handler=handler)
+    await asyncio.gather(agent.send("go", session="a"), agent.send("go", session="b"), watch())
+    assert (overlaps, shop.refunds) == ([False, False], [100, 100])
 
 
 async def test_an_edit_runs_and_the_model_is_told_that_a_person_made_it(shop):
@@ -175,7 +203,7 @@ async def test_an_approver_sees_no_secret_and_an_edit_keeps_it(shop):
 async def test_the_approver_and_the_tool_see_the_same_large_integer(shop):
     handler = answering(True)
     await told(shop.agent(ToolCall("refund", '{"amount":9007199254740993}'), approval_handler=handler))
-    assert handler.asked[0].arguments == '{"amount":9007199254740993}'
+    assert handler.asked[0].arguments == '{"amount":9007199254740993,"token":""}'
     assert shop.refunds == [9007199254740993]
 
 

@@ -13,9 +13,9 @@ def call(name="refund", **input):
     return ToolCall(name, json.dumps(input))
 
 
-def matches(condition, value):
-    rules = [Rule("*", "deny", when={"field": condition})]
-    return policy(rules=rules).check(call(field=value)).decision == "deny"
+def matches(condition, value, decision="deny"):
+    rules = [Rule("*", decision, when={"field": condition})]
+    return bool(policy(rules=rules).check(call(field=value)).rule)
 
 
 class Later:
@@ -75,32 +75,100 @@ def test_a_rule_from_toml_holds_only_when_all_its_conditions_do():
 @pytest.mark.parametrize(
     ("condition", "hit", "miss", "wrong_type"),
     [
-        ({"regex": r"rm\s+-rf"}, "sudo rm  -rf /", "ls", ["rm -rf"]),
-        ({"glob": "**/.env"}, ".env", "a.env", None),
+        ({"regex": r"rm\s+-rf"}, "sudo rm  -rf /", "ls", {"rm -rf": 1}),
+        ({"glob": "**/.env"}, ".env", "a.env", 1),
         ({"glob": "src/**/*.py"}, "src/a/b/c.py", "lib/src/c.py", 1),
         ({"starts_with": "git "}, "git log", "a git ", 1),
         ({"contains": "@"}, "a@b", "ab", 1),
         ({"contains": 1}, [0, 1], [True], "1"),
         ({"equals": 1}, 1.0, 2, True),
         ({"equals": True}, True, False, 1),
-        ({"equals": {"a": [1]}}, {"a": [1]}, {"a": [True]}, [1]),
+        ({"equals": {"a": [1]}}, {"a": [1]}, {"a": [True]}, 1),
         ({"equals": 9007199254740993}, 9007199254740993, 9007199254740992, "9007199254740993"),
         ({"in": [0, 1, "a"]}, "a", "b", False),
         ({"gt": 0}, 0.5, 0, True),
         ({"gte": 5}, 5, 4.9, "5"),
-        ({"lt": 5}, 4, 5, None),
-        ({"lte": 5}, 5, 10**400, [1]),
+        ({"lt": 5}, 4, 5, "4"),
+        ({"lte": 5}, 5, 10**400, ["1"]),
     ],
 )
-def test_a_missing_or_mistyped_field_matches_neither_a_condition_nor_its_negation(
-    condition, hit, miss, wrong_type
-):
-    values = (hit, miss, wrong_type)
-    assert [matches(condition, value) for value in values] == [True, False, False]
-    assert [matches({"not": condition}, value) for value in values] == [False, True, False]
+def test_what_cannot_be_compared_is_denied_or_asked_about_and_never_allowed(condition, hit, miss, wrong_type):
+    values = (hit, miss, wrong_type, None)
+    for decision in ("deny", "ask"):
+        assert [matches(condition, value, decision) for value in values] == [True, False, True, False]
+        assert [matches({"not": condition}, value, decision) for value in values] == [False, True, True, True]
+    assert [matches(condition, value, "allow") for value in values] == [True, False, False, False]
+    assert [matches({"not": condition}, value, "allow") for value in values] == [False, True, False, False]
     rules = [Rule("*", "deny", when={"a.0.b": test}) for test in (condition, {"not": condition})]
     for input in ({}, {"a": []}, {"a": "text"}, {"a": [{}]}):
         assert policy(rules=rules).check(call(**input)).decision == "allow"
+
+
+OURS, THEIRS = "ann@shop.example", "bob@rival.example"
+
+
+@pytest.mark.parametrize(
+    ("condition", "value", "denies", "allows"),
+    [
+        ({"glob": "*@shop.example"}, [OURS, OURS], True, True),
+        ({"glob": "*@shop.example"}, [OURS, THEIRS], True, False),
+        ({"glob": "*@shop.example"}, [[THEIRS], [[OURS]]], True, False),
+        ({"glob": "*@shop.example"}, [], False, False),
+        ({"not": {"glob": "*@shop.example"}}, [OURS, THEIRS], True, False),
+        ({"not": {"glob": "*@shop.example"}}, [OURS], False, False),
+        ({"not": {"glob": "*@shop.example"}}, [OURS, None], True, False),
+        ({"gt": 1, "lt": 5}, [0, 9], False, False),  # One item must meet them all.
+        ({"contains": "@rival"}, [OURS, THEIRS], True, False),
+        ({"contains": "@rival"}, [THEIRS], True, True),
+        ({"contains": "urgent"}, ["urgent", "late"], True, True),
+        ({"not": {"contains": "approved"}}, ["unapproved"], True, False),
+        ({"not": {"contains": "approved"}}, [], True, True),
+        ({"equals": [1, 2]}, [1, 2], True, True),
+        ({"in": [1, 2]}, [2, 3], True, False),
+        ({"equals": None}, "text", False, False),
+        ({"not": {"in": [None, 1]}}, None, False, False),
+        (
+            {"glob": "*", "not": {"glob": "*@shop.example"}},
+            None,
+            False,
+            False,
+        ),  # How to spare an optional one.
+    ],
+)
+def test_on_a_list_a_denial_needs_any_item_and_an_allowance_all(condition, value, denies, allows):
+    assert (matches(condition, value), matches(condition, value, "allow")) == (denies, allows)
+
+
+def test_a_path_leads_into_each_item_of_a_list():
+    denies = policy(rules=[Rule("*", "deny", when={"items.price": {"gt": 5}})]).check
+    allows = strict_policy(rules=[Rule("*", "allow", when={"items.price": {"lte": 5}})]).check
+    for items, denied, allowed in [
+        ([{"price": 1}, {"price": 9}], "deny", "deny"),
+        ([{"price": 1}, {}], "allow", "deny"),
+        ([{"price": 1}], "allow", "allow"),
+    ]:
+        assert (denies(call(items=items)).decision, allows(call(items=items)).decision) == (denied, allowed)
+
+
+@pytest.mark.parametrize(
+    ("decision", "value", "reason"),
+    [
+        ("deny", 600, "Too much."),
+        ("deny", "600", "Too much. (amount is text, which cannot be compared)"),
+        ("ask", None, "Too much. (amount is null, which cannot be compared)"),
+        ("deny", [1, 600], "Too much. (an item of amount matches)"),
+        ("deny", [1, "a"], "Too much. (an item of amount cannot be compared)"),
+        (
+            "allow",
+            "600",
+            "no rule allows this call (r does not apply: amount is text, which cannot be compared)",
+        ),
+        ("allow", [1, 600], "no rule allows this call (r does not apply: not every item of amount matches)"),
+    ],
+)
+def test_the_reason_says_when_a_value_could_not_be_compared(decision, value, reason):
+    rule = Rule("*", decision, when={"amount": {"not": {"lte": 500}}}, id="r", reason="Too much.")
+    assert strict_policy(rules=[rule]).check(call(amount=value)).reason == reason
 
 
 def test_where_sees_the_call():

@@ -37,8 +37,8 @@ def ship(
         ("force", {"equals": "true"}, "which is true or false"),
         ("env", {"equals": "Prod"}, 'which is one of "prod", "test"'),
         ("env", {"gt": 5}, "which is text"),
-        ("items", {"equals": "x"}, "which is a list"),
-        ("items.price", {"gt": 5}, "no argument 'items.price'"),
+        ("items", {"equals": "x"}, "which is a table"),
+        ("items.prize", {"gt": 5}, "no argument 'items.prize'"),
         ("items.0.part_of.prise", {"gt": 5}, "Did you mean 'items.0.part_of.price'?"),
     ],
 )

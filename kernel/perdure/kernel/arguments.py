@@ -1,94 +1,119 @@
-"""A call's arguments as its tool will understand them. This is what a policy judges.
+"""Comparing and merging two forms of one call's arguments, as JSON values."""
 
-Otherwise a limit on `amount` could be passed by leaving it to its default, or by `"600"` for a `Decimal`.
-"""
-
-import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+import posixpath
+from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from perdure.kernel.messages import ToolCall
-from perdure.kernel.schemas import choices_in
-from perdure.kernel.strategies import Tool
+from perdure.kernel.conditions import same_json
+from perdure.kernel.errors import ToolError
+from perdure.kernel.redaction import MASK
 from perdure.kernel.text import dump_json
 
-_Schema = Mapping[str, Any]
+_TRUE = frozenset({"true", "t", "yes", "y", "on", "1"})
+_FALSE = frozenset({"false", "f", "no", "n", "off", "0"})
 
 
-def as_understood(tool: Tool, call: ToolCall) -> ToolCall:
-    """The call with its defaults filled in, other than nulls, and its decimals as numbers.
-
-    A tool with an `understand` method, as `define_tool` makes, adds what its schema cannot say.
-    """
-    if understand := getattr(tool, "understand", None):
-        given = call.input
-        if (normalised := understand(given)) != given:
-            call = replace(call, arguments=dump_json(normalised))
-    described = repr(dict(tool.parameters))
-    if "'default'" not in described and "'decimal'" not in described:  # As for most tools, on every step.
-        return call
-    input = call.input
-    understood = _understood(input, tool.parameters, tool.parameters)
-    return call if understood == input else replace(call, arguments=dump_json(understood))
+def normal_path(path: str) -> str:
+    """One spelling for a path, so that a rule on `secrets/*` also matches `./a/../secrets/b`."""
+    return posixpath.normpath("/" + path.lstrip("/") if path.startswith("/") else path)
 
 
-def reset_by(edit: Any, original: Any, understood: Any) -> Iterator[str]:
-    """The paths of the arguments that an edit leaves out, and that so take another value unseen."""
-    if all(isinstance(each, list) for each in (edit, original, understood)):
-        for index, items in enumerate(zip(edit, original, understood, strict=False)):
-            yield from (f"{index}.{path}" for path in reset_by(*items))
-    elif all(isinstance(each, dict) for each in (edit, original, understood)):
-        for key, value in original.items():
-            if key in edit:
-                yield from (f"{key}.{path}" for path in reset_by(edit[key], value, understood.get(key)))
-            elif understood.get(key) not in (value, None, "", [], {}):
-                yield key
-
-
-def _understood(value: object, schema: object, root: _Schema, fill: bool = True) -> object:
-    if not isinstance(value, str | dict | list):
-        return value
-    choices = list(choices_in(schema, root))
-    if isinstance(value, str):
-        return _number(value) if any(choice.get("format") == "decimal" for choice in choices) else value
+def relative_paths(value: Any) -> Any:
+    """The normal form of an argument that a tool declares to be a path, or a list of paths."""
     if isinstance(value, list):
-        lists = [choice["items"] for choice in choices if "items" in choice]
-        items = lists[0] if len(lists) == 1 else {"anyOf": lists}
-        return [_understood(item, items, root, fill) for item in value]
-    records = [choice for choice in choices if "properties" in choice or "additionalProperties" in choice]
-    if len(records) > 1:
-        records = [record for record in records if _may_be(value, record)]
-    record = records[0] if len(records) == 1 else {}  # Of several, only the tool knows which it will take.
-    fields, others = _fields(record), record.get("additionalProperties")
-    understood = {
-        name: _understood(item, fields.get(name, others), root, fill) for name, item in value.items()
-    }
-    for name, field in fields.items() if fill else ():
-        if name not in value and field.get("default") is not None:
-            understood[name] = _understood(field["default"], field, root, fill=False)
-    return understood
+        return list(map(relative_paths, value))
+    if not isinstance(value, str):
+        return value
+    path = normal_path(value)
+    if "\0" in path:
+        raise ToolError("A path cannot hold a NUL character.")
+    if path.partition("/")[0] in ("", ".."):  # It could name a file that a rule knows by another name.
+        raise ToolError(f"{value} is outside the workspace, or not relative to it.")
+    return path
 
 
-def _may_be(value: dict[str, Any], schema: _Schema) -> bool:
-    """Whether this is the schema of such an object, going by its required fields and its tags."""
-    fields, required = _fields(schema), schema.get("required")
-    if isinstance(required, list) and not all(str(name) in value for name in required):
-        return False
-    return all(
-        field.get("const", value[name]) == value[name] for name, field in fields.items() if name in value
-    )
+def as_sent(changed: Any, shown: Any, sent: Any) -> Any:
+    """Carry over to `sent` the changes that someone made to `shown`, which is what became of it.
+
+    What they left alone is taken as it was sent, so that it is neither masked nor validated twice.
+    """
+    if same_json(changed, shown):
+        return sent
+    if _are(dict, changed, shown, sent):
+        renamed = not sent.keys() <= shown.keys()  # By an alias. Then a key that was not sent may be needed.
+        return {
+            key: as_sent(item, shown[key], sent[key]) if key in shown and key in sent else item
+            for key, item in changed.items()
+            if key in sent or key not in shown or renamed or not same_json(item, shown[key])
+        }
+    if _are(list, changed, shown, sent) and len(shown) == len(sent):
+        kept = [as_sent(*items) for items in zip(changed, shown, sent, strict=False)]
+        was_reordered = shown != sent and all(item in sent for item in shown)
+        return changed if was_reordered else kept + changed[len(kept) :]
+    return changed
 
 
-def _fields(schema: _Schema) -> dict[str, _Schema]:
-    fields = schema.get("properties")
-    return (
-        {name: it for name, it in fields.items() if isinstance(it, dict)} if isinstance(fields, dict) else {}
-    )
+def as_shown(actual: Any, masked: Any, shown: Any) -> Any:
+    """`actual` with the values in `shown`, except for secrets. `masked` is `actual` after redaction."""
+    if _are(dict, actual, masked, shown):
+        return {
+            key: as_shown(item, masked[key], shown[key]) if key in masked and key in shown else item
+            for key, item in actual.items()
+        }
+    if _are(list, actual, masked, shown) and len(actual) == len(masked) == len(shown):
+        return list(map(as_shown, actual, masked, shown))
+    return shown if same_json(actual, masked) and MASK not in dump_json(shown) else actual
 
 
-def _number(text: str) -> float | str:
+def left_out(edit: Any, sent: Any, result: Any) -> Iterator[tuple[str, ...]]:
+    """The paths of the fields that were sent, that an edit omits, and that `result` has all the same."""
+    if _are(list, edit, sent, result):
+        for index, items in enumerate(zip(edit, sent, result, strict=False)):
+            yield from ((str(index), *path) for path in left_out(*items))
+    elif _are(dict, edit, sent, result):
+        for key, value in sent.items():
+            if key in edit:
+                yield from ((key, *path) for path in left_out(edit[key], value, result.get(key)))
+            elif key in result and not same_json(result[key], value):
+                yield (key,)
+
+
+def completed(edit: Any, shown: Any, result: Any) -> Any:
+    """An edit, with what was shown for each field that it omits and that `result` has all the same."""
+    if _are(list, edit, shown, result):
+        items = list(map(completed, edit, shown, result))
+        return items + edit[len(items) :]
+    if _are(dict, edit, shown, result):
+        kept = {key: item for key, item in shown.items() if key in result}
+        return kept | {key: completed(item, shown.get(key), result.get(key)) for key, item in edit.items()}
+    return edit
+
+
+def same_but_for_spelling(written: Any, actual: Any, earlier: Any = None) -> bool:
+    """Whether `actual` is what a person wrote: `"40"` for 40, `./a` for `a`, ` Prod` for `prod`.
+
+    Wherever `written` equals `earlier` the person wrote nothing, so there it must be exactly the same.
+    """
+    if same_json(written, earlier):
+        return same_json(written, actual)
+    if _are(dict, written, actual):
+        before = earlier if isinstance(earlier, dict) else {}
+        return written.keys() == actual.keys() and all(
+            same_but_for_spelling(item, actual[key], before.get(key)) for key, item in written.items()
+        )
+    if _are(list, written, actual):
+        return len(written) == len(actual) and all(map(same_but_for_spelling, written, actual))
+    if _are(str, written, actual):
+        return normal_path(written.strip().casefold()) == normal_path(actual.strip().casefold())
+    words = {str(written).lower(), str(actual).lower()}
+    if isinstance(written, bool) or isinstance(actual, bool):
+        return words <= _TRUE or words <= _FALSE
     try:
-        return max(min(float(text), sys.float_info.max), -sys.float_info.max)
-    except ValueError:
-        return text
+        return Decimal(str(written)) == Decimal(str(actual))
+    except InvalidOperation:
+        return same_json(written, actual)
+
+
+def _are(kind: type, *values: object) -> bool:
+    return all(isinstance(value, kind) for value in values)

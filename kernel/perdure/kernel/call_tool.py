@@ -2,18 +2,21 @@
 
 import asyncio
 import inspect
+from dataclasses import replace
 
 from perdure.kernel import events as e
 from perdure.kernel.contexts import Context, ToolContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import ToolError, describe
+from perdure.kernel.gate import authorise
 from perdure.kernel.limits import RESULT_CHARS_MAX
 from perdure.kernel.middleware import bad_return, compose
 from perdure.kernel.notices import outcome_unknown, refusal_of
+from perdure.kernel.prepared import fingerprint, prepare
 from perdure.kernel.state import Call
 from perdure.kernel.strategies import Tool
-from perdure.kernel.text import clean_text, dump_json, parse_object
-from perdure.kernel.tools import ToolOutput, to_output, validated_call
+from perdure.kernel.text import clean_text, dump_json
+from perdure.kernel.tools import ToolOutput, to_output
 from perdure.kernel.waits import park_on
 
 _TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed", "cancelled": "cancelled"}
@@ -40,9 +43,11 @@ async def call_tool(effect: Effect) -> None:
         and tool.ask_if_unknown
         and not (call.settlement or effect.cancelled)
     ):
-        shown = dump_json(effect.plan.redactor(call.call.input))
+        seen = call.approvals[-1] if call.approvals else call.questioned
+        shown = (seen.edit or seen.arguments) if seen else dump_json(effect.plan.redactor(call.call.input))
         prompt = f"{output.content} Record its real result, or have it run again."
-        park_on(effect, e.InputRequest("", prompt, "unknown_outcome", (), call.call.id, name, shown))
+        request = e.InputRequest("", prompt, "unknown_outcome", (), call.call.id, name, shown)
+        park_on(effect, replace(request, fingerprint=fingerprint(tool)))
     effect.record(_closing_event(ctx, call, output))
 
 
@@ -67,9 +72,9 @@ async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
         names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
         raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
     onion = compose(ctx.plan.tool_wrappers, _execute)
-    checked = ToolContext(ctx.effect, ctx.plan, validated_call(tool, call.call), tool)
+    prepared = prepare(tool, call.call)
     try:
-        output = await onion(checked)
+        output = await onion(ToolContext(ctx.effect, ctx.plan, prepared.call, tool, prepared))
         if output is None or inspect.iscoroutine(output):
             raise bad_return("wrap_tool_call", output)
     except Exception as error:
@@ -81,9 +86,15 @@ async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
 
 
 async def _execute(ctx: ToolContext) -> ToolOutput:
-    """The innermost layer, so that a call that only ever waited for approval does not count as started."""
-    effect, tool = ctx.effect, ctx.tool
-    input = parse_object(ctx.call.arguments)
+    """The innermost layer: nothing comes between the gate and the tool, and a parked call has not started."""
+    effect = ctx.effect
+    if effect.tool_started:  # A layer is trying again, and the last try may have changed the parsed values.
+        again = replace(ctx.prepared.call, arguments=ctx.prepared.sent)
+        fresh = prepare(ctx.prepared.tool, again).with_input(ctx.prepared.call.input)
+        ctx = ctx.replace(prepared=fresh)
+    if isinstance(authorised := await authorise(ctx), ToolOutput):
+        return authorised
+    ctx, tool, input = authorised, authorised.tool, authorised.prepared.input
     effect.announce(e.ToolCallStart(ctx.call_id, tool.retry_safe))
     await effect.begin()
     effect.tool_started = True

@@ -55,6 +55,7 @@ class Answer(_Command):
     arguments: str = ""
     always: e.Always = ""
     second_person: bool = False  # Refuse an approval from whoever started the work.
+    shown: str = ""  # An edit as the approver saw it, which is set when it has been checked.
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,8 +191,8 @@ def _answer(state: State, command: Answer) -> list[e.StoredEvent]:
     if isinstance(request, e.ApprovalRequest):
         if not command.allow:
             return [e.ApprovalResolved(request.id, request.call_id, "deny", command.text)]
-        edit, always = command.arguments, command.always
-        return [e.ApprovalResolved(request.id, request.call_id, "allow", command.text, edit, always)]
+        edit, always, shown = command.arguments, command.always, command.shown
+        return [e.ApprovalResolved(request.id, request.call_id, "allow", command.text, edit, always, shown)]
     if request.kind == "question" and command.allow and not command.text.strip():
         raise RefusedError("invalid", f"request {request.id} is a question; answer it with text")
     events: list[e.StoredEvent] = [e.InputResolved(request.id, decision, command.text, request.call_id)]

@@ -26,6 +26,7 @@ from perdure.kernel.text import clean_text, dump_json
 if TYPE_CHECKING:
     from perdure.kernel.effect import Effect
     from perdure.kernel.plan import Plan
+    from perdure.kernel.prepared import PreparedCall
     from perdure.kernel.state import State
     from perdure.kernel.strategies import ModelProvider, Sandbox, Tool
 
@@ -122,10 +123,19 @@ class ModelCallContext(Context):
 
 @dataclass(slots=True)
 class ToolContext(Context):
-    """Given to `wrap_tool_call` and to tools. Pass `next` a copy with another `call` to change its input."""
+    """Given to `wrap_tool_call` and to tools. Pass `next` a copy with another `call` to change its input.
+
+    `call` has the arguments as the tool will get them: validated, and with their defaults.
+    """
 
     call: ToolCall
     tool: Tool
+    prepared: PreparedCall  # This and `with_prepared` are for perdure's own code, and may change.
+
+    def with_prepared(self, prepared: PreparedCall) -> Self:
+        if prepared is self.prepared and prepared.call is self.call:
+            return self
+        return replace(self, call=prepared.call, tool=prepared.tool, prepared=prepared)
 
     @property
     def call_id(self) -> str:
@@ -152,7 +162,7 @@ class ToolContext(Context):
 
     def move_to_background(self, label: str, kind: TaskKind = "joinable") -> str:
         """Run this same call again as a background task, where `in_background` is true. Return its id."""
-        call = self.call
+        call = self.state.calls[self.call_id].call  # As logged, since the task is prepared afresh.
         return self.background.spawn_tool(label, call.name, call.input, kind, id=f"task-{call.id}").id
 
     def write(self, text: str) -> None:
@@ -160,24 +170,29 @@ class ToolContext(Context):
         if task := self.background.get(self.call.id):
             task.write(text)
 
-    async def ask(self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None) -> str:
+    async def ask(
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
+    ) -> str:
         """Ask a person and return the answer. Raise `ToolError` if they decline or time runs out.
 
         A retry-safe tool steps aside while it waits, and runs again from its top with the answer.
         Any other keeps waiting in memory, so a restart leaves its outcome unknown.
+
+        An answer belongs to the question with the same words and options. Give a `key` to one whose
+        words change from pass to pass, and the answer belongs to that.
         """
         deadline = None if timeout_s is None else self.effect.session.host.now() + timeout_s
         choices = tuple(map(clean_text, options))
         request = InputRequest("", clean_text(prompt), "question", choices, self.call.id, self.call.name)
-        return await waits.ask_question(self, replace(request, deadline=deadline))
+        return await waits.ask_question(self, replace(request, deadline=deadline, key=clean_text(key)))
 
     def ask_blocking(
-        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
     ) -> str:
         """`ask`, for a tool that is a plain function."""
         if self.effect.session.in_own_thread:
             raise RuntimeError("ask_blocking would freeze the event loop: use `await ctx.ask(...)` here")
-        return self.effect.session.spawn(self.ask(prompt, options, timeout_s=timeout_s)).result()
+        return self.effect.session.spawn(self.ask(prompt, options, timeout_s=timeout_s, key=key)).result()
 
     async def delegate(self, agent: str, prompt: str, *, traceparent: str = "") -> SubagentCompleted:
         """Hand `prompt` to a hosted agent in a child session, and return how it ended.

@@ -78,6 +78,8 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
     for request in state.requests.values():
         if request.type in at.limits.handled_requests:
             yield Job("ask", request.id)
+            if at.limits.asks_one_at_a_time:
+                break
     for child in state.children.values():
         if call := state.calls.get(child.call_id):
             yield Job("stop_child" if _is_unwanted(state, call) else "start_child", child.session)
@@ -109,8 +111,15 @@ def _between_turns(state: State, at: Situation, run: Run) -> list[e.StoredEvent]
         if run.turns < at.limits.max_turns:
             return [] if state.compaction_request else _start_turn(state, at, run)
         reason = "max_turns"
+    joinable = [
+        id for id, task in state.tasks.items() if task.start.kind == "joinable" and not task.cancelling
+    ]
+    if reason is None and joinable and run.turns >= at.limits.max_turns:
+        reason = "max_turns"
     if withdrawn := _withdraw(state, call_id=""):
         return withdrawn
+    if joinable and reason in ("error", "max_turns"):  # No turn is left in which to read their results.
+        return [e.CancelRequested(id, f"its run ended with {reason}") for id in joinable]
     for task in state.tasks.values():
         if task.cancelling or (task.start.kind == "joinable" and reason != "aborted"):
             return []

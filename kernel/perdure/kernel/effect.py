@@ -12,7 +12,9 @@ from perdure.kernel.text import clean_text, shorten
 
 if TYPE_CHECKING:
     from perdure.kernel.decide import Job
+    from perdure.kernel.gate import PermissionGate
     from perdure.kernel.plan import Plan
+    from perdure.kernel.prepared import PreparedCall
     from perdure.kernel.session import Session
 
 _LATE_RESULT_CHARS_MAX = 100_000
@@ -26,12 +28,13 @@ class Effect:
     """
 
     __slots__ = (
+        "answers_used",
         "cancelled",
         "closed",
         "grounded",
         "job",
+        "passed_gates",
         "plan",
-        "questions",
         "session",
         "task",
         "timeout",
@@ -47,7 +50,8 @@ class Effect:
         self.closed = False  # It has ended or been given up on, and may record nothing more.
         self.task: asyncio.Task[None] | None = None
         self.timeout: asyncio.Timeout | None = None
-        self.questions = 0
+        self.answers_used: set[str] = set()  # By their requests' ids.
+        self.passed_gates: dict[int, tuple[PermissionGate, PreparedCall]] = {}  # With what each one judged.
         self.tool_started = False
 
     def record(self, *events: StoredEvent) -> None:

@@ -275,10 +275,19 @@ class PermissionDecision(Event):
 
 
 @frozen
+class MatchedRule:
+    """A rule that asks for approval of a call, and why."""
+
+    id: str
+    reason: str = ""
+
+
+@frozen
 class ApprovalRequest(Event, _Arguments):
     """A call waits for a person. `arguments` are redacted, and `digest` binds the answer to the real ones.
 
-    `preamble` is what the model said before the call. At `deadline` the call is denied.
+    They are what the tool will get, defaults included. `preamble` is what the model said before the call.
+    At `deadline` the call is denied. `rules` has every rule that asks, of which `rule` is the first.
     """
 
     type: ClassVar[Literal["approval_request"]] = "approval_request"
@@ -292,11 +301,17 @@ class ApprovalRequest(Event, _Arguments):
     preamble: str = ""
     deadline: float | None = None
     second_person: bool = False  # Whoever started the work may not approve it.
+    fingerprint: str = field(default="", repr=False)  # The version of the tool that an approval covers.
+    rules: tuple[MatchedRule, ...] = ()
+    note: str = ""  # Why the call is asked about again, if it is.
 
 
 @frozen
 class ApprovalResolved(CommandEvent):
-    """An approval request was closed. `arguments` is set when the approver edited the call."""
+    """An approval request was closed. `arguments` is set when the approver edited the call.
+
+    They stand in for the model's, so they have no masks or defaults. `shown` is the edit as it was written.
+    """
 
     type: ClassVar[Literal["approval_resolved"]] = "approval_resolved"
     id: str
@@ -305,6 +320,7 @@ class ApprovalResolved(CommandEvent):
     reason: str = ""
     arguments: str = ""
     always: Always = ""
+    shown: str = field(default="", repr=False)
 
 
 @frozen
@@ -320,6 +336,8 @@ class InputRequest(Event, _Arguments):
     tool: str = ""
     arguments: str = ""
     deadline: float | None = None
+    key: str = ""  # If set, it tells which question this is, in place of the prompt.
+    fingerprint: str = field(default="", repr=False)  # The version of the tool, if its call has parked.
 
 
 @frozen
@@ -427,6 +445,7 @@ class SubagentStarted(Event):
     agent: str
     prompt: str
     traceparent: str = ""
+    fingerprint: str = field(default="", repr=False)  # The version of the tool that made the call.
 
 
 @frozen

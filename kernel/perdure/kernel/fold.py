@@ -23,7 +23,8 @@ from perdure.kernel.notices import (
     closing_result,
     told_to_model,
 )
-from perdure.kernel.state import Call, Queued, Run, State, Task, Turn
+from perdure.kernel.state import Call, Queued, Run, Shown, State, Task, Turn
+from perdure.kernel.text import parse_object
 from perdure.kernel.tokens import estimate_tokens
 from perdure.kernel.view import INPUT_ORIGINS, Entry
 
@@ -259,10 +260,9 @@ def _open_request(state: State, request: e.Request) -> None:
     state.requests[request.id] = request
     if call := state.calls.get(request.call_id):
         call.waits_for, call.waited_on = request.id, request
-        if isinstance(request, e.ApprovalRequest):
-            call.asked_digest = request.digest
-        elif request.kind == "question" and call.retry_safe:
-            call.started = False  # It has stepped aside.
+        if isinstance(request, e.InputRequest) and request.kind == "question":
+            call.started &= not call.retry_safe  # It has stepped aside.
+            call.questioned = Shown(request.arguments, request.fingerprint) if request.arguments else None
     elif state.run:
         state.run.waited_on = request
 
@@ -276,18 +276,24 @@ def _close_request(state: State, event: e.Resolved) -> tuple[e.Request, Call | N
 
 
 def _resolve_approval(state: State, event: e.ApprovalResolved) -> None:
-    _, call = _close_request(state, event)
-    if call is None:
+    request, call = _close_request(state, event)
+    if call is None or not isinstance(request, e.ApprovalRequest):
         return
     if event.decision != "allow":
         call.denial = event
         return
+    digest = request.digest
     if event.arguments:
-        call.call, call.edited = replace(call.call, arguments=event.arguments), True
-    digest = call_digest(call.call) if event.arguments else call.asked_digest
-    call.approved.append(digest)
+        call.call, call.edited, call.approvals = replace(call.call, arguments=event.arguments), True, []
+        digest = call_digest(call.call)
+    # An edit has no digest: it is checked against what the tool would get when the call is next prepared.
+    covered = "" if event.shown and request.fingerprint else digest
+    call.approvals.append(Shown(request.arguments, request.fingerprint, covered, event.shown))
+    call.times_approved += 1
     if event.always:
-        state.always_allowed.append(call.call.name if event.always == "tool" else digest)
+        allowed = request.tool if event.always == "tool" else digest
+        state.always_allowed.append(allowed)
+        state.always_for[allowed] = request.fingerprint
 
 
 def _resolve_input(state: State, event: e.InputResolved) -> None:
@@ -295,7 +301,7 @@ def _resolve_input(state: State, event: e.InputResolved) -> None:
     if call is None or not isinstance(request, e.InputRequest) or event.decision == "withdrawn":
         return
     if request.kind == "question":
-        call.answers.append(event)
+        call.answers.append((request, event))
     elif event.decision == "allow" and not event.text:
         call.started = False  # A person has chosen to run it again.
     else:
@@ -305,10 +311,19 @@ def _resolve_input(state: State, event: e.InputResolved) -> None:
 def _start_task(state: State, event: e.BackgroundStarted) -> None:
     state.tasks[event.id] = Task(event, cancelling=_is_cancelled(state, event.call_id))
     if event.tool:
-        starter = state.calls.get(event.call_id)
-        approved = list(starter.approved) if starter else []
-        call = ToolCall(event.tool, event.arguments, event.id)
-        state.calls[event.id] = Call(call, event.time, approved=approved)
+        call, starter = ToolCall(event.tool, event.arguments, event.id), state.calls.get(event.call_id)
+        approvals = (
+            [each for each in starter.approvals if _carries_on(call, starter, each)] if starter else []
+        )
+        state.calls[event.id] = Call(call, event.time, approvals=approvals)
+
+
+def _carries_on(task: ToolCall, starter: Call, approval: Shown) -> bool:
+    """Whether a task is the approved call itself, moved to the background."""
+    if call_digest(task) == approval.digest:
+        return True
+    same = (starter.call.arguments, approval.edit or approval.arguments)
+    return task.name == starter.call.name and task.input in map(parse_object, same)
 
 
 def _is_cancelled(state: State, call_id: str) -> bool:

@@ -1,32 +1,29 @@
-"""The permission gate: a policy's verdicts, enforced."""
+"""The permission gate: a policy's verdicts, enforced on the call that will run."""
 
 from __future__ import annotations
 
-import inspect
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any, NoReturn
 
-from perdure.kernel.arguments import as_understood, reset_by
-from perdure.kernel.commands import Answer
-from perdure.kernel.contexts import Context, ToolContext
-from perdure.kernel.decide import Job
-from perdure.kernel.effect import Effect
-from perdure.kernel.errors import RefusedError, ToolError, describe
-from perdure.kernel.events import ApprovalRequest, PermissionDecision
+from perdure.kernel.approvals import as_approved, as_seen, is_always_allowed, why_asked_again
+from perdure.kernel.conditions import same_json
+from perdure.kernel.contexts import ToolContext
+from perdure.kernel.errors import ToolError
+from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecision
 from perdure.kernel.fold import call_digest
-from perdure.kernel.messages import ToolCall
+from perdure.kernel.judging import judge_for
 from perdure.kernel.middleware import Middleware, NextToolCall
-from perdure.kernel.policies import STRICTNESS
-from perdure.kernel.redaction import Redactor, default_redactor, restore_masked
-from perdure.kernel.strategies import ApprovalHandler, PermissionPolicy, Tool, Verdict
-from perdure.kernel.text import dump_json, parse_object, shorten
-from perdure.kernel.tools import ToolOutput, validated_call
+from perdure.kernel.policies import strictest
+from perdure.kernel.prepared import PreparedCall, fingerprint
+from perdure.kernel.redaction import Redactor, default_redactor
+from perdure.kernel.strategies import ApprovalHandler, PermissionPolicy, Verdict
+from perdure.kernel.text import dump_json, shorten
+from perdure.kernel.tools import ToolOutput
 from perdure.kernel.waits import park_on
 
-if TYPE_CHECKING:
-    from perdure.kernel.session import Session
-
 _PREAMBLE_CHARS_MAX = 4_000
+_APPROVALS_MAX = 5
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,9 @@ class PermissionGate(Middleware):
     """Middleware that runs a call only if `policy` allows it, or asks and a person approves.
 
     It fails closed: a policy that raises denies, and so does `ask` when nobody can be asked. The policy
-    is checked again after an approval. `deadline_s`, or else the agent's `approval_deadline_s`, denies a
-    request that waits longer, and `dry_run` only logs verdicts. `create_agent(policy=...)` adds this gate
-    as the innermost layer.
+    is checked again after an approval, and again if a later layer changes the call. `deadline_s`, or else
+    the agent's `approval_deadline_s`, denies a request that waits longer, and `dry_run` only logs verdicts.
+    `create_agent(policy=...)` judges once, after all middleware.
     """
 
     policy: PermissionPolicy
@@ -51,105 +48,148 @@ class PermissionGate(Middleware):
             raise TypeError(f"dry_run must be True or False, not {self.dry_run!r}")
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
-        verdict = await _judge_for(ctx.tool, self.policy, ctx.call)
-        if verdict.decision == "ask" and not self.dry_run:
-            verdict = _after_approvals(ctx, verdict)
-        reason = self.redactor(verdict.reason) if verdict.reason else ""
-        ctx.effect.record(
-            PermissionDecision(ctx.call_id, verdict.decision, verdict.rule, reason, self.dry_run)
-        )
-        if verdict.decision == "allow" or self.dry_run:
-            return await next()
-        if verdict.decision == "ask":
-            park_on(ctx.effect, self._request(ctx, verdict.rule, reason))
-        return ToolOutput(_denial(verdict), "denied")
-
-    def _request(self, ctx: ToolContext, rule: str, reason: str) -> ApprovalRequest:
-        said = ctx.state.run.text if ctx.state.run and not ctx.in_background else ""
-        deadline_s = ctx.plan.approval_deadline_s if self.deadline_s is None else self.deadline_s
-        return ApprovalRequest(
-            id="",
-            call_id=ctx.call_id,
-            tool=ctx.call.name,
-            arguments=dump_json(self.redactor(ctx.call.input)),
-            digest=call_digest(ctx.call),
-            rule=rule,
-            reason=reason,
-            preamble=shorten(self.redactor(said), _PREAMBLE_CHARS_MAX),
-            deadline=None if deadline_s is None else ctx.effect.session.host.now() + deadline_s,
-        )
+        """Guard the layers below as well, since one of them may do the tool's work itself."""
+        ctx = ctx.with_prepared(ctx.prepared.revised(ctx.tool, ctx.call))
+        verdict, approved = await judge_for(ctx.tool, self.policy, ctx.call), None
+        if verdict.decision == "ask" and not self.dry_run and (approved := _as_approved(ctx, self)):
+            if approved.call != ctx.call:
+                verdict = await judge_for(ctx.tool, self.policy, approved.call)
+            ctx = ctx.with_prepared(approved)
+        if refusal := await _enforce(ctx, [(self, verdict)], is_approved=approved is not None):
+            return refusal
+        ctx.effect.passed_gates[id(self)] = self, ctx.prepared
+        return await next(ctx)
 
 
 permission = PermissionGate
 
 
-async def judge(policy: PermissionPolicy, call: ToolCall) -> Verdict:
-    """A policy's verdict, or a denial if it fails to give one."""
-    try:
-        verdict = policy.check(call)
-        if not isinstance(verdict, Verdict) and inspect.isawaitable(verdict):
-            verdict = await verdict
-        if not isinstance(verdict, Verdict):
-            raise TypeError(f'check must return a Verdict, such as Verdict("allow"), not {verdict!r}')
-        if verdict.decision not in ("allow", "ask", "deny"):
-            raise ValueError(f"{verdict.decision!r} is not a decision")
-    except Exception as error:
-        return Verdict("deny", reason=f"the policy failed: {describe(error)}")
-    return verdict
+async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
+    """The stage between all middleware and the tool. Return the context to run it with, or a refusal."""
+    prepared, call = ctx.prepared.revised(ctx.tool, ctx.call), ctx.state.calls[ctx.effect.job.key]
+    ctx, approved = ctx.with_prepared(prepared), None
+    if call.approvals:
+        approved = _as_approved(ctx)
+        prepared = approved or prepared
+    elif call.questioned and call.questioned.fingerprint == fingerprint(prepared.tool):
+        prepared = as_seen(call, prepared, call.questioned, ctx.plan.redactor) or prepared
+    ctx = ctx.with_prepared(prepared)
+    gates = [gate for gate, passed in ctx.effect.passed_gates.values() if not _is_same(passed, prepared)]
+    gates += [ctx.plan.last_gate] if ctx.plan.last_gate else []
+    verdicts = [(gate, await judge_for(ctx.tool, gate.policy, ctx.call)) for gate in gates]
+    if refusal := await _enforce(ctx, verdicts, is_approved=approved is not None):
+        return refusal
+    # Whatever today's rules say, a person was asked about this call, and agreed to another.
+    if approved is None and any(approval.fingerprint for approval in call.approvals):
+        await _ask(ctx, next(iter(_gates(ctx)), None), [])
+    return ctx
 
 
-async def _judge_for(tool: Tool, policy: PermissionPolicy, call: ToolCall) -> Verdict:
-    """The verdict on what the tool will get, or a stricter rule's on the values as they were sent."""
-    understood = as_understood(tool, call)
-    verdict = await judge(policy, understood)
-    if understood is call or (sent := understood.input | call.input) == understood.input:
-        return verdict
-    other = await judge(policy, replace(call, arguments=dump_json(sent)))
-    return other if other.rule and STRICTNESS[other.decision] > STRICTNESS[verdict.decision] else verdict
-
-
-async def vetted_edit(session: Session, answer: Answer) -> str:
-    """An approver's edited arguments, with masks restored, validated and checked against policy.
-
-    Returns nothing if they are the call's own after all.
-    """
-    try:
-        edited = parse_object(answer.arguments)
-        if answer.request_id not in session.state.requests:
-            await session.journal.catch_up()
-        request = session.state.requests.get(answer.request_id)
-        if not isinstance(request, ApprovalRequest):
-            return answer.arguments
-        if edited == request.input:
-            return ""
-        original, plan = session.state.calls[request.call_id].call, session.host.plan_for(session.state)
-        onlooker = Effect(session, Job("ask", request.id), plan)
-        onlooker.closed = True
-        tool = await plan.find_tool(Context(onlooker, plan), original.name)
-        if tool is None:
-            raise ToolError(f"the agent no longer has the tool {original.name!r}")
-        restored = restore_masked(edited, request.input, original.input)
-        call = validated_call(tool, replace(original, arguments=dump_json(restored)))
-        if reset := ", ".join(reset_by(call.input, original.input, as_understood(tool, call).input)):
-            raise ValueError(f"it replaces all the arguments, and leaves {reset} to the tool's default")
-    except (ValueError, ToolError) as error:
-        raise RefusedError("invalid", f"the edit was refused: {error}") from None
-    for gate in plan.gates:
-        verdict = await _judge_for(tool, gate.policy, call)
+async def check_reparsed(
+    ctx: ToolContext, given: dict[str, Any], parsed: dict[str, Any]
+) -> ToolOutput | None:
+    """Refuse what a wrapped function has made of arguments that were judged before it could parse them."""
+    judged = ctx.prepared.call.input
+    offered = judged.keys() | ctx.tool.parameters.get("properties", {}).keys()
+    passed_on = [key for key in parsed if key in offered and same_json(given.get(key), judged.get(key))]
+    changes = {key: parsed[key] for key in passed_on if key not in judged or parsed[key] != judged[key]}
+    call = replace(ctx.prepared.call, arguments=dump_json(judged | changes))
+    for gate in _gates(ctx) if changes else ():
+        verdict = await judge_for(ctx.tool, gate.policy, call)
         if verdict.decision == "deny":
-            raise RefusedError("forbidden", f"the edit was refused. {_denial(verdict)}")
-    return call.arguments
+            _record(ctx, gate, verdict)
+            return ToolOutput(denial(verdict), "denied")
+        was_approved = ctx.state.calls[ctx.effect.job.key].approvals
+        visible = [key for key, value in changes.items() if value is not None or key in judged]
+        needs_a_person = verdict.decision == "ask" and not is_always_allowed(ctx.state, ctx.prepared)
+        if (was_approved and visible) or (needs_a_person and not was_approved):
+            return ToolOutput(
+                f"Denied: nobody has approved what {call.name} makes of {', '.join(visible or changes)}. "
+                "A tool that wraps another must pass its input to that tool's validate.",
+                "denied",
+            )
+    return None
 
 
-def _after_approvals(ctx: ToolContext, verdict: Verdict) -> Verdict:
-    digest = call_digest(ctx.call)
-    if digest in ctx.state.calls[ctx.call_id].approved:
-        return Verdict("allow", verdict.rule, "approved")
-    if digest in ctx.state.always_allowed or ctx.call.name in ctx.state.always_allowed:
-        return Verdict("allow", verdict.rule, "always allowed in this session")
-    return verdict
-
-
-def _denial(verdict: Verdict) -> str:
+def denial(verdict: Verdict) -> str:
     rule = f" (rule {verdict.rule})" if verdict.rule else ""
     return f"Denied by policy{rule}" + (f": {verdict.reason}" if verdict.reason else ".")
+
+
+async def _enforce(
+    ctx: ToolContext, verdicts: Sequence[tuple[PermissionGate, Verdict]], *, is_approved: bool
+) -> ToolOutput | None:
+    """Log the verdicts. Return a refusal if one denies, and park if one asks."""
+    asking = []
+    for gate, verdict in verdicts:
+        if verdict.decision == "ask" and not gate.dry_run:
+            if is_approved:
+                verdict = Verdict("allow", verdict.rule, "approved")
+            elif is_always_allowed(ctx.state, ctx.prepared):
+                verdict = Verdict("allow", verdict.rule, "always allowed in this session")
+            else:
+                asking.append((gate, verdict))
+        _record(ctx, gate, verdict)
+        if verdict.decision == "deny" and not gate.dry_run:
+            return ToolOutput(denial(verdict), "denied")
+    if asking:
+        await _ask(ctx, asking[0][0], asking)
+    return None
+
+
+async def _ask(
+    ctx: ToolContext, gate: PermissionGate | None, asking: Sequence[tuple[PermissionGate, Verdict]]
+) -> NoReturn:
+    # One approval satisfies every gate, so the approver is shown the rules of all.
+    verdicts = [verdict for _, verdict in asking]
+    for other in _gates(ctx):
+        if all(other is not each for each, _ in asking):
+            verdicts.append(await judge_for(ctx.tool, other.policy, ctx.call))
+    verdict = strictest([each for each in verdicts if each.decision == "ask"] or [Verdict("ask")])
+    call = ctx.state.calls[ctx.call_id]
+    if call.times_approved >= _APPROVALS_MAX:
+        raise ToolError(
+            f"This call was approved {_APPROVALS_MAX} times, and had changed each time, so it did not run. "
+            "Middleware must change a call in the same way on every pass."
+        )
+    redact = gate.redactor if gate else ctx.plan.redactor
+    deadline_s = ctx.plan.approval_deadline_s if gate is None or gate.deadline_s is None else gate.deadline_s
+    said = ctx.state.run.text if ctx.state.run and not ctx.in_background else ""
+    rules = [MatchedRule(each.rule, redact(each.reason)) for each in (verdict, *verdict.others)]
+    request = ApprovalRequest(
+        id="",
+        call_id=ctx.call_id,
+        tool=ctx.call.name,
+        arguments=dump_json(redact(ctx.call.input)),
+        digest=call_digest(ctx.call),
+        rule=rules[0].id,
+        reason=rules[0].reason,
+        preamble=shorten(redact(said), _PREAMBLE_CHARS_MAX),
+        deadline=None if deadline_s is None else ctx.effect.session.host.now() + deadline_s,
+        fingerprint=fingerprint(ctx.tool),
+        rules=tuple(rule for rule in rules if rule.id or rule.reason),
+        note=why_asked_again(ctx.state, call, ctx.prepared),
+    )
+    park_on(ctx.effect, request)
+
+
+def _record(ctx: ToolContext, gate: PermissionGate, verdict: Verdict) -> None:
+    reason = gate.redactor(verdict.reason) if verdict.reason else ""
+    ctx.effect.record(PermissionDecision(ctx.call_id, verdict.decision, verdict.rule, reason, gate.dry_run))
+
+
+def _as_approved(ctx: ToolContext, *gates: PermissionGate) -> PreparedCall | None:
+    redactors = [*(gate.redactor for gate in (*gates, *_gates(ctx))), ctx.plan.redactor]
+    return as_approved(ctx.state.calls[ctx.call_id], ctx.prepared, redactors)
+
+
+def _gates(ctx: ToolContext) -> list[PermissionGate]:
+    """The agent's gates, and any that this call has passed inside another layer."""
+    gates = [*(gate for gate, _ in ctx.effect.passed_gates.values()), *ctx.plan.gates]
+    return list({id(gate): gate for gate in gates if not gate.dry_run}.values())
+
+
+def _is_same(one: PreparedCall, other: PreparedCall) -> bool:
+    return one.call == other.call and (
+        one.tool is other.tool or fingerprint(one.tool) == fingerprint(other.tool)
+    )

@@ -6,6 +6,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from perdure.kernel.commands import SessionCommand
@@ -21,6 +22,8 @@ class Host(ABC):
     durable: bool = False
     """Whether people can reach a session that nobody is watching. If so, a request with no handler
     waits for an answer instead of being denied, and a task's completion starts a run."""
+    handler_lock: AbstractContextManager[object] = nullcontext()
+    """Held while a handler that is a plain function runs, as it may be reading the terminal."""
 
     def now(self) -> float:
         return time.time()

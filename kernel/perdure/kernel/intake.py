@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from perdure.kernel.commands import Answer, SessionCommand, handle
+from perdure.kernel.edits import vetted_edit
 from perdure.kernel.errors import RefusedError
-from perdure.kernel.gate import vetted_edit
 
 if TYPE_CHECKING:
     from perdure.kernel.session import Session
@@ -99,5 +99,5 @@ class Intake:
 
     async def _vetted(self, command: SessionCommand) -> SessionCommand:
         if isinstance(command, Answer) and command.allow and command.arguments:
-            return replace(command, arguments=await vetted_edit(self._session, command))
+            return await vetted_edit(self._session, command)
         return command

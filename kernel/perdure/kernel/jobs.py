@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from perdure.kernel import subagents
 from perdure.kernel.background import run_task
 from perdure.kernel.call_model import call_model
 from perdure.kernel.call_tool import call_tool
-from perdure.kernel.calling import call_without_blocking
+from perdure.kernel.calling import call_without_blocking, is_async
 from perdure.kernel.commands import Answer
 from perdure.kernel.compacting import compact_on_request
 from perdure.kernel.contexts import TurnContext
@@ -17,7 +18,6 @@ from perdure.kernel.errors import RefusedError, describe
 from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
 from perdure.kernel.limits import AFTER_AGENT_TIMEOUT_S
 from perdure.kernel.middleware import run_lifecycle
-from perdure.kernel.plan import Plan
 from perdure.kernel.strategies import Approval
 from perdure.kernel.text import dump_json
 
@@ -27,7 +27,7 @@ async def ask(effect: Effect) -> None:
     await effect.commit()
     commands, request = effect.session.commands, effect.session.state.requests[effect.job.key]
     try:
-        reply = await _handler_reply(effect.plan, request)
+        reply = await _handler_reply(effect, request)
         edit = "" if reply.input is None else dump_json(reply.input)
         await commands.submit(Answer(request.id, reply.allow, reply.reason, edit, reply.always, by="handler"))
     except (Exception, asyncio.CancelledError) as error:
@@ -36,18 +36,19 @@ async def ask(effect: Effect) -> None:
         commands.post(Answer(request.id, allow=False, text=cause))
 
 
-async def _handler_reply(plan: Plan, request: Request) -> Approval:
+async def _handler_reply(effect: Effect, request: Request) -> Approval:
+    plan = effect.plan
     reply: Approval | bool | str
     if isinstance(request, ApprovalRequest):
         if plan.approval_handler is None:
             return Approval(False, "it needs approval, and the agent has no approval handler")
-        reply = await call_without_blocking(plan.approval_handler, request)
+        reply = await _call_handler(effect, plan.approval_handler, request)
         if not isinstance(reply, Approval | bool):
             raise TypeError(f"it must return True, False or an Approval, not {reply!r}")
         return reply if isinstance(reply, Approval) else Approval(reply)
     if plan.input_handler is None:
         return Approval(False, "the agent has no input handler")
-    reply = await call_without_blocking(plan.input_handler, request)
+    reply = await _call_handler(effect, plan.input_handler, request)
     if isinstance(reply, Approval):
         return reply
     if not isinstance(reply, str):
@@ -55,6 +56,17 @@ async def _handler_reply(plan: Plan, request: Request) -> Approval:
     # A handler that passes on whatever was typed must not spend more, or repeat a call, by accident.
     agrees = reply.strip().lower() in ("y", "yes") if request.kind == "budget" else bool(reply.strip())
     return Approval(agrees, reply)
+
+
+async def _call_handler(effect: Effect, handler: Callable[[Any], Any], request: Request) -> Any:
+    def in_its_turn() -> object:
+        # Held by the thread, which may still be prompting after its request has expired.
+        with effect.session.host.handler_lock:
+            return None if effect.cancelled else handler(request)
+
+    return await (
+        call_without_blocking(handler, request) if is_async(handler) else call_without_blocking(in_its_turn)
+    )
 
 
 async def wrap_up(effect: Effect) -> None:

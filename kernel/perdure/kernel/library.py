@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -73,6 +74,7 @@ class LocalHost(Host):
         self.output: Any = None  # The current run's own output type, if it has one.
         self.users = 0
         self.loop = asyncio.get_running_loop()
+        self.handler_lock = sessions.handler_lock
         self._sessions = sessions
 
     def plan_for(self, state: State) -> Plan:
@@ -99,6 +101,7 @@ class LocalSessions:
 
     def __init__(self, agent: Agent[Any]) -> None:
         self.agent = agent
+        self.handler_lock = threading.Lock()
         self._open: dict[str, LocalHost] = {}
         self._closers: set[asyncio.Task[None]] = set()
         self._logs: list[Checkpointer] = []  # Every log that the agent has had, the current one last.

@@ -20,3 +20,4 @@ class Limits:
     max_cost_usd: float | None = None
     wraps_up: bool = False  # Whether there are `after_agent` hooks.
     handled_requests: frozenset[str] = frozenset()  # The types of request answered in this process.
+    asks_one_at_a_time: bool = False  # So that a handler's prompts in a terminal do not overlap.

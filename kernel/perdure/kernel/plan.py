@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import difflib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from perdure.kernel.compacting import compaction
 from perdure.kernel.contexts import Context
-from perdure.kernel.gate import PermissionGate
+from perdure.kernel.gate import PermissionGate, check_reparsed
 from perdure.kernel.limits import Limits
 from perdure.kernel.middleware import Middleware, awaitable_hooks, hooks
 from perdure.kernel.model import ToolSpec
 from perdure.kernel.output import OutputFormat
 from perdure.kernel.parts import check_parts
+from perdure.kernel.policies import tools_named_by
 from perdure.kernel.redaction import Redactor, default_redactor
 from perdure.kernel.strategies import Tool
 from perdure.kernel.text import clean_text
@@ -24,6 +27,8 @@ WINDOW_TOKENS_UNKNOWN = 32_000
 
 
 class Plan:
+    check_reparsed = staticmethod(check_reparsed)  # For tools, which the gate imports.
+
     def __init__(self, agent: Agent[Any], *, durable: bool, output: Any) -> None:
         check_parts(agent)
         self.name = agent.name
@@ -49,15 +54,19 @@ class Plan:
             layers.append(
                 agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)
             )
-        if agent.policy is not None:  # Innermost, so that it judges the arguments that the tool will get.
-            layers.append(PermissionGate(agent.policy))
         self.middleware = tuple(layers)
         self.before_model = awaitable_hooks(layers, "before_model")
         self.model_wrappers = hooks(layers, "wrap_model_call")
         self.tool_wrappers = hooks(layers, "wrap_tool_call")
         self._tool_sources = awaitable_hooks(layers, "tools")
 
-        self.gates = [layer for layer in layers if isinstance(layer, PermissionGate) and not layer.dry_run]
+        self.last_gate = None if agent.policy is None else PermissionGate(agent.policy)
+        gates = [layer for layer in (*layers, self.last_gate) if isinstance(layer, PermissionGate)]
+        self.gates = [gate for gate in gates if not gate.dry_run]
+        # The daemon checks rules against the tools of subagents too.
+        self._unchecked_names = (
+            [] if durable else [name for it in gates for name in tools_named_by(it.policy)]
+        )
         self.redactor: Redactor = self.gates[0].redactor if self.gates else default_redactor
         approvers = [agent.approval_handler, *(gate.handler for gate in self.gates)]
         self.approval_handler = next((handler for handler in approvers if handler is not None), None)
@@ -72,6 +81,7 @@ class Plan:
             handled_requests=frozenset(
                 kind for kind, handler in handlers.items() if handler is not None or not durable
             ),
+            asks_one_at_a_time=not durable,
         )
 
     @property
@@ -83,8 +93,20 @@ class Plan:
 
     async def specs_for(self, ctx: Context) -> tuple[ToolSpec, ...]:
         added = await self._added_tools(ctx)
+        if self._unchecked_names:  # Not sooner, because middleware may add tools.
+            names, self._unchecked_names = self._unchecked_names, []
+            _warn_of_unknown_tools(names, [*self.tools, *added, "read_spilled"])
         return self._specs + tuple(map(to_tool_spec, added.values())) if added else self._specs
 
     async def _added_tools(self, ctx: Context) -> dict[str, Tool]:
         added = [tool for source in self._tool_sources for tool in await source(ctx)]
         return {tool.name: tool for tool in added if tool.name not in self.tools}
+
+
+def _warn_of_unknown_tools(named: list[str], tools: list[str]) -> None:
+    """Only a warning, since agents may share a policy. A glob may well be meant for tools to come."""
+    for name in dict.fromkeys(named):
+        if name not in tools and not set(name) & set("*?["):
+            hint = "".join(f" Did you mean {it!r}?" for it in difflib.get_close_matches(name, tools, 1))
+            problem = f"A rule names the tool {name!r}, which the agent does not have, so it guards nothing."
+            warnings.warn(problem + hint, stacklevel=1)

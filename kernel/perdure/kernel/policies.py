@@ -4,7 +4,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from perdure.kernel.strategies import PermissionPolicy, Verdict
 STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 _TOOL_NAMES_CACHED = 1024
 _MISSING = object()
+_KINDS = {type(None): "null", bool: "true or false", str: "text", dict: "an object"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +25,10 @@ class Rule:
 
     `when` maps dot paths into the input (`items.0.price`) to conditions, all of which must hold:
     `regex` (searched for), `glob` (whose `*` also crosses `/`), `starts_with`, `contains` (in text or
-    a list), `equals`, `in`, `gt`, `gte`, `lt`, `lte`, and `not` around another condition. A field that
-    is missing or of the wrong type matches nothing, even under `not`. Text is compared as written:
-    paths are not resolved, and commands are not parsed.
+    a list), `equals`, `in`, `gt`, `gte`, `lt`, `lte`, and `not` around another condition.
+
+    A missing field matches nothing. A value that cannot be compared, and null under `not`, match a rule
+    that denies or asks, and never one that allows. On a list, deny and ask need any item and allow needs all.
 
     `where` is a further test of the whole call. If it raises, the call is denied.
     """
@@ -49,18 +51,21 @@ class RulePolicy:
         self._rules_for = lru_cache(_TOOL_NAMES_CACHED)(self._find_rules)
 
     def check(self, call: ToolCall) -> Verdict:
-        """Return the verdict of the strictest rule that matches, or the default, whose `rule` is empty."""
-        winner = input = None
+        """Return the verdict of the strictest rules that match, or the default, whose `rule` is empty."""
+        verdicts, doubts, input = [], [], None
         # Every rule is tried, so that a broken one denies wherever it stands in the list.
         for rule in self._rules_for(call.name):
             try:
                 if rule.when and input is None:
                     input = call.input
-                if rule.matches(call, input) and winner is None:
-                    winner = rule.verdict
+                matches, remarks = rule.test(call, input)
             except Exception as error:
                 return Verdict("deny", rule.verdict.rule, f"the rule failed: {error!r}")
-        return winner or self._default
+            if matches:
+                verdicts.append(_with_remarks(rule.verdict, remarks))
+            else:
+                doubts += [f"{rule.verdict.rule} does not apply: {remark}" for remark in remarks]
+        return strictest(verdicts) if verdicts else _with_remarks(self._default, doubts)
 
     def _find_rules(self, tool: str) -> list["_CompiledRule"]:
         return [rule for rule in self._rules if rule.tools.match(tool)]
@@ -109,6 +114,16 @@ def compose_policies(*policies: PermissionPolicy) -> PermissionPolicy:
     return _Composed(policies)
 
 
+def strictest(verdicts: Sequence[Verdict]) -> Verdict:
+    """The strictest verdict: the first that names a rule, among equals. If it asks, the others that do."""
+    winner = verdicts[0] if len(verdicts) == 1 else max(verdicts, key=_weight)
+    if winner.decision != "ask" or len(verdicts) == 1:
+        return winner
+    asking = [each for it in (winner, *verdicts) if it.decision == "ask" for each in (it, *it.others)]
+    first, *others = dict.fromkeys(replace(each, others=()) for each in asking)
+    return replace(first, others=tuple(each for each in others if each.rule or each.reason))
+
+
 def tools_named_by(policy: PermissionPolicy) -> list[str]:
     """The names and globs in a policy's rules, as far as it is made of ours."""
     if isinstance(policy, _Composed):
@@ -125,31 +140,38 @@ class _Composed:
 
 
 def _consult(
-    rest: Iterator[PermissionPolicy], call: ToolCall, strictest: Verdict
+    rest: Iterator[PermissionPolicy], call: ToolCall, so_far: Verdict
 ) -> Verdict | Awaitable[Verdict]:
     try:
         for member in rest:
             verdict = member.check(call)
             if not isinstance(verdict, Verdict):
-                return _consult_after(verdict, rest, call, strictest)
-            strictest = max(strictest, verdict, key=_weight)
+                return _consult_after(verdict, rest, call, so_far)
+            so_far = strictest([so_far, verdict])
     except Exception as error:
         return _failed(error)
-    return strictest
+    return so_far
 
 
 async def _consult_after(
-    pending: Awaitable[Verdict], rest: Iterator[PermissionPolicy], call: ToolCall, strictest: Verdict
+    pending: Awaitable[Verdict], rest: Iterator[PermissionPolicy], call: ToolCall, so_far: Verdict
 ) -> Verdict:
     try:
-        verdict = _consult(rest, call, max(strictest, await pending, key=_weight))
+        verdict = _consult(rest, call, strictest([so_far, await pending]))
     except Exception as error:
         return _failed(error)
     return verdict if isinstance(verdict, Verdict) else await verdict
 
 
 def _weight(verdict: Verdict) -> tuple[int, bool, bool]:
-    return STRICTNESS[verdict.decision], bool(verdict.rule), bool(verdict.reason)
+    return STRICTNESS[verdict.decision], bool(verdict.rule), bool(verdict.reason and not verdict.rule)
+
+
+def _with_remarks(verdict: Verdict, remarks: Sequence[str]) -> Verdict:
+    if not remarks:
+        return verdict
+    said = "; ".join(remarks)
+    return replace(verdict, reason=f"{verdict.reason} ({said})" if verdict.reason else said)
 
 
 def _failed(error: Exception) -> Verdict:
@@ -164,18 +186,36 @@ class _CompiledRule:
     verdict: Verdict
     globs: Sequence[str]
 
-    def matches(self, call: ToolCall, input: object) -> bool:
-        for path, test in self.when:
-            value = _look_up(input, path)
-            if value is _MISSING or not test(value):
-                return False
+    def test(self, call: ToolCall, input: object) -> tuple[bool, list[str]]:
+        """Whether the rule matches, and what a person might not expect about that."""
+        allows, remarks = self.verdict.decision == "allow", []
+        for path, condition in self.when:
+            values = list(_look_up(input, path))
+            results = [it for value in values for it in ([False] if value is _MISSING else condition(value))]
+            if allows and not (results and all(results)):
+                is_plain_miss = not any(results) and None not in results
+                return False, [] if is_plain_miss else [_remark(path, values, results, "not every item")]
+            if not allows and all(result is False for result in results):
+                return False, []
+            if not allows and (True not in results or len(results) > 1):
+                remarks.append(_remark(path, values, [True] if True in results else results, "an item"))
         if self.where is None:
-            return True
+            return True, remarks
         answer = self.where(call)
         if inspect.iscoroutine(answer):  # It would count as true without ever running.
             answer.close()
             raise TypeError("where must not be async")
-        return bool(answer)
+        return (True, remarks) if answer else (False, [])
+
+
+def _remark(path: list[str], values: list[object], results: list[bool | None], items: str) -> str:
+    """It names no value, because a reason reaches people from whom the value is masked."""
+    name = ".".join(path)
+    if None not in results:
+        return f"{items} of {name} matches"
+    if len(values) > 1 or isinstance(values[0], list):
+        return f"an item of {name} cannot be compared"
+    return f"{name} is {_KINDS.get(type(values[0]), 'a number')}, which cannot be compared"
 
 
 def _compile_rules(rules: Iterable[Rule | Mapping[str, Any]]) -> Iterator[_CompiledRule]:
@@ -235,12 +275,16 @@ def _path(path: object) -> list[str]:
     return path.split(".")
 
 
-def _look_up(value: object, path: list[str]) -> object:
-    for step in path:
-        if isinstance(value, dict):
-            value = value.get(step, _MISSING)
-        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
-            value = value[int(step)]
-        else:
-            return _MISSING
-    return value
+def _look_up(value: object, path: list[str]) -> Iterator[object]:
+    """The value at `path`. A step that names a field of a list is taken into each of its items."""
+    if not path:
+        yield value
+    elif isinstance(value, dict):
+        yield from _look_up(value.get(path[0], _MISSING), path[1:])
+    elif isinstance(value, list) and not path[0].isdecimal():
+        for item in value:
+            yield from _look_up(item, path)
+    elif isinstance(value, list) and int(path[0]) < len(value):
+        yield from _look_up(value[int(path[0])], path[1:])
+    else:
+        yield _MISSING

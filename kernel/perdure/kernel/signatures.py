@@ -19,12 +19,11 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from perdure.kernel.contexts import ToolContext
 from perdure.kernel.errors import ToolError
-from perdure.kernel.records import as_parsed, is_record, keys_read_by
+from perdure.kernel.records import is_record, json_of, keys_read_by, with_json
 from perdure.kernel.text import dump_json
 
 _NO_EXTRAS = ConfigDict(extra="forbid")
-_BOOLEAN: TypeAdapter[bool] = TypeAdapter(bool, config=ConfigDict(defer_build=True))
-_NUMBER: TypeAdapter[float] = TypeAdapter(int | float, config=ConfigDict(defer_build=True))
+_SCALARS = (str, int, float, bool, type(None))
 
 
 class Signature:
@@ -56,38 +55,39 @@ class Signature:
             cause = error.message.split(". ")[0]
             raise TypeError(f"tool {name}: a model can only pass types that JSON holds. {cause}") from None
         self._keys = keys_read_by(model) if self._whole else None
-        self._plain = all(  # Then nothing can normalise an argument, or make up a default.
+        self._plain = all(  # Then the parsed values are JSON already.
             hints.get(key) in (str, int, float, bool) and not isinstance(parameters[key].default, FieldInfo)
             for key in self._names
-        )
+        ) and all(type(it.default) in _SCALARS or it.default is it.empty for it in parameters.values())
 
-    def coerce(self, input: dict[str, Any]) -> dict[str, Any]:
+    def parse(self, input: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Run the validators. Return what they made, and the same as JSON."""
         if self._keys is not None and (
             extra := input.keys() - self._keys - self.schema.get("properties", {}).keys()
         ):
-            # Pydantic would drop a misspelt `dry_run`, which an approver would still be shown.
+            # Pydantic would drop a misspelt `dry_run` in silence.
             known = ", ".join(self.schema.get("properties") or sorted(self._keys))
             raise ToolError(f"Invalid arguments for {self._name}: it has no {min(extra)!r}. It takes {known}")
         try:
-            self._adapter.validate_python(input, strict=True)
-        except ValidationError:
-            return dict(_with_numbers_from(as_parsed(self._parse(input), input), input))
-        return input
-
-    def understand(self, input: dict[str, Any]) -> dict[str, Any]:
-        return input if self._plain else dict(as_parsed(self._parse(input), input))
-
-    def bind(self, input: dict[str, Any], ctx: ToolContext) -> dict[str, Any]:
-        parsed = self._parse(input)
-        values = [parsed] if self._whole else vars(parsed).values()
-        bound = dict(zip(self._names, values, strict=True))
-        return bound | {self._context: ctx} if self._context else bound
-
-    def _parse(self, input: dict[str, Any]) -> Any:
-        try:
-            return self._adapter.validate_json(dump_json(input))
+            value = self._adapter.validate_json(dump_json(input))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments for {self._name}: {problems(error)}") from None
+        if self._plain:
+            return value, dict(zip(self._names, vars(value).values(), strict=True))
+        # The JSON has each path in normal form, and the function must get just that.
+        return self.with_input(value, json_of(value, input), input)
+
+    def with_input(
+        self, value: Any, wanted: dict[str, Any], sent: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """What `parse` made of `sent`, changed to `wanted` as far as its types allow, and that as JSON."""
+        changed = with_json(value, wanted, sent)
+        return changed, json_of(changed, sent)
+
+    def bind(self, value: Any, ctx: ToolContext) -> dict[str, Any]:
+        """The function's arguments, from what `parse` made."""
+        bound = dict(zip(self._names, [value] if self._whole else vars(value).values(), strict=True))
+        return bound | {self._context: ctx} if self._context else bound
 
 
 def json_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        return super().decimal_schema(schema) | {"format": "decimal"}  # For `as_understood`.
+        return super().decimal_schema(schema) | {"format": "decimal"}  # Rules see one as a number.
 
 
 def _type_hints(function: Callable[..., Any], name: str) -> dict[str, Any]:
@@ -129,26 +129,3 @@ def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> 
         Field(alias=parameter.name, description=description) if description else Field(alias=parameter.name)
     )
     return Annotated[hint, field], ... if parameter.default is parameter.empty else parameter.default
-
-
-def _with_numbers_from(understood: Any, given: Any) -> Any:
-    """`given`, except where validation read a value as a number or a boolean.
-
-    What a validator computed is left out, as the result is validated again on its way to the tool.
-    """
-    if isinstance(given, dict) and isinstance(understood, dict):
-        return {key: _with_numbers_from(understood.get(key), value) for key, value in given.items()}
-    if isinstance(given, list) and isinstance(understood, list) and len(given) == len(understood):
-        return [_with_numbers_from(*pair) for pair in zip(understood, given, strict=True)]
-    if isinstance(understood, bool):
-        return understood if _reads_as(_BOOLEAN, given, understood) else given
-    is_number = isinstance(understood, int | float) and _reads_as(_NUMBER, given, understood)
-    return understood if is_number else given
-
-
-def _reads_as(kind: TypeAdapter[Any], given: Any, value: float) -> bool:
-    try:
-        read = kind.validate_python(given)
-        return bool(read == value or (isinstance(value, float) and float(read) == value))
-    except (ValidationError, OverflowError):
-        return False

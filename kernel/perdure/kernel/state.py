@@ -8,6 +8,7 @@ from perdure.kernel.events import (
     CompactionRequested,
     Done,
     ErrorEvent,
+    InputRequest,
     InputResolved,
     Request,
     SessionCreated,
@@ -20,6 +21,16 @@ from perdure.kernel.messages import NO_USAGE, ToolCall, Usage
 from perdure.kernel.view import Entry, View
 
 
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """A call as a person saw it: redacted `arguments` for one version of a tool, and any `edit` of them."""
+
+    arguments: str
+    fingerprint: str  # Empty in what release 0.1.0 stored, which holds for any version.
+    digest: str = ""
+    edit: str = ""
+
+
 @dataclass(slots=True)
 class Call:
     """A tool call that is part of the open turn or of a running task."""
@@ -30,10 +41,11 @@ class Call:
     started: bool = False  # Its body may have had an effect, and has not stepped aside to wait.
     retry_safe: bool = False
     waits_for: str = ""  # The id of a request or of a child session.
-    asked_digest: str = ""
-    approved: list[str] = field(default_factory=list)  # Digests of the arguments that may run.
+    approvals: list[Shown] = field(default_factory=list)  # Since the last edit.
+    times_approved: int = 0
+    questioned: Shown | None = None  # What it had been given when it parked on a question.
     denial: ApprovalResolved | None = None
-    answers: list[InputResolved] = field(default_factory=list)
+    answers: list[tuple[InputRequest, InputResolved]] = field(default_factory=list)
     settlement: InputResolved | None = None
     child_result: SubagentCompleted | None = None
     result: ToolResult | None = None
@@ -119,6 +131,7 @@ class State:
     calls_made: int = 0
     requests: dict[str, Request] = field(default_factory=dict)
     always_allowed: list[str] = field(default_factory=list)  # Tool names and call digests.
+    always_for: dict[str, str] = field(default_factory=dict)  # The tool's fingerprint, for each of those.
     tasks: dict[str, Task] = field(default_factory=dict)
     children: dict[str, SubagentStarted] = field(default_factory=dict)  # Those yet to report.
     children_started: int = 0

@@ -69,6 +69,8 @@ class Tool(Protocol):
 
     After a crash, a started call is run again only if the tool is `retry_safe`. Otherwise its outcome
     is unknown: the model is told so or, with `ask_if_unknown`, a person is asked to settle it.
+
+    It may also have `version`, `paths` and `commands`, as `define_tool` describes.
     """
 
     name: str
@@ -79,7 +81,11 @@ class Tool(Protocol):
     ask_if_unknown: bool = False
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
-        """Return the input as the tool will understand it, for policies to judge, or raise `ToolError`."""
+        """Return the input as the tool will use it, or raise `ToolError`.
+
+        With the schema's defaults added, that is what a policy judges, an approver sees and `execute` gets.
+        A tool that wraps another returns what that one's `validate` does.
+        """
         return input
 
     async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
@@ -101,18 +107,22 @@ class Compactor(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """A policy's decision, with the id of the rule that made it (empty for a default) and the reason."""
+    """A policy's decision, with the id of the rule that made it (empty for a default) and the reason.
+
+    When several rules ask, `others` has the rest of them, and the approver is shown all.
+    """
 
     decision: Permission
     rule: str = ""
     reason: str = ""
+    others: tuple[Verdict, ...] = ()
 
 
 class PermissionPolicy(Protocol):
     """Decides whether a call may run."""
 
     def check(self, call: ToolCall) -> Verdict | Awaitable[Verdict]:
-        """Judge one call, whose arguments are valid and have their defaults filled in.
+        """Judge one call, whose arguments are those that the tool will get, with its defaults.
 
         It may be asked again. An exception denies.
         """
@@ -123,8 +133,8 @@ class Approval:
     """A person's answer to an approval request.
 
     `input` replaces the call's arguments. `always` also allows, for the rest of the session, this
-    exact call or every call of this tool, until a rewind or a change of agent. The model sees the
-    `reason` for a denial.
+    exact call or every call of this tool, until a rewind or a change of agent or tool. The model sees
+    the `reason` for a denial.
     """
 
     allow: bool
@@ -141,7 +151,10 @@ class ApprovalHandler(Protocol):
     """Asks a person about a call. Any function of this shape is one; a plain one runs in a thread."""
 
     def __call__(self, request: ApprovalRequest, /) -> Approval | bool | Awaitable[Approval | bool]:
-        """Answer the request. After a restart it is asked again. An exception denies."""
+        """Answer the request. After a restart it is asked again. An exception denies.
+
+        In a library, a session's requests come one at a time. So do all of an agent's to a plain function.
+        """
 
 
 class InputHandler(Protocol):

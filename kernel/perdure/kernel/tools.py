@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+)
+from weakref import WeakValueDictionary
 
+from perdure.kernel.arguments import as_sent, relative_paths
 from perdure.kernel.calling import in_thread
-from perdure.kernel.errors import ToolError, describe
+from perdure.kernel.errors import describe
 from perdure.kernel.events import ToolStatus
-from perdure.kernel.messages import ImageBlock, ToolCall
+from perdure.kernel.messages import ImageBlock
 from perdure.kernel.model import ToolSpec
 from perdure.kernel.strategies import Tool
-from perdure.kernel.text import dump_json
+from perdure.kernel.text import dump_json, parse_object
 
 if TYPE_CHECKING:
     from perdure.kernel.contexts import ToolContext
@@ -43,6 +57,38 @@ class ToolOutput:
         return self.status != "completed"
 
 
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    """What a function's validators made of the input `sent`: `value` in Python, and `arguments` in JSON."""
+
+    tool: FunctionTool[..., Any]
+    sent: dict[str, Any]
+    value: Any
+    arguments: str
+
+    def with_input(self, input: dict[str, Any]) -> Parsed:
+        """With these values in place of its own, as far as their types allow. No validator runs."""
+        value, input = self.tool._signature.with_input(self.value, input, self.sent)
+        return Parsed(self.tool, self.sent, value, dump_json(input))
+
+
+class ParsedInput(dict[str, Any]):
+    """Input that takes its parsed values with it through any wrapper, so that it is not parsed again."""
+
+    def __init__(self, input: Mapping[str, Any], parsed: Parsed) -> None:
+        super().__init__(input)
+        self.parsed = parsed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # A copy is plain, as the values may be of any kind.
+
+
+noted_parses: ContextVar[list[Parsed] | None] = ContextVar("noted_parses", default=None)
+"""Where `validate` notes its result while a call is being prepared, in case a wrapper returns a copy."""
+
+_by_schema: WeakValueDictionary[int, FunctionTool[..., Any]] = WeakValueDictionary()
+
+
 class FunctionTool(Generic[_P, _R]):
     """A `Tool` made by `define_tool`. Calling it calls the function itself."""
 
@@ -55,6 +101,9 @@ class FunctionTool(Generic[_P, _R]):
         timeout_s: float | None = 600.0,
         retry_safe: bool = False,
         ask_if_unknown: bool = False,
+        version: str | int = "",
+        paths: str | Sequence[str] = (),
+        commands: str | Sequence[str] = (),
     ) -> None:
         from perdure.kernel.signatures import Signature  # Loads pydantic, which clients don't need.
 
@@ -71,13 +120,19 @@ class FunctionTool(Generic[_P, _R]):
         for option, value in (("retry_safe", retry_safe), ("ask_if_unknown", ask_if_unknown)):
             if not isinstance(value, bool):  # Or "false" would count as true.
                 raise TypeError(f"tool {self.name}: {option} must be True or False, not {value!r}")
+        if type(version) not in (str, int):
+            raise TypeError(f"tool {self.name}: version must be text or a whole number, not {version!r}")
         self._signature = Signature(function, self.name)
         self.description = self._signature.description if description is None else description
         self.parameters: Mapping[str, Any] = self._signature.schema
         self.timeout_s = timeout_s
         self.retry_safe = retry_safe
         self.ask_if_unknown = ask_if_unknown
+        self.version = str(version)
+        self.paths = self._argument_names("paths", paths)
+        self.commands = self._argument_names("commands", commands)
         self._is_async = inspect.iscoroutinefunction(function)
+        _by_schema[id(self._signature.schema)] = self
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self.function(*args, **kwargs)
@@ -86,15 +141,22 @@ class FunctionTool(Generic[_P, _R]):
         return f"<tool {self.name}>"
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
-        return self._signature.coerce(input)
-
-    def understand(self, input: dict[str, Any]) -> dict[str, Any]:
-        """Valid input as the function will get it, after validators, aliases and default factories."""
-        return self._signature.understand(input)
+        """The input as the function will get it, with its defaults. Pass it to `execute` as it is."""
+        parsed = self._parse(input, getattr(input, "parsed", None))
+        if (noted := noted_parses.get()) is not None:
+            noted.append(parsed)
+        return ParsedInput(parse_object(parsed.arguments), parsed)
 
     async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
+        prepared = getattr(ctx, "prepared", None)  # A tool's own tests may pass anything as the context.
+        judged = prepared.parsed if prepared else None
+        parsed = self._parse(input, getattr(input, "parsed", judged))
+        if prepared and parsed is not judged:
+            given = parsed.sent if getattr(input, "parsed", None) is parsed else input
+            if refusal := await ctx.plan.check_reparsed(ctx, given, parse_object(parsed.arguments)):
+                return refusal
         function: Callable[..., object] = self.function
-        call = functools.partial(function, **self._signature.bind(input, ctx))
+        call = functools.partial(function, **self._signature.bind(parsed.value, ctx))
         if self._is_async:
             result = call()
         else:
@@ -106,6 +168,29 @@ class FunctionTool(Generic[_P, _R]):
             result = await result
         return [item async for item in result] if inspect.isasyncgen(result) else _drained(result)
 
+    def _parse(self, input: dict[str, Any], earlier: Parsed | None) -> Parsed:
+        """Parse `input`, unless it is what came of parsing `earlier`. Then only changes to it are new."""
+        kept: dict[str, Any] = {}
+        if earlier and earlier.tool is self:
+            if dump_json(input) == earlier.arguments or input == (shown := parse_object(earlier.arguments)):
+                return earlier
+            sent = as_sent(input, shown, earlier.sent)
+            kept = {key: input[key] for key in input.keys() - sent.keys()}  # A default may be new each time.
+            input = sent
+        value, shown = self._signature.parse(input)
+        parsed = Parsed(self, dict(input), value, dump_json(shown))
+        wanted = shown | kept | {name: relative_paths(shown[name]) for name in self.paths if name in shown}
+        return parsed if wanted == shown else parsed.with_input(wanted)
+
+    def _argument_names(self, option: str, names: str | Sequence[str]) -> tuple[str, ...]:
+        names, known = [names] if isinstance(names, str) else names, self.parameters.get("properties", ())
+        if unknown := [name for name in names if name not in known]:
+            takes = ", ".join(known) or "none"
+            raise ValueError(
+                f"tool {self.name}: {option} names {unknown[0]!r}, but its arguments are {takes}"
+            )
+        return tuple(names)
+
 
 class _Options(TypedDict, total=False):
     name: str
@@ -113,6 +198,9 @@ class _Options(TypedDict, total=False):
     timeout_s: float | None
     retry_safe: bool
     ask_if_unknown: bool
+    version: str | int
+    paths: str | Sequence[str]
+    commands: str | Sequence[str]
 
 
 @overload
@@ -128,6 +216,10 @@ def define_tool(function: Callable[..., Any] | None = None, /, **options: Unpack
 
     `timeout_s` is 600 unless set. `retry_safe` says that the tool may run again after a crash, with the
     same `ctx.idempotency_key`. `ask_if_unknown` has a person settle a call that was interrupted.
+
+    Change `version` when the same arguments come to mean something else: calls that were approved before
+    are then asked about again. `paths` names arguments that are relative paths, which rules and the
+    function get in normal form. `commands` names shell commands, which rules judge piece by piece.
     """
     if unknown := options.keys() - _Options.__annotations__.keys():
         known = ", ".join(_Options.__annotations__)
@@ -170,14 +262,19 @@ def to_output(value: object) -> ToolOutput:
         )
 
 
-def validated_call(tool: Tool, call: ToolCall) -> ToolCall:
-    """The call as its tool will understand it, so that a policy cannot be passed by `"100"` for `100`."""
-    try:
-        input = call.input
-    except ValueError as error:
-        raise ToolError(f"Invalid arguments for {tool.name}: {error}") from None
-    arguments = dump_json(tool.validate(input))
-    return call if arguments == call.arguments else replace(call, arguments=arguments)
+def defined_with(parameters: object) -> FunctionTool[..., Any] | None:
+    """The function tool whose very schema this is. A wrapper that offers it has that tool's arguments."""
+    return _by_schema.get(id(parameters))
+
+
+def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any:
+    """One of a tool's optional attributes. A wrapper has those of the function whose schema it offers."""
+    value = getattr(tool, option, None)
+    if value is None:
+        value = getattr(defined_with(tool.parameters), option, "")
+    return (
+        str(value) if option == "version" else (value,) if value and isinstance(value, str) else value or ()
+    )
 
 
 def _drained(result: object) -> object:

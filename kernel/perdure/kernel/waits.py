@@ -11,12 +11,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from perdure.kernel.errors import Park, ToolError
-from perdure.kernel.events import InputRequest, Request, SubagentCompleted, SubagentStarted
-from perdure.kernel.text import clean_text
+from perdure.kernel.events import InputRequest, InputResolved, Request, SubagentCompleted, SubagentStarted
+from perdure.kernel.prepared import fingerprint
+from perdure.kernel.text import clean_text, dump_json
 
 if TYPE_CHECKING:
     from perdure.kernel.contexts import ToolContext
     from perdure.kernel.effect import Effect
+
+_UNUSED_ANSWERS_MAX = 10
 
 
 def park_on(effect: Effect, request: Request) -> NoReturn:
@@ -31,31 +34,53 @@ def idempotency_key(ctx: ToolContext) -> str:
 
 async def ask_question(ctx: ToolContext, request: InputRequest) -> str:
     effect, session = ctx.effect, ctx.effect.session
-    # Questions go one at a time, so the nth answer in the log belongs to the nth question asked.
-    index, effect.questions = effect.questions, effect.questions + 1
 
-    def answered(count: int) -> bool:
-        return effect.closed or len(session.state.calls[ctx.call_id].answers) >= count
+    def is_free() -> bool:  # A call's questions go one at a time.
+        return effect.closed or not session.state.calls[ctx.call_id].waits_for
 
-    await session.until(lambda: answered(index))
-    if not answered(index + 1):
+    while (answer := _take_answer(ctx, request)) is None:
+        if not is_free():
+            await session.until(is_free)
+            continue
         if ctx.tool.retry_safe or not ctx.state.calls[ctx.call_id].started:
-            park_on(effect, request)
+            park_on(effect, _for_a_later_pass(ctx, request))
         effect.record(replace(request, id=session.new_request_id()))
         session.advance()
         left_s = _stop_clock(effect.timeout)
-        await session.until(lambda: answered(index + 1))
+        await session.until(is_free)
         await effect.commit()
         if effect.timeout and left_s is not None and not effect.closed:
             effect.timeout.reschedule(asyncio.get_running_loop().time() + left_s)
-    if effect.closed:
-        raise ToolError("The call ended before its question was answered.")
-    answer = ctx.state.calls[ctx.call_id].answers[index]
     if answer.decision == "expired":
         raise ToolError("Nobody answered the question in time.")
     if answer.decision != "allow":
         raise ToolError(f"The question was not answered: {answer.text or 'the person declined'}.")
     return answer.text
+
+
+def _take_answer(ctx: ToolContext, request: InputRequest) -> InputResolved | None:
+    """The first stored answer to this very question that this pass has not used."""
+    if ctx.effect.closed:
+        raise ToolError("The call ended before its question was answered.")
+    for asked, answer in ctx.state.calls[ctx.call_id].answers:
+        is_same = (asked.key, asked.options) == (request.key, request.options)
+        if (
+            is_same
+            and (request.key or asked.prompt == request.prompt)
+            and answer.id not in ctx.effect.answers_used
+        ):
+            ctx.effect.answers_used.add(answer.id)
+            return answer
+    return None
+
+
+def _for_a_later_pass(ctx: ToolContext, request: InputRequest) -> InputRequest:
+    """The question, with what the pass that gets its answer must know of this one."""
+    if len(ctx.state.calls[ctx.call_id].answers) - len(ctx.effect.answers_used) >= _UNUSED_ANSWERS_MAX:
+        raise ToolError(f"{ctx.tool.name} words its question anew on every pass. It must pass ask a key.")
+    input = ctx.prepared.call.input
+    shown = "" if input == ctx.state.calls[ctx.call_id].call.input else dump_json(ctx.plan.redactor(input))
+    return replace(request, arguments=shown, fingerprint=fingerprint(ctx.tool))
 
 
 def _stop_clock(timeout: asyncio.Timeout | None) -> float | None:
@@ -74,5 +99,6 @@ def delegate(ctx: ToolContext, agent: str, prompt: str, traceparent: str) -> Sub
     if not ctx.tool.retry_safe:
         raise ToolError(f"{ctx.tool.name} must be retry-safe to delegate, because it runs again afterwards.")
     child = f"sub-{ctx.idempotency_key[:16]}"
-    ctx.effect.record(SubagentStarted(ctx.call_id, child, agent, clean_text(prompt), traceparent))
+    version = fingerprint(ctx.tool)
+    ctx.effect.record(SubagentStarted(ctx.call_id, child, agent, clean_text(prompt), traceparent, version))
     raise Park

@@ -1346,6 +1346,30 @@ class PermissionDecision(_message.Message):
 Global___PermissionDecision: _TypeAlias = PermissionDecision  # noqa: Y015
 
 @_typing.final
+class MatchedRule(_message.Message):
+    """A rule that asks for approval of a call, and why."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatchedRule: _TypeAlias = MatchedRule  # noqa: Y015
+
+@_typing.final
 class ApprovalRequest(_message.Message):
     """A call waits for a person, until an `approval_resolved` with the same `id`."""
 
@@ -1361,16 +1385,19 @@ class ApprovalRequest(_message.Message):
     PREAMBLE_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
     SECOND_PERSON_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What to name when answering."""
     call_id: _builtins.str
     tool: _builtins.str
     arguments: _builtins.str
-    """A JSON object, with secrets masked."""
+    """What the tool will get, defaults included: a JSON object, with secrets masked."""
     digest: _builtins.str
     """Binds the answer to the real arguments."""
     rule: _builtins.str
-    """The id of the rule that asked, and why."""
+    """The id of the first rule that asked, and why."""
     reason: _builtins.str
     preamble: _builtins.str
     """What the model said before the call."""
@@ -1378,6 +1405,14 @@ class ApprovalRequest(_message.Message):
     """When the call will be denied if nobody has answered."""
     second_person: _builtins.bool
     """Whoever started the run or task may not allow this call."""
+    fingerprint: _builtins.str
+    """The version of the tool that an approval covers. If it is empty, an approval covers any."""
+    note: _builtins.str
+    """Why the call is asked about again, if it is."""
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___MatchedRule]:
+        """Every rule that asks, `rule` among them. It is empty in a request that release 0.1.0 stored."""
+
     def __init__(
         self,
         *,
@@ -1391,10 +1426,13 @@ class ApprovalRequest(_message.Message):
         preamble: _builtins.str = ...,
         deadline: _builtins.float | None = ...,
         second_person: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
+        rules: _abc.Iterable[Global___MatchedRule] | None = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "id", b"id", "preamble", b"preamble", "reason", b"reason", "rule", b"rule", "second_person", b"second_person", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "fingerprint", b"fingerprint", "id", b"id", "note", b"note", "preamble", b"preamble", "reason", b"reason", "rule", b"rule", "rules", b"rules", "second_person", b"second_person", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
@@ -1416,6 +1454,7 @@ class ApprovalResolved(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     ALWAYS_FIELD_NUMBER: _builtins.int
+    SHOWN_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     id: _builtins.str
@@ -1424,9 +1463,13 @@ class ApprovalResolved(_message.Message):
     """"allow", "deny", "expired" or "withdrawn"."""
     reason: _builtins.str
     arguments: _builtins.str
-    """A JSON object, set when the approver edited the call."""
+    """A JSON object, set when the approver edited the call. It stands in for the model's arguments, so it
+    has no masks, and no defaults that were left alone.
+    """
     always: _builtins.str
     """What else is allowed for the rest of the session: "" (nothing), "call" (this exact call) or "tool"."""
+    shown: _builtins.str
+    """The edit as it was written, with secrets masked. The call runs only if the tool will get just this."""
     def __init__(
         self,
         *,
@@ -1438,10 +1481,11 @@ class ApprovalResolved(_message.Message):
         reason: _builtins.str = ...,
         arguments: _builtins.str = ...,
         always: _builtins.str = ...,
+        shown: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "arguments", b"arguments", "by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "id", b"id", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "arguments", b"arguments", "by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "id", b"id", "reason", b"reason", "shown", b"shown"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1461,6 +1505,8 @@ class InputRequest(_message.Message):
     TOOL_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What to name when answering."""
     prompt: _builtins.str
@@ -1472,6 +1518,10 @@ class InputRequest(_message.Message):
     arguments: _builtins.str
     deadline: _builtins.float
     """When the request will expire if nobody has answered."""
+    key: _builtins.str
+    """If set, it tells which of a call's questions this is, in place of the prompt."""
+    fingerprint: _builtins.str
+    """The version of the tool, if its call has stepped aside to wait."""
     @_builtins.property
     def options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Suggested answers."""
@@ -1487,10 +1537,12 @@ class InputRequest(_message.Message):
         tool: _builtins.str = ...,
         arguments: _builtins.str = ...,
         deadline: _builtins.float | None = ...,
+        key: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "id", b"id", "kind", b"kind", "options", b"options", "prompt", b"prompt", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "fingerprint", b"fingerprint", "id", b"id", "key", b"key", "kind", b"kind", "options", b"options", "prompt", b"prompt", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
@@ -1764,12 +1816,15 @@ class SubagentStarted(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     session: _builtins.str
     agent: _builtins.str
     prompt: _builtins.str
     traceparent: _builtins.str
     """The W3C trace context of the call, when tracing is on."""
+    fingerprint: _builtins.str
+    """The version of the tool that made the call."""
     def __init__(
         self,
         *,
@@ -1778,10 +1833,11 @@ class SubagentStarted(_message.Message):
         agent: _builtins.str = ...,
         prompt: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "call_id", b"call_id", "prompt", b"prompt", "session", b"session", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "call_id", b"call_id", "fingerprint", b"fingerprint", "prompt", b"prompt", "session", b"session", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,7 +20,7 @@ from perdure.kernel.errors import AgentError, ToolError
 from perdure.kernel.messages import Message
 from perdure.kernel.middleware import NextModelCall, NextToolCall, hooks
 from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.kernel.tools import ToolOutput, to_tool
+from perdure.kernel.tools import ToolOutput, declared, to_tool
 from perdure.server.replay_recording import (
     EndStep,
     ModelStep,
@@ -129,7 +129,8 @@ class _StandIn(Tool):
     def __init__(self, tool: Tool) -> None:
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         self._validate = tool.validate
-        self.understand = getattr(tool, "understand", None)
+        self.version, self.paths = declared(tool, "version"), declared(tool, "paths")
+        self.commands = declared(tool, "commands")
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
         return self._validate(input)

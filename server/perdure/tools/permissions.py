@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from perdure.kernel import PermissionPolicy, Tool, ToolCall, ToolContext, ToolError, Verdict, compose_policies
-from perdure.kernel.arguments import as_understood
-from perdure.kernel.gate import judge
-from perdure.kernel.policies import STRICTNESS
-from perdure.kernel.shell_syntax import read_command
+from perdure.kernel.judging import BUILTIN_RULE, CommandPiece, WatchedCall, judge, judge_commands
+from perdure.kernel.schemas import with_defaults
 from perdure.kernel.text import dump_json
 
 CHANGING_TOOLS = frozenset({"bash", "write_file", "edit_file", "delete_file"})
 
-_ASK = Verdict("ask", "builtin", "it can change things, and no rule allows it")
-_ASK_UNCLEAR = Verdict("ask", "builtin", "what this command would run cannot be told from its text")
+_ASK = Verdict("ask", BUILTIN_RULE, "it can change things, and no rule allows it")
 _VERDICT_TIMEOUT_S = 60
 
 _T = TypeVar("_T")
@@ -43,20 +40,24 @@ class PathRules:
         if target != path and self._wait(self._objection(target)):
             raise ToolError(f"{path} leads by a link to {target}, which has other rules. Use that path.")
 
-    def closed_to_search(self, reader: Tool) -> Callable[[str], bool]:
-        """A test for the files that a rule on `path` keeps from this call, or from `reader`."""
-        any_file, this_call = _WatchedCall(ToolCall(reader.name, "{}")), _WatchedCall(self._call())
+    def closed_to_search(self, reader: Tool, *, denied_only: bool = False) -> Callable[[str], bool]:
+        """A test for the files that a rule on `path` keeps from this call, or from `reader`.
+
+        With `denied_only`, a file that a rule merely asks about is not among them.
+        """
+        any_file, this_call = WatchedCall(ToolCall(reader.name, "{}")), WatchedCall(self._call())
         usual = self._wait(judge(self._policy, any_file))
         self._wait(judge(self._policy, this_call))
+        closing = ("deny",) if denied_only else ("deny", "ask")
 
         async def closed(path: str) -> bool:
             if any_file.was_read:
-                reading = as_understood(reader, ToolCall(reader.name, dump_json({"path": path})))
+                reading = ToolCall(reader.name, dump_json(with_defaults({"path": path}, reader.parameters)))
                 verdict = await judge(self._policy, reading)
-                if verdict.decision != "allow" and verdict != usual:
+                if verdict.decision in closing and verdict != usual:
                     return True
             objection = await self._objection(path) if this_call.was_read else None
-            return bool(objection and objection.rule)
+            return bool(objection and objection.rule and objection.decision in closing)
 
         return lambda path: (any_file.was_read or this_call.was_read) and self._wait(closed(path))
 
@@ -68,28 +69,13 @@ class PathRules:
 
     def _call(self, **changes: str) -> ToolCall:
         call = self._ctx.call
-        return as_understood(self._ctx.tool, replace(call, arguments=dump_json(call.input | changes)))
+        return replace(call, arguments=dump_json(call.input | changes))
 
     def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
         try:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result(_VERDICT_TIMEOUT_S)
         except TimeoutError:
             raise ToolError(f"The policy gave no verdict in {_VERDICT_TIMEOUT_S} s.") from None
-
-
-class _WatchedCall(ToolCall):
-    """A verdict that was given without reading the arguments holds for all arguments."""
-
-    was_read = False
-
-    def __init__(self, call: ToolCall) -> None:
-        super().__init__(call.name, call.arguments, call.id)
-        object.__setattr__(self, "was_read", False)
-
-    def __getattribute__(self, name: str) -> object:
-        if name == "arguments":
-            object.__setattr__(self, "was_read", True)
-        return super().__getattribute__(name)
 
 
 class _NoRules:
@@ -105,31 +91,10 @@ class _BuiltinDefaults:
     def check(self, call: ToolCall) -> Verdict | Awaitable[Verdict]:
         if call.name not in self.changing:
             return self.policy.check(call)
-        return self._judge_command(call) if call.name == "bash" else self._judge(call)
+        if call.name == "bash" and not isinstance(call, CommandPiece):  # The gate has not split it.
+            return judge_commands(self, call, ["command"])
+        return self._judge(call)
 
     async def _judge(self, call: ToolCall) -> Verdict:
         verdict = await judge(self.policy, call)
         return _ASK if verdict.decision == "allow" and not verdict.rule else verdict
-
-    async def _judge_command(self, call: ToolCall) -> Verdict:
-        input = call.input
-
-        def running(command: str) -> ToolCall:
-            return replace(call, arguments=dump_json(input | {"command": command}))
-
-        reading = read_command(input["command"])
-        pieces = dict.fromkeys(reading.pieces or [input["command"]])
-        verdicts = [await self._judge(running(piece)) for piece in pieces]
-        for alias in dict.fromkeys([input["command"], *reading.aliases]):
-            verdict = await judge(self.policy, running(alias))
-            if verdict.rule and verdict.decision != "allow":
-                verdicts.append(verdict)
-        if reading.unclear:
-            # It takes a rule that allows any command. Where one may be hidden, no rule may tell them apart.
-            any_command = _WatchedCall(running(""))
-            verdict = await self._judge(any_command)
-            doubtful = verdict is _ASK or (reading.opaque and any_command.was_read)
-            verdicts.append(_ASK_UNCLEAR if doubtful and verdict.decision != "deny" else verdict)
-        return max(
-            verdicts, key=lambda verdict: (STRICTNESS[verdict.decision], verdict.rule not in ("", "builtin"))
-        )

@@ -16,7 +16,7 @@ _DEFAULT_TIMEOUT_S = 120.0
 _LABEL_CHARS_MAX = 80
 
 
-@define_tool(timeout_s=None)
+@define_tool(timeout_s=None, commands="command")
 async def bash(
     ctx: ToolContext,
     command: str,

@@ -25,7 +25,7 @@ const respond = (turn: Turn, optionId: string) =>
 const first = await agent.send({ text: name }, ctx);
 assert.equal(first.status, "waiting");
 assert.deepEqual(first.events[0], { type: "message", role: "assistant", text: "On it." });
-assert.deepEqual([requestIn(first).action, requestIn(first).input], ["refund", { amount: 1 }]);
+assert.deepEqual([requestIn(first).action, requestIn(first).input], ["refund", { amount: 1, order: 0, token: "" }]);
 assert.deepEqual(endsIn(first), ["tool completed"], "the call that needs nobody ends in this turn");
 assert.deepEqual([first.usage.inputTokens, first.usage.cacheReadTokens], [40, 60]);
 
@@ -38,7 +38,7 @@ assert.equal(
 assert.deepEqual(requestIn(second).options, [{ id: "7" }, { id: "8" }]);
 
 const third = await respond(second, "7");
-assert.deepEqual(requestIn(third).input, { amount: 2 });
+assert.deepEqual(requestIn(third).input, { amount: 2, order: 0, token: "" });
 
 const fourth = await respond(third, "approve");
 assert.equal(fourth.status, "completed");

@@ -50,17 +50,34 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.Repair("not JSON", "Reply in JSON."),
     e.ToolUse("c1", "refund", _ARGUMENTS),
     e.PermissionDecision("c1", "ask", "refunds", "It moves money.", dry_run=True),
-    e.ApprovalRequest("s.1", "c1", "refund", _ARGUMENTS, "d2", "refunds", "It moves money.", "I will.", 2e9),
-    e.ApprovalResolved("s.1", "c1", "allow", "Less.", '{"amount":2}', "call", command_id="k4", by="admin"),
+    e.ApprovalRequest(
+        "s.1",
+        "c1",
+        "refund",
+        _ARGUMENTS,
+        "d2",
+        "refunds",
+        "It moves money.",
+        "I will.",
+        2e9,
+        fingerprint="f1",
+        rules=(e.MatchedRule("refunds", "It moves money."),),
+        note="It has changed.",
+    ),
+    e.ApprovalResolved(
+        "s.1", "c1", "allow", "Less.", '{"amount":2}', "call", "{}", command_id="k4", by="admin"
+    ),
     e.ToolCallStart("c1", retry_safe=True),
-    e.InputRequest("s.2", "Did it?", "unknown_outcome", ("yes", ""), "c1", "refund", _ARGUMENTS, 2e9),
+    e.InputRequest(
+        "s.2", "Did it?", "unknown_outcome", ("yes", ""), "c1", "refund", _ARGUMENTS, 2e9, "k", "f1"
+    ),
     e.InputResolved("s.2", "allow", "yes", "c1", command_id="k5", by="admin"),
     e.WorkspaceChanged(
         (e.FileChange("a", b"\0", True, True, "b", False),), True, command_id="k6", by="admin"
     ),
     e.BackgroundStarted("t1", "build", "detached", "shell", "{}", "c1", True, command_id="k7", by="admin"),
     e.BackgroundCompleted("t1", "build", "2 of 3", "partial"),
-    e.SubagentStarted("c1", "child", "researcher", "Look it up.", _TRACE),
+    e.SubagentStarted("c1", "child", "researcher", "Look it up.", _TRACE, "f1"),
     e.SubagentCompleted("c1", "child", "stop", "Found.", _USAGE, command_id="k8", by="child"),
     e.ToolResult("c1", "refund", "Interrupted.", "unknown", (_IMAGE,)),
     e.TurnEnd(1),

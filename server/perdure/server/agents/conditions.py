@@ -54,6 +54,11 @@ def _inside(shape: _Shape, step: str) -> Iterator[_Shape]:
     schema = shape.schema
     if shape.type == "array" and step.isdecimal():
         yield from _shapes(None if "prefixItems" in schema else schema.get("items"), shape.root)
+    elif shape.type == "array":  # The step is taken into each item.
+        for item in _shapes(None if "prefixItems" in schema else schema.get("items"), shape.root):
+            yield from (
+                _inside(item, step) if item.type and item.type != "array" else [_Shape("", {}, item.root)]
+            )
     elif shape.type == "object" and step in schema.get("properties", ()):
         yield from _shapes(schema["properties"][step], shape.root)
     elif shape.type == "object" and (schema.get("additionalProperties") or "properties" not in schema):
@@ -88,6 +93,10 @@ def _tests(condition: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _misfit(shapes: Sequence[_Shape], operator: str, operand: object) -> str:
     """What the argument is, if the test cannot apply to that."""
+    if not _takes_a_whole_list(operator, operand):
+        shapes = [item for it in shapes for item in (_inside(it, "0") if it.type == "array" else [it])]
+        if any(it.type in ("", "array") for it in shapes):
+            return ""
     choices = [it.schema.get("enum", [it.schema["const"]] if "const" in it.schema else []) for it in shapes]
     if operator == "equals" and all(choices):
         values = [value for choice in choices for value in choice]
@@ -95,4 +104,8 @@ def _misfit(shapes: Sequence[_Shape], operator: str, operand: object) -> str:
         return "" if fits else f"one of {', '.join(map(dump_json, values))}"
     test = compile_condition({operator: operand}, "")
     kinds = dict(_TYPES[shape.type] for shape in shapes if shape.type in _TYPES)
-    return "" if any(test(value) is not None for value in kinds.values()) else " or ".join(kinds)
+    return "" if any(None not in test(value) for value in kinds.values()) else " or ".join(kinds)
+
+
+def _takes_a_whole_list(operator: str, operand: object) -> bool:
+    return operator == "contains" or isinstance(operand, list)

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from perdure.kernel import Tool, ToolContext
+from perdure.kernel.tools import declared
 from perdure.server.config import AgentConfig
 from perdure.tools import BUILTIN_TOOLS
 
@@ -29,7 +30,8 @@ def _names(globs: Iterable[str], tool: str) -> bool:
 class _Adjusted(Tool):
     def __init__(self, tool: Tool, settings: AgentConfig) -> None:
         self.original = tool
-        self.understand = getattr(tool, "understand", None)
+        self.version, self.paths = declared(tool, "version"), declared(tool, "paths")
+        self.commands = declared(tool, "commands")
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         # A tool without a timeout waits for a person, or keeps time itself.
         self.timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
