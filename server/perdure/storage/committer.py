@@ -1,21 +1,35 @@
-"""Group commit: whatever queued while the last statement ran goes into the next. There is no timer."""
+"""Group commit: whatever queued while the last statement ran goes into the next. There is no timer.
+
+A write that is large, or that has timed out, goes apart from the rest on a connection from the pool, so
+that one which can never succeed holds up no ordinary write.
+"""
 
 import asyncio
 import contextlib
 import contextvars
 import json
-import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+
+import asyncpg
 
 from perdure.kernel.events import StoredEvent
 from perdure.storage.append_statement import STEP_STATEMENT, append_statement
-from perdure.storage.connections import Line, Target, back_off, storage_error, will_pass
-from perdure.storage.errors import DatabaseUnavailableError, StorageError
-from perdure.storage.writes import Commit, Outcome, Verdict, Write
+from perdure.storage.connections import SILENCE_S, Connection
+from perdure.storage.errors import (
+    DatabaseUnavailableError,
+    SilentConnectionError,
+    StorageError,
+    WriteTooLargeError,
+)
+from perdure.storage.faults import DRIVER_ERRORS, asked_too_much, back_off, cause_of, storage_error, will_pass
+from perdure.storage.health import tell
+from perdure.storage.pool import Line, Pool
+from perdure.storage.writes import Commit, Outcome, Write
 
 CommitListener: TypeAlias = Callable[[Commit], object]
 BatchListener: TypeAlias = Callable[[int, int, float], object]
@@ -23,6 +37,8 @@ BatchListener: TypeAlias = Callable[[int, int, float], object]
 
 BATCH_WRITES_MAX = 256
 BATCH_BYTES_MAX = 4 * 1024 * 1024
+_STRIKES_MAX = 3
+_UPLOAD_BYTES_PER_S = 5_000_000  # A slower link is taken for silent at first, and then given longer.
 
 _ROWS_AT = """
 select body from perdure.events
@@ -30,28 +46,40 @@ where tenant = $1 and session_key = (select key from perdure.sessions where (ten
     and seq between $3 and $4
 order by seq
 """
+_NO_WRITES: tuple[object, ...] = ("[]", [], [], [], [])
 
 # Left to itself, Postgres would plan a statement anew each time, which costs more than running it. The one
 # plan may be made while the tables are small, so it must look rows up one by one.
 _PLAN_ONCE = "set plan_cache_mode = force_generic_plan; set enable_hashjoin = off; set enable_mergejoin = off"
 
-_log = logging.getLogger(__name__)
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+@dataclass(slots=True, eq=False)
+class _Queue:
+    job: str
+    writes: deque[Write] = field(default_factory=deque)  # Each has a caller that waits, which bounds it.
+    flusher: asyncio.Task[None] | None = None
+    failures: int = 0  # In a row, while writes are waiting.
 
 
 class Committer:
     """Carries every write of one process to the database, through any fault that passes."""
 
-    def __init__(self, target: Target, patience_s: float | None) -> None:
+    def __init__(self, pool: Pool, patience_s: float | None) -> None:
         self.on_commit: list[CommitListener] = []
         self.on_batch: list[BatchListener] = []
-        self.failures = 0  # In a row, while writes are waiting.
-        self._target = target
+        self._pool = pool
+        self._health = pool.health
         self._patience_s = math.inf if patience_s is None else patience_s
-        self._line = Line(target, direct_setup=_PLAN_ONCE)
-        self._queue: deque[Write] = deque()  # Each has a caller that waits, which bounds it.
+        self._shared, self._apart = _Queue("commits"), _Queue("large commits")
+        self._line = Line(pool, self._shared.job, direct_setup=_PLAN_ONCE)
         self._closed = False
-        self._flusher: asyncio.Task[None] | None = _start(self._warm_up_and_flush())
+        self._shared.flusher = _start(self._warm_up_and_flush())
+
+    @property
+    def failures(self) -> int:
+        return self._shared.failures + self._apart.failures
 
     def submit(self, write: Write) -> asyncio.Future[Outcome]:
         """Queue a write. Cancelling the future withdraws it, unless it has been sent already."""
@@ -63,72 +91,89 @@ class Committer:
     async def close(self) -> None:
         """Finish the writes that can be finished at once, and fail the rest."""
         self._closed = True
-        if flusher := self._flusher:
-            await asyncio.wait([flusher], timeout=0 if self.failures else 5)
-            flusher.cancel()
-            await asyncio.wait([flusher])
-        while self._queue:
-            self._enqueue(self._queue.popleft())
+        if flushers := [queue.flusher for queue in (self._shared, self._apart) if queue.flusher]:
+            await asyncio.wait(flushers, timeout=0 if self._health.problem else 5)
+            for flusher in flushers:
+                flusher.cancel()
+            await asyncio.wait(flushers)
+        for queue in (self._shared, self._apart):
+            while queue.writes:
+                self._enqueue(queue.writes.popleft())
         self._line.close()
 
     def _enqueue(self, write: Write) -> None:
         if self._closed:
             _fail(write, StorageError("the connection to the database has been closed"))
             return
-        self._queue.append(write)
-        if self._flusher is None:
-            self._flusher = _start(self._flush())
+        goes_apart = write.strikes or write.size_bytes > BATCH_BYTES_MAX
+        queue = self._apart if goes_apart else self._shared
+        write.alone |= bool(goes_apart)
+        queue.writes.append(write)
+        if queue.flusher is None:
+            queue.flusher = _start(self._flush(queue))
 
     async def _warm_up_and_flush(self) -> None:
         """Connect and plan a step's statement while the first session is still being read."""
         with contextlib.suppress(Exception):  # The first write will meet the same fault, and report it.
-            await self._line.fetch(STEP_STATEMENT, "[]", [], [], [], [])
-        await self._flush()
+            await self._line.fetch(STEP_STATEMENT, *_NO_WRITES)
+        await self._flush(self._shared)
 
-    async def _flush(self) -> None:
+    async def _flush(self, queue: _Queue) -> None:
+        send = self._send_on_line if queue is self._shared else self._send_on_pool
         try:
-            while batch := self._take_batch():
+            while batch := _take_batch(queue.writes):
                 try:
-                    await self._commit(batch)
+                    try:
+                        await send(queue, batch)
+                    except Exception as error:
+                        await self._recover(queue, batch, error)
+                    else:
+                        queue.failures = 0
+                        self._health.worked(queue.job)
                 except asyncio.CancelledError:
-                    self._queue.extend(batch)
+                    queue.writes.extend(batch)
                     raise
-                except Exception as error:
-                    await self._recover(batch, error)
         finally:
-            self._flusher, self.failures = None, 0
+            queue.flusher, queue.failures = None, 0
+            self._health.worked(queue.job)
 
-    def _take_batch(self) -> list[Write]:
-        batch: dict[tuple[str, str], Write] = {}
-        later: list[Write] = []
-        size_bytes = 0
-        while self._queue and len(batch) < BATCH_WRITES_MAX and size_bytes < BATCH_BYTES_MAX:
-            write = self._queue.popleft()
-            if write.outcome.done():
-                continue
-            if (write.tenant, write.session) in batch or (write.alone and batch):
-                later.append(write)
-                continue
-            batch[write.tenant, write.session] = write
-            size_bytes += write.size_bytes
-            if write.alone:
-                break
-        self._queue.extendleft(reversed(later))
-        return list(batch.values())
+    async def _send_on_line(self, queue: _Queue, batch: list[Write]) -> None:
+        try:
+            await self._commit(await self._line.open(), queue, batch)
+        except BaseException as error:
+            self._line.close(error)
+            raise
 
-    async def _commit(self, batch: list[Write]) -> None:
+    async def _send_on_pool(self, queue: _Queue, batch: list[Write]) -> None:
+        async with self._pool.connection() as connection:
+            try:
+                await self._commit(connection, queue, batch)
+            except asyncio.CancelledError:
+                connection.terminate()  # Before asyncpg can cancel a commit that waits for a standby.
+                raise
+
+    async def _commit(self, connection: Connection, queue: _Queue, batch: list[Write]) -> None:
+        for write in [each for each in batch if each.server_changes not in (None, connection.server_changes)]:
+            batch.remove(write)
+            _settle(write, Outcome("new server", 0, None))
         events: list[StoredEvent] = []
         rows: list[bytes] = []
         wholes: list[bytes | None] = []
         parts: set[str] = set()
+        size_bytes = times_silent = 0
         for n, write in enumerate(batch):
             write.fields["n"], write.fields["shift"] = n, len(rows) - (write.head or 0)
             events += write.events
             rows += write.rows
             wholes += write.wholes
             parts |= write.parts
+            size_bytes += write.size_bytes
+            times_silent = max(times_silent, write.times_silent)
+        if not batch:
+            return
+        connection.silence_s = (SILENCE_S + size_bytes / _UPLOAD_BYTES_PER_S) * 2 ** min(times_silent, 5)
         only_steps, began = all(write.is_step for write in batch), time.perf_counter()
-        verdicts = await self._line.fetch(
+        verdicts = await connection.fetch(
             STEP_STATEMENT if only_steps else append_statement(frozenset(parts)),
             _to_json([write.fields for write in batch]),
             [event.type for event in events],
@@ -136,38 +181,31 @@ class Committer:
             rows,
             wholes if "bodies" in parts else [],
         )
-        _tell(self.on_batch, len(batch), len(events), time.perf_counter() - began)
-        if self.failures:
-            _log.info("The database takes writes again.")
-            self.failures = 0
+        tell(self.on_batch, len(batch), len(events), time.perf_counter() - began)
         if len(verdicts) < len(batch):
-            self._judge_again(batch, {n for n, *_ in verdicts})
+            _judge_again(queue.writes, batch, {n for n, *_ in verdicts})
+        doubtful = []
         for n, verdict, head, claim in verdicts:
             write = batch[n]
             if verdict == "busy":
                 self._retry_later(write)
-                continue
-            landed = verdict == "ok" or (write.unclear and await self._has_landed(write))
-            if landed and write.rows:
-                commit = Commit(write.tenant, write.session, write.events, write.rows, write.change)
-                _tell(self.on_commit, commit)
-            if not write.outcome.done():
-                # An owner must learn that it is fenced even if its events are in: it would go on to act.
-                settled: Verdict = "fenced" if verdict == "fenced" else "ok" if landed else "conflict"
-                write.outcome.set_result(Outcome(settled, head, claim))
+            elif verdict != "ok" and write.unclear and write.events:
+                doubtful.append((write, Outcome(verdict, head, claim)))
+            else:
+                self._conclude(write, Outcome(verdict, head, claim), landed=verdict == "ok")
+        batch[:] = [write for write, _ in doubtful]  # All that is left to try again, should a look fail.
+        for write, outcome in doubtful:
+            span = write.events[0].seq, write.events[-1].seq
+            found = await connection.fetch(_ROWS_AT, write.tenant, write.session, *span)
+            self._conclude(write, outcome, landed=[row[0] for row in found] == write.rows)
 
-    def _judge_again(self, batch: list[Write], made: set[int]) -> None:
-        for n, write in reversed(list(enumerate(batch))):
-            if n not in made:
-                write.is_step = False
-                self._queue.appendleft(write)
-
-    async def _has_landed(self, write: Write) -> bool:
-        if not write.events:
-            return False
-        span = write.events[0].seq, write.events[-1].seq
-        found = await self._line.fetch(_ROWS_AT, write.tenant, write.session, *span)
-        return [row[0] for row in found] == write.rows
+    def _conclude(self, write: Write, outcome: Outcome, *, landed: bool) -> None:
+        if landed and write.rows:
+            tell(self.on_commit, Commit(write.tenant, write.session, write.events, write.rows, write.change))
+        # An owner must learn that it is fenced even if its events are in: it would go on to act.
+        _settle(
+            write, outcome._replace(verdict="ok") if landed and outcome.verdict == "conflict" else outcome
+        )
 
     def _retry_later(self, write: Write) -> None:
         if time.monotonic() > write.deadline:
@@ -177,24 +215,83 @@ class Committer:
         write.times_busy += 1
         asyncio.get_running_loop().call_later(min(0.001 * write.times_busy, 0.1), self._enqueue, write)
 
-    async def _recover(self, batch: list[Write], error: Exception) -> None:
-        passing = will_pass(error)
+    async def _recover(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
+        passing, too_much = will_pass(error), asked_too_much(error)
+        rolled_back = not passing or (too_much and isinstance(error, asyncpg.PostgresError))
         for write in batch:
-            write.unclear |= passing
-            write.alone |= not passing
-        if not passing and len(batch) == 1:
-            _fail(batch[0], storage_error(error, self._target))
-        self._queue.extendleft(reversed(batch))
-        if not passing:
-            return
-        if not self.failures:
-            _log.warning("Writes wait for the database: %s", storage_error(error, self._target))
-        self.failures += 1
+            write.unclear |= not rolled_back
+            write.times_silent += isinstance(error, SilentConnectionError)
+        # A pooler or a backend may answer a message that is too large for it by hanging up.
+        hung_up = queue is self._apart and isinstance(
+            error, asyncpg.PostgresConnectionError | ConnectionError
+        )
+        if not passing or ((too_much or hung_up) and await self._takes_other_writes(batch)):
+            self._health.note(queue.job, error)
+            self._health.worked(queue.job)
+            return self._single_out(queue, batch, error)
+        self._health.failed(queue.job, error)
+        queue.failures += 1
+        queue.writes.extendleft(reversed(batch))
         now = time.monotonic()
-        for write in self._queue:
+        for write in queue.writes:
             if now > write.deadline:
-                _fail(write, storage_error(error, self._target))
-        await back_off(self.failures)
+                _fail(write, storage_error(error, self._pool.target))
+        await back_off(queue.failures)
+
+    async def _takes_other_writes(self, batch: list[Write]) -> bool:
+        """Whether the same statement works with nothing in it. If not, the fault is no write's own."""
+        parts = frozenset(part for write in batch for part in write.parts)
+        try:
+            async with self._pool.connection() as connection:
+                await connection.fetch(append_statement(parts), *_NO_WRITES)
+        except (*DRIVER_ERRORS, StorageError):  # The caller reports its own error, which says the same.
+            return False
+        return True
+
+    def _single_out(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
+        """One of these writes is to blame. Find out which, and give up on it if it can never succeed."""
+        write = batch[0]
+        if len(batch) > 1:
+            for write in sorted(batch, key=lambda write: -write.size_bytes):
+                write.alone = True
+                queue.writes.appendleft(write)
+        elif not will_pass(error):
+            _fail(write, storage_error(error, self._pool.target))
+        elif (strikes := write.strikes + 1) < _STRIKES_MAX:
+            write.strikes = strikes
+            asyncio.get_running_loop().call_later(0.2 * strikes, self._enqueue, write)
+        else:
+            problem = (
+                f"the database takes other writes, but failed {strikes} times to store "
+                f"{write.size_bytes:,} bytes for session {write.session!r}: {cause_of(error)}"
+            )
+            _fail(write, (DatabaseUnavailableError if write.unclear else WriteTooLargeError)(problem))
+
+
+def _take_batch(writes: deque[Write]) -> list[Write]:
+    batch: dict[tuple[str, str], Write] = {}
+    later: list[Write] = []
+    size_bytes = 0
+    while writes and len(batch) < BATCH_WRITES_MAX and size_bytes < BATCH_BYTES_MAX:
+        write = writes.popleft()
+        if write.outcome.done():
+            continue
+        if (write.tenant, write.session) in batch or (write.alone and batch):
+            later.append(write)
+            continue
+        batch[write.tenant, write.session] = write
+        size_bytes += write.size_bytes
+        if write.alone:
+            break
+    writes.extendleft(reversed(later))
+    return list(batch.values())
+
+
+def _judge_again(writes: deque[Write], batch: list[Write], made: set[int]) -> None:
+    for n, write in reversed(list(enumerate(batch))):
+        if n not in made:
+            write.is_step = False
+            writes.appendleft(write)
 
 
 def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -202,14 +299,11 @@ def _start(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return asyncio.create_task(work, context=contextvars.Context())
 
 
+def _settle(write: Write, outcome: Outcome) -> None:
+    if not write.outcome.done():
+        write.outcome.set_result(outcome)
+
+
 def _fail(write: Write, error: StorageError) -> None:
     if not write.outcome.done():
         write.outcome.set_exception(error)
-
-
-def _tell(listeners: Sequence[Callable[..., object]], *news: Any) -> None:
-    for listener in listeners:
-        try:
-            listener(*news)
-        except Exception:
-            _log.exception("A commit listener failed.")

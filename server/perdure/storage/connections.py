@@ -1,143 +1,220 @@
-"""Opening connections, and telling a fault that will pass from one that won't."""
+"""Opening a connection: to the primary among the URL's hosts, or with a message that says why not."""
 
 import asyncio
 import random
-import re
-import shlex
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
-from urllib.parse import parse_qs, urlencode
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import asyncpg
 
-from perdure.storage.errors import DatabaseUnavailableError, StorageError
+from perdure.storage.errors import DatabaseUnavailableError, StorageError, TooManyConnectionsError
+from perdure.storage.faults import DRIVER_ERRORS, cause_of
+from perdure.storage.url import BAD_URL, DatabaseUrl, Host
 
-Connection: TypeAlias = (
-    "asyncpg.Connection[asyncpg.Record] | asyncpg.pool.PoolConnectionProxy[asyncpg.Record]"
-)
+_T = TypeVar("_T")
 
 CONNECT_TIMEOUT_S = 10.0
 STATEMENT_TIMEOUT_S = 60.0
+SILENCE_S = 2.0
 BRIEF_LOCKS = "set local idle_in_transaction_session_timeout = '5s'"
 """For a transaction that locks sessions, so that a process that freezes in it cannot keep them."""
 
-# Settings of other drivers, which asyncpg would pass on to a server that refuses them.
-_FOREIGN_SETTINGS = re.compile(r"(?<=[?&])(connect_timeout|keepalives\w*|pgbouncer)=[^&]*&?")
-# Lost connection, rollback, lack of resources, shutdown, failed I/O; a read-only standby; timeouts.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "55P03", "25P03")
-_BAD_URL = (
-    "the database URL cannot be read. Write it as postgresql://USER:PASSWORD@HOST:PORT/NAME, "
-    "with any special characters in the password percent-encoded."
-)
+_NEXT_HOST_AFTER_S = 0.5
+_GREETING = "select pg_backend_pid(), pg_postmaster_start_time(), current_setting('transaction_read_only')"
+# The first two are for speed alone: a plan that is cached while a table is small must not go on scanning
+# it. The rest have Postgres drop a connection whose client has vanished, which would otherwise keep its slot.
+_DIRECT_SETUP = """
+set enable_seqscan = off; set jit = off;
+set tcp_keepalives_idle = 30; set tcp_keepalives_interval = 10; set tcp_keepalives_count = 3
+"""
+_NO_PRIMARY = "it is read-only, as a standby is"
+
+if TYPE_CHECKING:
+    _Driver = asyncpg.Connection[asyncpg.Record]
+else:
+    _Driver = asyncpg.Connection
+
+
+class Connection(_Driver):
+    """It runs `watchdog` beside any statement that has had no reply for `silence_s`."""
+
+    server: datetime  # When its Postgres started, which tells one server from another.
+    read_only: bool
+    behind_pooler: bool
+    generation = server_changes = 0  # What `Health` had counted when this was opened.
+    silence_s = SILENCE_S
+    watchdog: "Callable[[Connection], Coroutine[Any, Any, None]] | None" = None
+    _dropped_for: Exception | None = None
+
+    def __init__(self, protocol: Any, transport: Any, *rest: Any) -> None:
+        super().__init__(protocol, transport, *rest)
+        self.socket: socket.socket = transport.get_extra_info("socket")
+
+    def drop(self, error: Exception) -> None:
+        """Close it, and have the statement under way raise `error`. Postgres is not told to cancel."""
+        self._dropped_for = error
+        self.terminate()
+
+    if not TYPE_CHECKING:  # The signatures are asyncpg's.
+
+        def execute(self, *arguments, **options):
+            return self._watched(super().execute(*arguments, **options))
+
+        def fetch(self, *arguments, **options):
+            return self._watched(super().fetch(*arguments, **options))
+
+        def fetchrow(self, *arguments, **options):
+            return self._watched(super().fetchrow(*arguments, **options))
+
+        def fetchval(self, *arguments, **options):
+            return self._watched(super().fetchval(*arguments, **options))
+
+    async def _watched(self, statement: Awaitable[_T]) -> _T:
+        if (watchdog := self.watchdog) is None:
+            return await statement
+        started: list[asyncio.Task[None]] = []
+        timer = asyncio.get_running_loop().call_later(
+            self.silence_s, lambda: started.append(asyncio.create_task(watchdog(self)))
+        )
+        try:
+            return await statement
+        except Exception:
+            if self._dropped_for:
+                raise self._dropped_for from None
+            raise
+        finally:
+            timer.cancel()
+            if started and not self._dropped_for:  # Otherwise it is clearing up.
+                started[0].cancel()
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A database to connect to. One that is `pooled` may give each transaction another connection."""
+    """A database to connect to. One that is `pooled` may give each transaction another connection.
 
-    dsn: str = field(repr=False)
+    A host that takes writes is preferred, and with `primary_only` no other will do.
+    """
+
+    url: DatabaseUrl
     pooled: bool = True
+    primary_only: bool = False
 
     @classmethod
     def parse(cls, url: str | None) -> "Target":
-        """Read a URL or `key=value` pairs. What they leave out comes from the PG* variables."""
-        text = (url or "").strip()
-        if scheme := re.match(r"postgres(ql)?(\+\w+)?://", text):
-            rest = text[scheme.end() :]
-        elif not text or re.match(r"\w+=", text):
-            try:
-                rest = "?" + urlencode(dict(pair.split("=", 1) for pair in shlex.split(text)))
-            except ValueError:
-                raise StorageError(_BAD_URL) from None
-        else:
-            raise StorageError(_BAD_URL)
-        return cls("postgresql://" + _FOREIGN_SETTINGS.sub("", rest).rstrip("?&"))
+        return cls(DatabaseUrl.parse(url))
 
     def __str__(self) -> str:
-        rest = re.sub(r"password=[^&]*", "", self.dsn.removeprefix("postgresql://"))
-        place, _, query = rest.rpartition("@")[2].partition("?")
-        named = [f"{key}={values[0]}" for key, values in parse_qs(query).items() if key in ("host", "dbname")]
-        return " ".join([place, *named]).strip() or "the address that the PG* variables give"
+        return str(self.url)
 
-    async def connect(self, *_: object, **pool_options: Any) -> "asyncpg.Connection[asyncpg.Record]":
-        """Open a connection, or raise `StorageError` with the cause."""
+    async def connect(
+        self, timeout_s: float = CONNECT_TIMEOUT_S, statement_timeout_s: float | None = STATEMENT_TIMEOUT_S
+    ) -> Connection:
+        """Open a connection, or raise `StorageError` with the cause. Each host gets `timeout_s`."""
+        hosts = self.url.hosts
+        is_random = self.url.option("load_balance_hosts") == "random"
+        wants_standby = self.url.option("target_session_attrs") in ("read-only", "standby", "prefer-standby")
+        untried = random.sample(hosts, len(hosts)) if is_random else list(hosts)
+        timeout_s = self.url.number("connect_timeout") or timeout_s
+        trying: dict[asyncio.Task[Connection], Host] = {}
+        failures: dict[Host, Exception] = {}
+        second_best: list[Connection] = []
         try:
-            connection: asyncpg.Connection[asyncpg.Record] = await asyncpg.connect(
-                self.dsn,
-                timeout=CONNECT_TIMEOUT_S,
-                command_timeout=STATEMENT_TIMEOUT_S,
-                statement_cache_size=0 if self.pooled else 200,
-                max_cached_statement_lifetime=0,
-                **pool_options,
-            )
-        except (ValueError, OverflowError):  # Its message could quote a part of the password.
-            raise StorageError(_BAD_URL) from None
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
-            is_missing = isinstance(error, asyncpg.InvalidCatalogNameError)
-            remedy = "or make it with `createdb`" if is_missing else "and that Postgres is running"
-            raise DatabaseUnavailableError(
-                f"cannot connect to the database at {self}: {cause_of(error)}. Check the URL, {remedy}."
-            ) from None
-        if not self.pooled:
+            while untried or trying:
+                if untried:  # A host that is slow to answer does not keep the next one waiting.
+                    host = untried.pop(0)
+                    trying[asyncio.create_task(self._open(host, timeout_s, statement_timeout_s))] = host
+                wait_s = _NEXT_HOST_AFTER_S if untried else None
+                for task in (await asyncio.wait(trying, timeout=wait_s, return_when="FIRST_COMPLETED"))[0]:
+                    host = trying.pop(task)
+                    try:
+                        connection = task.result()
+                    except (*DRIVER_ERRORS, ValueError, OverflowError, DatabaseUnavailableError) as error:
+                        failures[host] = error
+                        continue
+                    if connection.read_only == wants_standby:
+                        hosts[:] = sorted(hosts, key=lambda each: each != host)  # Next time it goes first.
+                        return connection
+                    second_best.append(connection)
+            if second_best:
+                return second_best.pop(0)
+            raise self._explain(failures)
+        finally:
+            for connection in second_best:
+                connection.terminate()
+            for task in trying:
+                task.cancel()
+                task.add_done_callback(_discard)
+
+    async def _open(self, host: Host, timeout_s: float, statement_timeout_s: float | None) -> Connection:
+        async with asyncio.timeout(timeout_s):
             try:
-                # For speed alone: a plan that is cached while a table is small must not go on scanning it.
-                await connection.execute("set enable_seqscan = off; set jit = off")
+                connection = await asyncpg.connect(
+                    self.url.dsn,
+                    host=host[0],
+                    port=host[1],
+                    ssl=self.url.tls_context(),
+                    timeout=timeout_s,
+                    command_timeout=statement_timeout_s,
+                    statement_cache_size=0 if self.pooled else 200,
+                    max_cached_statement_lifetime=0,
+                    connection_class=Connection,
+                )
+            except asyncpg.TargetServerAttributeNotMatched:
+                raise DatabaseUnavailableError("it is not what target_session_attrs asks for") from None
+            try:
+                await self._set_up(connection)
             except BaseException:
                 connection.terminate()
                 raise
         return connection
 
+    async def _set_up(self, connection: Connection) -> None:
+        if connection.socket.family != socket.AF_UNIX:
+            for option in self.url.socket_options():
+                connection.socket.setsockopt(*option)
+        pid, connection.server, read_only = (await connection.fetch(_GREETING))[0]
+        connection.behind_pooler = pid != connection.get_server_pid()  # A pooler makes up the one it gives.
+        connection.read_only = read_only == "on"
+        if connection.read_only and self.primary_only:
+            raise DatabaseUnavailableError(_NO_PRIMARY)
+        if not self.pooled:
+            await connection.execute(_DIRECT_SETUP)
 
-class Line:
-    """One job's own connection, opened on demand and dropped at any fault. For one caller at a time."""
-
-    def __init__(self, target: Target, *, direct_setup: str = "") -> None:
-        self._target = target
-        self._setup = "" if target.pooled else direct_setup
-        self._connection: asyncpg.Connection[asyncpg.Record] | None = None
-
-    async def fetch(self, sql: str, *arguments: object) -> list[asyncpg.Record]:
-        try:
-            if self._connection is None or self._connection.is_closed():
-                self._connection = await self._target.connect()
-                if self._setup:
-                    await self._connection.execute(self._setup)
-            return await self._connection.fetch(sql, *arguments)
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.terminate()
-        self._connection = None
-
-
-def will_pass(error: BaseException) -> bool:
-    """Whether the same statement may work if it is tried again."""
-    if isinstance(error, asyncpg.PostgresError):
-        return str(error.sqlstate).startswith(_PASSING_STATES)
-    lost = (OSError, DatabaseUnavailableError, asyncpg.InterfaceError, asyncpg.InternalClientError)
-    return isinstance(error, lost) and not isinstance(error, ValueError)
-
-
-def storage_error(error: Exception, target: Target) -> StorageError:
-    """The error to give a caller for one of the driver's."""
-    if isinstance(error, StorageError):
-        return error
-    if will_pass(error):
-        return DatabaseUnavailableError(f"the database at {target} is not available: {cause_of(error)}")
-    return StorageError(f"the database at {target} refused a statement: {cause_of(error)}")
-
-
-def cause_of(error: BaseException) -> str:
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, ConnectionRefusedError):
-        return "the connection was refused"
-    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    def _explain(self, failures: dict[Host, Exception]) -> StorageError:
+        cannot = f"cannot connect to the database at {self}"
+        errors = list(failures.values())
+        for error in errors:
+            if isinstance(error, FileNotFoundError | PermissionError) and (option := self.url.missing_file()):
+                return DatabaseUnavailableError(f"{cannot}: the file of {option} cannot be read.")
+            if isinstance(error, ValueError | OverflowError) and not isinstance(error, ssl.SSLError):
+                if str(error).startswith("root certificate file"):
+                    return DatabaseUnavailableError(
+                        f"{cannot}: sslmode={self.url.option('sslmode')} needs the authority that signed its "
+                        "certificate. Add sslrootcert=FILE, or sslrootcert=system for a public one."
+                    )
+                # Any other message could quote a part of the password.
+                names_an_option = str(error).startswith(("`ssl", "direct TLS", "No such TLS", "gsslib"))
+                return StorageError(f"{cannot}: {cause_of(error)}." if names_an_option else BAD_URL)
+        causes = "; ".join(
+            f"{name}:{port}: {cause_of(error)}" if name else cause_of(error)
+            for (name, port), error in failures.items()
+        )
+        if any(isinstance(error, asyncpg.TooManyConnectionsError) for error in errors):
+            return TooManyConnectionsError(f"{cannot}: {causes}. Raise the limit.")
+        remedy = "Check the URL, and that Postgres is running"
+        if any(isinstance(error, asyncpg.InvalidCatalogNameError) for error in errors):
+            remedy = "Check the URL, or make it with `createdb`"
+        elif any(isinstance(error, ssl.SSLError) for error in errors):
+            remedy = "Check the host's name, and the options that begin with ssl"
+        elif any(isinstance(error, DatabaseUnavailableError) for error in errors):
+            remedy = "The URL must lead to the primary"
+        return DatabaseUnavailableError(f"{cannot}: {causes}. {remedy}.")
 
 
-async def back_off(failures: int) -> None:
-    """Wait before the next try: briefly after the first failure, and never more than a second."""
-    await asyncio.sleep(min(0.01 * 2 ** min(failures, 7), 1.0) * random.uniform(0.5, 1.0))
+def _discard(task: asyncio.Task[Connection]) -> None:
+    if not task.cancelled() and not task.exception():
+        task.result().terminate()

@@ -1,4 +1,4 @@
-"""A process's connection to Postgres: a pool for reads, and the committer for writes."""
+"""A process's connection to Postgres: a pool for reads, the committer for writes, and their health."""
 
 import asyncio
 import itertools
@@ -11,13 +11,19 @@ from weakref import WeakValueDictionary
 import asyncpg
 
 from perdure.storage.committer import BatchListener, CommitListener, Committer
-from perdure.storage.connections import Connection, Target, back_off, storage_error, will_pass
-from perdure.storage.errors import StorageError
+from perdure.storage.connections import SILENCE_S, Connection, Target
+from perdure.storage.errors import SilentConnectionError, StorageError
+from perdure.storage.faults import DRIVER_ERRORS, asked_too_much, back_off, cause_of, storage_error, will_pass
+from perdure.storage.health import Health
+from perdure.storage.pool import Pool
 from perdure.storage.schema import ensure_schema
 
 _T = TypeVar("_T")
 
 _BRIEF_PATIENCE_S = 2.0  # Enough to replace connections that died in the pool.
+_READ_FAULT_STANDS_S = 15.0  # There may be no later read to show that it has passed.
+_TRIES_TOO_SLOW_MAX = 3
+_SMALLEST_READ = "select from perdure.sessions, perdure.events, perdure.bodies, perdure.snapshots limit 0"
 
 
 class Database:
@@ -27,20 +33,17 @@ class Database:
     this process commits; and to `on_batch` to be told the size and duration of each statement.
     """
 
-    def __init__(
-        self, target: Target, pool: "asyncpg.Pool[asyncpg.Record]", announce: bool, patience_s: float | None
-    ) -> None:
-        self.target = target
+    def __init__(self, pool: Pool, announce: bool, patience_s: float | None) -> None:
+        self.pool = pool
+        self.target = pool.target
+        self.health = pool.health
         self.announce = announce
-        self.committer = Committer(target, patience_s)
+        self.committer = Committer(pool, patience_s)
         self.on_commit: list[CommitListener] = self.committer.on_commit
         self.on_batch: list[BatchListener] = self.committer.on_batch
-        self.reachable = True  # As the last read, write or heartbeat found it.
         self.append_turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
-        self._pool = pool
         self._patience_s = math.inf if patience_s is None else patience_s
         self._closed = False
-        self.on_batch.append(lambda *_: setattr(self, "reachable", True))
 
     @classmethod
     async def connect(
@@ -60,44 +63,59 @@ class Database:
         target = Target.parse(url)
         connection = await target.connect()
         try:
-            # A pooler makes up the process id that it gives a new client.
-            pooled = await connection.fetchval("select pg_backend_pid()") != connection.get_server_pid()
             await ensure_schema(connection, target, migrate=migrate)
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except DRIVER_ERRORS as error:
             raise storage_error(error, target) from error
         finally:
             connection.terminate()
-        target = Target(target.dsn, pooled)
-        pool = await asyncpg.create_pool(
-            min_size=0, max_size=pool_size, connect=target.connect, reset=_nothing_to_reset
-        )
-        return cls(target, pool, announce, patience_s)
+        # A program that was pointed at a standby may read it. One that began on the primary follows it.
+        target = Target(target.url, connection.behind_pooler, primary_only=not connection.read_only)
+        return cls(Pool(target, Health(str(target), connection.server), pool_size), announce, patience_s)
+
+    @property
+    def reachable(self) -> bool:
+        """Whether the last read, write and heartbeat each reached the database."""
+        return not self.health.out_of_reach
 
     @property
     def healthy(self) -> bool:
         """False from when the database is found out of reach, or refuses writes, until it works again."""
-        return self.reachable and not self.committer.failures and not self._closed
+        return not self.health.problem and not self._closed
 
     async def run(self, work: Callable[[Connection], Awaitable[_T]], *, patient: bool = False) -> _T:
         """Do `work`, which must be safe to repeat. A fault is retried briefly, or for `patience_s`."""
-        deadline = time.monotonic() + min(self._patience_s, math.inf if patient else _BRIEF_PATIENCE_S)
+        deadline, silences, too_slow = math.inf, 0, 0
         for failures in itertools.count():
             if self._closed:
                 break
             try:
-                async with self._pool.acquire() as connection:
+                async with self.pool.connection() as connection:
+                    connection.silence_s = SILENCE_S * 2 ** min(silences, 5)  # The link may only be slow.
                     result = await work(connection)
             except Exception as error:
                 if not will_pass(error):
                     if isinstance(error, asyncpg.PostgresError | asyncpg.InterfaceError):
+                        self.health.note("reads", error)
                         raise storage_error(error, self.target) from error
                     raise
-                self.reachable = False
-                if time.monotonic() > deadline:
+                if self._closed:
+                    break
+                silences += isinstance(error, SilentConnectionError)
+                if asked_too_much(error) and await self._answers():
+                    self.health.note("reads", error)
+                    if (too_slow := too_slow + 1) == _TRIES_TOO_SLOW_MAX:
+                        problem = (
+                            f"the database at {self.target} cannot finish a statement: {cause_of(error)}"
+                        )
+                        raise StorageError(problem) from error
+                else:
+                    self.health.failed("reads", error, stands_for_s=_READ_FAULT_STANDS_S)
+                patience_s = min(self._patience_s, math.inf if patient else _BRIEF_PATIENCE_S)
+                if time.monotonic() > (deadline := min(deadline, time.monotonic() + patience_s)):
                     raise storage_error(error, self.target) from error
                 await back_off(failures)
             else:
-                self.reachable = True
+                self.health.worked("reads")
                 return result
         raise StorageError("the connection to the database has been closed")
 
@@ -109,14 +127,19 @@ class Database:
         """Let queued writes finish if the database takes them, then close every connection."""
         self._closed = True
         await self.committer.close()
-        self._pool.terminate()
+        self.pool.close()
+
+    async def _answers(self) -> bool:
+        """Whether the tables can be read at all. If so, a read that keeps timing out is itself to blame."""
+        try:
+            async with self.pool.connection() as connection:
+                await connection.fetch(_SMALLEST_READ)
+        except (*DRIVER_ERRORS, StorageError):  # The caller reports its own error, which says the same.
+            return False
+        return True
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-async def _nothing_to_reset(connection: object) -> None:
-    """Saves the round trip that asyncpg would spend on each release: we leave no state on a connection."""

@@ -1,11 +1,8 @@
 """What an operator's checks ask of the database. Nothing here writes."""
 
-import contextlib
-
-import asyncpg
-
-from perdure.storage.connections import Line, Target, storage_error
+from perdure.storage.connections import Target
 from perdure.storage.database import Database
+from perdure.storage.faults import DRIVER_ERRORS, storage_error
 
 _MISSING_GUARDS = """
 select guard || ' on perdure.' || guarded
@@ -19,11 +16,13 @@ where not exists (
 
 async def server_settings(target: Target) -> dict[str, str]:
     """Postgres's parameters, by name. It needs no schema."""
-    with contextlib.closing(Line(target)) as line:
-        try:
-            return {row[0]: row[1] for row in await line.fetch("select name, setting from pg_settings")}
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
-            raise storage_error(error, target) from error
+    connection = await target.connect()
+    try:
+        return {row[0]: row[1] for row in await connection.fetch("select name, setting from pg_settings")}
+    except DRIVER_ERRORS as error:
+        raise storage_error(error, target) from error
+    finally:
+        connection.terminate()
 
 
 async def missing_guards(database: Database) -> list[str]:

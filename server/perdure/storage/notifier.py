@@ -8,11 +8,15 @@ import contextlib
 import json
 import logging
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
-from perdure.storage.connections import Line, Target, back_off
+from perdure.storage.connections import Target
 from perdure.storage.database import Database
+from perdure.storage.faults import back_off
+from perdure.storage.health import tell
+from perdure.storage.pool import SHORTAGE_S, Line
 from perdure.storage.writes import Commit
 
 COALESCE_S = 0.01
@@ -65,6 +69,8 @@ class Notifier:
         self._echoed = asyncio.Event()
         self._tried = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._hang_up = asyncio.Event()
+        self._resting_until = 0.0
 
     def subscribe(self, callback: Callable[[Notice | None], object]) -> Callable[[], None]:
         """Call back with others' notices, and with `None` when some may have been missed.
@@ -92,6 +98,8 @@ class Notifier:
         if self._enabled:
             self._tasks = [asyncio.create_task(self._send()), asyncio.create_task(self._listen())]
             self._database.on_commit.append(self._publish_commit)
+            self._database.pool.on_shortage.append(self._rest)
+            self._database.health.on_new_server.append(self._hang_up.set)
 
     async def ready(self) -> bool:
         """Wait until the first ping has come back or failed, and return `hears`."""
@@ -105,6 +113,8 @@ class Notifier:
         tasks, self._tasks = self._tasks, []
         if tasks:
             self._database.on_commit.remove(self._publish_commit)
+            self._database.pool.on_shortage.remove(self._rest)
+            self._database.health.on_new_server.remove(self._hang_up.set)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -113,18 +123,29 @@ class Notifier:
     def _publish_commit(self, commit: Commit) -> None:
         self.publish(Notice.of(commit))
 
+    def _rest(self) -> None:
+        """Leave both connections to jobs that cannot do without."""
+        if time.monotonic() > self._resting_until:
+            _log.warning("There are too few connections for notifications. Replicas will rely on polling.")
+        self._resting_until = time.monotonic() + SHORTAGE_S
+        self._hang_up.set()
+        self._has_unsent.set()
+
     async def _send(self) -> None:
         # A hint need not be durable, and waiting for the disk would hold NOTIFY's lock for longer.
-        line = Line(self._database.target, direct_setup="set synchronous_commit = off")
+        line = Line(self._database.pool, direct_setup="set synchronous_commit = off")
         with contextlib.closing(line):
             while await self._has_unsent.wait():
                 await asyncio.sleep(COALESCE_S)
                 notices, self._unsent = list(self._unsent.values()), {}
                 self._has_unsent.clear()
                 try:
-                    await line.fetch(_SEND, list(self._payloads(notices)))
+                    if time.monotonic() < self._resting_until:
+                        line.close()
+                    else:
+                        await line.fetch(_SEND, list(self._payloads(notices)))
                 except Exception as error:
-                    _log.debug("Notices were dropped: %s", error)
+                    self._database.health.note("notifications", error)
                 if not self._unsent:
                     self._all_sent.set()
 
@@ -145,20 +166,26 @@ class Notifier:
             try:
                 await self._listen_until_lost()
             except Exception as error:
-                _log.debug("The listening connection failed: %s", error)
+                self._database.health.note("notifications", error)
             failures = 0 if self.hears else failures + 1
             self.hears = False
             self._tried.set()
             await back_off(failures)
+            while (rest_s := self._resting_until - time.monotonic()) > 0:
+                await asyncio.sleep(rest_s)
 
     async def _listen_until_lost(self) -> None:
-        connection = await self._listen_target.connect()
-        lost = asyncio.Event()
+        health, lost = self._database.health, self._hang_up
+        lost.clear()
+        connection, generation = (
+            await self._listen_target.connect(statement_timeout_s=PING_TIMEOUT_S),
+            health.generation,
+        )
+        connection.add_termination_listener(on_end := lambda _: lost.set())
         try:
-            connection.add_termination_listener(lambda _: lost.set())
             await connection.add_listener(_CHANNEL, self._receive)
             self._deliver(None)
-            while not lost.is_set():
+            while not lost.is_set() and generation == health.generation:
                 heard = await self._ping()
                 if self.hears and not heard:
                     return
@@ -168,6 +195,7 @@ class Notifier:
                 self._tried.set()
                 await _wait(lost, PING_INTERVAL_S)
         finally:
+            connection.remove_termination_listener(on_end)
             connection.terminate()
 
     async def _ping(self) -> bool:
@@ -184,11 +212,7 @@ class Notifier:
             self._deliver(Notice(*json.loads(line)[: len(Notice._fields)]))  # Newer senders may add fields.
 
     def _deliver(self, notice: Notice | None) -> None:
-        for subscriber in tuple(self._subscribers):
-            try:
-                subscriber(notice)
-            except Exception:
-                _log.exception("A subscriber to notices failed.")
+        tell(tuple(self._subscribers), notice)
 
     async def __aenter__(self) -> Self:
         await self.start()

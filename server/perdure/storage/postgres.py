@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import contextlib
+import logging
 import zlib
 from collections.abc import Sequence
 from typing import Self
@@ -21,6 +22,8 @@ select tenant, key, $3, $4, $5 from perdure.sessions
 where (tenant, id) = ($1, $2) and head >= $4 and ($6::int8 is null or epoch = $6) for key share
 on conflict (tenant, session_key) do update set version = $3, seq = $4, data = $5
 """
+
+_log = logging.getLogger(__name__)
 
 
 class PostgresCheckpointer:
@@ -82,6 +85,7 @@ class PostgresCheckpointer:
         try:
             return zlib.decompress(rows[0][0]) if rows else None
         except zlib.error:  # The log can always be folded again.
+            _log.warning("Ignoring a damaged snapshot of session %r.", session)
             return None
 
     async def save_snapshot(self, session: str, version: str, seq: int, data: bytes) -> None:

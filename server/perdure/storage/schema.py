@@ -5,8 +5,9 @@ import threading
 from typing import Any
 
 from perdure.migrations import REVISION
-from perdure.storage.connections import Connection, Target, cause_of
+from perdure.storage.connections import Connection, Target
 from perdure.storage.errors import StorageError
+from perdure.storage.faults import cause_of
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 _REVISIONS = "perdure.migrations:"
@@ -64,7 +65,7 @@ async def _upgrade(target: Target) -> None:
         command.upgrade(config, "head")
 
     # One transaction holds the lock and every change, so this works through a pooler and is all or nothing.
-    connect = Target(target.dsn, pooled=True).connect
+    connect = Target(target.url, pooled=True).connect
     engine = create_async_engine("postgresql+asyncpg://", async_creator=connect, poolclass=NullPool)
     try:
         async with engine.begin() as connection:

@@ -8,13 +8,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from perdure.kernel.checkpointer import store_events
 from perdure.kernel.events import StoredEvent
 from perdure.storage.append_statement import STEP_FIELDS
+from perdure.storage.errors import WriteTooLargeError
 from perdure.storage.projection import Change, project
 from perdure.wire import abridge, encode_event
 
-Verdict: TypeAlias = Literal["ok", "conflict", "fenced"]
+Verdict: TypeAlias = Literal["ok", "conflict", "fenced", "new server"]
 
 ROW_BYTES_MAX = 256 * 1024
 """A larger event is kept in `bodies`, and its row holds a preview."""
+WRITE_BYTES_MAX = 1_000_000_000
+"""Postgres drops a connection that sends it a message of 1 GiB."""
 
 
 class Outcome(NamedTuple):
@@ -56,6 +59,9 @@ class Write:
     unclear: bool = False  # An earlier try may have landed.
     alone: bool = False  # It was in a batch that the database refused.
     times_busy: int = 0
+    times_silent: int = 0
+    strikes: int = 0  # Tries that failed while the database took other writes.
+    server_changes: int | None = None  # If set, it is sent only to the server that `Health` counts so.
 
 
 def prepare_write(
@@ -78,7 +84,13 @@ def prepare_write(
         write.size_bytes += len(row)
         if len(row) > ROW_BYTES_MAX:
             row, whole = encode_event(abridge(event)), row
+            write.size_bytes += len(row)
             write.parts.add("bodies")
+        if write.size_bytes > WRITE_BYTES_MAX:
+            raise WriteTooLargeError(
+                f"session {session!r} has over {WRITE_BYTES_MAX // 10**6:,} MB of events to store at once, "
+                "which is more than Postgres takes"
+            )
         write.rows.append(row)
         write.wholes.append(whole)
 
