@@ -49,12 +49,13 @@ disruptionBudget:
 # A PodMonitor, for the Prometheus Operator.
 podMonitor: false
 
+# The limit has room for one local model. If you use it, request as much; if you do not, 2Gi is enough.
 resources:
   requests:
     cpu: 500m
     memory: 512Mi
   limits:
-    memory: 2Gi
+    memory: 6Gi
 
 serviceAccountName: ""
 podAnnotations: {}
