@@ -162,7 +162,7 @@ def test_what_the_validator_can_read_is_still_refused(schema, value):
     assert first_problem({"properties": {"a": schema}}, {"a": value}).startswith("a: ")
 
 
-@pytest.mark.parametrize("label", ["image/png", "IMAGE/PNG; a=b"])
+@pytest.mark.parametrize("label", ["image/png", "image/jpeg", "image/jpg", "application/octet-stream", None])
 async def test_an_image_reaches_the_model_whatever_its_label(server, worker, label):
     server.result = {
         "content": [
@@ -184,6 +184,7 @@ async def test_each_part_of_a_result_is_shown_or_said_to_be_left_out(server, wor
             {"type": "image", "mimeType": "image/tiff", "data": "SUkqAA=="},
             "(image/tiff, 4 bytes) was left out",
         ),
+        ({"type": "image", "mimeType": "image/png", "data": "SUkqAA=="}, "(image/png, 4 bytes) was left out"),
         ({"type": "image", "mimeType": "image/png", "data": "A"}, "not valid base64"),
         ({"type": "image", "mimeType": "image/svg+xml", "data": encoded(b"<svg/>")}, "<svg/>"),
         (resource(text="Notes."), "file:///a:]\nNotes."),

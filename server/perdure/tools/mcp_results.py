@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 from perdure.kernel import ImageBlock, ToolOutput
-from perdure.kernel.messages import IMAGE_TYPES
+from perdure.kernel.images import image_type_of
 from perdure.kernel.text import dump_json
 from perdure.tools.text_files import doubt_about, encoding_of, is_binary
 
@@ -46,9 +46,8 @@ def _from_bytes(what: str, label: str, encoded: str) -> str | ImageBlock:
         data = base64.b64decode("".join(encoded.rpartition(",")[2].split()) + "==", altchars=b"-_")
     except ValueError:
         return f"[{what} ({label}) was left out: it is not valid base64.]"
-    image = ImageBlock(label.partition(";")[0].strip().lower(), data)  # Whose bytes correct a wrong label.
-    if data and image.media_type in IMAGE_TYPES:
-        return image
+    if image_type := image_type_of(data):
+        return ImageBlock(image_type, data)
     if any(kind in label.lower() for kind in _TEXT_TYPES):
         encoding = encoding_of(data)
         if not is_binary(text := encoding.decode(data)):
