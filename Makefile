@@ -8,7 +8,7 @@ generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-all test-live chaos simulate bench check format proto lock
+.PHONY: setup demo test test-all test-live chaos simulate fuzz bench check format proto lock
 
 setup: .venv/.installed
 
@@ -35,6 +35,14 @@ chaos: setup
 
 simulate: setup
 	$(BIN)/python -m tests.simulation.run $(or $(SEEDS),5000)
+
+fuzz: setup .fuzz/lib/atheris
+	for target in $(or $(TARGETS),lenient_json codecs shell); do \
+		PYTHONPATH=.fuzz/lib $(BIN)/python -m tests.fuzz.run $$target $(or $(DURATION),600) || exit 1; \
+	done
+
+.fuzz/lib/atheris: | setup
+	$(BIN)/python -m pip install --quiet --target .fuzz/lib 'atheris>=3,<4'
 
 bench: setup
 	$(BIN)/python -m tests.benchmarks.run $(ARGS)

@@ -32,6 +32,8 @@ def extract_json(text: str) -> Any:
     quotes, bare keys and Python's constants are all accepted. Of several values the longest is taken.
     Text that is cut off or broken inside a value is an error: no part of it is returned.
     """
+    with suppress(CodecError):  # A string may hold what looks like reasoning.
+        return read_whole(text)
     _, body = split_thinking(text, closing_tags_outside_json(text))
     with suppress(CodecError):  # Prose may still hold a value.
         return read_whole(body)
