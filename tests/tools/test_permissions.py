@@ -201,7 +201,21 @@ async def test_a_link_does_not_lead_past_a_rule(tmp_path, decision):
 async def test_grep_skips_the_files_that_a_rule_closes(tmp_path, tool, decision, lists):
     worker = guarding_secrets(tmp_path, tool, decision, **lists)
     assert await worker.text("grep", pattern="key") == (
-        "src/a:1:key 2\n[Rules kept 2 of the files from this search, such as current.]"
+        "src/a:1:key 2\n[Rules kept 2 of the files from this search.]"
     )
     for path in ("secrets/", "conf"):
         assert (await worker.text("grep", pattern="key", path=path)).startswith("No matches.")
+
+
+@pytest.mark.parametrize(
+    ("tool", "decision"), [("read_file", "deny"), ("glob", "deny"), ("read_file", "ask")]
+)
+async def test_glob_does_not_list_what_a_rule_denies(tmp_path, tool, decision):
+    worker = guarding_secrets(tmp_path, tool, decision)
+    for path in (".", "secrets", "conf"):
+        listed = await worker.text("glob", path=path)
+        assert ("secrets/x" in listed, "[Rules kept 1 of" in listed) == (
+            decision == "ask",
+            decision == "deny",
+        )
+    assert "src/a" in await worker.text("glob")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Annotated, ParamSpec, TypeVar
 
 from pydantic import Field
 
@@ -24,23 +24,12 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class PathTool(FunctionTool[_P, _R]):
-    """Policies see its `path` in one spelling, so a rule for `src/*` does not match `src/../x`."""
-
-    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
-        input = super().validate(input)
-        if "path" not in input:
-            return input
-        path = os.path.normpath(input["path"])
-        if "\0" in path:
-            raise ToolError("A path cannot hold a NUL character.")
-        if os.path.isabs(path) or path.split("/")[0] == "..":
-            raise ToolError(f"{input['path']} is outside the workspace, or not relative to it.")
-        return input | {"path": path}
+def reading_tool(function: Callable[_P, _R]) -> FunctionTool[_P, _R]:
+    return FunctionTool(function, retry_safe=True, paths="path")
 
 
-def reading_tool(function: Callable[_P, _R]) -> PathTool[_P, _R]:
-    return PathTool(function, retry_safe=True)
+def _changing_tool(function: Callable[_P, _R]) -> FunctionTool[_P, _R]:
+    return FunctionTool(function, paths="path")
 
 
 @reading_tool
@@ -73,7 +62,7 @@ async def read_file(
     return await in_folder(ctx, path, read, changes=False)
 
 
-@PathTool
+@_changing_tool
 async def write_file(ctx: ToolContext, path: str, content: str, encoding: str | None = None) -> str:
     """Create a file, or replace all its content.
 
@@ -91,7 +80,7 @@ async def write_file(ctx: ToolContext, path: str, content: str, encoding: str | 
     return await in_folder(ctx, path, write, changes=True)
 
 
-@PathTool
+@_changing_tool
 async def edit_file(
     ctx: ToolContext, path: str, old: str, new: str, replace_all: bool = False, encoding: str | None = None
 ) -> str:
@@ -112,7 +101,7 @@ async def edit_file(
     return await in_folder(ctx, path, edit, changes=True)
 
 
-@PathTool
+@_changing_tool
 async def delete_file(ctx: ToolContext, path: str) -> str:
     """Delete a file."""
 

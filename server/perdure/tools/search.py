@@ -18,7 +18,7 @@ _PATTERN_CHARS_MAX = 2_000
 _SEARCHED_LINE_CHARS_MAX = 100_000
 _SHOWN_LINE_CHARS_MAX = 300
 _GLOB_SYNTAX = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")"}
-_CLOSED = "[Rules kept {} of the files from this search, such as {}.]"
+_CLOSED = "[Rules kept {} of the files from this search.]"  # A name may be what a rule protects.
 _UNSEARCHED = "[{} of the files could not be opened, or were too long to search in full, such as {}.]"
 _GUESSED = "[The encoding of {} of the files is a guess, so their text may be misread, such as {}.]"
 
@@ -32,12 +32,20 @@ class _OutOfTimeError(Exception):
 @reading_tool
 async def glob(ctx: ToolContext, pattern: str = "*", path: str = ".") -> str:
     """List the files that match a pattern, such as `*.py` or `src/**/*.ts`."""
+    rules, denied = PathRules(ctx), []
 
-    def find(folder: Folder) -> str:
-        deadline = time.monotonic() + SEARCH_TIMEOUT_S
-        return _listed(_files(folder, path, pattern, deadline)) or "No files match."
+    def allowed(folder: Folder) -> Iterator[str]:
+        is_denied = rules.closed_to_search(read_file, denied_only=True)
+        for name in _files(folder, path, pattern, time.monotonic() + SEARCH_TIMEOUT_S):
+            if is_denied(name):
+                denied.append(name)
+            else:
+                yield name
 
-    return await in_folder(ctx, path, find, changes=False)
+    found = await in_folder(
+        ctx, path, lambda folder: _listed(allowed(folder)) or "No files match.", changes=False
+    )
+    return f"{found}\n{_CLOSED.format(len(denied))}" if denied else found
 
 
 @reading_tool
