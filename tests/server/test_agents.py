@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import subprocess
 import sys
 from unittest import mock
@@ -337,6 +338,42 @@ async def test_a_reload_reads_modules_again_and_a_bad_one_changes_nothing(load, 
     assert (agents.names, (await agents.describe(["a"]))[0].tools[0].description) == (("a", "b"), "Pay more.")
     assert (agents.agent_for(session("a")), sys.modules["shop"]) == (before, module)
     assert agents.model("local") is local
+
+
+HOLDING = """
+import socket
+from sys import stderr
+from perdure.kernel import Tool
+
+class Books:
+    def close(self):
+        raise SystemExit("the year was closed")
+
+class Lookup(Tool):
+    name, description, parameters, closed = "lookup", "", {}, False
+
+    async def aclose(self):
+        self.closed = True
+
+line, books, lookup = socket.socket(), Books(), Lookup()
+socket.lines.append((line, lookup))
+"""
+
+
+async def test_a_reload_closes_what_the_old_modules_held_and_a_bad_one_what_it_made(load, write, monkeypatch):
+    monkeypatch.setattr(socket, "lines", [], raising=False)
+    table = "[agents.a]\ntools = ['holding:lookup']\n"
+    agents = await load(table, {"holding.py": HOLDING})
+    with structlog.testing.capture_logs() as logs:
+        await agents.reload(write(table))
+        with pytest.raises(SetupError):
+            await agents.reload(write(table + "ask = 'nothing'"))
+
+        def closed():
+            return [(line.fileno() < 0, tool.closed) for line, tool in socket.lines]
+
+        await eventually(lambda: closed() == [(True, True), (False, False), (True, True)])
+    assert not logs and not sys.stderr.closed
 
 
 async def test_a_reload_closes_a_replaced_model_only_after_its_call_has_ended(load, write, model_server):

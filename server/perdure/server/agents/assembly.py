@@ -107,7 +107,7 @@ class HostedAgent:
     def _host(self, bare: Agent[Any]) -> tuple[Plan, Agent[Any]]:
         plan, settings = bare.plan(), self.settings
         if settings.agent:
-            self._site.resources.adopt(bare.model, *bare.middleware)
+            self._site.resources.adopt(bare.model, *bare.middleware, *bare.tools)
         tools = list(plan.tools.values())
         if settings.subagents:
             tools.append(self._subagent_tool(settings.max_subagent_depth))
@@ -174,6 +174,7 @@ class HostedAgent:
         try:
             if isinstance(value, type):
                 raise TypeError("it is a class: name an instance, or a function")
+            self._site.resources.adopt(value)
             return to_tool(value)
         except Exception as error:
             raise ValueError(f"{reference} cannot be a tool: {describe(error)}") from None

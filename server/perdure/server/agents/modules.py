@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from perdure.kernel.errors import describe
+from perdure.server.agents.resources import closer_of
 from perdure.server.config import Config, did_you_mean
 
 
@@ -22,6 +23,7 @@ class UserModules:
 
     def __init__(self, config: Config) -> None:
         self._folder = config.folder
+        self._loaded: list[ModuleType] = []
         self._are_named = any(
             agent.agent or agent.middleware or any(":" in tool for tool in agent.tools)
             for agent in config.agents.values()
@@ -41,12 +43,24 @@ class UserModules:
         importlib.invalidate_caches()
         try:
             yield
+            self._loaded = [sys.modules[name] for name in self._names()]
         except BaseException:
-            self._evict()
+            self._loaded = list(self._evict().values())
             sys.modules.update(old)
             raise
         finally:
             sys.dont_write_bytecode = wrote_no_bytecode
+
+    def closable(self) -> list[object]:
+        """The pools, clients and files that the modules last read here hold at their top level."""
+        held = (value for module in self._loaded for value in vars(module).values())
+        found = {id(value): value for value in held if closer_of(value, type(value))}
+        # What they only imported is another module's, which stays loaded.
+        for module in list(sys.modules.values()) if found else ():
+            if isinstance(module, ModuleType) and module not in self._loaded:
+                for value in list(vars(module).values()):
+                    found.pop(id(value), None)
+        return list(found.values())
 
     def forget(self) -> None:
         if self._are_named and str(self._folder) in sys.path:
@@ -87,12 +101,15 @@ class UserModules:
         return Path(file).is_relative_to(self._folder)
 
     def _evict(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in self._names()}
+
+    def _names(self) -> list[str]:
         # Only what was found directly in the folder: a virtual environment inside it must stay loaded.
         tops = {
             name for name, module in sys.modules.copy().items() if "." not in name and self._is_ours(module)
         }
         tops -= {"__main__", "perdure"}
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+        return [name for name in list(sys.modules) if name.partition(".")[0] in tops]
 
     def _is_ours(self, module: object) -> bool:
         spec = getattr(module, "__spec__", None)

@@ -206,13 +206,21 @@ class Agents:
             (self._data_dir, *self._hidden, *config.secret_files),
         )
         site = Site(config, modules, resources, models, workspaces, hidden, self._outermost)
-        with modules.afresh():
-            # In a thread, as a slow import would otherwise stop the heartbeats that keep our leases.
-            hosted = await asyncio.to_thread(
-                lambda: {name: HostedAgent(name, site) for name in config.agents}
-            )
-            check_rules(config, {name: agent.toolkit() for name, agent in hosted.items()})
-            await _check_sandbox(config, [name for name, agent in hosted.items() if agent.needs_bubblewrap])
+        try:
+            with modules.afresh():
+                # In a thread, as a slow import would otherwise stop the heartbeats that keep our leases.
+                hosted = await asyncio.to_thread(
+                    lambda: {name: HostedAgent(name, site) for name in config.agents}
+                )
+                check_rules(config, {name: agent.toolkit() for name, agent in hosted.items()})
+                await _check_sandbox(
+                    config, [name for name, agent in hosted.items() if agent.needs_bubblewrap]
+                )
+        except Exception:
+            resources.adopt(*modules.closable())
+            self._retirement.close_when_unused(resources.closers(kept_by=earlier))
+            raise
+        resources.adopt(*modules.closable())
         _warn_of_secrets_in_reach(config)
         return _Generation(config, modules, resources, models, hosted)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import structlog
 
+from perdure.kernel.calling import call_without_blocking
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.middleware import Middleware, Observer
 from perdure.kernel.state import State
@@ -34,13 +35,22 @@ class Resources:
         self._held |= {id(thing): thing for thing in things}
 
     def closers(self, kept_by: "Resources | None" = None) -> list[Callable[[], Awaitable[None]]]:
-        """The `aclose` of each thing that `kept_by` has not taken over."""
-        kept = kept_by._held if kept_by else {}
-        return [
-            thing.aclose
-            for key, thing in self._held.items()
-            if key not in kept and inspect.iscoroutinefunction(getattr(thing, "aclose", None))
-        ]
+        """What closes each thing that `kept_by` has not taken over."""
+        kept = set(map(id, kept_by._held.values())) if kept_by else set()
+        things = {id(thing): thing for thing in self._held.values() if id(thing) not in kept}
+        return [close for thing in things.values() if (close := closer_of(thing, thing))]
+
+
+def closer_of(thing: Any, kind: Any) -> Callable[[], Awaitable[None]] | None:
+    """Its `aclose`, or a context manager's `close`. Any other `close` might close a customer's account.
+
+    The methods are looked for on `kind`: the thing itself, or its class where it may be a lazy proxy.
+    """
+    if inspect.iscoroutinefunction(getattr(kind, "aclose", None)):
+        return lambda: thing.aclose()
+    if callable(getattr(kind, "close", None)) and (hasattr(kind, "__exit__") or hasattr(kind, "__aexit__")):
+        return lambda: call_without_blocking(thing.close)
+    return None
 
 
 class Retirement(Middleware):
@@ -96,4 +106,4 @@ async def _close_after(
         await end.wait()
     for outcome in await asyncio.gather(*(close() for close in closers), return_exceptions=True):
         if isinstance(outcome, BaseException):
-            _log.warning("could not close a model or an MCP server", error=repr(outcome))
+            _log.warning("could not close something that a reload replaced", error=repr(outcome))
