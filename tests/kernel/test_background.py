@@ -7,6 +7,7 @@ import pytest
 from perdure.kernel import (
     BackgroundCompletion,
     BackgroundRunResult,
+    ProviderError,
     RefusedError,
     SteerController,
     TaskOutput,
@@ -182,3 +183,15 @@ async def test_a_mistake_in_spawn_shows_at_once():
     with pytest.raises(ValueError, match="'joinable' or 'detached'"):
         tasks.spawn("a", forever, "daemon")
     coroutine.close()
+
+
+@pytest.mark.parametrize(
+    ("reply", "max_turns", "reason"),
+    [(ProviderError("refused", 400), 50, "error"), ("unread", 1, "max_turns"), ("Waiting.", 2, "max_turns")],
+)
+async def test_a_run_that_cannot_go_on_cancels_its_joinable_tasks(reply, max_turns, reason):
+    agent = spawning(forever, reply)
+    agent.max_turns = max_turns
+    assert (await agent.send("go")).stop_reason == reason
+    assert [event.status for event in await agent.logged("background_completed")] == ["cancelled"]
+    assert (await agent.state()).idle and len(await agent.logged("run_start")) == 1

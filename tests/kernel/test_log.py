@@ -10,6 +10,7 @@ from perdure.kernel import (
     Approval,
     CheckpointConflictError,
     Custom,
+    InvalidLogError,
     Message,
     Middleware,
     ProviderError,
@@ -28,6 +29,7 @@ from perdure.kernel import (
     store_events,
     tool_call,
 )
+from perdure.kernel import events as e
 from perdure.kernel.snapshots import _fold_version, load_state
 from tests.support.kernel import CheckedAgent, crashed_after, forever, results, scripted, texts
 
@@ -293,3 +295,18 @@ async def test_hiding_a_poisoned_event_lets_a_session_go_on():
     assert (await agent.send("hello")).stop_reason == "error"
     await agent.hide((await agent.logged("message"))[0].seq)
     assert (await agent.send("hello")).text == "fine"
+
+
+def test_messages_put_together_by_hand_fold_and_an_event_out_of_place_is_named():
+    messages = (Message.user("Hi."), Message.assistant("Hello."))
+    state = fold_events(map(e.MessageEvent, messages))
+    assert (state.view.messages, [entry.origin for entry in state.view.entries]) == (
+        messages,
+        ["user", "model"],
+    )
+    with pytest.raises(InvalidLogError, match="event 1 belongs in a run"):
+        fold_events([e.TurnStart(1)])
+    with pytest.raises(InvalidLogError, match=r"event 1 \(tool_result\) names 'c1', which is not open"):
+        fold_events([e.ToolResult("c1", "read", "")])
+    with pytest.raises(TypeError, match="takes events, such as MessageEvent"):
+        fold_events(messages)

@@ -98,3 +98,19 @@ async def test_the_token_budget_drops_no_more_turns_than_it_must():
     assert await token_budget_compactor(10_000).compact(messages) == messages
     kept = await token_budget_compactor(420).compact(messages)
     assert [result[0] for result in results_in(kept)] == ["d", "e", "f"]
+
+
+def test_passes_chained_by_hand_keep_the_reference_to_a_spilled_result():
+    store, text = memory_spill_store(), "x" * 5000
+    messages = [
+        Message.user("Go."),
+        Message.assistant(ToolCall("read", "{}", "c1")),
+        Message("tool", (ToolResultBlock("c1", text),)),
+        Message.assistant("Read."),
+    ]
+    passes = [tool_result_budget_pass(store, 100), micro_pass(0), micro_pass(0)]
+    chained = messages
+    for step in passes:
+        chained = step(chained)
+    assert chained == run_pipeline(passes, messages)
+    assert store.get(re.search(r"ref (\w+)", chained[2].tool_results[0].content)[1]) == text

@@ -80,6 +80,10 @@ class CheckpointConflictError(AgentError):
         self.actual = actual
 
 
+class InvalidLogError(AgentError, ValueError):
+    """Events cannot be folded, because no session could have logged them in that order."""
+
+
 class RefusedError(AgentError):
     """A command was refused and nothing was logged. `code` gives the kind of reason."""
 

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import TypeVar, assert_never
 
 from perdure.kernel import events as e
+from perdure.kernel.errors import InvalidLogError
 from perdure.kernel.messages import NO_USAGE, Message, ToolCall, ToolResultBlock, Usage
 from perdure.kernel.notices import (
     BackgroundCompletion,
@@ -26,7 +27,7 @@ from perdure.kernel.notices import (
 from perdure.kernel.state import Call, Queued, Run, Shown, State, Task, Turn
 from perdure.kernel.text import parse_object
 from perdure.kernel.tokens import estimate_tokens
-from perdure.kernel.view import INPUT_ORIGINS, Entry
+from perdure.kernel.view import INPUT_ORIGINS, ORIGIN_OF_ROLE, Entry
 
 REMEMBERED_MAX = 10_000
 """How many command ids, closed requests and withdrawn inputs a session remembers, of each."""
@@ -42,13 +43,21 @@ _T = TypeVar("_T")
 def fold_events(events: Iterable[e.StoredEvent], up_to: int | None = None) -> State:
     """Return the state that a log leads to, or led to at sequence number `up_to`.
 
-    `state.view.messages` is the conversation as the model would see it.
+    `state.view.messages` is the conversation as the model would see it. A list of nothing but
+    `MessageEvent`s folds too, into that conversation. Raise `InvalidLogError` for an event out of place.
     """
     state = State()
     for event in events:
         if up_to is not None and state.seq >= up_to:
             break
-        apply(state, event)
+        if not isinstance(event, e.Event):
+            raise TypeError(f"fold_events takes events, such as MessageEvent(message), not {event!r:.200}")
+        try:
+            apply(state, event)
+        except KeyError as missing:
+            raise InvalidLogError(
+                f"event {state.seq} ({event.type}) names {missing}, which is not open"
+            ) from None
     return state
 
 
@@ -207,6 +216,9 @@ def come_to_rest(state: State, cause: str) -> None:
 
 
 def _add_message(state: State, event: e.MessageEvent) -> None:
+    if event.origin == "model" and not state.runs:  # A conversation that was put together by hand.
+        event = replace(event, origin=ORIGIN_OF_ROLE[event.message.role])
+        return state.view.add(Entry(event.message, event.origin, state.seq))
     state.view.add(Entry(event.message, event.origin, state.seq))
     if event.origin in INPUT_ORIGINS and state.run:
         state.run.needs_reply = True
@@ -368,11 +380,11 @@ def _remember(memory: dict[_K, _T], key: _K, value: _T) -> None:
 
 def _run(state: State) -> Run:
     if state.run is None:
-        raise ValueError(f"event {state.seq} belongs in a run, but none is open")
+        raise InvalidLogError(f"event {state.seq} belongs in a run, but none is open")
     return state.run
 
 
 def _turn(state: State) -> Turn:
     if state.run is None or state.run.turn is None:
-        raise ValueError(f"event {state.seq} belongs in a turn, but none is open")
+        raise InvalidLogError(f"event {state.seq} belongs in a turn, but none is open")
     return state.run.turn

@@ -1,5 +1,6 @@
 """Passes: plain functions from messages to fewer or shorter messages. None calls a model."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from perdure.kernel.view import Entry
 
 Pass: TypeAlias = Callable[[Sequence[Message]], Sequence[Message]]
 """Returns a smaller conversation in which every call still has its result, and leaves its input alone."""
+
+_REFERENCE = re.compile(r"^\[(?:Cleared|\d+ chars): read_spilled ref (.+)\]\Z", re.MULTILINE)
 
 
 class EntryPass(ABC):
@@ -66,7 +69,7 @@ class MicroPass(EntryPass):
         entries, unread = list(entries), unread_start(entries)
         for index in results[: max(len(results) - self.keep_recent, 0)]:
             if index < unread:
-                ref = entries[index].archive or log_reference([entries[index]])
+                ref = entries[index].archive or log_reference([entries[index]]) or _ref_in(entries[index])
                 text = f"[Cleared: read_spilled ref {ref}]" if ref else "[Cleared]"
                 entries[index] = with_text(entries[index], text, ref)
         return entries
@@ -137,6 +140,12 @@ def cut_results(entries: list[Entry], tokens: float) -> list[Entry]:
         preview(entry, log_reference([entry]), LONG_PREVIEW_CHARS) if index in chosen else entry
         for index, entry in enumerate(entries)
     ]
+
+
+def _ref_in(entry: Entry) -> str:
+    """The reference that an earlier pass left in the text, which is all that passes chained by hand keep."""
+    found = _REFERENCE.search(text_of(entry.message))
+    return found[1] if found else ""
 
 
 def _result_bytes(entry: Entry) -> int:
