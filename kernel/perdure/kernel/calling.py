@@ -13,8 +13,6 @@ from typing import Any
 from perdure.kernel import stuck_threads
 from perdure.kernel.stuck_threads import Work
 
-_ANY_TOOL = Work("", "a tool")
-
 logger = logging.getLogger(__name__)
 
 
@@ -33,15 +31,14 @@ async def call_without_blocking(function: Callable[..., Any], *arguments: object
     """Await an async function. Run a plain one in a thread, and await its result if that is awaitable."""
     call = functools.partial(function, *arguments)
     name = getattr(function, "__qualname__", type(function).__qualname__)
-    result = call() if is_async(function) else await in_thread(call, work=Work("", name))
+    result = call() if is_async(function) else await in_thread(call, Work("", name))
     return await result if inspect.isawaitable(result) else result
 
 
 async def in_thread(
     call: Callable[[], object],
+    work: Work,
     on_late: Callable[[object, BaseException | None], None] | None = None,
-    *,
-    work: Work = _ANY_TOOL,
 ) -> object:
     """A thread of its own, as one that never returns must neither use up a pool nor hold up exit.
 

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, assert_never, get_args
 from perdure.kernel import events as e
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.fold import credit_parent
-from perdure.kernel.limits import QUEUED_INPUTS_MAX
+from perdure.kernel.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES
 from perdure.kernel.messages import ImageBlock, Message, TextBlock
 from perdure.kernel.state import State
 from perdure.kernel.text import clean_text, parse_object
@@ -141,7 +141,20 @@ def _send(state: State, command: Send) -> list[e.StoredEvent]:
         raise RefusedError("busy", "a run is open; steer it, follow it up, interrupt it or wait")
     if len(state.queue) >= QUEUED_INPUTS_MAX:
         raise RefusedError("limit", f"{QUEUED_INPUTS_MAX} inputs are already queued, which is the limit")
+    if state.queue and (size := _size_bytes(message)) > SMALL_INPUT_BYTES:
+        queued = sum(_size_bytes(each.entry.message) for each in state.queue)
+        if queued + size > QUEUED_BYTES_MAX:
+            raise RefusedError(
+                "limit",
+                f"{queued} bytes of input are already queued, and {size} more would pass the limit of "
+                f"{QUEUED_BYTES_MAX}; wait until the model has read them, or withdraw some",
+            )
     return [e.Steer(message, command.if_busy)]
+
+
+def _size_bytes(message: Message) -> int:
+    images = sum(len(block.data) for block in message.content if isinstance(block, ImageBlock))
+    return images + len(message.text.encode(errors="replace"))
 
 
 def _cancel(state: State, command: Cancel) -> list[e.StoredEvent]:

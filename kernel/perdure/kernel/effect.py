@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from typing import TYPE_CHECKING
 
 from perdure.kernel.commands import Log
-from perdure.kernel.errors import Superseded
+from perdure.kernel.errors import Superseded, describe
 from perdure.kernel.events import Diagnostic, StoredEvent
 from perdure.kernel.text import clean_text, shorten
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from perdure.kernel.session import Session
 
 _LATE_RESULT_CHARS_MAX = 100_000
+
+logger = logging.getLogger(__name__)
 
 
 class Effect:
@@ -64,7 +67,13 @@ class Effect:
         session, shown = self.session, clean_text(shorten(content, _LATE_RESULT_CHARS_MAX))
         late = Diagnostic(f"{self.job.key} returned late: {shown}", "late_result")
         if self.grounded and not session.journal.failure:
-            session.spawn(session.host.send(session.id, Log(late)))
+            session.spawn(self._send_late(late))
+
+    async def _send_late(self, late: Diagnostic) -> None:
+        try:
+            await self.session.host.send(self.session.id, Log(late))
+        except Exception as error:
+            logger.warning("a late result was not logged in session %s: %s", self.session.id, describe(error))
 
     def reraise_cancellation(self, error: BaseException) -> None:
         """Let this job's own cancellation pass. That of something that it awaited is a mere failure."""

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 QUEUED_INPUTS_MAX = 100
+QUEUED_BYTES_MAX = 32_000_000
+SMALL_INPUT_BYTES = 10_000
+"""An input of this size is queued whatever is there, so that large ones cannot shut out a correction."""
 RESULT_CHARS_MAX = 32_000_000
 CANCEL_GRACE_S = 2.0
 """How long a cancelled job may take to clean up before the session goes on without it."""

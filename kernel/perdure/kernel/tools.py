@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,7 @@ from perdure.kernel.events import ToolStatus
 from perdure.kernel.messages import ImageBlock
 from perdure.kernel.model import ToolSpec
 from perdure.kernel.strategies import Tool
+from perdure.kernel.stuck_threads import Work
 from perdure.kernel.text import dump_json, parse_object
 
 if TYPE_CHECKING:
@@ -160,13 +162,23 @@ class FunctionTool(Generic[_P, _R]):
         if self._is_async:
             result = call()
         else:
-            result = await in_thread(lambda: _drained(call()), functools.partial(_report_late, ctx))
+            result = await self._in_thread(call, ctx)
         # Work that is only handed back, as by a forgotten `await`, must not be reported as done.
         if inspect.isawaitable(result):
             result = await result
         while inspect.iscoroutine(result):
             result = await result
         return [item async for item in result] if inspect.isasyncgen(result) else _drained(result)
+
+    async def _in_thread(self, call: Callable[[], object], ctx: ToolContext) -> object:
+        on_late = functools.partial(_report_late, ctx)
+        tenant = ctx.tenant if ctx else ""  # A tool that takes no context may be executed without one.
+        try:
+            return await in_thread(lambda: _drained(call()), Work(tenant, self.name), on_late)
+        except asyncio.CancelledError:
+            if ctx:
+                ctx.effect.session.left_work_running = True
+            raise
 
     def _parse(self, input: dict[str, Any], earlier: Parsed | None) -> Parsed:
         """Parse `input`, unless it is what came of parsing `earlier`. Then only changes to it are new."""

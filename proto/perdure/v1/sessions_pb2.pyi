@@ -46,7 +46,9 @@ class Session(_message.Message):
     title: _builtins.str
     """The start of its first input."""
     status: _builtins.str
-    """"idle", "running", "waiting" (for a person) or "stopping" (cancelled, but not yet stopped)."""
+    """"idle", "queued" (its run waits for a place on a replica), "running", "waiting" (for a person) or
+    "stopping" (cancelled, but not yet stopped).
+    """
     stop_reason: _builtins.str
     """How its last run ended."""
     runs: _builtins.int
