@@ -13,6 +13,7 @@ _SCRUBBED_PREFIXES = (
     "OPENAI_",
     "AZURE_OPENAI_",
     "ANTHROPIC_",
+    "AWS_",
     "OLLAMA_",
     "LLAMA_",
 )

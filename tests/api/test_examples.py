@@ -63,7 +63,7 @@ def receiver():
 def daemon(start_daemon, model_server, receiver, monkeypatch):
     model_server.always(reply)
     [config] = blocks("toml")
-    config = config.replace('"openai:gpt-5"', f'"openai:x"\nbase_url = "{model_server.base_url}"')
+    config = config.replace('"openai:gpt-6.2-sol"', f'"openai:x"\nbase_url = "{model_server.base_url}"')
     config = re.sub(r"(?m)^url = .*", f'url = "http://127.0.0.1:{receiver.server_port}/"', config)
     assert config.count("base_url") == config.count("model =")
     monkeypatch.setenv("WEBHOOK_SECRET", SECRET)

@@ -7,8 +7,13 @@ import pytest
 from perdure.kernel.errors import ProviderError
 from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
 from perdure.kernel.model import ModelRequest, ToolSpec
+from tests.support.model_server import Raw
 
-CHAT, RESPONSES, ANTHROPIC = APIS = ("openai:gpt-5", "openai-responses:gpt-5", "anthropic:claude-haiku-4-5")
+CHAT, RESPONSES, ANTHROPIC = APIS = (
+    "openai:gpt-5.2",
+    "openai-responses:gpt-5.2",
+    "anthropic:claude-haiku-4-5",
+)
 PRESETS = ("ollama:qwen3", "vllm:qwen3", "lmstudio:qwen3", "llamacpp:qwen3")
 each_api = pytest.mark.parametrize("model", APIS)
 HELLO = Message.user("Hello")
@@ -27,6 +32,15 @@ async def failure(provider):
     with pytest.raises(ProviderError) as caught:
         await ask(provider)
     return caught.value
+
+
+def chunk(finish=None, **delta):
+    """One event of a Chat Completions stream."""
+    return Raw({"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
+
+
+async def warnings_of(agent, code):
+    return [event.message for event in await agent.logged("diagnostic") if event.code == code]
 
 
 def answered(message):

@@ -30,6 +30,17 @@ from tests.support.model_server import Hold, Silence
         (CHAT, {"temperature": -1}, "from 0 to 2"),
         (CHAT, {"thinking_tokens": 2000}, "reasoning_effort"),
         (ANTHROPIC, {"thinking_tokens": 5}, "at least 1024"),
+        (CHAT, {"top_p": 2}, "from 0 to 1"),
+        (ANTHROPIC, {"seed": 1}, "takes no seed"),
+        ("openai:gpt-6.2-sol", {"seed": 1}, "takes no seed"),
+        (ANTHROPIC, {"top_p": 0.5, "temperature": 1}, "not both"),
+        (ANTHROPIC, {"reasoning_effort": "lots"}, "must be one of"),
+        (ANTHROPIC, {"reasoning_effort": "low", "tool_choice": "required"}, "while it thinks"),
+        (CHAT, {"headers": {"X-A": "one\r\nX-B: two"}}, "one line"),
+        (CHAT, {"headers": {"X-A: one": ""}}, "not one word"),
+        (CHAT, {"headers": {"Host": "elsewhere"}}, "cannot set Host"),
+        (CHAT, {"extra_body": {"messages": []}}, "cannot set messages"),
+        (CHAT, {"extra_body": {"when": object()}}, "only what JSON can"),
     ],
 )
 def test_a_bad_name_or_setting_is_refused_with_the_remedy(model, settings, complaint):

@@ -45,7 +45,12 @@ async def test_a_broken_conversation_is_refused(model, messages, problem, connec
 )
 def test_an_empty_block_or_a_bad_name_is_refused(text, name, problem, model_server):
     messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
-    body = {"stream": True, "max_tokens": 9, "messages": messages, "tools": [{"name": name}]}
+    body = {
+        "stream": True,
+        "max_tokens": 9,
+        "messages": messages,
+        "tools": [{"name": name, "input_schema": {"type": "object"}}],
+    }
     with pytest.raises(HTTPError, match="400"):
         urlopen(Request(f"{model_server.base_url}/messages", json.dumps(body).encode()))
     assert problem in model_server.problems.pop()

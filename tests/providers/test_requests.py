@@ -157,7 +157,11 @@ async def test_anthropic_marks_the_preamble_and_the_last_two_requests_for_cachin
         ("openai:qwen3", {"max_output_tokens": 9, "temperature": 0}, {"max_tokens": 9, "temperature": 0}),
         (CHAT, {"reasoning_effort": "low"}, {"reasoning_effort": "low", "temperature": None}),
         (RESPONSES, {"reasoning_effort": "low"}, {"reasoning": {"effort": "low", "summary": "auto"}}),
-        (ANTHROPIC, {"reasoning_effort": "low"}, {"output_config": {"effort": "low"}}),
+        ("anthropic:claude-sonnet-5-5", {"reasoning_effort": "low"}, {"output_config": {"effort": "low"}}),
+        (ANTHROPIC, {"reasoning_effort": "low"}, {"thinking": {"type": "enabled", "budget_tokens": 2048}}),
+        (CHAT, {"top_p": 0.5, "seed": 0}, {"top_p": 0.5, "seed": 0}),
+        (RESPONSES, {"top_p": 0.5}, {"top_p": 0.5}),
+        (ANTHROPIC, {"top_p": 0.5}, {"top_p": 0.5}),
         (
             ANTHROPIC,
             {"thinking_tokens": 2000, "max_output_tokens": 9, "temperature": 0.5},

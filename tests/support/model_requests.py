@@ -1,5 +1,6 @@
 """Reads each wire API's requests into one view, and refuses what the real APIs refuse."""
 
+import base64
 import json
 import re
 
@@ -7,6 +8,7 @@ from tests.support.model_script import Call, SeenMessage, SeenResult, Thinking
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_MAGIC = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8\xff", "image/gif": b"GIF8", "image/webp": b"RIFF"}
 _CACHE_BREAKPOINTS_MAX = 4
 
 
@@ -27,7 +29,7 @@ def read_request(request):
     calls = [call for message in request.messages for call in message.calls]
     for name in request.tool_names + [call.name for call in calls]:
         _require(_NAME.fullmatch(name), f"invalid tool name {name!r}")
-    for call in calls:
+    for call in calls if request.model.startswith(("gpt-", "claude-", "scripted")) else ():
         _require(_CALL_ID.fullmatch(call.id), f"invalid call id {call.id!r}")
     _require(len({call.id for call in calls}) == len(calls), "call ids must be unique")
     _check_each_call_has_one_result(request.messages)
@@ -51,12 +53,24 @@ def _check_each_call_has_one_result(messages):
     _require(not waiting, f"calls without a result: {sorted(waiting)}")
 
 
+def _check_tool_schemas(schemas):
+    for schema in schemas:
+        _require(schema.get("type") == "object", "a tool's schema must be of type object")
+        _require(
+            not schema.keys() & {"oneOf", "allOf", "anyOf"},
+            "input_schema does not support oneOf, allOf, or anyOf at the top level",
+        )
+
+
 def _content(content):
     """The text of a string or a list of parts, and the number of images among them."""
     if content is None or isinstance(content, str):
         return content or "", 0
     texts = [part["text"] for part in content if "text" in part]
     _require(all(text.strip() for text in texts), "text blocks must not be empty")
+    for source in (part["source"] for part in content if part["type"] == "image"):
+        is_as_labelled = base64.b64decode(source["data"]).startswith(_MAGIC[source["media_type"]])
+        _require(is_as_labelled, f"Image does not match the provided media type {source['media_type']}")
     return "".join(texts), sum("image" in part["type"] for part in content)
 
 
@@ -69,6 +83,7 @@ def _call(name, arguments, call_id):
 
 def _read_chat(request):
     request.tool_names = [tool["function"]["name"] for tool in request.body.get("tools", [])]
+    _check_tool_schemas(tool["function"]["parameters"] for tool in request.body.get("tools", []))
     for item in request.body["messages"]:
         text, images = _content(item.get("content"))
         if item["role"] in ("system", "developer"):
@@ -91,6 +106,8 @@ def _read_anthropic(request):
     _require(body["max_tokens"] > body.get("thinking", {}).get("budget_tokens", 0), "max_tokens is too small")
     _require(request.raw.count(b'"cache_control":{') <= _CACHE_BREAKPOINTS_MAX, "too many cache breakpoints")
     _require(body["messages"][0]["role"] == "user", "the first message must be the user's")
+    _check_tool_schemas(tool["input_schema"] for tool in body.get("tools", []))
+    _check_anthropic_settings(request, body.get("thinking", {}))
     request.system, _ = _content(body.get("system"))
     request.tool_names = [tool["name"] for tool in body.get("tools", [])]
     for item in body["messages"]:
@@ -105,10 +122,27 @@ def _read_anthropic(request):
                 text, images = _content(block.get("content"))
                 result = SeenResult(block["tool_use_id"], text, block.get("is_error", False))
                 _require(text or not result.is_error, "an error result must have content")
+                _require(
+                    not (images and result.is_error), "all content must be type `text` if `is_error` is true"
+                )
                 request.messages.append(SeenMessage("tool", text, result=result, images=images))
             else:
                 text, images = _content([block])
                 request.messages.append(SeenMessage("user", text, images=images))
+
+
+def _check_anthropic_settings(request, thinking):
+    body = request.body
+    _require("seed" not in body, "seed: Extra inputs are not permitted")
+    _require(not body.keys() >= {"temperature", "top_p"}, "temperature and top_p cannot both be specified")
+    if "haiku-4-5" in request.model:
+        _require(
+            "effort" not in body.get("output_config", {}), "This model does not support the effort parameter"
+        )
+        _require(thinking.get("type") != "adaptive", "adaptive thinking is not supported on this model")
+    if "block_binding" in thinking:
+        has_beta = "thinking-binding-controls-2026-08-01" in request.headers.get("anthropic-beta", "")
+        _require(has_beta, "thinking.block_binding: Extra inputs are not permitted")
 
 
 def _anthropic_reply(blocks):
@@ -131,6 +165,8 @@ def _read_responses(request):
         _require(not request.model.startswith("gpt-4"), "this model has no encrypted reasoning")
     request.system = request.body.get("instructions", "")
     request.tool_names = [tool["name"] for tool in request.body.get("tools", [])]
+    _check_tool_schemas(tool["parameters"] for tool in request.body.get("tools", []))
+    _require("seed" not in request.body, "Unknown parameter: 'seed'")
     messages = request.messages
     for item in request.body["input"]:
         kind = item.get("type", "message")

@@ -102,7 +102,8 @@ class Overflow:
 class Reply:
     """One streamed reply. Each step is a `str` (one text delta) or one of the classes above.
 
-    `finish` is "stop", "tool_calls", "length" or "refusal", and follows from the steps by default.
+    `finish` is "stop", "tool_calls", "length", "refusal" or a vendor's own word, and follows from the
+    steps by default.
     `input_tokens` includes the cached ones; by default tokens are counted at four characters each.
     """
 
@@ -158,6 +159,7 @@ class SeenRequest:
     body: dict[str, Any] = field(repr=False)
     raw: bytes = field(repr=False)
     headers: dict[str, str] = field(repr=False)
+    target: str = ""  # The path and the query.
     system: str = ""
     messages: list[SeenMessage] = field(default_factory=list)
     tool_names: list[str] = field(default_factory=list)

@@ -66,7 +66,7 @@ __all__ = [
     "by_turn",
 ]
 
-_APIS = {"/v1/chat/completions": "chat", "/v1/messages": "anthropic", "/v1/responses": "responses"}
+_APIS = {"/chat/completions": "chat", "/v1/messages": "anthropic", "/v1/responses": "responses"}
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
@@ -140,10 +140,10 @@ class ScriptedModel:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
                 raw = await reader.readexactly(int(headers.get("content-length", 0)))
-                path = first.split()[1].partition("?")[0]
-                if path in _APIS:
+                path = (target := first.split()[1]).partition("?")[0]
+                if api := next((api for ending, api in _APIS.items() if path.endswith(ending)), None):
                     await self._answer(
-                        SeenRequest(_APIS[path], json.loads(raw), raw, headers), reader, writer
+                        SeenRequest(api, json.loads(raw), raw, headers, target), reader, writer
                     )
                 elif isinstance(page := self.pages.get(path), HttpError):
                     _send_whole(writer, page.status, {"error": {"message": page.message}})

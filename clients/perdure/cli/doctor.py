@@ -16,6 +16,7 @@ async def doctor(
     database: str | None = None,
     data_dir: Path | None = None,
     rebuild: bool = False,
+    live: bool = False,
     json: Json = False,
 ) -> int:
     """Check an installation: config, sandbox, models, database, and every log. Daemons may keep running.
@@ -25,6 +26,7 @@ async def doctor(
         database: The Postgres URL, as for `serve`. Without one, the running daemon's own Postgres.
         data_dir: The data folder, as for `serve`.
         rebuild: Make the session list and the approval inbox again from the logs, where they differ.
+        live: Make a few small real calls to each model, which its provider may charge for.
     """
     from perdure.server.doctor import examine
     from perdure.server.logs import configure_logging
@@ -32,12 +34,14 @@ async def doctor(
     configure_logging("error", "text")  # The findings say what a daemon would warn of.
     report, faults = sys.stdout, 0
     with contextlib.redirect_stdout(sys.stderr):  # The user's modules may print as they load.
-        async for finding in examine(config, rebuild=rebuild, database=database, data_dir=data_dir):
+        async for finding in examine(
+            config, rebuild=rebuild, live=live, database=database, data_dir=data_dir
+        ):
             faults += finding.status == "fault"
             with contextlib.redirect_stdout(report):
                 if json:
                     print_json(finding)
                 else:
                     status = paint(f"{finding.status:<7}", _COLOURS[finding.status])
-                    print(f"{status}  {finding.check:<13}  {one_line(finding.message)}", flush=True)
+                    print(f"{status}  {finding.check:<14}  {one_line(finding.message)}", flush=True)
     return 1 if faults else 0

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from perdure.kernel.compacting import compact
 from perdure.kernel.context.turns import size, unread_start
@@ -27,6 +27,7 @@ from perdure.kernel.messages import (
     Message,
 )
 from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.kernel.strategies import Compactor
 from perdure.kernel.view import Entry, View, changes_between
 
 _Step: TypeAlias = Literal["roles", "reasoning", "new_images", "images", "length"]
@@ -151,7 +152,7 @@ def _trials(ctx: Context, error: ProviderError, before: Repairs) -> Iterator[Seq
         "reasoning": any(is_reasoning(block) for message in messages for block in message.content),
         "new_images": new_images,
         "images": images > new_images,
-        "length": ctx.plan.compactor is not None and view.tokens >= _WINDOW_TOKENS_MIN,
+        "length": _compactor(ctx) is not None and view.tokens >= _WINDOW_TOKENS_MIN,
     }
     steps = [step for step in fits if fits[step]]
     suspect = error.refused_part or ("length" if _seems_too_long(ctx, error) else "")
@@ -175,9 +176,17 @@ def _seems_too_long(ctx: Context, error: ProviderError) -> bool:
     return any(tokens / 2 <= limit <= tokens * 2 for limit in [ctx.plan.context_window, *numbers])
 
 
+def _compactor(ctx: Context) -> Compactor | None:
+    """The agent's own, or one that is among its middleware."""
+    found: list[Any] = [getattr(layer, "compactor", layer) for layer in reversed(ctx.plan.middleware)]
+    return next((each for each in found if hasattr(each, "compact")), None)
+
+
 async def _apply(ctx: Context, repairs: Repairs, steps: Sequence[_Step]) -> bool:
     """Put these repairs in force. Return false if the conversation cannot be made shorter."""
-    if "length" in steps and not (ctx.plan.compactor and await compact(ctx, ctx.plan.compactor, "overflow")):
+    if "length" in steps and not (
+        (compactor := _compactor(ctx)) and await compact(ctx, compactor, "overflow")
+    ):
         return False
     for step in steps:
         repairs = repairs.adding(step, ctx)

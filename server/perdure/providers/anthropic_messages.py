@@ -19,36 +19,48 @@ from perdure.kernel.messages import (
     ToolResultBlock,
     Usage,
 )
-from perdure.kernel.model import FinishReason, ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.text import clean_text, dump_json, parse_object
-from perdure.providers.base import NO_KEY, Json, SdkProvider, Window
-from perdure.providers.conversation import base64_text, sendable, wire_name
+from perdure.providers.base import NO_KEY, Exchange, SdkProvider, Window
+from perdure.providers.conversation import base64_text, sendable, tool_choice, wire_name
+from perdure.providers.replies import NO_FINISH_REASON, Json, finish_reason
+from perdure.providers.settings import Settings
+from perdure.providers.tool_schemas import described
+from perdure.providers.vendors import ANTHROPIC, Vendor
 
 _OUTPUT_TOKENS_IF_UNKNOWN = 8192
 _OUTPUT_TOKENS_DEFAULT_MAX = 32_000
 _CACHE_BREAKPOINT = {"type": "ephemeral"}
-_FINISH_REASONS: dict[str, FinishReason] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-}
+_THINKING_TYPES = ("thinking", "redacted_thinking")
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 class AnthropicProvider(SdkProvider):
-    """`anthropic:MODEL`. Its `base_url` may end in `/v1` or not."""
+    """The provider on the `anthropic` package. Its `base_url` may end in `/v1` or not."""
 
-    path = "/v1/messages"
     models_path = "/v1/models?limit=1000"
-    default_base_url = "https://api.anthropic.com"
-    key_variable = "ANTHROPIC_API_KEY"
-    base_url_variable = "ANTHROPIC_BASE_URL"
-    vendor = "anthropic"
     _model_output_tokens_max: int | None = None
+
+    def __init__(self, settings: Settings, vendor: Vendor) -> None:
+        super().__init__(settings, vendor)
+        self._budget, self._effort = settings.thinking_tokens, settings.reasoning_effort
+        if (budgets := self._quirks.thinking_budgets) and self._effort:
+            if self._effort not in budgets:
+                raise ValueError(
+                    f"reasoning_effort must be one of {', '.join(budgets)}, not {self._effort!r}"
+                )
+            self._budget, self._effort = self._budget or budgets[self._effort], None
+        if settings.seed is not None:
+            raise ValueError(f"{self.id} takes no seed")
+        if settings.temperature is not None and settings.top_p is not None:
+            raise ValueError(f"{self.id} takes temperature or top_p, not both")
+        if self._budget and settings.forces_a_call:
+            raise ValueError(f"{self.id} cannot be made to call a tool while it thinks: remove one setting")
 
     def _connect(self) -> tuple[ModuleType, Any]:
         import anthropic
 
-        base_url = self.endpoint.base_url.removesuffix("/v1")
+        base_url = self.base_url.removesuffix("/v1")
         # The daemon makes its own span for each call, and a second would count the tokens twice.
         client = anthropic.AsyncAnthropic(
             api_key=NO_KEY,
@@ -57,6 +69,8 @@ class AnthropicProvider(SdkProvider):
             open_telemetry=False,
             http_client=anthropic.DefaultAioHttpClient(),
         )
+        if self._vendor.key_variable != ANTHROPIC.key_variable:
+            client._custom_headers = {}  # Those from ANTHROPIC_* variables are not meant for this server.
         return anthropic, client
 
     async def _learn_window(self) -> Window:
@@ -67,44 +81,71 @@ class AnthropicProvider(SdkProvider):
         self._model_output_tokens_max = model.get("max_tokens")
         return Window(model.get("max_input_tokens"))
 
-    def _body(self, request: ModelRequest) -> Json:
+    def _exchange(self, request: ModelRequest) -> Exchange:
         system: list[Json] = [{"type": "text", "text": request.system}] if request.system.strip() else []
         tools = [_tool(tool) for tool in request.tools]
         messages = _messages(sendable(request.messages, self.id))
         _mark_cache_breakpoints(system or tools, messages)
-        thinking, effort = self._thinking(), self._settings.reasoning_effort
-        return {
+        thinking = self._thinking(messages)
+        mode, tool = tool_choice(request, self._settings)
+        choice = (
+            {"type": "tool", "name": tool} if tool else mode and {"type": mode.replace("required", "any")}
+        )
+        body = {
             "model": self.model_name,
             "system": system or None,
             "tools": tools or None,
+            "tool_choice": choice,
             "messages": messages,
             "stop_sequences": list(request.stop) or None,
             "max_tokens": self._max_tokens(request),
-            "temperature": None if thinking else request.temperature,  # The API refuses the two together.
+            "temperature": None if thinking else request.temperature,  # The API refuses these with thinking.
+            "top_p": None if thinking else self._settings.top_p,
             "thinking": thinking,
-            "output_config": {"effort": effort} if effort else None,
+            "output_config": {"effort": self._effort} if self._effort else None,
             "stream": True,
         }
+        betas = (_BINDING_BETA,) if thinking and "block_binding" in thinking else ()
+        return Exchange(self._address.of("/v1/messages", beside_v1=True), body, _Reader(self.id), betas)
 
-    def _thinking(self) -> Json | None:
-        if self._settings.thinking_tokens:
-            return {"type": "enabled", "budget_tokens": self._settings.thinking_tokens}
-        return {"type": "adaptive", "display": "summarized"} if self._settings.reasoning_effort else None
+    def _thinking(self, messages: list[Json]) -> Json | None:
+        thinking: Json | None = None
+        if self._budget:
+            thinking = {"type": "enabled", "budget_tokens": self._budget} if _may_think(messages) else None
+        elif self._effort:
+            thinking = {"type": "adaptive", "display": "summarized"}
+        if self._quirks.drops_stale_thinking and any(map(_has_thinking, messages)):
+            # A compaction, or a change of prompt or tools, would otherwise have every request refused.
+            binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+            return (thinking or {"type": "adaptive"}) | binding
+        return thinking
 
     def _max_tokens(self, request: ModelRequest) -> int:
         """The API requires a limit, and takes the thinking budget out of it."""
         model_max = self._model_output_tokens_max
         default = _OUTPUT_TOKENS_DEFAULT_MAX if model_max else _OUTPUT_TOKENS_IF_UNKNOWN
-        tokens = (request.max_output_tokens or default) + (self._settings.thinking_tokens or 0)
+        tokens = (request.max_output_tokens or default) + (self._budget or 0)
         return min(tokens, model_max or tokens)
 
-    def _reader(self) -> "_Reader":
-        return _Reader(self.id)
+
+def _has_thinking(message: Json) -> bool:
+    return any(block["type"] in _THINKING_TYPES for block in message["content"])
+
+
+def _may_think(messages: list[Json]) -> bool:
+    """With a budget, a run of tool calls is refused unless it began with thinking."""
+    first_of_run = None
+    for message in reversed(messages):
+        if message["role"] == "assistant":
+            first_of_run = message
+        elif message["content"][0]["type"] != "tool_result":
+            break
+    return first_of_run is None or _has_thinking(first_of_run)
 
 
 def _tool(tool: ToolSpec) -> Json:
-    schema = {"type": "object", **tool.schema}
-    return {"name": wire_name(tool.name), "description": tool.description, "input_schema": schema}
+    description, schema = described(tool)
+    return {"name": wire_name(tool.name), "description": description, "input_schema": schema}
 
 
 def _messages(messages: Iterable[Message]) -> list[Json]:
@@ -134,11 +175,13 @@ def _block(block: ContentBlock) -> Json:
         case ToolCall():
             return {"type": "tool_use", "id": block.id, "name": wire_name(block.name), "input": block.input}
         case ToolResultBlock():
+            is_error = block.is_error and not block.images  # The API allows an error no images.
+            text = block.content if is_error == block.is_error else f"The call failed: {block.content}"
             return {
                 "type": "tool_result",
                 "tool_use_id": block.call_id,
-                "content": [{"type": "text", "text": block.content}, *map(_block, block.images)],
-                "is_error": block.is_error,
+                "content": [{"type": "text", "text": text}, *map(_block, block.images)],
+                "is_error": is_error,
             }
 
 
@@ -164,7 +207,7 @@ class _Reader:
         self._blocks: dict[int, _Block] = {}
         self._counts: Json = {}
         self._stop_reason = ""
-        self._has_ended = False
+        self._has_ended = self.is_thinking = False
 
     def feed(self, event: Json) -> Iterator[Delta]:
         match event.get("type"):
@@ -172,6 +215,7 @@ class _Reader:
                 yield from self._extend(self._blocks[event["index"]], event["delta"])
             case "content_block_start":
                 block = self._blocks[event["index"]] = _Block(event["content_block"])
+                self.is_thinking = block.start["type"] in _THINKING_TYPES
                 yield from self._extend(block, block.start)
             case "message_start":
                 self._id = str(event["message"].get("id") or "")
@@ -183,7 +227,7 @@ class _Reader:
                 self._has_ended = True
 
     def response(self) -> ModelResponse | None:
-        if not self._has_ended:
+        if not (self._has_ended or self._stop_reason):
             return None
         fresh, output, read, written = (
             int(self._counts.get(f"{kind}_tokens", 0))
@@ -192,8 +236,9 @@ class _Reader:
         return ModelResponse(
             Message.assistant(*filter(None, map(self._finished, self._blocks.values()))),
             Usage(fresh + read + written, output, read, written),
-            _FINISH_REASONS.get(self._stop_reason, "stop"),
+            finish_reason(self._stop_reason or "stop"),
             id=self._id,
+            warning="" if self._stop_reason else NO_FINISH_REASON,
         )
 
     def _count(self, holder: Json) -> None:

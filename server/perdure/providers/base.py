@@ -1,33 +1,31 @@
 """What all our providers share: settings, keys, the concurrency limit and the rules for a stream."""
 
 import asyncio
-import base64
 import contextlib
 import os
-import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias
-from urllib.parse import unquote_to_bytes
+from typing import Any, ClassVar, Protocol
 
-from perdure.kernel.errors import ProviderError
+from perdure.kernel.errors import AgentError, ProviderError
 from perdure.kernel.events import Delta
 from perdure.kernel.messages import ContentBlock, Message, ToolCall
 from perdure.kernel.model import ModelRequest, ModelResponse
 from perdure.kernel.strategies import ModelProvider
+from perdure.providers.address import address_of
 from perdure.providers.conversation import wire_name
 from perdure.providers.failures import Endpoint
 from perdure.providers.prices import Listing, find_listing
-
-Json: TypeAlias = dict[str, Any]
-CodecName: TypeAlias = Literal["native", "json", "react"]
+from perdure.providers.replies import Json, ReplyReader, ReportedError, patience_s, read_events
+from perdure.providers.settings import Settings
+from perdure.providers.vendors import CodecName, Vendor, quirks_of
 
 _CONNECT_TIMEOUT_S = 10.0
 _LOOK_UP_TIMEOUT_S = 10.0
-_EVENTS_PER_REPLY_MAX = 1_000_000
-_URL_LOGIN = re.compile(r"(?<=//)([^/]*)@")
+_KEY_HEADERS = ("authorization", "api-key", "x-api-key")
+_BETA_HEADER = "anthropic-beta"
 # The SDKs would look for other credentials if they were given none. This one is never sent.
 NO_KEY = "no-key"
 
@@ -53,23 +51,6 @@ class Provider(ModelProvider, Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    """The arguments of `make_provider`, with the model's name split at its first colon."""
-
-    prefix: str
-    model: str
-    base_url: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    context_window: int | None = None
-    max_output_tokens: int | None = None
-    temperature: float | None = None
-    thinking_tokens: int | None = None
-    reasoning_effort: str | None = None
-    idle_timeout_s: float | None = None
-    slots: asyncio.Semaphore | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Window:
     """The context window that a server reports, if it does. A `guess` stands until it is asked again."""
 
@@ -77,59 +58,46 @@ class Window:
     guess: int | None = None
 
 
-class ReplyReader(Protocol):
-    """Puts one reply together from the events of its stream."""
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """One request in its API's terms, and the reader of its reply. Fields that are `None` are left out."""
 
-    def feed(self, event: Json) -> Iterator[Delta]:
-        """Take the next event and yield its deltas. Raise `ReportedError` if it reports a failure."""
-
-    def response(self) -> ModelResponse | None:
-        """The whole reply, or `None` if its end has not come."""
-
-
-class ReportedError(Exception):
-    """An event inside a stream said that the call failed. `body` is the error as the server gave it."""
-
-    def __init__(self, body: object) -> None:
-        self.body = body
+    url: str
+    body: Json
+    reader: ReplyReader
+    betas: tuple[str, ...] = ()
 
 
 class SdkProvider(ABC):
     """A provider that streams through an official SDK, which is imported when first needed.
 
-    Requests and events pass through the SDK as plain dicts: its typed layer would walk the whole
+    Requests and events are plain dicts: the SDK's typed layer would walk the whole
     conversation for each call, and build a model object for each chunk. Its aiohttp transport takes a
     quarter less time for a chunk than the default one.
     """
 
-    codec: CodecName = "native"
-    path: ClassVar[str]
     models_path: ClassVar[str]
-    default_base_url: ClassVar[str]
-    key_variable: ClassVar[str]
-    base_url_variable: ClassVar[str] = ""
-    vendor: ClassVar[str] = ""
-    """Whose prices apply. A server of the user's own has no vendor, and needs no key."""
-    default_idle_timeout_s: ClassVar[float] = 300.0  # A reasoning model may think for minutes in silence.
-    unreachable_remedy: ClassVar[str] = "Check base_url, and that the server is running."
-    unknown_model_remedy: ClassVar[str] = "Check the model's name and base_url."
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, vendor: Vendor) -> None:
         self.id = f"{settings.prefix}:{settings.model}" if settings.model else settings.prefix
         self.model_name = settings.model
+        self.codec = vendor.codec
+        self.tool_choice = settings.tool_choice
         self.context_window = settings.context_window
         self._settings = settings
-        base_url = settings.base_url or os.environ.get(self.base_url_variable) or self.default_base_url
-        self._login = _basic_login(base_url)
+        self._vendor = vendor
+        self._address = address_of(vendor, settings.base_url)
+        self._quirks = quirks_of(settings.prefix, self._address.host, settings.model)
         self.endpoint = Endpoint(
             model_id=self.id,
-            base_url=_URL_LOGIN.sub("", base_url).strip().rstrip("/"),
-            key=(settings.api_key or os.environ.get(self.key_variable, "")).strip(),
-            key_source="api_key" if settings.api_key else self.key_variable,
-            unreachable_remedy=self.unreachable_remedy,
-            unknown_model_remedy=self.unknown_model_remedy.format(model=settings.model),
+            base_url=self._address.base_url,
+            key=(settings.api_key or os.environ.get(vendor.key_variable, "")).strip(),
+            key_source="api_key" if settings.api_key else vendor.key_variable,
+            unreachable_remedy=vendor.unreachable_remedy,
+            unknown_model_remedy=vendor.unknown_model_remedy.format(model=settings.model),
+            other_secrets=(*settings.headers.values(), self._address.query),
         )
-        self._idle_timeout_s = settings.idle_timeout_s or self.default_idle_timeout_s
+        self._idle_timeout_s = settings.idle_timeout_s or vendor.idle_timeout_s
         self._sdk: Any = None
         self._client: Any = None
         self._holder: AsyncGenerator[None, None] | None = None
@@ -142,11 +110,11 @@ class SdkProvider(ABC):
         """Import the SDK and make its client. Runs in a thread."""
 
     @abstractmethod
-    def _body(self, request: ModelRequest) -> Json:
-        """The request in the API's terms. Fields that are `None` are left out."""
+    def _exchange(self, request: ModelRequest) -> Exchange: ...
 
-    @abstractmethod
-    def _reader(self) -> ReplyReader: ...
+    def _changes_api_after(self, error: ProviderError) -> bool:
+        """Turn to another API of the same server, if this refusal asks for one."""
+        return False
 
     async def _learn_window(self) -> Window:
         return Window()
@@ -165,17 +133,19 @@ class SdkProvider(ABC):
     async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
         await self._open()
         await self._settle_window()
-        body = {name: value for name, value in self._body(self._filled(request)).items() if value is not None}
-        reader = self._reader()
         async with self._settings.slots or contextlib.nullcontext():
+            reader, http = await self._send(self._filled(request))
             try:
-                async with contextlib.aclosing(self._events(body)) as events:
+                async with (
+                    contextlib.aclosing(http),
+                    contextlib.aclosing(read_events(http, reader, self._idle_timeout_s)) as events,
+                ):
                     async for event in events:
                         for delta in reader.feed(event):
                             yield delta
                 response = reader.response()
             except Exception as error:
-                raise self._explain(error) from None  # The SDK's error may quote the key.
+                raise self._explain(error, reader) from None  # The SDK's error may quote the key.
         if response is None:
             raise self.endpoint.broken("ended its stream before the reply was complete")
         yield self._finished(response, request)
@@ -185,11 +155,11 @@ class SdkProvider(ABC):
         await self._open()
         try:
             async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
-                options = {"headers": self._headers()}
-                page = await self._client.get(self.models_path, cast_to=object, options=options)
+                url = self._address.of(self.models_path, beside_v1=self.models_path.startswith("/v1"))
+                page = await self._client.get(url, cast_to=object, options=self._options())
         except TimeoutError:
             silence = f"did not answer in {_LOOK_UP_TIMEOUT_S:g} s"
-            raise self.endpoint.broken(silence, self.unreachable_remedy) from None
+            raise self.endpoint.broken(silence, self._vendor.unreachable_remedy) from None
         except Exception as error:
             if getattr(error, "status_code", 0) in (403, 404, 405):  # A key may be good for calls alone.
                 return None
@@ -202,14 +172,10 @@ class SdkProvider(ABC):
     def base_url(self) -> str:
         return self.endpoint.base_url
 
-    @property
-    def _is_default_endpoint(self) -> bool:
-        return self.endpoint.base_url.removesuffix("/v1") == self.default_base_url.removesuffix("/v1")
-
     async def _open(self) -> None:
         async with self._opening:
             if self._client is None:
-                self.endpoint.check_key(is_required=bool(self.vendor) and self._is_default_endpoint)
+                self._check_access()
                 self._holder = self._hold(await asyncio.to_thread(self._load))
                 await anext(self._holder)
 
@@ -233,16 +199,33 @@ class SdkProvider(ABC):
         self._knows_window = bool(window.tokens) or not window.guess
 
     def _load(self) -> Any:
-        if self.vendor:
-            self._listing = find_listing(self.model_name, self.vendor, self.endpoint.base_url)
+        if self._vendor.price_list:
+            self._listing = find_listing(self.model_name, self._vendor.price_list, self.base_url)
         self._sdk, client = self._connect()
         client.timeout = self._sdk.Timeout(None, connect=_CONNECT_TIMEOUT_S)
         return client
 
-    def _headers(self) -> Json:
-        """Both SDKs send the key as a bearer token. A login in the URL takes its place."""
-        bearer = self.endpoint.key and f"Bearer {self.endpoint.key}"
-        return {"Authorization": self._login or bearer or self._sdk.omit}
+    def _check_access(self) -> None:
+        vendor = self._vendor
+        if not self.base_url:
+            variable = vendor.base_url_variable or vendor.region_variables[0]
+            raise ProviderError(f"{self.id} has no address. Set {variable} or base_url.")
+        is_vendors_own = self._address.host == address_of(replace(vendor, base_url_variable=""), None).host
+        has_own_header = any(name.lower() in _KEY_HEADERS for name in self._settings.headers)
+        self.endpoint.check_key(is_required=bool(vendor.price_list) and is_vendors_own and not has_own_header)
+
+    def _options(self, betas: tuple[str, ...] = ()) -> Json:
+        """A key is a bearer token unless the vendor has a header for it. A login in the URL comes first."""
+        key, key_header = self.endpoint.key, self._vendor.key_header
+        bearer = f"Bearer {key}" if key and not key_header else ""
+        headers: Json = {"Authorization": self._address.login or bearer or self._sdk.omit}
+        if key and key_header:
+            headers[key_header] = key
+        for name, value in self._settings.headers.items():
+            headers["Authorization" if name.lower() == "authorization" else name.lower()] = value.strip()
+        if betas:
+            headers[_BETA_HEADER] = ",".join(filter(None, [headers.get(_BETA_HEADER), *betas]))
+        return {"headers": headers}
 
     def _filled(self, request: ModelRequest) -> ModelRequest:
         return replace(
@@ -251,32 +234,34 @@ class SdkProvider(ABC):
             temperature=self._settings.temperature if request.temperature is None else request.temperature,
         )
 
-    async def _events(self, body: Json) -> AsyncGenerator[Json, None]:
-        # A timeout on the socket would not do: keep-alive comments would put it off for ever.
-        async with asyncio.timeout(self._idle_timeout_s):
-            stream = await self._client.post(
-                self.path,
-                body=body,
-                cast_to=object,
-                options={"headers": self._headers()},
-                stream=True,
-                stream_cls=self._sdk.AsyncStream[object],
-            )
-        async with stream:
-            for _ in range(_EVENTS_PER_REPLY_MAX):
-                async with asyncio.timeout(self._idle_timeout_s):
-                    event = await anext(stream, None)
-                if event is None:
-                    return
-                yield event
-        raise self.endpoint.broken("sent a reply that does not end")
+    async def _send(self, request: ModelRequest) -> tuple[ReplyReader, Any]:
+        """Send the request, and return its reader and the HTTP response, whose body is yet to come."""
+        exchange = self._exchange(request)
+        body = {name: value for name, value in exchange.body.items() if value is not None}
+        try:
+            async with asyncio.timeout(patience_s(exchange.reader, self._idle_timeout_s)):
+                stream = await self._client.post(
+                    exchange.url,
+                    body=_merged(body, self._settings.extra_body),
+                    cast_to=object,
+                    options=self._options(exchange.betas),
+                    stream=True,
+                    stream_cls=self._sdk.AsyncStream[object],
+                )
+        except Exception as error:
+            failure = self._explain(error, exchange.reader)
+        else:
+            return exchange.reader, stream.response
+        if isinstance(failure, ProviderError) and self._changes_api_after(failure):
+            return await self._send(request)
+        raise failure
 
     async def _look_up(
         self, path: str, body: Json | None = None, timeout_s: float = _LOOK_UP_TIMEOUT_S
     ) -> Json:
         """Ask for a JSON page beside `/v1`. It is empty if the server has no such page for us."""
-        url = self.endpoint.base_url.removesuffix("/v1") + path
-        arguments: Json = {"cast_to": object, "options": {"headers": self._headers()}}
+        url = self._address.of(path, beside_v1=True)
+        arguments: Json = {"cast_to": object, "options": self._options()}
         try:
             async with asyncio.timeout(timeout_s):
                 if body is None:
@@ -291,20 +276,24 @@ class SdkProvider(ABC):
             raise self._explain(error) from None
         return page if isinstance(page, dict) else {}
 
-    def _explain(self, error: Exception) -> ProviderError:
+    def _explain(self, error: Exception, reader: ReplyReader | None = None) -> AgentError:
+        import httpx2
+
         endpoint, sdk = self.endpoint, self._sdk
-        if isinstance(error, ProviderError):
+        if isinstance(error, AgentError):
             return error
         if isinstance(error, TimeoutError):
-            silence = f"sent nothing for {self._idle_timeout_s:g} s"
-            return endpoint.broken(silence, "If it is only slow, raise idle_timeout_s.")
-        if isinstance(error, sdk.APIConnectionError):
+            waited_s = patience_s(reader, self._idle_timeout_s) if reader else self._idle_timeout_s
+            return endpoint.broken(
+                f"sent nothing for {waited_s:g} s", "If it is only slow, raise idle_timeout_s."
+            )
+        if isinstance(error, sdk.APIConnectionError | httpx2.RequestError):
             # It may come back with another window.
             self._knows_window = False
             return endpoint.unreachable(error)
-        if isinstance(error, sdk.APIStatusError) and error.status_code != 200:
+        if isinstance(error, sdk.APIStatusError):
             return endpoint.refused(error.body, error.status_code, error.response.headers)
-        if isinstance(error, ReportedError | sdk.APIError):
+        if isinstance(error, ReportedError):
             return endpoint.refused(error.body)
         return endpoint.broken(f"sent a stream that cannot be read ({type(error).__name__}: {error})")
 
@@ -312,25 +301,41 @@ class SdkProvider(ABC):
         content = response.message.content
         finish_reason = response.finish_reason
         if response.message.tool_calls:
-            content = _with_real_calls(response, request)
+            content = _with_real_calls(response, request, self.id)
             finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         usage = self._listing.priced(response.usage) if self._listing else response.usage
-        return ModelResponse(Message("assistant", content), usage, finish_reason, self.id, response.id)
+        warning = response.warning and self.endpoint.line(response.warning)
+        return ModelResponse(
+            Message("assistant", content), usage, finish_reason, self.id, response.id, warning
+        )
 
 
-def _basic_login(url: str) -> str:
-    if not (found := _URL_LOGIN.search(url)):
-        return ""
-    user, _, password = found[1].partition(":")
-    return f"Basic {base64.b64encode(unquote_to_bytes(f'{user}:{password}')).decode()}"
+def _merged(body: Json, extra: Mapping[str, Any]) -> Json:
+    """`extra` laid over `body`, table by table. `None` takes a field away."""
+    merged = dict(body)
+    for name, value in extra.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, Mapping) and isinstance(merged.get(name), dict):
+            merged[name] = _merged(merged[name], value)
+        else:
+            merged[name] = value
+    return merged
 
 
-def _with_real_calls(response: ModelResponse, request: ModelRequest) -> tuple[ContentBlock, ...]:
+def _with_real_calls(
+    response: ModelResponse, request: ModelRequest, provider_id: str
+) -> tuple[ContentBlock, ...]:
     real_names = {wire_name(tool.name): tool.name for tool in request.tools}
     # A call without arguments is whole, unless the reply was cut off before they began.
     no_arguments = "" if response.finish_reason in ("length", "refusal") else "{}"
     return tuple(
-        replace(block, name=real_names.get(block.name, block.name), arguments=block.arguments or no_arguments)
+        replace(
+            block,
+            name=real_names.get(block.name, block.name),
+            arguments=block.arguments or no_arguments,
+            provider=provider_id,
+        )
         if isinstance(block, ToolCall)
         else block
         for block in response.message.content

@@ -2,12 +2,13 @@
 
 import asyncio
 import difflib
-import math
-from urllib.parse import urlsplit
+from collections.abc import Mapping
+from typing import Any
 
+from perdure.providers import vendors
 from perdure.providers.anthropic_messages import AnthropicProvider
-from perdure.providers.base import Provider, SdkProvider, Settings
-from perdure.providers.chat_completions import ChatCompletionsProvider
+from perdure.providers.base import Provider, SdkProvider
+from perdure.providers.openai_sdk import OpenAiProvider
 from perdure.providers.presets import (
     LlamaCppProvider,
     LmStudioProvider,
@@ -15,20 +16,23 @@ from perdure.providers.presets import (
     OllamaProvider,
     VllmProvider,
 )
-from perdure.providers.responses import ResponsesProvider
+from perdure.providers.settings import Settings, require_positive
 
-_PROVIDERS: dict[str, type[SdkProvider]] = {
-    "openai": ChatCompletionsProvider,
-    "openai-responses": ResponsesProvider,
-    "anthropic": AnthropicProvider,
-    "ollama": OllamaProvider,
-    "vllm": VllmProvider,
-    "lmstudio": LmStudioProvider,
-    "llamacpp": LlamaCppProvider,
-    "local": LocalProvider,
+_PROVIDERS: dict[str, tuple[type[SdkProvider], vendors.Vendor]] = {
+    "openai": (OpenAiProvider, vendors.OPENAI),
+    "openai-responses": (OpenAiProvider, vendors.OPENAI),
+    "anthropic": (AnthropicProvider, vendors.ANTHROPIC),
+    "azure": (OpenAiProvider, vendors.AZURE),
+    "bedrock": (OpenAiProvider, vendors.BEDROCK),
+    "gemini": (OpenAiProvider, vendors.GEMINI),
+    "openrouter": (OpenAiProvider, vendors.OPENROUTER),
+    "ollama": (OllamaProvider, vendors.OLLAMA),
+    "vllm": (VllmProvider, vendors.VLLM),
+    "lmstudio": (LmStudioProvider, vendors.LM_STUDIO),
+    "llamacpp": (LlamaCppProvider, vendors.LLAMA_CPP),
+    "local": (LocalProvider, vendors.LOCAL),
 }
-_LIKELY_PREFIXES = {"gpt": "openai", "claude": "anthropic"}
-_THINKING_TOKENS_MIN = 1024
+_LIKELY_PREFIXES = {"gpt": "openai", "claude": "anthropic", "gemini-": "gemini"}
 
 
 def make_provider(
@@ -43,6 +47,11 @@ def make_provider(
     reasoning_effort: str | None = None,
     idle_timeout_s: float | None = None,
     max_concurrent: int | asyncio.Semaphore | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    tool_choice: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    extra_body: Mapping[str, Any] | None = None,
 ) -> Provider:
     """Make the provider for `model`, which is `PROVIDER:MODEL` or `local`.
 
@@ -51,32 +60,31 @@ def make_provider(
     raises `ValueError`.
     """
     prefix, name = _split(model)
-    _require_positive(
-        context_window=context_window,
-        max_output_tokens=max_output_tokens,
-        idle_timeout_s=idle_timeout_s,
-        max_concurrent=max_concurrent if isinstance(max_concurrent, int) else None,
-    )
-    if temperature is not None and not 0 <= temperature <= 2:
-        raise ValueError(f"temperature must be from 0 to 2, not {temperature}")
-    if thinking_tokens is not None and prefix != "anthropic":
-        raise ValueError(f"thinking_tokens is for anthropic: models. Give {model} a reasoning_effort")
-    if thinking_tokens is not None and thinking_tokens < _THINKING_TOKENS_MIN:
-        raise ValueError(f"thinking_tokens must be at least {_THINKING_TOKENS_MIN}, not {thinking_tokens}")
+    if isinstance(max_concurrent, int):
+        require_positive("max_concurrent", max_concurrent)
+        max_concurrent = asyncio.Semaphore(max_concurrent)
     settings = Settings(
-        prefix,
-        name,
-        base_url=None if base_url is None else _checked_url(base_url, prefix),
+        prefix=prefix,
+        model=name,
+        base_url=base_url,
         api_key=api_key,
         context_window=context_window,
         max_output_tokens=max_output_tokens,
         temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        tool_choice=tool_choice,
         thinking_tokens=thinking_tokens,
         reasoning_effort=reasoning_effort,
         idle_timeout_s=idle_timeout_s,
-        slots=asyncio.Semaphore(max_concurrent) if isinstance(max_concurrent, int) else max_concurrent,
+        headers=dict(headers or {}),
+        extra_body=dict(extra_body or {}),
+        slots=max_concurrent,
     )
-    return _PROVIDERS[prefix](settings)
+    if prefix == "bedrock" and "anthropic." in name:  # Bedrock serves Claude through Anthropic's own API.
+        return AnthropicProvider(settings, vendors.BEDROCK_CLAUDE)
+    provider, vendor = _PROVIDERS[prefix]
+    return provider(settings, vendor)
 
 
 def _split(model: str) -> tuple[str, str]:
@@ -101,27 +109,3 @@ def _nearest_spelling(model: str) -> str | None:
     for prefix in difflib.get_close_matches(written.lower(), _PROVIDERS, n=1):
         return f"{prefix}:{name}" if name else prefix
     return None
-
-
-def _require_positive(**settings: float | None) -> None:
-    for name, value in settings.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be more than 0, not {value}")
-
-
-def _checked_url(base_url: str, prefix: str) -> str:
-    if prefix == "local":
-        raise ValueError(
-            "the local model takes no base_url. For a llama.cpp server of your own, use llamacpp:MODEL"
-        )
-    try:
-        url = urlsplit(base_url.strip())
-        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or not base_url.strip().isprintable():
-        raise ValueError("base_url must be an http or https URL, such as http://127.0.0.1:8080/v1")
-    # These servers print their address without the /v1 that their API lives under.
-    if not _PROVIDERS[prefix].vendor and not url.path.strip("/"):
-        return url._replace(path="/v1").geturl()
-    return url.geturl()

@@ -5,7 +5,10 @@ import functools
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
+from perdure.kernel.errors import ProviderError
 from perdure.kernel.messages import (
     IMAGE_TYPES,
     ContentBlock,
@@ -17,10 +20,17 @@ from perdure.kernel.messages import (
     ToolCall,
     ToolResultBlock,
 )
+from perdure.kernel.model import ModelRequest
+from perdure.providers.settings import Settings
+from perdure.providers.vendors import Quirks
 
 _NAME_CHARS_MAX = 64
 _DIGEST_CHARS = 8
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+_OUR_CALL_ID = re.compile(r"call\d{5,}")
+_IMAGE_SIGNATURE = re.compile(
+    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)", re.DOTALL
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,8 +45,13 @@ def wire_name(name: str) -> str:
 
 def sendable(messages: Iterable[Message], provider_id: str) -> Iterator[Message]:
     """The messages without empty blocks, and without reasoning that this provider cannot take back."""
+    own_ids = _OwnIds(provider_id)
     for message in messages:
-        blocks = [kept for block in message.content if (kept := _sendable_block(block, provider_id))]
+        blocks = [
+            own_ids.given_to(kept)
+            for block in message.content
+            if (kept := _sendable_block(block, provider_id))
+        ]
         # Reasoning that led to nothing is unfinished, and is refused.
         while blocks and isinstance(blocks[-1], ThinkingBlock | OpaqueBlock):
             blocks.pop()
@@ -46,12 +61,61 @@ def sendable(messages: Iterable[Message], provider_id: str) -> Iterator[Message]
             yield Message.user("(empty message)")
 
 
+def tool_choice(request: ModelRequest, settings: Settings) -> tuple[str | None, str]:
+    """The mode, and the name of the tool if one is forced.
+
+    A call is forced only at the start of a run. Otherwise the model could never give its answer.
+    """
+    choice = settings.tool_choice
+    if not (request.tools and settings.forces_a_call):
+        return choice if request.tools else None, ""
+    last_reply = next((each for each in reversed(request.messages) if each.role == "assistant"), None)
+    if last_reply and last_reply.tool_calls:
+        return None, ""
+    if choice == "required":
+        return choice, ""
+    if choice is None or all(tool.name != choice for tool in request.tools):
+        names = ", ".join(tool.name for tool in request.tools)
+        raise ProviderError(f"tool_choice names {choice!r}, but the agent's tools are: {names}.")
+    return "required", wire_name(choice)
+
+
+def output_format(request: ModelRequest, quirks: Quirks) -> dict[str, Any] | None:
+    """The schema that a reply is held to, in the form that both of OpenAI's APIs take."""
+    schema = request.response_schema
+    if schema is None or (quirks.constrains_objects_only and schema.get("type") != "object"):
+        return None
+    return {"name": "reply", "schema": dict(schema), "strict": False}
+
+
 def base64_text(image: ImageBlock) -> str:
     return base64.b64encode(image.data).decode()
 
 
 def data_url(image: ImageBlock) -> str:
     return f"data:{image.media_type};base64,{base64_text(image)}"
+
+
+class _OwnIds:
+    """Gives calls back the ids that this provider made, since some hide a signature or a name in them.
+
+    An id that the provider has used before stays ours, as does one from any other provider.
+    """
+
+    def __init__(self, provider_id: str) -> None:
+        self._provider_id = provider_id
+        self._of_call: dict[str, str] = {}
+        self._used: set[str] = set()
+
+    def given_to(self, block: ContentBlock) -> ContentBlock:
+        if isinstance(block, ToolCall) and block.provider == self._provider_id:
+            if (own := block.provider_id) and own not in self._used and not _OUR_CALL_ID.fullmatch(own):
+                self._of_call[block.id] = own
+                self._used.add(own)
+                return ToolCall(block.name, block.arguments, own)
+        elif isinstance(block, ToolResultBlock) and block.call_id in self._of_call:
+            return ToolResultBlock(self._of_call[block.call_id], block.content, block.is_error, block.images)
+        return block
 
 
 def _sendable_block(block: ContentBlock, provider_id: str) -> ContentBlock | None:
@@ -63,7 +127,7 @@ def _sendable_block(block: ContentBlock, provider_id: str) -> ContentBlock | Non
         case ToolResultBlock():
             return _sendable_result(block) if block.images or _is_blank(block.content) else block
         case ImageBlock():
-            return block if _can_be_shown(block) else TextBlock(_left_out(block))
+            return image if _can_be_shown(image := _with_real_type(block)) else TextBlock(_left_out(image))
         case ThinkingBlock():
             return block if block.provider == provider_id and block.signature else None
         case OpaqueBlock():
@@ -71,15 +135,22 @@ def _sendable_block(block: ContentBlock, provider_id: str) -> ContentBlock | Non
 
 
 def _sendable_result(result: ToolResultBlock) -> ToolResultBlock:
-    images = tuple(filter(_can_be_shown, result.images))
+    typed = list(map(_with_real_type, result.images))
+    images = tuple(filter(_can_be_shown, typed))
     lines = [] if _is_blank(result.content) else [result.content]
-    lines += [_left_out(image) for image in result.images if not _can_be_shown(image)]
+    lines += [_left_out(image) for image in typed if not _can_be_shown(image)]
     content = "\n".join(lines) or ("(image)" if images else "(no output)")
     return ToolResultBlock(result.call_id, content, result.is_error, images)
 
 
 def _is_blank(text: str) -> bool:
     return not text or text.isspace()
+
+
+def _with_real_type(image: ImageBlock) -> ImageBlock:
+    """Tools mislabel images, and providers check the label against the bytes."""
+    signature = _IMAGE_SIGNATURE.match(image.data)
+    return replace(image, media_type=f"image/{signature.lastgroup}") if signature else image
 
 
 def _can_be_shown(image: ImageBlock) -> bool:

@@ -1,6 +1,7 @@
 """Turns what went wrong with a model server into a `ProviderError` of one line."""
 
 import contextlib
+import json
 import math
 import re
 import time
@@ -9,23 +10,43 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from perdure.kernel.errors import ProviderError, ProviderFault
+from perdure.kernel.errors import CodecError, ProviderError, ProviderFault, RefusedPart
 from perdure.kernel.text import shorten
 
 _QUOTE_CHARS_MAX = 400
 _SECRET_CHARS_MIN = 8  # Anything shorter is a placeholder, and masking it would garble words.
 _OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|request_too_large|(prompt|input) is too long"
+    r"context_(length|window)_exceeded|exceed_context_size|request_too_large|(prompt|input) is too long"
     r"|maximum (context|prompt|model) length|exceeds? (the )?(available |model's )?context"
     r"|context (size|window|length) (has been |is |was )?exceeded|context length of only"
     r"|greater than the context length|exceeds the maximum number of tokens",
     re.IGNORECASE,
 )
 _QUOTA = re.compile(r"insufficient_quota|billing_|credit balance is too low|API usage limits", re.IGNORECASE)
+# The server could not read what its model wrote, so the model is asked again.
+_UNREADABLE_OUTPUT = (
+    "tool_use_failed",
+    "json_validate_failed",
+    "output_parse_failed",
+    "malformed_function_call",
+    "unexpected_tool_call",
+    "schema_enforcement_failed",
+)
+# Some servers answer 404 for an image that no model of theirs takes, and 500 for a template's complaint.
+_MAY_NAME_A_PART = (400, 404, 415, 422, 500)
+_SETTING = re.compile(
+    r"(model|temperature|top_p|seed|stop|tools|tool_choice|reasoning(_effort)?|response_format)\b"
+)
+_PARTS: dict[RefusedPart, re.Pattern[str]] = {
+    "images": re.compile(r"image|vision|multi-?modal", re.IGNORECASE),
+    "reasoning": re.compile(r"thinking|reasoning|signature|encrypted|tool.?(call|use).?id", re.IGNORECASE),
+    "roles": re.compile(r"\broles?\b|alternat|function (call|response) turn", re.IGNORECASE),
+}
 # An error inside a stream has no status of its own. One that is not listed stands for 500.
 _STATUS_OF_KIND = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
+    "model_context_window_exceeded": 400,
     "authentication_error": 401,
     "billing_error": 402,
     "permission_error": 403,
@@ -50,6 +71,7 @@ class Endpoint:
     key_source: str
     unreachable_remedy: str
     unknown_model_remedy: str
+    other_secrets: tuple[str, ...] = field(default=(), repr=False)
 
     def check_key(self, *, is_required: bool) -> None:
         if is_required and not self.key:
@@ -71,10 +93,15 @@ class Endpoint:
 
     def refused(
         self, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
-    ) -> ProviderError:
+    ) -> ProviderError | CodecError:
         """The server reported an error: with an HTTP `status`, or without one inside a stream."""
         error = _innermost_error(body)
         message = str(error.get("message") or error.get("detail") or body or "no reason given")
+        if upstream := _upstream_error(error):  # A gateway's own words say only that its provider failed.
+            message = f"{message}: {upstream.get('message') or upstream}"
+            error = upstream | error | {"type": f"{upstream.get('type')} {upstream.get('code')}"}
+        if error.get("code") in _UNREADABLE_OUTPUT:
+            return CodecError(self._masked(message), str(error.get("failed_generation") or ""))
         what = f"answered {status}" if status else "failed in mid-stream"
         status = status or _status_in_stream(error)
         words = f"{error.get('type')} {error.get('code')} {message}"
@@ -83,8 +110,14 @@ class Endpoint:
             fault = "quota"
         elif status == 413 or (status != 429 and _OVERFLOW.search(words)):
             fault = "overflow"
-        said = self.line(f"{what}: {message}", self._remedy(status, fault, message))
-        return ProviderError(said, status, fault=fault, retry_after_s=_retry_after_s(headers or {}))
+        return ProviderError(
+            self.line(f"{what}: {message}", self._remedy(status, fault, message)),
+            status,
+            fault=fault,
+            retry_after_s=_retry_after_s(headers or {}),
+            should_retry={"true": True, "false": False}.get((headers or {}).get("x-should-retry", "")),
+            refused_part=_refused_part(status, error.get("param"), words) if fault == "response" else "",
+        )
 
     def _remedy(self, status: int, fault: ProviderFault, message: str) -> str:
         if fault == "quota":
@@ -95,22 +128,29 @@ class Endpoint:
             return f"Check the key in {self.key_source}." if self.key else f"Set {self.key_source}."
         if status == 404:
             return self.unknown_model_remedy
+        if "v1/responses" in message:
+            return "Remove seed, and give base_url the address of the Responses API."
         if "does not support tools" in message or "enable-auto-tool-choice" in message:
             return 'Set codec = "json" for this model.'
         return ""
 
     def line(self, what: str, remedy: str = "") -> str:
         """One line that names the model and its server, and says `what` it did."""
-        if len(self.key) >= _SECRET_CHARS_MIN:
-            what = what.replace(self.key, "[key]")
         words = "".join(
-            char if char.isprintable() else " " for char in shorten(what, _QUOTE_CHARS_MAX)
+            char if char.isprintable() else " " for char in shorten(self._masked(what), _QUOTE_CHARS_MAX)
         ).split()
-        url = self.base_url.partition("?")[0]
-        return f"{self.model_id} at {url} {' '.join(words).rstrip('.')}. {remedy}".rstrip()
+        return f"{self.model_id} at {self.base_url} {' '.join(words).rstrip('.')}. {remedy}".rstrip()
+
+    def _masked(self, text: str) -> str:
+        for secret in self.key, *self.other_secrets:
+            if len(secret) >= _SECRET_CHARS_MIN:
+                text = text.replace(secret, "[key]")
+        return text
 
 
 def _innermost_error(body: object) -> dict[str, Any]:
+    if isinstance(body, list) and body:  # As Gemini sends it.
+        body = body[0]
     while isinstance(body, dict) and body.get("error"):
         if isinstance(body["error"], str) and body.get("message"):
             break
@@ -118,10 +158,27 @@ def _innermost_error(body: object) -> dict[str, Any]:
     return body if isinstance(body, dict) else {"message": body}
 
 
+def _upstream_error(error: dict[str, Any]) -> dict[str, Any]:
+    metadata = error.get("metadata")
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    with contextlib.suppress(TypeError, ValueError):  # It is JSON text, plain text or an object.
+        raw = json.loads(raw)  # type: ignore[arg-type]
+    return _innermost_error(raw) if raw else {}
+
+
+def _refused_part(status: int, field: object, words: str) -> RefusedPart:
+    if status not in _MAY_NAME_A_PART:
+        return ""
+    if isinstance(field, str) and _SETTING.match(field):
+        return "settings"
+    return next((part for part, pattern in _PARTS.items() if pattern.search(words)), "")
+
+
 def _status_in_stream(error: dict[str, Any]) -> int:
     code, kind = str(error.get("code")), str(error.get("type"))
-    if re.fullmatch("[45][0-9][0-9]", code):
-        return int(code)
+    for status in code, str(error.get("status_code")):
+        if re.fullmatch("[45][0-9][0-9]", status):
+            return int(status)
     return _STATUS_OF_KIND.get(code) or _STATUS_OF_KIND.get(kind, 500)
 
 

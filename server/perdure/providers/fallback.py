@@ -8,7 +8,8 @@ from dataclasses import replace
 from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import Delta
 from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.providers.base import CodecName, Provider
+from perdure.providers.base import Provider
+from perdure.providers.vendors import CodecName
 
 
 def with_fallback(primary: Provider, fallback: Provider, *, rest_s: float = 60.0) -> Provider:
@@ -85,7 +86,7 @@ class WithFallback:
 
     def _both_failed(self, error: ProviderError) -> ProviderError:
         message = f"{self._primary_failure} Its fallback failed too: {error}"
-        if error.fault == "overflow":  # A shorter request may yet suit the fallback.
+        if error.fault == "overflow" or error.status in (400, 422):  # A repaired request may yet suit it.
             return _reworded(error, message)
         self._rests_until = 0.0
         # Trying again is worth it if either of the two may recover.
@@ -94,7 +95,14 @@ class WithFallback:
 
 
 def _reworded(error: ProviderError, message: str) -> ProviderError:
-    return ProviderError(message, error.status, fault=error.fault, retry_after_s=error.retry_after_s)
+    return ProviderError(
+        message,
+        error.status,
+        fault=error.fault,
+        retry_after_s=error.retry_after_s,
+        should_retry=error.should_retry,
+        refused_part=error.refused_part,
+    )
 
 
 def _is_providers_fault(error: ProviderError) -> bool:

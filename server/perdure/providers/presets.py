@@ -7,19 +7,19 @@ from urllib.parse import quote
 
 from perdure.kernel.errors import ProviderError
 from perdure.machine import SetupError
-from perdure.providers.base import CodecName, Json, Settings, Window
-from perdure.providers.chat_completions import ChatCompletionsProvider
+from perdure.providers.address import parse_address
+from perdure.providers.base import Window
+from perdure.providers.openai_sdk import OpenAiProvider
+from perdure.providers.replies import Json
+from perdure.providers.settings import Settings
+from perdure.providers.vendors import Vendor
 
 _OLLAMA_SMALLEST_DEFAULT_WINDOW = 2048
 _LM_STUDIO_DEFAULT_WINDOW = 4096
 _LOCAL_OUTPUT_TOKENS = 1024
 
 
-class _SelfHosted(ChatCompletionsProvider):
-    vendor = ""
-    base_url_variable = ""
-    default_idle_timeout_s = 900.0  # Loading a model, or reading a long prompt on a CPU, is silent.
-
+class _SelfHosted(OpenAiProvider):
     def _entry(self, page: Json) -> Json:
         """This model's entry in a list of models."""
         return next((entry for entry in page.get("data") or () if entry.get("id") == self.model_name), {})
@@ -31,11 +31,6 @@ class OllamaProvider(_SelfHosted):
     Ollama drops the start of a prompt that is too long, in silence, and this API cannot set its window.
     That window is often far below the model's own, and is known only once the model is loaded.
     """
-
-    default_base_url = "http://127.0.0.1:11434/v1"
-    key_variable = "OLLAMA_API_KEY"
-    unreachable_remedy = "Start it with `ollama serve`, or set base_url."
-    unknown_model_remedy = "Fetch the model with `ollama pull {model}`."
 
     async def _learn_window(self) -> Window:
         model = self.model_name
@@ -55,12 +50,7 @@ class OllamaProvider(_SelfHosted):
 
 
 class VllmProvider(_SelfHosted):
-    """`vllm:MODEL`. Native calls need flags at the server's start; constrained JSON always works."""
-
-    codec: CodecName = "json"
-    default_base_url = "http://127.0.0.1:8000/v1"
-    key_variable = "VLLM_API_KEY"
-    unreachable_remedy = "Start it with `vllm serve`, or set base_url."
+    """`vllm:MODEL`."""
 
     async def _learn_window(self) -> Window:
         return Window(self._entry(await self._look_up("/v1/models")).get("max_model_len"))
@@ -69,11 +59,6 @@ class VllmProvider(_SelfHosted):
 class LmStudioProvider(_SelfHosted):
     """`lmstudio:MODEL`."""
 
-    default_base_url = "http://127.0.0.1:1234/v1"
-    key_variable = "LM_API_TOKEN"
-    unreachable_remedy = "Start it with `lms server start`, or set base_url."
-    unknown_model_remedy = "Load the model with `lms load {model}`."
-
     async def _learn_window(self) -> Window:
         entry = self._entry(await self._look_up("/api/v0/models"))
         # A model that is loaded on demand gets the default window, not its largest.
@@ -81,12 +66,7 @@ class LmStudioProvider(_SelfHosted):
 
 
 class LlamaCppProvider(_SelfHosted):
-    """`llamacpp:MODEL`. Many chat templates ignore tools; constrained JSON works with all of them."""
-
-    codec: CodecName = "json"
-    default_base_url = "http://127.0.0.1:8080/v1"
-    key_variable = "LLAMA_API_KEY"
-    unreachable_remedy = "Start `llama-server`, or set base_url."
+    """`llamacpp:MODEL`."""
 
     async def _learn_window(self) -> Window:
         properties = await self._look_up(f"/props?model={quote(self.model_name, safe='')}")
@@ -96,22 +76,21 @@ class LlamaCppProvider(_SelfHosted):
 class LocalProvider(_SelfHosted):
     """`local` or `local:FILE_OR_REPO`: a llama.cpp server of our own, which `prepare` starts."""
 
-    codec: CodecName = "json"
-    default_base_url = ""
-    key_variable = ""
-    default_idle_timeout_s = 1800.0
-    unreachable_remedy = "It is started again at the next call."
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, vendor: Vendor) -> None:
         from perdure.providers.local.server import LocalServer
 
+        if settings.base_url is not None:
+            raise ValueError(
+                "the local model takes no base_url. For a llama.cpp server of your own, use llamacpp:MODEL"
+            )
         super().__init__(
             replace(
                 settings,
                 temperature=settings.temperature or 0.0,
                 # A small model can repeat itself until its window is full, which takes it many minutes.
                 max_output_tokens=settings.max_output_tokens or _LOCAL_OUTPUT_TOKENS,
-            )
+            ),
+            vendor,
         )
         self._server = LocalServer(settings.model or None)
         self._moving = asyncio.Lock()
@@ -125,6 +104,7 @@ class LocalProvider(_SelfHosted):
         async with self._moving:
             if base_url != self.endpoint.base_url:
                 await super().aclose()
+                self._address = parse_address(base_url, self._vendor)
                 self.endpoint = replace(self.endpoint, base_url=base_url, key=self._server.api_key)
             await super()._open()
 

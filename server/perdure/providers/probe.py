@@ -47,6 +47,7 @@ async def _probe_server(model: SdkProvider) -> Probe:
     if (listed := await model.list_models()) is None:
         return Probe(False, endpoint.line("answers, but gives no list of models", "Try it with a run."))
     # The list may have the name with a date or a tag after it.
+    listed = [id.removeprefix("models/") for id in listed]
     if any(id == name or id.startswith((f"{name}:", f"{name}-20")) for id in listed):
         return Probe(True, endpoint.line("answers"))
     return Probe(False, endpoint.line("answers, but does not list that model", endpoint.unknown_model_remedy))

@@ -1,6 +1,5 @@
 """OpenAI's Responses API, used without server-side state: reasoning travels encrypted, through the log."""
 
-import re
 from collections.abc import Iterator
 
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
@@ -16,48 +15,44 @@ from perdure.kernel.messages import (
 )
 from perdure.kernel.model import FinishReason, ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.text import clean_text, dump_json, parse_object
-from perdure.providers.base import Json, ReportedError
-from perdure.providers.conversation import data_url, sendable, wire_name
-from perdure.providers.openai_sdk import OpenAiSdkProvider, read_usage
+from perdure.providers.conversation import data_url, output_format, sendable, tool_choice, wire_name
+from perdure.providers.replies import END_OF_STREAM, NO_FINISH_REASON, Json, ReportedError, read_usage
+from perdure.providers.settings import Settings
+from perdure.providers.tool_schemas import described
+from perdure.providers.vendors import Quirks
 
-# These refuse a request that asks for encrypted reasoning.
-_NON_REASONING_MODEL = re.compile(r"gpt-[34]|-chat\b")
+PATH = "/responses"
 
 
-class ResponsesProvider(OpenAiSdkProvider):
-    """`openai-responses:MODEL`. The API has no stop sequences."""
-
-    path = "/responses"
-
-    def _body(self, request: ModelRequest) -> Json:
-        effort = self._settings.reasoning_effort
-        output_format = self._output_format(request)
-        may_reason = not _NON_REASONING_MODEL.search(self.model_name)
-        return {
-            "model": self.model_name,
-            "instructions": request.system if request.system.strip() else None,
-            "input": [item for message in sendable(request.messages, self.id) for item in _items(message)],
-            "tools": [_tool(tool) for tool in request.tools] or None,
-            "text": output_format and {"format": {"type": "json_schema", **output_format}},
-            "max_output_tokens": request.max_output_tokens,
-            "temperature": request.temperature,
-            "reasoning": {"effort": effort, "summary": "auto"} if effort else None,
-            "include": ["reasoning.encrypted_content"] if may_reason else None,
-            "store": False,
-            "stream": True,
-        }
-
-    def _reader(self) -> "_Reader":
-        return _Reader(self.id)
+def request_body(request: ModelRequest, settings: Settings, quirks: Quirks, provider_id: str) -> Json:
+    """The API has no stop sequences."""
+    effort, schema = settings.reasoning_effort, output_format(request, quirks)
+    mode, tool = tool_choice(request, settings)
+    return {
+        "model": settings.model,
+        "instructions": request.system if request.system.strip() else None,
+        "input": [item for message in sendable(request.messages, provider_id) for item in _items(message)],
+        "tools": [_tool(tool) for tool in request.tools] or None,
+        "tool_choice": {"type": "function", "name": tool} if tool else mode,
+        "text": schema and {"format": {"type": "json_schema", **schema}},
+        "max_output_tokens": request.max_output_tokens,
+        "temperature": request.temperature,
+        "top_p": settings.top_p,
+        "reasoning": {"effort": effort, "summary": "auto"} if effort else None,
+        "include": ["reasoning.encrypted_content"] if quirks.has_encrypted_reasoning else None,
+        "store": False,
+        "stream": True,
+    }
 
 
 def _tool(tool: ToolSpec) -> Json:
+    description, schema = described(tool)
     # Left to itself this API is strict, which makes every optional parameter required.
     return {
         "type": "function",
         "name": wire_name(tool.name),
-        "description": tool.description,
-        "parameters": tool.schema,
+        "description": description,
+        "parameters": schema,
         "strict": False,
     }
 
@@ -74,7 +69,7 @@ def _items(message: Message) -> Iterator[Json]:
                 item = parse_object(block.data)
                 if item.get("type") == "reasoning":
                     yield item
-                else:
+                elif "phase" in item:
                     labels = item
             case TextBlock():
                 yield {"role": "assistant", "content": block.text, **labels}
@@ -102,11 +97,13 @@ def _part(block: TextBlock | ImageBlock) -> Json:
     return {"type": "input_image", "image_url": data_url(block), "detail": "auto"}
 
 
-class _Reader:
+class Reader:
     def __init__(self, provider_id: str) -> None:
         self._provider_id = provider_id
         self._items: list[Json] = []
         self._final: Json | None = None
+        self._open_items = 0
+        self.is_thinking = False
 
     def feed(self, event: Json) -> Iterator[Delta]:
         match event.get("type"):
@@ -116,7 +113,11 @@ class _Reader:
                 yield ThinkingDelta(clean_text(event["delta"]))
             case "response.reasoning_summary_part.added" if event.get("summary_index"):
                 yield ThinkingDelta("\n\n")
+            case "response.output_item.added":
+                self._open_items += 1
+                self.is_thinking = event["item"].get("type") == "reasoning"
             case "response.output_item.done":
+                self._open_items -= 1
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete":
                 self._final = event["response"]
@@ -124,20 +125,22 @@ class _Reader:
                 raise ReportedError(event["response"].get("error"))
             case "error":
                 raise ReportedError(event)
+            case kind if (
+                kind == END_OF_STREAM and self._final is None and self._items and self._open_items <= 0
+            ):
+                self._final = {}
 
     def response(self) -> ModelResponse | None:
         if (final := self._final) is None:
             return None
         # An item that was cut off may be in the final list alone. Some servers leave that list empty.
         items = [*self._items, *(final.get("output") or [])[len(self._items) :]]
-        counts = final.get("usage") or {}
         return ModelResponse(
             Message.assistant(*(block for item in items for block in self._blocks(item))),
-            read_usage(
-                counts.get("input_tokens"), counts.get("output_tokens"), counts.get("input_tokens_details")
-            ),
+            read_usage(final.get("usage") or {}, "input", "output"),
             _finish_reason(final, items),
             id=str(final.get("id") or ""),
+            warning="" if final else NO_FINISH_REASON,
         )
 
     def _blocks(self, item: Json) -> Iterator[ContentBlock]:
@@ -164,5 +167,7 @@ def _finish_reason(final: Json, items: list[Json]) -> FinishReason:
     if final.get("status") == "incomplete":
         reason = (final.get("incomplete_details") or {}).get("reason")
         return "refusal" if reason == "content_filter" else "length"
+    if (status := final.get("status")) not in (None, "completed"):
+        raise ReportedError(final.get("error") or f"the reply ended as {status!r}")
     has_refused = any(part.get("type") == "refusal" for item in items for part in item.get("content") or ())
     return "refusal" if has_refused else "stop"

@@ -81,7 +81,15 @@ COMPACTION_TOKENS_BEFORE = "perdure.compaction.tokens_before"
 COMPACTION_TOKENS_AFTER = "perdure.compaction.tokens_after"
 
 
+_PROVIDER_NAMES = {
+    "openai-responses": "openai",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+}
+
+
 def split_model(model_id: str) -> tuple[str, str]:
     """The conventions' provider and model for one of our `provider:model` ids."""
     prefix, _, model = model_id.partition(":")
-    return prefix.removesuffix("-responses"), model or prefix
+    return _PROVIDER_NAMES.get(prefix, prefix), model or prefix

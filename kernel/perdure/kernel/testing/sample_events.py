@@ -39,13 +39,13 @@ _REPLY = Message.assistant(
 
 SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.SessionCreated("support", ("root",), ("triage",), "c7", "{}", command_id="k1", by="admin"),
-    e.Configured("openai:gpt-5", "native", "Be brief.", (ToolSpec("refund", "Pay back.", "{}"),), "d1"),
+    e.Configured("openai:gpt-6.2-sol", "native", "Be brief.", (ToolSpec("refund", "Pay back.", "{}"),), "d1"),
     e.Reconfigured("billing", "local", 100_000, 0.0, command_id="k2", by="admin"),
     e.RunStart(1, _TRACE, command_id="k3", by="admin"),
     e.MessageEvent(Message.user("Refund this.", _IMAGE), "user", command_id="k3", by="admin"),
     e.TurnStart(1, _TRACE),
     e.ModelCallStart(2),
-    e.ModelCallEnd(_USAGE, "tool_calls", "openai:gpt-5-mini", "overloaded", 1100),
+    e.ModelCallEnd(_USAGE, "tool_calls", "openai:gpt-6-luna", "overloaded", 1100),
     e.MessageEvent(_REPLY, interrupted=True),
     e.Repair("not JSON", "Reply in JSON."),
     e.ToolUse("c1", "refund", _ARGUMENTS),

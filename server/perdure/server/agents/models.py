@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from perdure.kernel import ToolCallCodec, json_codec, native_codec, react_codec
-from perdure.providers import Provider, make_provider, with_fallback
-from perdure.providers.base import CodecName
+from perdure.providers import CodecName, Provider, make_provider, with_fallback
 from perdure.server.agents.resources import Resources
 from perdure.server.config import Config, ModelConfig, did_you_mean
 
@@ -65,6 +64,9 @@ class Models:
                 *key, problem=self._misspelling(settings.model) or str(error)
             ) from None
         codec = settings.codec or provider.codec
+        if settings.tool_choice not in (None, "auto") and codec != "native":
+            problem = f'tool_choice has no effect with the {codec} codec. Set codec = "native"'
+            raise self._config.mistake(*key, problem=problem)
         if not (name := settings.fallback):
             return Model(provider, codec)
         if name in path:
@@ -87,9 +89,10 @@ class Models:
         slots = self._resources.get((prefix, limit), lambda: asyncio.Semaphore(limit)) if limit else None
         arguments = settings.model_dump(exclude={"codec", "fallback"})
         arguments["api_key"] = settings.api_key and settings.api_key.get_secret_value()
+        arguments["headers"] = {name: secret.get_secret_value() for name, secret in settings.headers.items()}
         # A provider reads its key and address from the environment when it is made.
         environment = None if prefix == "local" else frozenset(os.environ.items())
         return self._resources.get(
-            (frozenset(arguments.items()), limit, environment),
+            (repr(arguments), limit, environment),
             lambda: make_provider(**arguments, max_concurrent=slots),
         )

@@ -54,9 +54,14 @@ class ModelConfig(Table):
     context_window: Count | None = None
     max_output_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    tool_choice: Name | None = None
     thinking_tokens: Count | None = None
     reasoning_effort: str | None = None
     idle_timeout_s: Amount | None = None
+    headers: dict[str, Secret] = {}
+    extra_body: dict[str, Any] = {}
     fallback: str | None = None
 
 

@@ -13,7 +13,9 @@ from perdure.server.doctor.findings import Finding
 __all__ = ["Finding", "examine"]
 
 
-async def examine(config: Path | None, *, rebuild: bool = False, **flags: object) -> AsyncIterator[Finding]:
+async def examine(
+    config: Path | None, *, rebuild: bool = False, live: bool = False, **flags: object
+) -> AsyncIterator[Finding]:
     """Yield each finding as it is made. `flags` that are set override the keys under [server]."""
     try:
         settings = load_config(config).with_server(**{name: value for name, value in flags.items() if value})
@@ -21,7 +23,7 @@ async def examine(config: Path | None, *, rebuild: bool = False, **flags: object
         yield Finding("config", "fault", str(error))
         return
     data_dir = (settings.server.data_dir or machine.data_dir()).absolute()
-    async for finding in examine_agents(settings, data_dir):
+    async for finding in examine_agents(settings, data_dir, live=live):
         yield finding
     async for finding in examine_database(settings.server, data_dir, rebuild=rebuild):
         yield finding

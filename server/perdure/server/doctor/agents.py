@@ -5,16 +5,17 @@ import contextlib
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from perdure.kernel import ModelProvider, ProviderError, State
+from perdure.kernel import ModelProvider, ProviderError, State, ToolCallCodec
 from perdure.machine import SetupError
 from perdure.providers.probe import parts_of, probe
 from perdure.server.agents import Agents
 from perdure.server.config import Config
 from perdure.server.doctor.findings import Finding, counted
+from perdure.server.doctor.live import try_model
 from perdure.tools import BubblewrapSandbox
 
 
-async def examine_agents(config: Config, data_dir: Path) -> AsyncIterator[Finding]:
+async def examine_agents(config: Config, data_dir: Path, *, live: bool) -> AsyncIterator[Finding]:
     try:
         agents = await Agents.load(config, data_dir)
     except SetupError as error:
@@ -26,8 +27,15 @@ async def examine_agents(config: Config, data_dir: Path) -> AsyncIterator[Findin
         source = config.path or "The built-in config"
         yield Finding("config", "ok", f"{source} has {counted(len(agents.names), 'agent')}.")
         yield await _sandbox(config)
-        for finding in await asyncio.gather(*map(_model, _models_of(agents))):
+        in_use = _models_of(agents)
+        models = {id(model): model for model, _ in in_use}
+        findings = dict(zip(models, await asyncio.gather(*map(_model, models.values())), strict=True))
+        for finding in findings.values():
             yield finding
+        for model, codec in in_use if live else ():
+            if findings[id(model)].status != "fault":
+                async for finding in try_model(model, codec):
+                    yield finding
 
 
 async def _sandbox(config: Config) -> Finding:
@@ -50,11 +58,12 @@ def _unconfined(agents: list[str]) -> Finding:
     return Finding("sandbox", "warning", f'{problem} Remove sandbox = "none" to confine them.')
 
 
-def _models_of(agents: Agents) -> list[ModelProvider]:
-    """Each model that an agent or a client can use, fallbacks included, once."""
-    models = [agents.agent_for(State(agent=name)).model for name in agents.names]
-    models += map(agents.model, agents.models)
-    return list({id(part): part for model in models for part in parts_of(model)}.values())
+def _models_of(agents: Agents) -> list[tuple[ModelProvider, ToolCallCodec]]:
+    """Each model that an agent or a client can use, fallbacks included, once for each of its codecs."""
+    states = [State(agent=name) for name in agents.names]
+    states += [State(agent=agents.names[0], model=model) for model in agents.models]
+    pairs = [(part, agent.codec) for agent in map(agents.agent_for, states) for part in parts_of(agent.model)]
+    return list({(id(model), codec.name): (model, codec) for model, codec in pairs}.values())
 
 
 async def _model(model: ModelProvider) -> Finding:
@@ -63,5 +72,7 @@ async def _model(model: ModelProvider) -> Finding:
     except ProviderError as error:
         return Finding("models", "fault", str(error))
     if found is None:
-        return Finding("models", "skipped", f"{model.id} is your own provider, which only a run can try.")
+        return Finding(
+            "models", "skipped", f"{model.id} is your own provider, which only `--live` or a run can try."
+        )
     return Finding("models", "ok" if found.ready else "warning", found.words)

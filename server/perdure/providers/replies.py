@@ -1,0 +1,121 @@
+"""What the readers of every API's stream share: its events, and how a reply may end."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Iterator
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from perdure.kernel.events import Delta
+from perdure.kernel.messages import Usage
+from perdure.kernel.model import FinishReason, ModelResponse
+
+if TYPE_CHECKING:
+    import httpx2
+
+Json: TypeAlias = dict[str, Any]
+
+END_OF_STREAM = "[DONE]"
+NO_FINISH_REASON = "ended its stream cleanly but gave no finish reason. The reply was taken as whole"
+
+_EVENTS_PER_REPLY_MAX = 1_000_000
+_EVENT_BYTES_MAX = 64 * 2**20
+_THINKING_PATIENCE = 6  # Times the idle timeout, for a model that is known to be reasoning.
+_DRAIN_TIMEOUT_S = 1.0
+
+_WORDS: dict[FinishReason, str] = {
+    "stop": "stop end end_turn eos eos_token stop_sequence tool_calls tool_use function_call "
+    "complete completed",
+    "length": "length max_tokens max_output_tokens model_length",
+    "refusal": "refusal content_filter content_filtered sensitive safety recitation prohibited_content "
+    "blocklist spii guardrail_intervened",
+}
+_FINISH_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
+
+
+class ReplyReader(Protocol):
+    """Puts one reply together from the events of its stream."""
+
+    @property
+    def is_thinking(self) -> bool:
+        """Whether silence now may be the model's hidden reasoning."""
+
+    def feed(self, event: Json) -> Iterator[Delta]:
+        """Take the next event and yield its deltas. Raise `ReportedError` if it reports a failure."""
+
+    def response(self) -> ModelResponse | None:
+        """The whole reply, or `None` if its end has not come."""
+
+
+class ReportedError(Exception):
+    """An event inside a stream said that the call failed. `body` is the error as the server gave it."""
+
+    def __init__(self, body: object) -> None:
+        self.body = body
+
+
+def finish_reason(word: object) -> FinishReason:
+    """Any API's word for why a reply ended. One that is not known to be a finish is a failure."""
+    code = str(word).rpartition(":")[2].strip().lower()
+    if code not in _FINISH_REASONS:
+        raise ReportedError({"code": code, "message": f"the reply ended with {word!r}"})
+    return _FINISH_REASONS[code]
+
+
+def read_usage(counts: Json, input_name: str, output_name: str) -> Usage:
+    """Both of OpenAI's APIs count cached tokens as part of the input."""
+    input_tokens, details = (
+        int(counts.get(f"{input_name}_tokens") or 0),
+        counts.get(f"{input_name}_tokens_details") or {},
+    )
+    # Gemini counts its thinking in the total alone, and bills it as output.
+    beyond_input = int(counts.get("total_tokens") or 0) - input_tokens if input_tokens else 0
+    return Usage(
+        input_tokens,
+        max(int(counts.get(f"{output_name}_tokens") or 0), beyond_input),
+        int(details.get("cached_tokens") or 0),
+        int(details.get("cache_write_tokens") or 0),
+    )
+
+
+def patience_s(reader: ReplyReader, idle_timeout_s: float) -> float:
+    return idle_timeout_s * (_THINKING_PATIENCE if reader.is_thinking else 1)
+
+
+async def read_events(
+    response: "httpx2.Response", reader: ReplyReader, idle_timeout_s: float
+) -> AsyncGenerator[Json, None]:
+    """A stream's events, and last one whose type is `END_OF_STREAM` if the server marked the end.
+
+    The SDKs swallow that mark, which is all that tells a clean end from a lost connection.
+    """
+    import httpx2
+
+    response.headers["content-type"] = "text/event-stream"  # Some servers give their streams another type.
+    events: Any = aiter(httpx2.EventSource(response, _EVENT_BYTES_MAX))
+    async with contextlib.aclosing(events):
+        for _ in range(_EVENTS_PER_REPLY_MAX):
+            # A timeout on the socket would not do: keep-alives would put it off for ever.
+            async with asyncio.timeout(patience_s(reader, idle_timeout_s)):
+                while (event := await anext(events, None)) and (event.event == "ping" or not event.data):
+                    pass
+            if event is None:
+                return
+            if event.data.startswith(END_OF_STREAM):
+                yield {"type": END_OF_STREAM}
+                # Only a connection that was read to its end is used again. The reply is whole either way.
+                with contextlib.suppress(TimeoutError, httpx2.HTTPError):
+                    async with asyncio.timeout(_DRAIN_TIMEOUT_S):
+                        await anext(events, None)
+                return
+            yield _parsed(event.event, event.data)
+    raise ValueError("the reply does not end")
+
+
+def _parsed(kind: str, data: str) -> Json:
+    if kind == "error" and not data.startswith("{"):
+        raise ReportedError(data)
+    event: Json = json.loads(data)
+    if kind == "error" or event.get("error"):
+        raise ReportedError(event)
+    return event
