@@ -72,6 +72,8 @@ TOKENS = [
     *("f() ", "function f ", "time ", "coproc ", "! ", "a=", "a=(", "a[0]=", "export ", " =~ ", " == ", "@("),
 ]
 SEEDS = [
+    "0<a rm 0<b -f",
+    "a | b | c\nrm -f x >log",
     "git status; rm -f x",
     'echo "$(rm x)" | wc >out 2>&1',
     "A=1 rm >log -f && (rm) || { rm; }",

