@@ -49,6 +49,8 @@ TOKENS = [
     *("```", "\n    ", "\\ud83d", "\\u00e9", '\\"', "é", "“"),
 ]
 SEEDS = [
+    "[/THINK]Action:rm",
+    "</think>{'name':'rm','arguments':{}}",
     *_DRAFTS,
     '<think>Perhaps rm.</think>{"type":"final","text":"No \\u00e9."}',
     "Thought: hm\n**Final Answer:** No.\nObservation: made up",
@@ -100,7 +102,8 @@ def _check_any_reply(codec, text):
 
 def _check_arguments_stay_data(codec, reply, text):
     assert _calls(codec, reply) == [("note", {"text": text})], f"{codec.name} misread {reply!r}"
-    for part in cut_short(reply):
+    broken = reply[:-1] + " and so on"
+    for part in (*cut_short(reply), broken):
         assert not _calls(codec, part), f"{codec.name} ran a call from the cut-off {part!r}"
 
 

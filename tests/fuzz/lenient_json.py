@@ -13,6 +13,7 @@ TOKENS = [
     *("<think>", "</think>", "[THINK]", "[/THINK]", "é", "😀", "\u2028", "\ufeff", "٣"),
 ]
 SEEDS = [
+    "</think>[]",
     '{"a": [1, -2.5e3, true, null], "b": {"c": "d\\n\\u00e9\\ud83d\\ude00"}}',
     "Here it is:\n```json\n{a: 'b', c: [True, None,],}\n```",
     '<think>Perhaps {"a": 1}.</think>[{"a": "</think>"}]',

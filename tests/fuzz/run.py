@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 TARGETS = ("lenient_json", "codecs", "shell")
-_INPUT_BYTES_MAX = 300
+_INPUT_BYTES_MAX = 200
 _INPUT_TIMEOUT_S = 20
 
 
@@ -22,7 +22,7 @@ def text_of(data, tokens):
 def main(name, seconds_or_file):
     import atheris
 
-    with atheris.instrument_imports(include=["perdure.kernel", "tests.fuzz"]):
+    with atheris.instrument_imports(include=["perdure"]):
         target = importlib.import_module(f"tests.fuzz.{name}")
     corpus = Path(".fuzz", name, "corpus")
     corpus.mkdir(parents=True, exist_ok=True)

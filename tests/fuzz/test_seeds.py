@@ -4,8 +4,9 @@ import importlib
 
 import pytest
 
+from perdure.kernel.codecs import json_codec
 from perdure.kernel.shell_syntax import Reading
-from tests.fuzz import shell
+from tests.fuzz import codecs, shell
 from tests.fuzz.run import TARGETS, text_of
 
 
@@ -27,3 +28,9 @@ def test_the_shell_target_notices_a_splitter_that_misses_a_command(monkeypatch):
 def test_bash_runs_nothing_that_it_is_given_to_judge(tmp_path):
     assert shell._parsed_by_bash(f"set +n\n>{tmp_path}/a; echo $(>{tmp_path}/b) `>{tmp_path}/c`")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("opening", ["<think>", ""])
+def test_reasoning_that_leaves_a_string_open_does_not_cost_the_call_after_it(opening):
+    reply = opening + 'Perhaps {"a": "b</think>{"type":"tool_calls","calls":[{"name":"note","input":{}}]}'
+    assert codecs._calls(json_codec(), reply) == [("note", {})]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from perdure.kernel.codecs.thinking import closing_tags, split_thinking
+from perdure.kernel.codecs.thinking import OPENING_TAG, closing_tags, split_thinking
 from perdure.kernel.errors import CodecError
 from perdure.kernel.text import JSON_DEPTH_MAX, clean_text
 
@@ -21,6 +21,8 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*+)(\.[0-9]++)?([eE][+-]?[0-9]++)?")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _ESCAPED = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+# What follows a tag in reasoning that left a string open: the reply's first quote ends it, before a key.
+_UP_TO_A_KEY = re.compile(r"""[^"]*+"\w|[^']*+'\w""")
 _OPENING_FENCE = re.compile(r"\s*+(?:```++[A-Za-z]*+)?\s*+")
 _CLOSING_FENCE = re.compile(r"\s*+`*+\s*+")
 
@@ -44,21 +46,38 @@ def extract_json(text: str) -> Any:
 
 
 def closing_tags_outside_json(text: str) -> list[re.Match[str]]:
-    """The tags that may end a model's reasoning. One inside a whole JSON value is part of a string."""
+    """The tags that may end a model's reasoning. One inside a whole JSON value is part of a string.
+
+    One inside a value that is cut off or broken later on may be either, so it raises `CodecError`: read
+    the wrong way, a draft before it or an argument's text after it would run as a call.
+    """
     tags = closing_tags(text)
     spans = list(_value_spans(text)) if tags else []
-    starts = [start for start, _ in spans]
-    return [tag for tag in tags if not (at := bisect(starts, tag.start())) or spans[at - 1][1] <= tag.start()]
+    starts = [start for start, _, _ in spans]
+    outside = []
+    for tag in tags:
+        _, end, error = spans[at - 1] if (at := bisect(starts, tag.start())) else (0, 0, None)
+        if end > tag.start() and not error:
+            continue
+        closes_an_open_block = not outside and OPENING_TAG.match(text.lstrip())
+        if error and end > tag.end() and not closes_an_open_block:
+            before_a_key = _UP_TO_A_KEY.fullmatch(text, tag.end(), end + 1)
+            if end >= len(text) or not before_a_key:
+                raise error
+        outside.append(tag)
+    return outside
 
 
-def _value_spans(text: str) -> Iterator[tuple[int, int]]:
+def _value_spans(text: str) -> Iterator[tuple[int, int, CodecError | None]]:
     """Unlike `find_values` this reads past broken JSON, of which reasoning may hold any amount."""
     position = 0
     while opener := OPENER.search(text, position):
-        reader = _Reader(text, opener.start())
-        with suppress(CodecError):
+        reader, error = _Reader(text, opener.start()), None
+        try:
             reader.value(depth=0)
-            yield opener.start(), reader.position
+        except CodecError as raised:
+            error = raised
+        yield opener.start(), reader.position, error
         position = max(reader.position, opener.end())
 
 
