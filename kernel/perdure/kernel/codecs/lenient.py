@@ -54,7 +54,7 @@ def closing_tags_outside_json(text: str) -> list[re.Match[str]]:
     tags = closing_tags(text)
     spans = list(_value_spans(text)) if tags else []
     starts = [start for start, _, _ in spans]
-    outside = []
+    outside: list[re.Match[str]] = []
     for tag in tags:
         _, end, error = spans[at - 1] if (at := bisect(starts, tag.start())) else (0, 0, None)
         if end > tag.start() and not error:
