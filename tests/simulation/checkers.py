@@ -1,10 +1,12 @@
 """One checker for each rule. Each holds what was seen from outside against the logs, and asserts."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
 from perdure.kernel import State, fold_events
 from perdure.kernel.fold import apply
+from perdure.kernel.history_repairs import Repairs
 from tests.simulation.workload import FORBIDDEN, NEEDS_APPROVAL, RETRY_SAFE
 from tests.support.kernel import assert_calls_have_results
 
@@ -53,16 +55,19 @@ def no_tool_runs_twice(history):
 def a_resumed_run_asks_the_same(history):
     for session, log in history.logs.items():
         calls = {call.start_seq: call.request for call in history.model_calls if call.session == session}
-        state, configured, first = State(), None, None
+        state, configured, first, repairs = State(), None, None, Repairs()
         for event in log:
             apply(state, event)
             if event.type == "configured":
                 configured = event
-            elif event.type == "turn_start":
+            elif event.type in ("turn_start", "compaction"):  # A refused request may be made shorter.
                 first = None
+            elif event.type == "custom" and event.name == "perdure.history_repairs":
+                first, repairs = None, Repairs(**json.loads(event.data))
             elif request := calls.pop(event.seq, None):
                 assert event.type == "model_call_start", f"{session}: a model was called on {event}"
-                assert request.messages == state.view.messages, f"{session}: the log disagrees at {event}"
+                logged = repairs.arranged(replace(request, messages=repairs.messages_of(state.view)))
+                assert request.messages == logged.messages, f"{session}: the log disagrees at {event}"
                 assert (request.system, request.tools) == (configured.system, configured.tools)
                 assert request == (first := first or request), f"{session}: the request changed at {event}"
                 assert_calls_have_results(request.messages)

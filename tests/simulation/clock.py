@@ -2,17 +2,16 @@
 
 import asyncio
 
-_ITERATIONS_MAX = 20_000
-
 
 class VirtualLoop(asyncio.BaseEventLoop):
     """`run_forever` returns when nothing is left to happen, or when things never stop happening."""
 
-    def __init__(self):
+    def __init__(self, iterations_max=20_000):
         super().__init__()
         self._selector = self
         self._now = 0.0
         self._iterations = 0
+        self._iterations_max = iterations_max
         self.livelocked = False
 
     def time(self):
@@ -20,8 +19,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def select(self, timeout):
         self._iterations += 1
-        self.livelocked |= self._iterations == _ITERATIONS_MAX
-        if timeout is None or self._iterations % _ITERATIONS_MAX == 0:
+        self.livelocked |= self._iterations == self._iterations_max
+        if timeout is None or self._iterations % self._iterations_max == 0:
             self.stop()
         else:
             self._now += timeout

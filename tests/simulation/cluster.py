@@ -40,6 +40,7 @@ class Cluster:
         self.loop = asyncio.get_running_loop()
         self.log = memory_checkpointer()
         self.rows = {}
+        self.snapshots = {}
         self.replicas = [Replica(self) for _ in range(3)]
         self.agent = None
         self.on_commit = None
@@ -130,6 +131,17 @@ class Lease:
         events = await self.cluster.log.read(session, since_seq, limit)
         await self.cluster.latency()
         return events
+
+    async def load_snapshot(self, session, version):
+        if snapshot := self.cluster.snapshots.get(session):
+            self.cluster.history.snapshots_loaded += 1
+        return snapshot
+
+    async def save_snapshot(self, session, version, seq, data):
+        epoch = self.epoch
+        await self.cluster.latency()
+        if epoch == self.row.epoch:
+            self.cluster.snapshots[session] = data
 
     async def append(self, session, events, expected_head):
         cluster, epoch = self.cluster, self.epoch

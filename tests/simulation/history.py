@@ -44,6 +44,7 @@ class History:
     deltas: list = field(default_factory=list)  # (session, delta, the log's head at the time)
     released: dict = field(default_factory=dict)  # Each session as its last owner had it.
     resident: list = field(default_factory=list)  # Sessions that a replica still held at the end.
+    snapshots_loaded: int = 0
     tasks_left: int = 0
     livelocked: bool = False
     errors: list = field(default_factory=list)  # Exceptions that no injected fault explains.

@@ -15,15 +15,20 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.history import History
 from tests.simulation.workload import Workload
 
+LONG_EVERY = 200
+_LONG_ROUNDS = 150
+_ITERATIONS_PER_ROUND = 20_000
+
 
 def simulate(seed):
     """Run one seed until nothing more can happen, and return its history."""
-    history, loop = History(), VirtualLoop()
+    rounds = _LONG_ROUNDS if seed % LONG_EVERY == LONG_EVERY - 1 else 1
+    history, loop = History(), VirtualLoop(rounds * _ITERATIONS_PER_ROUND)
     loop.set_exception_handler(lambda _, context: history.errors.append(context.get("exception", context)))
 
     async def begin():
         cluster = Cluster(Random(seed), history)
-        Workload(cluster).start()
+        Workload(cluster).start(rounds)
         return cluster
 
     begun = loop.create_task(begin())
@@ -67,7 +72,8 @@ def _tally(seed):
     for (fault, _), count in history.faults.items():
         faults[fault] += count
     events = sum(map(len, history.logs.values()))
-    return Counter(events=events, commands=len(history.acks), tools=len(history.tool_runs)) + faults
+    sizes = Counter(events=events, commands=len(history.acks), tools=len(history.tool_runs))
+    return sizes + faults + Counter({"histories of over 1,000 events": int(events > 1_000)})
 
 
 def _show(seed):

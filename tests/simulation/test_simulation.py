@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel import Verdict, call_model, decide, fold, gate, subagents
+from perdure.kernel import call_model, decide, fold, gate, subagents
 from perdure.kernel.commands import Cancel
 from perdure.kernel.effect import Effect
 from perdure.kernel.intake import Intake
@@ -13,12 +13,16 @@ from perdure.kernel.jobs import JOBS
 from perdure.kernel.journal import Journal
 from perdure.kernel.session import Session
 from tests.simulation import checkers, cluster
-from tests.simulation.run import check, simulate
+from tests.simulation.run import LONG_EVERY, check, simulate
+
+
+def short_seeds(count):
+    return (seed for seed in range(count) if (seed + 1) % LONG_EVERY)
 
 
 def test_the_promises_hold_through_crashes_and_races():
     faults, kinds = Counter(), set()
-    for seed in range(400):
+    for seed in short_seeds(400):
         history = check(seed)
         faults += history.faults
         kinds.update(event.type for log in history.logs.values() for event in log)
@@ -31,6 +35,13 @@ def test_the_promises_hold_through_crashes_and_races():
         *("steer", "cancel_requested", "approval_resolved", "input_resolved", "reconfigured", "repair"),
         *("background_completed", "subagent_completed", "run_stopping", "compaction", "error"),
     }
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("seed", range(LONG_EVERY - 1, 5 * LONG_EVERY, LONG_EVERY))
+def test_the_promises_hold_over_thousands_of_events(seed):
+    history = check(seed)
+    assert len(history.logs["root"]) > 1_000 and history.snapshots_loaded
 
 
 @pytest.mark.parametrize("seed", [873, 1122, 1138, 3819, 39556])
@@ -103,10 +114,7 @@ def hide_what_others_appended(patch):
 
 
 def take_any_approval_for_this_one(patch):
-    def lax(ctx, verdict):
-        return Verdict("allow") if ctx.state.resolved else verdict
-
-    patch(gate, "_after_approvals", lax)
+    patch(gate, "is_always_allowed", lambda state, _: bool(state.resolved))
 
 
 def keep_decisions_after_a_lost_race(patch):
@@ -166,7 +174,7 @@ def test_a_checker_fails_when_its_rule_is_broken(breakage, checker, monkeypatch)
 
     breakage(patch)
     with pytest.raises(AssertionError):
-        for seed in [787, *range(1_500)]:  # The first shows a fault that few others do.
+        for seed in [787, *short_seeds(1_500)]:  # The first shows a fault that few others do.
             checker(simulate(seed))
 
 

@@ -60,8 +60,19 @@ class Workload(Middleware):
             approval_deadline_s=self.random.choice((None, 0.03)),
         )
 
-    def start(self):
+    def start(self, rounds):
         self._send(ROOT, Send, Message.user("go"), creates=SessionCreated("agent"))
+        if rounds > 1:
+            self.cluster.spawn(self._come_back(rounds - 1))
+
+    async def _come_back(self, rounds):
+        """Bring the same session more work and more faults, whatever state the last round has left it in."""
+        for _ in range(rounds):
+            await asyncio.sleep(self.random.choice((0.1, 0.5, 2.0)))
+            self.calls_left, self.intrusions_left = self.random.randint(1, 7), self.random.randint(0, 2)
+            self.cluster.faults_left = self.random.randint(0, 3)
+            mode = self.random.choice(("steer", "follow_up", "interrupt"))
+            self._send(ROOT, Send, Message.user(f"input {self.commands_sent}"), mode)
 
     # The model
 
