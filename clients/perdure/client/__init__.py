@@ -8,7 +8,7 @@ async with Client() as client:
 from perdure.client.client import Client
 from perdure.client.commands import Arguments, IfBusy
 from perdure.client.conversation import Conversation
-from perdure.client.errors import ClientError, UnauthenticatedError, UnreachableError
+from perdure.client.errors import ClientError, LostEventsError, UnauthenticatedError, UnreachableError
 from perdure.client.invisible import reveal
 from perdure.client.records import (
     AgentInfo,
@@ -56,6 +56,7 @@ __all__ = [
     "InboxChange",
     "Inputs",
     "LogPage",
+    "LostEventsError",
     "NewToken",
     "OnNested",
     "Page",

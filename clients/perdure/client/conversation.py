@@ -126,7 +126,7 @@ class Conversation(Answers):
 
     def _start(self, link: Link) -> Any:
         self._reader.reconnected()
-        self._attach.after_seq = self._reader.received
+        self._attach.after_seq, self._attach.after_time = self._reader.received, self._reader.received_time
         self._outbox.put_nowait(None)
         self._outbox = asyncio.Queue()
         for request in (_Request(attach=self._attach), *self._unanswered.values()):

@@ -32,6 +32,10 @@ class UnauthenticatedError(ClientError):
     """The daemon was given no token, or one that it does not accept."""
 
 
+class LostEventsError(ClientError):
+    """A stream has shown events that the log no longer has. Read the session again from its start."""
+
+
 def refusal(reason: str, message: str, details: Mapping[str, str]) -> RefusedError:
     """The kernel's error for an `ErrorInfo` reason. One from a newer version counts as `state`."""
     code = next((code for code in typing.get_args(RefusalCode) if code == reason.lower()), "state")
@@ -57,6 +61,8 @@ def translate(error: grpc.aio.AioRpcError, address: str, token_source: str) -> A
             f"The daemon at {address} {cause}. Set PERDURE_TOKEN to its admin token, "
             "or to one from `perdure token create`."
         )
+    if error.code() is _Code.DATA_LOSS:
+        return LostEventsError(f"{message[:1].upper()}{message[1:]}.")
     for packed in (error.trailing_metadata() or grpc.aio.Metadata()).get_all("grpc-status-details-bin"):
         for detail in status_pb2.Status.FromString(packed).details:
             if detail.Unpack(info := error_details_pb2.ErrorInfo()) and info.domain == "perdure":

@@ -20,6 +20,7 @@ class FrameReader:
 
     def __init__(self, after_seq: int, on_nested: OnNested | None) -> None:
         self.received = after_seq
+        self.received_time = 0.0  # By which a daemon tells whether the log still has that event.
         self.nested: tuple[PendingRequest, ...] = ()
         self._on_nested = on_nested
         self._nested_is_stale = False
@@ -33,7 +34,7 @@ class FrameReader:
         items: list[AgentEvent] = []
         if events := frame.events[:]:
             items.extend(map(event_from_proto, events))
-            self.received = events[-1].seq
+            self.received, self.received_time = events[-1].seq, events[-1].time
         if frame.HasField("delta") and (delta := self._unseen(delta_from_proto(frame.delta))):
             items.append(delta)
         if self._nested_is_stale or frame.HasField("nested"):
@@ -114,7 +115,9 @@ async def _follow(
         reader.reconnected()
         if run is not None and not reader.received:  # Its command id makes the input apply once.
             return link.runs.Run(run, metadata=link.metadata())
-        watch = runs_pb2.WatchRequest(session=session, after_seq=reader.received, until_idle=until_idle)
+        watch = runs_pb2.WatchRequest(
+            session=session, after_seq=reader.received, after_time=reader.received_time, until_idle=until_idle
+        )
         return link.runs.Watch(watch, metadata=link.metadata())
 
     async with aclosing(connection.stream(start, endless=not until_idle)) as responses:

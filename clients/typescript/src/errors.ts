@@ -13,6 +13,9 @@ export class UnreachableError extends ClientError {}
 /** The daemon was given no token, or one that it does not accept. */
 export class UnauthenticatedError extends ClientError {}
 
+/** A stream has shown events that the log no longer has. Read the session again from its start. */
+export class LostEventsError extends ClientError {}
+
 /** The daemon said no, and nothing changed. */
 export class RefusedError extends ClientError {
   constructor(
@@ -35,6 +38,9 @@ export function lastingError(error: ConnectError, address: string): ClientError 
     return new UnauthenticatedError(
       `The daemon at ${address} needs a token that it accepts. Set PERDURE_TOKEN.`,
     );
+  }
+  if (error.code === Code.DataLoss && error.metadata.has("grpc-status")) {
+    return new LostEventsError(error.rawMessage);
   }
   if (TRANSIENT.includes(error.code)) return undefined;
   const info = error.findDetails(ErrorInfoSchema).find((detail) => detail.domain === "perdure");

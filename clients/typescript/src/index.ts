@@ -3,6 +3,6 @@
 export { Client } from "./client.js";
 export type { ApproveOptions, CancelOptions, CommandOptions, Input, RewindOptions, RunOptions } from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";
-export { ClientError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
+export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";
 export type { EventStream, WatchOptions } from "./stream.js";

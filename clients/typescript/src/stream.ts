@@ -27,6 +27,7 @@ export class EventStream implements AsyncIterable<StreamItem> {
   readonly #textSeen = new Map<string, { callSeq: number; length: number }>();
   #nested: PendingRequest[] = [];
   #cursor: number;
+  #cursorTime = 0; // By which a daemon tells whether the log still has that event.
 
   constructor(
     connection: Connection,
@@ -49,12 +50,14 @@ export class EventStream implements AsyncIterable<StreamItem> {
     while (true) {
       const responses = this.#connection.stream((to, options) => {
         isNewStream = true;
-        return to.runs.watch({ session: this.session, afterSeq: this.#cursor, untilIdle }, options);
+        const after = { afterSeq: this.#cursor, afterTime: this.#cursorTime };
+        return to.runs.watch({ session: this.session, ...after, untilIdle }, options);
       }, signal);
       for await (const { frame } of responses) {
         for (const preview of frame?.events ?? []) {
           const event = whole ? await readWhole(this.#connection, this.session, preview, signal) : preview;
           this.#cursor = event.seq;
+          this.#cursorTime = preview.time;
           yield toStoredEvent(event);
         }
         const delta = frame?.delta && this.#unseen(frame.delta);

@@ -10,6 +10,7 @@ These rules hold for every service of perdure.v1:
   the command then applies once. A reply means that the command is in the log.
 - An error carries a google.rpc.ErrorInfo in the domain "perdure", whose reason is INVALID, NOT_FOUND,
   BUSY, ANSWERED, LIMIT, FORBIDDEN or STATE. On UNAVAILABLE, try again: any replica will do.
+  INTERNAL and DATA_LOSS carry none. They are not refusals, and the command may have applied.
 - A stream that has nothing to say sends a heartbeat, every 15 s by default.
 - Closing a stream never cancels a run.
 """
@@ -515,21 +516,27 @@ class WatchRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     AFTER_SEQ_FIELD_NUMBER: _builtins.int
     UNTIL_IDLE_FIELD_NUMBER: _builtins.int
+    AFTER_TIME_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     after_seq: _builtins.int
     """Exclusive: the last event that the client has. 0 is the start. One past the log's end is INVALID."""
     until_idle: _builtins.bool
     """End the stream once it has caught up and no run is open. Otherwise it never ends by itself."""
+    after_time: _builtins.float
+    """The `time` of the event `after_seq`. Send it when you reconnect: the call fails with DATA_LOSS if the
+    log no longer has that very event, as after a failover to a standby that lagged.
+    """
     def __init__(
         self,
         *,
         session: _builtins.str = ...,
         after_seq: _builtins.int = ...,
         until_idle: _builtins.bool = ...,
+        after_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "session", b"session", "until_idle", b"until_idle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "after_time", b"after_time", "session", b"session", "until_idle", b"until_idle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -604,21 +611,24 @@ class Attach(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     AFTER_SEQ_FIELD_NUMBER: _builtins.int
+    AFTER_TIME_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """If it is new, or empty, the first `send` creates it."""
     agent: _builtins.str
     after_seq: _builtins.int
     """As in WatchRequest."""
+    after_time: _builtins.float
     def __init__(
         self,
         *,
         session: _builtins.str = ...,
         agent: _builtins.str = ...,
         after_seq: _builtins.int = ...,
+        after_time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "agent", b"agent", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "after_time", b"after_time", "agent", b"agent", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

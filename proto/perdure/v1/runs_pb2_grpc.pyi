@@ -10,6 +10,7 @@ These rules hold for every service of perdure.v1:
   the command then applies once. A reply means that the command is in the log.
 - An error carries a google.rpc.ErrorInfo in the domain "perdure", whose reason is INVALID, NOT_FOUND,
   BUSY, ANSWERED, LIMIT, FORBIDDEN or STATE. On UNAVAILABLE, try again: any replica will do.
+  INTERNAL and DATA_LOSS carry none. They are not refusals, and the command may have applied.
 - A stream that has nothing to say sends a heartbeat, every 15 s by default.
 - Closing a stream never cancels a run.
 """

@@ -27,6 +27,7 @@ from perdure.server.config import Config, load_config
 from perdure.server.data_folder import DataFolder
 from perdure.server.embedded_postgres import EmbeddedPostgres
 from perdure.server.eraser import Eraser
+from perdure.server.failovers import Failovers
 from perdure.server.feeds import Feeds
 from perdure.server.inbox import Inbox
 from perdure.server.listener import Listener
@@ -98,6 +99,7 @@ async def _serve(
         await _run_until(
             _drain_when(stopping, backend),
             backend.runtime.keep_claiming(),
+            Failovers(backend.runtime).keep_checking(),
             backend.feeds.keep_fresh(),
             backend.access.keep_checking(),
             backend.eraser.keep_sweeping(),

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
+from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import Delta
 from perdure.kernel.partial import PartialReply
 from perdure.server import frames
@@ -20,7 +21,7 @@ from perdure.server.relay import Relay
 from perdure.server.runtime import Runtime
 from perdure.server.viewer_memory import ViewerMemory
 from perdure.server.viewers import QUEUE_BYTES_MAX, Item, Viewer
-from perdure.storage import Database, StorageError
+from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.notifier import Notice
 from perdure.storage.positions import Position, positions
 from perdure.storage.projection import WITHIN_A_STEP
@@ -40,6 +41,7 @@ class Feed:
         self.head = 0  # Always the end of a commit, and `run_open` is as of it.
         self.run_open = False
         self.deleted = False
+        self.interrupted = False  # What it has shown may not be in the log, which its viewers must check.
         self.incarnation: int | None = None
         self.subagents_seen = asyncio.Event()
         self.partial = PartialReply()
@@ -80,8 +82,16 @@ class Feed:
         if self._last_call_end < delta.call_seq <= self.head:
             self._show(Item.of_delta(self.head, new))
 
-    def close(self) -> None:
-        self.deleted = True
+    def check_open(self) -> None:
+        if self.interrupted:
+            raise DatabaseUnavailableError(
+                "the database restarted or failed over; reconnect from your cursor"
+            )
+        if self.deleted:
+            raise RefusedError("not_found", f"session {self.key[1]!r} was deleted")
+
+    def close(self, *, interrupted: bool = False) -> None:
+        self.deleted, self.interrupted = not interrupted, interrupted
         for viewer in self.viewers:
             viewer.wake()
 
@@ -101,6 +111,7 @@ class Feeds:
         self._stale: set[Key] = set()
         self._any_stale = asyncio.Event()
         self._database.on_commit.append(self._on_commit)
+        self._database.health.on_new_server.append(self._on_new_server)
         runtime.changes.listen_to_others(self._on_notice)
         runtime.show_delta = self._on_delta
 
@@ -127,9 +138,9 @@ class Feeds:
             if not feed.viewers and self._feeds.get(key) is feed:
                 self.close(key)
 
-    def close(self, key: Key) -> None:
+    def close(self, key: Key, *, interrupted: bool = False) -> None:
         if feed := self._feeds.pop(key, None):
-            feed.close()
+            feed.close(interrupted=interrupted)
             self._relay.stop_following(key)
 
     async def refresh(self, keys: Collection[Key]) -> None:
@@ -143,6 +154,9 @@ class Feeds:
             if position is None or feed.incarnation not in (None, position.incarnation):
                 if head_before:
                     self.close(feed.key)
+                continue
+            if position.head < head_before:
+                self.close(feed.key, interrupted=True)
                 continue
             feed.incarnation = position.incarnation
             if position.head > feed.head:
@@ -184,6 +198,10 @@ class Feeds:
             feed.add_events(after_seq, commit.rows, kinds)
         else:
             self._mark_stale(feed.key)
+
+    def _on_new_server(self) -> None:
+        for key in list(self._feeds):
+            self.close(key, interrupted=True)
 
     def _on_delta(self, key: Key, delta: Delta) -> None:
         if feed := self._feeds.get(key):

@@ -17,6 +17,7 @@ from perdure.kernel.host import Host
 from perdure.kernel.plan import Plan
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
+from perdure.server.failures import reported
 from perdure.server.suspects import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError
 from perdure.storage.lease import Lease
@@ -196,5 +197,9 @@ class Hosted(Host):
             return  # It was switched to an agent that another replica has.
         wake_at = self.now() + _LEFT_TO_NEWER_S if self.ready and self.session.state.unknown_seq else None
         await self.lease.stop(describe(error), wake_at)  # This raises if another has taken over.
-        log.error("session stopped", problem=describe(error), exc_info=not isinstance(error, RefusedError))
+        is_expected = isinstance(error, RefusedError | StorageError)
+        log.error("session stopped", problem=describe(error), exc_info=not is_expected)
         self._runtime.changes.announce(Notice(*self.key, 1, listing_changed=True))
+        if self.ready and isinstance(error, StorageError):  # A short write may work, and tells whoever waits.
+            with reported("ending a run that cannot be stored", RefusedError):
+                await self.send(self.key[1], Log(ErrorEvent(str(error), type(error).__name__)))

@@ -60,8 +60,10 @@ class Listener:
         )
 
     async def start(self, backend: Backend) -> None:
+        database = backend.runtime.replica.database
         handlers = [
-            service_handler(each, service(backend), backend.access) for each, service in SERVICES.items()
+            service_handler(each, service(backend), backend.access, database.health)
+            for each, service in SERVICES.items()
         ]
         self._server.add_generic_rpc_handlers(handlers)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -73,6 +73,12 @@ class DaemonMetrics:
         takeovers.add(0)  # Or Prometheus would not see the first ones as an increase.
         backend.runtime.on_takeover.append(lambda key: takeovers.add(1))
 
+        errors = meter.create_counter(
+            "perdure.database.errors", "{error}", "Statements that failed or stalled."
+        )
+        errors.add(0, {"perdure.activity": "commits"})
+        self._database.health.on_error.append(lambda job: errors.add(1, {"perdure.activity": job}))
+
         about = "Errors in background work, which is tried again."
         meter.create_observable_counter("perdure.failures", [_observe_failures], "{error}", about)
 

@@ -1,7 +1,6 @@
 """Fetching from a session's owner what is never stored: deltas and task output."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +10,7 @@ import structlog
 
 from perdure.kernel.events import Delta
 from perdure.kernel.ring import TaskOutput
+from perdure.server.failures import reported
 from perdure.server.hosted import Key
 from perdure.storage import StorageError
 from perdure.storage.replica import Replica
@@ -64,7 +64,7 @@ class Relay:
 
     async def output(self, key: Key, task_id: str, cursor: int) -> AsyncIterator[TaskOutput]:
         request = relay_pb2.RelayOutputRequest(tenant=key[0], session=key[1], task_id=task_id, cursor=cursor)
-        with contextlib.suppress(grpc.RpcError, StorageError):
+        with reported("relaying task output", grpc.RpcError, StorageError):
             address = await self._replica.owner_address(*key)
             if not address or address == self._replica.address:
                 return

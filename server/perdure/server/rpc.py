@@ -25,7 +25,9 @@ from perdure.machine import SetupError
 from perdure.server.access import Access, Caller, Role, UnauthenticatedError
 from perdure.server.checks import check_id, check_sizes, checked_traceparent
 from perdure.server.hosted import Key
+from perdure.server.viewers import LostEventsError
 from perdure.storage import DatabaseUnavailableError
+from perdure.storage.health import Health
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Code = grpc.StatusCode
@@ -80,13 +82,17 @@ def rpc(role: Role, *, timeout_s: float = _UNARY_TIMEOUT_S) -> Callable[[_F], _F
     return mark
 
 
-def service_handler(descriptor: ServiceDescriptor, service: object, access: Access) -> grpc.GenericRpcHandler:
-    handlers = {method.name: _method_handler(method, service, access) for method in descriptor.methods}
+def service_handler(
+    descriptor: ServiceDescriptor, service: object, access: Access, health: Health
+) -> grpc.GenericRpcHandler:
+    handlers = {
+        method.name: _method_handler(method, service, access, health) for method in descriptor.methods
+    }
     return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
 
 
 def _method_handler(
-    method: MethodDescriptor, service: object, access: Access
+    method: MethodDescriptor, service: object, access: Access, health: Health
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     handle = getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
     role, timeout_s = handle.rpc
@@ -101,11 +107,11 @@ def _method_handler(
         return Call(caller, _traceparent(metadata))
 
     async def unary(request: Any, context: Any) -> Any:
-        async with _errors_as_status(context), asyncio.timeout(timeout_s):
+        async with _errors_as_status(context), health.guard(), asyncio.timeout(timeout_s):
             return await handle(request, await admit(request, context))
 
     async def stream(request: Any, context: Any) -> None:
-        async with _errors_as_status(context):
+        async with _errors_as_status(context), health.guard():
             call = await admit(request, context)
             async with _counted(call.caller, access), contextlib.aclosing(handle(request, call)) as responses:
                 write = functools.partial(_write_first, context)
@@ -174,6 +180,8 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
         code, message, reason = _Code.FAILED_PRECONDITION, str(error), "state"
     except UnauthenticatedError as error:
         code, message = _Code.UNAUTHENTICATED, str(error)
+    except LostEventsError as error:
+        code, message = _Code.DATA_LOSS, str(error)
     except DatabaseUnavailableError as error:
         code, message = _Code.UNAVAILABLE, str(error)
     except TimeoutError:
@@ -191,5 +199,7 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
     detail.Pack(
         error_details_pb2.ErrorInfo(reason=reason.upper() or code.name, domain="perdure", metadata=details)
     )
-    status = status_pb2.Status(code=code.value[0], message=message, details=[detail])
+    # Clients take an ErrorInfo on a lasting error for a refusal, which would say that nothing was applied.
+    is_failure = code in (_Code.INTERNAL, _Code.DATA_LOSS)
+    status = status_pb2.Status(code=code.value[0], message=message, details=[] if is_failure else [detail])
     await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))

@@ -26,6 +26,7 @@ from perdure.server.failures import reported
 from perdure.server.hosted import Hosted, Key
 from perdure.server.suspects import EMPTYING_S, Suspects
 from perdure.storage import DatabaseUnavailableError, StorageError
+from perdure.storage.errors import WriteTooLargeError
 from perdure.storage.lease import Lease
 from perdure.storage.notifier import Notice
 from perdure.storage.positions import positions
@@ -76,7 +77,7 @@ class Runtime:
         """Commit a command and return its first event's seq. `check` may refuse it first."""
         for _ in range(_SUBMIT_TRIES):
             try:
-                async with self.open(key) as hosted:
+                async with self.replica.database.health.guard(writes=True), self.open(key) as hosted:
                     agent = await self._agent_of(hosted.session, command)
                     if check:
                         check(hosted.session)
@@ -88,6 +89,8 @@ class Runtime:
                     return seq
             except _ChangedHandsError:
                 continue  # A command that did land is known by its id.
+            except WriteTooLargeError as error:
+                raise RefusedError("limit", str(error)) from None
         raise DatabaseUnavailableError(f"session {key[1]!r} keeps changing hands; try again")
 
     @contextlib.asynccontextmanager
@@ -123,6 +126,10 @@ class Runtime:
         """The session, if this replica is running it."""
         hosted = self._open.get(key)
         return hosted.session if hosted and hosted.driver and hosted.ready else None
+
+    @property
+    def open_sessions(self) -> list[Hosted]:
+        return [hosted for hosted in self._open.values() if hosted.usable]
 
     @property
     def owned(self) -> int:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, NamedTuple
 
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.errors import AgentError
 from perdure.kernel.events import Delta
 from perdure.server import frames
 from perdure.server.viewer_memory import FRAME_BYTES_MAX, SMALL_FRAME_BYTES, Account, ViewerMemory
@@ -22,6 +22,10 @@ _ITEM_OVERHEAD_BYTES = 100
 _PAGE_BYTES_PER_EVENT = 500  # Postgres measures each event that is asked for, so a small page asks for few.
 _LAGGING_ITEMS = 8
 _ROUTINE_GAP_S = 0.1  # A frame costs about as much as a commit, so a fast session's commits share frames.
+
+
+class LostEventsError(AgentError):
+    """A viewer has been shown events that the log no longer has."""
 
 
 class Item(NamedTuple):
@@ -97,8 +101,7 @@ class Viewer:
             self.cursor, all_sent = cursor, not (self._queue or self._aside)
             part = b""  # The last one has been sent.
             self._hold(0)
-            if feed.deleted:
-                raise RefusedError("not_found", f"session {feed.key[1]!r} was deleted")
+            feed.check_open()
             if self._behind and cursor < feed.head:
                 cursor, part = await self._read_page(cursor)
                 if part:
@@ -131,6 +134,7 @@ class Viewer:
         self._hold(bytes_max)
         count = min(feed.head - cursor, bytes_max // _PAGE_BYTES_PER_EVENT)
         rows = await read_rows(feed.database, *feed.key, cursor, count, bytes_max)
+        feed.check_open()  # The rows may be another server's.
         feed.deleted |= not rows
         part = frames.events_part(rows)
         self._next_bytes = 0 if self._account.has_room_for(len(part)) else len(part)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.kernel.errors import LeaseLost
 from perdure.kernel.events import StoredEvent
+from perdure.storage.lost_events import LogWentBackError, Seen, is_kept, snapshot_end
 from perdure.storage.postgres import PostgresCheckpointer
 from perdure.storage.projection import as_column
-from perdure.storage.writes import Outcome, prepare_write
+from perdure.storage.writes import Outcome, Write, prepare_write
 
 if TYPE_CHECKING:
     from perdure.storage.replica import Replica
@@ -25,6 +26,9 @@ class Lease(PostgresCheckpointer):
     With an `epoch` it owns the session, and a write raises `LeaseLost` once the session has been taken
     over or erased, or the replica is held for dead. Without one, an append is a command: it makes the
     session due and, if `wants_claim` is set and nobody alive owns the session, claims it.
+
+    Once Postgres has restarted or failed over, it reads and writes nothing until it has found the last
+    event that it saw still there. If that is gone, it raises `LogWentBackError`.
 
     `takeovers` counts the claims from a dead owner since the session last made progress, which
     is a known tool result or a run's end that `is_progress` accepts. `lone_deaths` counts the owners
@@ -48,6 +52,36 @@ class Lease(PostgresCheckpointer):
         self.is_progress: Callable[[Sequence[StoredEvent]], bool] = lambda events: True
         self.wants_claim = False
         self._replica = replica
+        self._seen = Seen(replica.database.health.server_changes)
+        self._loss_reported = False
+
+    async def confirm(self) -> int:
+        """Make sure that what has been seen is in the log. Return which server that holds for."""
+        while (seen := self._seen).server_changes != (current := self.database.health.server_changes):
+            if not await is_kept(self.database, self.tenant, self.session, seen.seq, seen.time):
+                raise self._went_back()
+            if self._seen is seen:
+                self._seen = seen._replace(server_changes=current)
+        return current
+
+    async def read(self, session: str, since_seq: int = 0, limit: int | None = None) -> Sequence[StoredEvent]:
+        while True:
+            server_changes = await self.confirm()
+            events = await super().read(session, since_seq, limit)
+            if server_changes == self.database.health.server_changes:
+                if events and session == self.session:
+                    self._see(Seen(server_changes, events[-1].seq, events[-1].time))
+                return events
+
+    async def load_snapshot(self, session: str, version: str) -> bytes | None:
+        server_changes = await self.confirm()
+        if data := await super().load_snapshot(session, version):
+            end = await snapshot_end(self.database, self.tenant, session)
+            if server_changes != self.database.health.server_changes:
+                return None
+            if session == self.session:
+                self._see(Seen(server_changes, *end))
+        return data
 
     async def release(self, head: int | None, wake_at: float | None = None) -> bool:
         """Give the session up until Unix time `wake_at`, or with `None` until the next command.
@@ -74,7 +108,7 @@ class Lease(PostgresCheckpointer):
         if self.epoch is None:
             return True
         write = prepare_write(self.tenant, self.session, head, epoch=self.epoch, releases=True, **fields)
-        outcome = await self.database.committer.submit(write)
+        outcome = await self._submit(write)
         if outcome.verdict == "conflict":
             return False
         if outcome.verdict == "fenced" and not write.unclear:  # If unclear, our own first try fenced it.
@@ -94,7 +128,7 @@ class Lease(PostgresCheckpointer):
             del write.fields["progressed"]
         replica_id = self._replica.id
         try:
-            outcome = await self.database.committer.submit(write)
+            outcome = await self._submit(write)
         except BaseException:
             if ticket:
                 self._replica.abandon(ticket)
@@ -110,6 +144,29 @@ class Lease(PostgresCheckpointer):
         if doubtful and not await self._replica.is_still(replica_id):
             raise self._lost()
         return outcome
+
+    async def _submit(self, write: Write) -> Outcome:
+        while True:
+            server_changes = write.server_changes = await self.confirm()
+            outcome = await self.database.committer.submit(write)
+            if outcome.verdict == "ok" and write.events:
+                self._see(Seen(server_changes, write.events[-1].seq, write.events[-1].time))
+            elif (
+                outcome.verdict == "conflict" and self.epoch is not None and outcome.head < (write.head or 0)
+            ):
+                raise self._went_back()  # A crash does this too, with synchronous_commit off.
+            if outcome.verdict != "new server":
+                return outcome
+
+    def _see(self, seen: Seen) -> None:
+        if seen.seq > self._seen.seq:
+            self._seen = seen
+
+    def _went_back(self) -> LogWentBackError:
+        if not self._loss_reported:
+            self._loss_reported = True
+            self._replica.on_lost_events(self.tenant, self.session, self._seen.seq)
+        return LogWentBackError(f"the database has lost event {self._seen.seq} of session {self.session!r}")
 
     def _lost(self) -> LeaseLost:
         return LeaseLost(f"this replica no longer owns session {self.session!r}")

@@ -1,11 +1,11 @@
 """One daemon among any number: its place in the database, and its claims on sessions."""
 
 import asyncio
-import contextlib
 import itertools
+import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Self
 
 import asyncpg
@@ -46,10 +46,13 @@ _LEAVE = """
 with released as (update perdure.sessions set owner = null where owner = $1 and wake_at is not null)
 delete from perdure.replicas where id = $1
 """
+_OWNED_EPOCHS = "select epoch from perdure.sessions where owner = $1 and wake_at is not null"
 _OWNER_ADDRESS = """
 select address from perdure.replicas
 where id = (select owner from perdure.sessions where (tenant, id) = ($1, $2)) and expires_at > now()
 """
+
+_log = logging.getLogger(__name__)
 
 
 class Replica:
@@ -59,7 +62,8 @@ class Replica:
     replica with the same one must be dead, so its sessions can be claimed at once.
 
     If others found it expired, it rejoins under a new id and calls `on_lost` on the event loop. Every
-    lease that it held is fenced by then.
+    lease that it held is fenced by then. `on_lost_events` is told the tenant, session and seq of an event
+    that a lease saw and the database no longer has.
     """
 
     def __init__(
@@ -74,6 +78,7 @@ class Replica:
         self.database = database
         self.address = address
         self.on_lost = on_lost
+        self.on_lost_events: Callable[[str, str, int], object] = lambda tenant, session, seq: None
         self._heartbeat = Heartbeat(database, address, folder_id, lease_ttl_s, self._report_lost)
         self._tickets = itertools.count(1)
         self._abandoned: deque[int] = deque(maxlen=4096)
@@ -95,8 +100,11 @@ class Replica:
     async def stop(self) -> None:
         """Leave. The sessions that it still owns stay due, and others can claim them at once."""
         await self._heartbeat.stop()
-        with contextlib.suppress(StorageError):  # Its row will expire instead.
-            await self.database.fetch(_LEAVE, self.id)
+        try:
+            async with self.database.health.guard(writes=True):
+                await self.database.fetch(_LEAVE, self.id)
+        except StorageError as error:
+            _log.warning("Others must wait for this replica's lease to run out: %s", error)
 
     async def claim(
         self,
@@ -152,6 +160,13 @@ class Replica:
         """Let `claim` take a session again that nobody here runs, should it still be this replica's."""
         if lease.epoch is not None:
             self._disowned.append(lease.epoch)
+
+    async def owned_epochs(self) -> set[int]:
+        """The epoch of each session that the database says this replica owns."""
+        return {row[0] for row in await self.database.fetch(_OWNED_EPOCHS, self.id)}
+
+    def disown_epochs(self, epochs: Iterable[int]) -> None:
+        self._disowned.extend(epochs)
 
     async def is_still(self, id: int) -> bool:
         """Whether this replica has kept `id`. If its lease has lapsed, wait for the heartbeat to find out."""

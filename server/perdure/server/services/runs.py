@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Literal
 
+import structlog
+
 from perdure.kernel.commands import Cancel, Send, Withdraw
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.messages import ContentBlock, ImageBlock, Message, TextBlock
@@ -21,23 +23,32 @@ from perdure.server.runtime import no_such_session
 from perdure.server.services.approvals import ApprovalService
 from perdure.server.services.base import Service, key_or_new
 from perdure.server.streams import merged
-from perdure.server.viewers import Viewer
+from perdure.server.viewers import LostEventsError, Viewer
 from perdure.storage import StorageError
 from perdure.storage.listings import PendingRequest, list_sessions
+from perdure.storage.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
 from perdure.wire import to_proto
 
 _IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]
+
+log = structlog.get_logger()
 
 
 class RunService(Service):
     @rpc("run")
     async def run(self, request: pb.RunRequest, call: Call) -> AsyncGenerator[bytes, None]:
         key = key_or_new(call, request.session, request.command_id)
-        with self.backend.feeds.attach(key) as viewer:  # First, so that the command's events need no read.
+        feeds = self.backend.feeds
+        with contextlib.ExitStack() as attached:
+            viewer = attached.enter_context(feeds.attach(key))  # First, so that its events need no read.
+            head_before = viewer.feed.head
             seq = await self._send(key, request, call)
-            if viewer.feed.head < seq or not self.runtime.driven(key):
-                await self.backend.feeds.refresh([key])
+            if not (head_before < seq <= viewer.feed.head and self.runtime.driven(key)):
+                await feeds.refresh([key])
+            if viewer.feed.deleted:  # That may have been an earlier session with this id.
+                viewer = attached.enter_context(feeds.attach(key))
+                await self._check_cursor(viewer, seq, 0.0, must_exist=True)
             viewer.until_idle = True
             async with contextlib.aclosing(
                 self._frames(viewer, seq - 1, may_have_subagents=seq > 1)
@@ -88,7 +99,7 @@ class RunService(Service):
     async def watch(self, request: pb.WatchRequest, call: Call) -> AsyncGenerator[bytes, None]:
         key = call.key(request.session)
         with self.backend.feeds.attach(key) as viewer:
-            await self._check_cursor(viewer, request.after_seq, must_exist=True)
+            await self._check_cursor(viewer, request.after_seq, request.after_time, must_exist=True)
             viewer.until_idle = request.until_idle
             async with contextlib.aclosing(self._frames(viewer, request.after_seq)) as stream:
                 async for frame in stream:
@@ -105,7 +116,9 @@ class RunService(Service):
         check_sizes(first.attach, self.backend.access.config.limits)
         key = key_or_new(call, first.attach.session, "")
         with self.backend.feeds.attach(key) as viewer:
-            await self._check_cursor(viewer, first.attach.after_seq, must_exist=False)
+            await self._check_cursor(
+                viewer, first.attach.after_seq, first.attach.after_time, must_exist=False
+            )
             replies = self._replies(requests, viewer, first.attach.agent, call)
             async with merged(self._frames(viewer, first.attach.after_seq), replies) as responses:
                 async for response in responses:
@@ -133,9 +146,20 @@ class RunService(Service):
         )
         return await self.runtime.submit(key, command, check_agent)
 
-    async def _check_cursor(self, viewer: Viewer, after_seq: int, *, must_exist: bool) -> None:
+    async def _check_cursor(
+        self, viewer: Viewer, after_seq: int, after_time: float, *, must_exist: bool
+    ) -> None:
         feed = viewer.feed
         await self.backend.feeds.refresh([feed.key])
+        is_lost = after_time and not await is_kept(self.database, *feed.key, after_seq, after_time)
+        feed.check_open()
+        # A session that is gone altogether was deleted, unless there has been a failover since.
+        if is_lost and (feed.head or after_time < self.database.health.server_changed_at):
+            log.warning("a viewer saw events that are lost", tenant=feed.key[0], session=feed.key[1])
+            raise LostEventsError(
+                f"session {feed.key[1]!r} no longer has the event {after_seq} that you saw: the database "
+                "lost its last commits, or the session was deleted and made again. Read it from the start"
+            )
         if feed.head == 0 and (must_exist or after_seq):
             raise no_such_session(feed.key[1])
         if after_seq > feed.head:
