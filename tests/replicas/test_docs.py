@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from perdure.server.config import ServerConfig, load_config
+from perdure.server.config import AgentConfig, LimitsConfig, ServerConfig, load_config
 
 PAGE = (Path(__file__).parents[2] / "docs/replicas.md").read_text()
 
@@ -11,7 +11,8 @@ def test_the_examples_load_and_every_key_exists(tmp_path, monkeypatch):
     for example in re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL):
         (tmp_path / "perdure.toml").write_text(example)
         assert load_config(tmp_path / "perdure.toml").server.database
-    assert set(re.findall(r"`([a-z]+_[a-z_]+)`", PAGE)) <= ServerConfig.model_fields.keys()
+    keys = {key for table in (ServerConfig, LimitsConfig, AgentConfig) for key in table.model_fields}
+    assert set(re.findall(r"`([a-z]+_[a-z_]+)`", PAGE)) <= keys
 
 
 def test_the_default_intervals_allow_a_takeover_within_ten_seconds():

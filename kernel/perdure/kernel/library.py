@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from perdure.kernel.agent import Agent
 
 _FEED_EVENTS_MAX = 10_000
+
+logger = logging.getLogger(__name__)
 
 
 class Feed:
@@ -145,8 +148,9 @@ class LocalSessions:
 
     async def _leave_at_rest(self, host: LocalHost) -> None:
         try:
-            with contextlib.suppress(Exception):  # The next caller opens the session afresh.
-                await host.session.until(lambda: host.session.at_rest)
+            await host.session.until(lambda: host.session.at_rest)
+        except Exception as error:  # Nobody waits for it, and the next caller opens the session afresh.
+            logger.warning("session %s stopped with work under way: %r", host.session.id, error)
         finally:
             self._leave(host)
 
