@@ -63,7 +63,7 @@ def _apt(*arguments):
 
 @pytest.fixture
 async def open_tab(chromium):
-    """Call it with a URL for a tab, signed in if the page asks.
+    """Call it with a URL for a tab, signed in if the page asks. Each `person` has a browser of their own.
 
     Every test that uses it also fails on a script error, an alert, a breach of the content policy, or a
     request to another origin.
@@ -84,22 +84,27 @@ async def open_tab(chromium):
 
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium)
-        context = await browser.new_context()
-        context.set_default_timeout(_PATIENCE_MS)
-        context.on("request", on_request)
-        context.on("dialog", on_dialog)
-        context.on("weberror", lambda error: faults.append(error.error))
-        context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+        contexts = {}
 
-        async def open_tab(url, token=TOKEN):
+        async def new_context(options):
+            context = await browser.new_context(**options)
+            context.set_default_timeout(_PATIENCE_MS)
+            context.on("request", on_request)
+            context.on("dialog", on_dialog)
+            context.on("weberror", lambda error: faults.append(error.error))
+            context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+            return context
+
+        async def open_tab(url, token=TOKEN, person="", **options):
             origins.add(urlsplit(url).netloc)
-            tab = await context.new_page()
+            contexts[person] = contexts.get(person) or await new_context(options)
+            tab = await contexts[person].new_page()
             await tab.goto(url)
             if "/sign-in" in tab.url:
                 await tab.get_by_label("Token").fill(token)
                 async with tab.expect_navigation():
                     await tab.get_by_role("button", name="Sign in").click()
-            if await tab.locator("#connection").count():
+            if options.get("java_script_enabled", True) and await tab.locator("#connection").count():
                 await expect(tab.locator("#connection")).to_have_text("Live")
             return tab
 

@@ -81,13 +81,16 @@ async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_
 async def test_the_keyboard_alone_clears_the_inbox(shop, client, open_tab):
     names = [await asking(shop, client, Call("refund", {"amount": amount})) for amount in (1, 2, 3, 4)]
     tab = await open_tab(shop.console)
-    await expect(tab.locator(".card .fields dd")).to_have_text(["1", "2", "3", "4"])
+    await expect(tab.locator(".card .fields dd:first-of-type")).to_have_text(["1", "2", "3", "4"])
 
     async def selected(name):
         await expect(card_of(tab, name)).to_be_focused()
         await expect(tab.locator(".settling")).to_have_count(0)
 
-    await tab.keyboard.type("ajjk")  # With nothing selected, "a" approves nothing.
+    await tab.keyboard.type("a")  # With nothing selected, this approves nothing.
+    await tab.keyboard.press("Control+Enter")
+    await tab.keyboard.press("Escape")
+    await tab.keyboard.type("jjk")
     await selected(names[0])
     await tab.keyboard.type("dtoo late, and jammed\n")  # Letters in a field are not shortcuts.
     await selected(names[1])
@@ -106,6 +109,7 @@ async def test_the_keyboard_alone_clears_the_inbox(shop, client, open_tab):
     await tab.keyboard.press("j")
     await selected(names[3])
     await tab.keyboard.press("a")
+    await tab.keyboard.press("Control+Enter")
 
     logs = [await finished(client, name) for name in names]
     assert of_type(logs[0], "approval_resolved")[0].reason == "too late, and jammed"
@@ -173,7 +177,7 @@ async def test_a_file_change_is_a_diff_in_its_place_with_secrets_masked(shop, cl
     assert secret not in await tab.content()
     await button(tab, "Approve").click()
     await expect(tab.locator(".card h2 code")).to_have_text("write_file")
-    await expect(tab.locator(".diff del, .diff ins")).to_have_text(["debug = 0"])
+    await expect(tab.locator(".card .diff :is(del, ins)")).to_have_text(["debug = 0"])
     await expect(tab.get_by_text("masked on both sides")).to_be_visible()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from perdure.kernel import events as e
+from perdure.kernel.fold import credit_parent
 from perdure.kernel.messages import ImageBlock, Message, ThinkingBlock
 from perdure.kernel.text import parse_object, shorten
 
@@ -27,7 +28,7 @@ class _Item:
 @dataclass(frozen=True, slots=True)
 class Said(_Item):
     macro: ClassVar[str] = "said"
-    role: Literal["user", "assistant"]
+    role: Literal["user", "agent", "assistant"]
     text: str
     by: str = ""
     tag: str = ""
@@ -86,11 +87,20 @@ class Call(_Item):
 Item: TypeAlias = Said | Aside | Note | Call
 
 
-def transcript(events: Sequence[e.StoredEvent]) -> list[Item]:
-    """The items for any stretch of a log. A call takes the place of the first event that names it."""
+def transcript(events: Sequence[e.StoredEvent], created: e.SessionCreated | None = None) -> list[Item]:
+    """The items for any stretch of a log. A call takes the place of the first event that names it.
+
+    `created` stands in for the log's first event, if the stretch begins after it.
+    """
     items: list[Item] = []
     calls: dict[str, int] = {}
+    withdrawn = {event.target_seq for event in events if isinstance(event, e.Hidden) and event.withdrawn}
     for event in events:
+        created = event if isinstance(event, e.SessionCreated) else created
+        event = credit_parent(event, created) if isinstance(event, e.MessageEvent) else event
+        if isinstance(event, e.Steer) and event.seq in withdrawn:
+            items.append(_placed(_from_user(event.message, event.by, "withdrawn"), event))
+            continue
         if isinstance(event, e.ToolUse) or (isinstance(event, e.ToolResult) and event.call_id not in calls):
             calls[event.call_id] = len(items)
             items.append(_placed(Call(event.name, getattr(event, "arguments", "{}")), event))
@@ -128,9 +138,9 @@ def _updated(call: Call, event: e.StoredEvent) -> Call | None:
         case e.InputRequest():
             return remarked(f"Asked: {event.prompt}", status="waiting")
         case e.ApprovalResolved():
-            return remarked(_resolution(event), status="pending", arguments=event.arguments or call.arguments)
+            return remarked(resolution(event), status="pending", arguments=event.arguments or call.arguments)
         case e.InputResolved():
-            return remarked(_resolution(event), status="pending")
+            return remarked(resolution(event), status="pending")
         case e.ToolCallStart():
             return replace(call, status="running", started_at=call.started_at or event.time)
         case e.SubagentStarted():
@@ -148,7 +158,8 @@ def _updated(call: Call, event: e.StoredEvent) -> Call | None:
     return None
 
 
-def _resolution(event: e.Resolved) -> str:
+def resolution(event: e.Resolved) -> str:
+    """What became of a request, such as "Denied by ada: too much"."""
     what = _RESOLUTIONS.get(event.decision, event.decision)
     if isinstance(event, e.InputResolved):
         what, words = {"allow": "Answered", "deny": "Declined"}.get(event.decision, what), event.text
@@ -164,8 +175,10 @@ def _by(event: e.CommandEvent) -> str:
 
 def _items_of(event: e.StoredEvent) -> Iterator[Item]:
     match event:
-        case e.MessageEvent(origin="user" | "agent"):
+        case e.MessageEvent(origin="user"):
             yield _from_user(event.message, event.by)
+        case e.MessageEvent(origin="agent"):
+            yield Said("agent", event.message.text, event.by or "its parent", "written by the parent agent")
         case e.Steer():
             yield _from_user(event.message, event.by, _STEERS.get(event.mode, event.mode))
         case e.MessageEvent(origin="model"):
@@ -205,7 +218,7 @@ def _note_of(event: e.StoredEvent) -> Note | None:
         case e.InputRequest():
             return Note(f"Asked: {event.prompt}")
         case e.ApprovalResolved() | e.InputResolved():
-            return Note(_resolution(event))
+            return Note(resolution(event))
         case e.BackgroundStarted():
             return Note(f"Background task started{_by(event)}: {event.label}")
         case e.SubagentStarted():
@@ -214,6 +227,8 @@ def _note_of(event: e.StoredEvent) -> Note | None:
             return Note(f"Forked{_by(event)} at event {event.at_seq} of", session=event.source)
         case e.Rewound():
             return Note(f"Rewound{_by(event)} to event {event.to_seq}")
+        case e.Hidden(withdrawn=True):
+            return Note(f"Message #{event.target_seq} was withdrawn{_by(event)}")
         case e.Hidden():
             return Note(f"Event {event.target_seq} was hidden from the model{_by(event)}")
         case e.Reconfigured():

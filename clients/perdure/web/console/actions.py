@@ -5,36 +5,64 @@ from typing import TypeAlias, cast
 
 from starlette.exceptions import HTTPException
 
-from perdure.client import Client, IfBusy
+from perdure.client import Client, IfBusy, RefusedError
+from perdure.kernel.events import Always
 from perdure.kernel.text import parse_object
+from perdure.web.console.cards import input_ids, text_digest
+from perdure.web.console.live import Person
 from perdure.web.forms import number
 from perdure.web.rendering import url
 
 Form: TypeAlias = Mapping[str, str]
 Action: TypeAlias = Callable[[Client, Form], Awaitable[str | None]]
 
+_ALLOWING: dict[str, Always] = {"approve": "", "edit": "", "always-call": "call", "always-tool": "tool"}
+
+
+async def perform(action: Action, client: Client, form: dict[str, str]) -> str | None:
+    """Do what a form asks: once, and only as the person whom its page named."""
+    if form["person"] and (person := Person(await client.whoami())).id != form["person"]:
+        problem = f"This browser is now signed in as {person.token.name}, so nothing was done."
+        raise HTTPException(409, f"{problem} Reload the page.")
+    if form["page_id"] and not form["command_id"]:
+        form["command_id"] = text_digest(repr((action.__name__, sorted(form.items()))))
+    return await action(client, form)
+
 
 async def answer(client: Client, form: Form) -> None:
     id, command_id = form["id"], form["command_id"]
+    if form["seq"] and form["choice"] != "deny":
+        await _require_read(client, id, number(form["seq"], "seq"), form["read"].split())
     match form["choice"]:
-        case "approve":
-            await client.approve(id, command_id=command_id)
-        case "always-call":
-            await client.approve(id, always="call", command_id=command_id)
-        case "always-tool":
-            await client.approve(id, always="tool", command_id=command_id)
-        case "edit":
-            try:  # Checked here because, to the daemon, no arguments means the unedited call.
-                parse_object(form["arguments"])
-            except ValueError as error:
-                raise HTTPException(400, f"The arguments must be a JSON object: {error}.") from None
-            await client.approve(id, input=form["arguments"], command_id=command_id)
+        case choice if choice in _ALLOWING:
+            await client.approve(id, input=_edit(form), always=_ALLOWING[choice], command_id=command_id)
         case "answer":
             await client.answer(id, form["text"], command_id=command_id)
         case "deny":
             await client.deny(id, form["text"].strip(), command_id=command_id)
         case _:
             raise HTTPException(400, "The form does not say how to answer.")
+
+
+async def _require_read(client: Client, id: str, seq: int, read: list[str]) -> None:
+    """The card may be behind the log, by a moment or by an outage."""
+    session = id.rpartition(".")[0]
+    later = (await client.inputs(session, seq)).later
+    unread = [sent for sent, key in zip(later, input_ids(later), strict=True) if key not in read]
+    # If it is closed, this may be the retry of an answer that arrived, which the daemon can tell.
+    if unread and any(request.id == id for request in await client.approvals(session=session)):
+        problem = f"Nothing was sent, because {unread[-1].by or 'someone'} has just written to this agent."
+        raise HTTPException(409, f"{problem} Read the message on the card, then answer again.")
+
+
+def _edit(form: Form) -> str | None:
+    if form["choice"] != "edit" and form["unedited"] in ("", text_digest(form["arguments"])):
+        return None
+    try:  # Checked here because, to the daemon, no arguments means the unedited call.
+        parse_object(form["arguments"])
+    except ValueError as error:
+        raise HTTPException(400, f"The arguments must be a JSON object: {error}.") from None
+    return form["arguments"]
 
 
 async def start(client: Client, form: Form) -> str:
@@ -49,7 +77,11 @@ async def send(client: Client, form: Form) -> None:
 
 
 async def cancel(client: Client, form: Form) -> None:
-    await client.cancel(form["session"], command_id=form["command_id"])
+    await client.cancel(form["session"], withdraw=True, command_id=form["command_id"])
+
+
+async def withdraw(client: Client, form: Form) -> None:
+    await client.withdraw(form["session"], number(form["seq"], "seq"), command_id=form["command_id"])
 
 
 async def cancel_task(client: Client, form: Form) -> None:
@@ -64,11 +96,20 @@ async def fork(client: Client, form: Form) -> str:
 
 async def rewind(client: Client, form: Form) -> str:
     at, restore = number(form["at"], "at"), bool(form["restore_files"])
-    done = await client.rewind(form["session"], at, restore_files=restore, command_id=form["command_id"])
+    head = number(form["head"], "head") or None
+    try:
+        done = await client.rewind(
+            form["session"], at, restore_files=restore, expected_head=head, command_id=form["command_id"]
+        )
+    except RefusedError as refusal:
+        if "head" not in refusal.details:
+            raise
+        problem = "Nothing was rewound, because the session has gone on since this page was loaded."
+        raise HTTPException(409, f"{problem} Go back to now, and read what is new.") from None
     return url("sessions", form["session"], unrestored=len(done.unrecorded_files))
 
 
 ACTIONS: dict[str, Action] = {
     action.__name__.replace("_", "-"): action
-    for action in (answer, start, send, cancel, cancel_task, fork, rewind)
+    for action in (answer, start, send, cancel, withdraw, cancel_task, fork, rewind)
 }

@@ -15,10 +15,11 @@ from perdure.client import Client, ClientError, RefusedError, UnauthenticatedErr
 from perdure.machine import SetupError
 from perdure.web import agui
 from perdure.web.console import downloads
-from perdure.web.console.actions import ACTIONS, Action
+from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
 from perdure.web.console.lists import InboxPage, NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
+from perdure.web.console.outcomes import outcome
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
 from perdure.web.failures import status_of
@@ -83,6 +84,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/sessions/{session}", _showing(SessionPage)),
         signed_in("/sessions/{session}/eval", downloads.as_eval),
         signed_in("/sessions/{session}/events/{seq}", downloads.whole_event),
+        signed_in("/sessions/{session}/events/{seq}/outcome", outcome),
         signed_in("/sessions/{session}/events/{seq}/images/{index}", downloads.image),
         *(signed_in(f"/do/{name}", _doing(action), "POST") for name, action in ACTIONS.items()),
         Route("/sign-in", sign_in.show),
@@ -102,7 +104,7 @@ def _showing(page_class: type[LivePage]) -> _Handler:
 def _doing(action: Action) -> _Handler:
     async def handle(request: Request, client: Client) -> Response:
         form = await read_form(request)
-        location = await action(client, form)
+        location = await perform(action, client, form)
         if _accepts(request, "application/json"):
             return JSONResponse({"location": location})
         return RedirectResponse(

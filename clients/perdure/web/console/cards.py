@@ -3,18 +3,19 @@
 import asyncio
 import codecs
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.client import Client, PendingRequest, RefusedError
+from perdure.client import Client, Inputs, PendingRequest, RefusedError, SentInput
 from perdure.kernel import events as e
 from perdure.kernel.redaction import MASK, default_redactor
 from perdure.kernel.text import shorten
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import read_between
 from perdure.web.diffs import Diff, compare
-from perdure.web.text import exact
+from perdure.web.text import as_json, exact
 from perdure.web.transcript import Said, transcript
 
 _CONTEXT_EVENTS = 80
@@ -34,6 +35,20 @@ class Card:
     fields: dict[str, Any]
     command: str | None = None
     diff: Diff | None = None
+    later: tuple[SentInput, ...] = ()  # What people wrote that the agent had not read when it asked.
+    has_more_later: bool = False
+
+    @property
+    def form_id(self) -> str:
+        return f"{_element_id(self.request.id)}-allow"
+
+    @property
+    def arguments_digest(self) -> str:
+        return text_digest(as_json(self.request.input))
+
+    @property
+    def later_ids(self) -> str:
+        return " ".join(input_ids(self.later))
 
     @property
     def has_invisible(self) -> bool:
@@ -50,40 +65,90 @@ class Cards:
     def __init__(self, page: LivePage) -> None:
         self._page = page
         self._cards: dict[str, Card] = {}
+        self._reading = asyncio.Lock()
 
     def __len__(self) -> int:
         return len(self._cards)
 
     async def show(self, requests: Sequence[PendingRequest]) -> None:
-        room = asyncio.Semaphore(_READS_AT_ONCE)
+        async with self._reading:
+            await self._read(requests, stale=())
+
+    async def follow(self) -> None:
+        """Keep up with what people write to the cards' sessions, and to the sessions above those."""
+        has_begun = False
+        async with aclosing(self._page.client.watch_sessions()) as changes:
+            async for change in changes:
+                changed = {session.id for session in change.changed}
+                async with self._reading:
+                    requests = [card.request for card in self._cards.values()]
+                    stale = {
+                        it.id for it in requests if not has_begun or changed & {it.session, *it.ancestors}
+                    }
+                    if stale:
+                        await self._read(requests, stale)
+                        self._page.changed.set()
+                has_begun = True
+
+    def parts(self, *, beside: str = "") -> list[Part]:
+        """`beside` is a session whose conversation the page shows, so its own cards need not."""
+        page = self._page
+        return [
+            page.part(
+                _element_id(id),
+                "console/card.html",
+                "card",
+                card,
+                page.person,
+                card.request.session != beside,
+            )
+            for id, card in self._cards.items()
+        ]
+
+    async def _read(self, requests: Sequence[PendingRequest], stale: Collection[str]) -> None:
+        client, room = self._page.client, asyncio.Semaphore(_READS_AT_ONCE)
 
         async def find(request: PendingRequest) -> Card | None:
+            card = self._cards.get(request.id)
+            if card and request.id not in stale:
+                return card
             try:
                 async with room:
-                    return self._cards.get(request.id) or await read_card(self._page.client, request)
+                    inputs = await client.inputs(request.session, request.event.seq)
+                    card = card or await _read_card(client, request, inputs)
             except RefusedError as error:
                 if error.code != "not_found":  # Otherwise its session was deleted just now.
                     raise
                 return None
+            later = tuple(replace(sent, text=default_redactor(sent.text)) for sent in inputs.later)
+            return replace(card, later=later, has_more_later=inputs.has_more)
 
         self._cards = {card.request.id: card for card in await asyncio.gather(*map(find, requests)) if card}
 
-    def parts(self, *, with_context: bool) -> list[Part]:
-        page = self._page
-        return [
-            page.part(_element_id(id), "console/card.html", "card", card, page.person, with_context)
-            for id, card in self._cards.items()
-        ]
+
+def input_ids(inputs: Iterable[SentInput]) -> list[str]:
+    return [f"{sent.session}#{sent.seq}" for sent in inputs]
 
 
-async def read_card(client: Client, request: PendingRequest) -> Card:
+def text_digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=16).hexdigest()
+
+
+async def _read_card(client: Client, request: PendingRequest, inputs: Inputs) -> Card:
     request = await client.whole_request(request)
     session = await client.session(request.session)
     seq = request.event.seq
-    recent = transcript(await read_between(client, request.session, max(seq - _CONTEXT_EVENTS, 0), seq))
-    said = [item for item in recent if isinstance(item, Said) and not item.unseen][-_CONTEXT_MESSAGES:]
+    events = await read_between(client, request.session, max(seq - _CONTEXT_EVENTS, 0), seq)
+    recent = transcript(events, e.SessionCreated(request.agent, request.ancestors))
+    # Input that came during the turn is shown apart, or has been withdrawn.
+    turn_seq = max((event.seq for event in events if isinstance(event, e.TurnStart)), default=0)
+    unread = {event.seq for event in events if isinstance(event, e.Steer) and event.seq > turn_seq}
+    unread |= {sent.seq for sent in inputs.later if sent.session == request.session}
+    said = [item for item in recent if isinstance(item, Said) and not item.unseen and item.seq not in unread]
+    above = [Said("user", sent.text, sent.by) for sent in inputs.earlier if sent.session != request.session]
     before = tuple(
-        Said(it.role, shorten(default_redactor(it.text), _CONTEXT_CHARS_MAX), it.by) for it in said
+        Said(it.role, shorten(default_redactor(it.text), _CONTEXT_CHARS_MAX), it.by)
+        for it in (*above, *said[-_CONTEXT_MESSAGES:])
     )
     fields, command, diff = request.input, None, None
     match request.tool, fields:

@@ -24,11 +24,14 @@ class InboxPage(LivePage):
     async def on_pending(self) -> None:
         await self._cards.show(self.pending[: self._limit])
 
+    async def follow(self, tasks: asyncio.TaskGroup) -> None:
+        await self._cards.follow()
+
     def regions(self) -> Mapping[str, Iterable[Part]]:
         more = min(self._limit + INBOX_STEP, INBOX_MAX) if self._limit < INBOX_MAX else 0
         unshown = max(len(self.pending) - self._limit, 0)
         end = self.part("inbox-end", "console/parts.html", "inbox_end", len(self._cards), unshown, more)
-        return {"requests": self._cards.parts(with_context=True), "after-requests": [end]}
+        return {"requests": self._cards.parts(), "after-requests": [end]}
 
 
 class SessionsPage(LivePage):

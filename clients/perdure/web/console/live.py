@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -42,6 +43,10 @@ class Person:
 
     token: Token
 
+    @property
+    def id(self) -> str:
+        return f"{self.token.tenant}/{self.token.name}"
+
     def may(self, *roles: str) -> bool:
         return any(role in self.token.roles for role in ("admin", *roles))
 
@@ -54,6 +59,7 @@ class LivePage:
     def __init__(self, request: Request, client: Client) -> None:
         self.request = request
         self.client = client
+        self.page_id = secrets.token_hex(16)
         self.changed = asyncio.Event()
         self.pending: list[PendingRequest] = []
         self.has_more_pending = False
@@ -131,7 +137,8 @@ class LivePage:
                     html = {part.id: part.html for part in parts if (part.id, part.version) not in known}
                     changes[name], sent[name] = {"order": order, "html": html}, order
             drawing_s = time.perf_counter() - began
-            await emit({"regions": changes})  # With no changes, this is the ping.
+            # With no changes, this is the ping. A page that was drawn for someone else reloads itself.
+            await emit({"regions": changes, "person": self.person.id})
             await asyncio.sleep(min(_PAUSE_S_MIN + drawing_s * _PAUSE_PER_DRAWING_TIME, 1.0))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PING_INTERVAL_S):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from starlette.exceptions import HTTPException
 
-from perdure.client import Session, Task
+from perdure.client import SentInput, Session, Task
 from perdure.kernel import events as e
 from perdure.web.console.cards import Cards
 from perdure.web.console.live import LivePage, Part
@@ -20,6 +20,7 @@ from perdure.web.waterfall import turns
 VIEWS = {"": "Conversation", "timing": "Timing", "log": "Log"}
 
 _PARTS = "console/session_parts.html"
+_DEQUEUING = (e.RunStart, e.TurnStart, e.ModelCallStart, e.Hidden, e.Rewound)
 _CARDS_MAX = 20
 _CHILDREN_MAX = 10
 _TASKS_MAX = 10
@@ -46,6 +47,10 @@ class SessionPage(LivePage):
         self.at = head if at == "last" else min(number(at, "at"), head)
         self.unrestored = number(query.get("unrestored", ""), "unrestored")
         self.events = await read_window(self.client, self.id, self.at or self.session.head)
+        self._queued = [] if self.at else await self.client.queued(self.id)
+        self._queued_then: set[int] = set()
+        self.asked_by = await self._read_inputs_above()
+        self.sent_after = await self._read_inputs_after() if self.at else []
         self._then = await self._session_then() if self.at else None
         self._tasks = [] if self.at else await self._read_tasks()
         self._agents = await self.client.agents()
@@ -59,12 +64,15 @@ class SessionPage(LivePage):
         tasks.create_task(self._keep_refreshing(stale))  # The past does not change, but may be deleted.
         if self.at:
             return
+        tasks.create_task(self._cards.follow())
         self._follow_tasks(tasks)
         async with self.client.watch(self.id, self.events[-1].seq if self.events else 0) as stream:
             async for event in stream:
                 if isinstance(event, e.Delta):
                     self._drafts[event.type] = self._drafts.get(event.type, "")[: event.offset] + event.text
                 else:
+                    if isinstance(event, e.Steer) or (self._queued and isinstance(event, _DEQUEUING)):
+                        self._queued = await self.client.queued(self.id)
                     self._add(event)
                     stale.set()
                 if isinstance(event, e.BackgroundStarted | e.BackgroundCompleted):
@@ -81,7 +89,11 @@ class SessionPage(LivePage):
             "heading": [self.part("title", _PARTS, "title", session)],
             "earlier": [self.part("earlier-link", _PARTS, "earlier", self.id, self.view, first_seq - 1)],
             "items": list(body()) or [self.part("nothing", _PARTS, "nothing", self.view)],
-            "requests": self._cards.parts(with_context=False),
+            "requests": self._cards.parts(beside=self.id),
+            "queued": [
+                self.part(f"queued-{sent.seq}", _PARTS, "queued", sent, session.status != "idle", self.person)
+                for sent in ([] if self.view else self._queued)
+            ],
             "send-controls": [self.part("send-buttons", _PARTS, "send_buttons", session.status != "idle")],
             "facts": [summary] if self.at else [summary, children],
             "tasks": [
@@ -105,6 +117,7 @@ class SessionPage(LivePage):
     async def _session_then(self) -> Session:
         """As it stood at event `at`. It has no model if none is named among the events that were read."""
         state = await self.client.state(self.id, self.at)
+        self._queued_then = {entry.seq for entry in state.queued}
         models = [it.model for it in self.events if isinstance(it, e.Configured | e.Reconfigured)]
         endings = [it.reason for it in self.events if isinstance(it, e.Done)]
         return replace(
@@ -119,7 +132,12 @@ class SessionPage(LivePage):
 
     def _conversation(self) -> Iterator[Part]:
         agent, per_event = self._shown.agent, Counter[int]()
-        for item in transcript(self.events):
+        queued = {sent.seq for sent in self._queued}
+        for item in transcript(self.events, e.SessionCreated(agent, self.session.ancestors)):
+            if item.seq in queued:
+                continue
+            if isinstance(item, Said) and item.seq in self._queued_then:
+                item = replace(item, tag="waiting; the model reads it if you go on from here")
             per_event[item.seq] += 1
             yield self.part(
                 f"item-{item.seq}-{per_event[item.seq]}", "parts.html", item.macro, item, agent, self.id
@@ -177,6 +195,15 @@ class SessionPage(LivePage):
             await self._refresh()
             self.changed.set()
             await asyncio.sleep(_REFRESH_INTERVAL_S)
+
+    async def _read_inputs_above(self) -> list[SentInput]:
+        """For a subagent, whose prompt a model wrote: what people had asked for."""
+        earlier = (await self.client.inputs(self.id, 0)).earlier if self.session.ancestors else ()
+        return [sent for sent in earlier if sent.session != self.id]
+
+    async def _read_inputs_after(self) -> list[SentInput]:
+        later = (await self.client.inputs(self.id, self.at)).later
+        return [sent for sent in later if sent.session == self.id and sent.seq > self.at]
 
     async def _read_tasks(self) -> list[Task]:
         tasks = await self.client.tasks(self.id)

@@ -1,8 +1,11 @@
 // Sends a form without leaving the page, so that a refusal or an outage loses nothing that was typed.
 
-const TOAST_MS = 3000;
-const unsettled = new Map(); // The command id of each submission whose fate is not known, so a retry applies once.
-let toastTimer;
+import { isChanged } from "./cards.js";
+import { steadily } from "./steady.js";
+import { toast } from "./toast.js";
+
+// The command id of each submission that must not apply twice: its fate is not known, or its page is on the way.
+const commandIds = new Map();
 
 document.addEventListener("submit", async (event) => {
   const { target: form, submitter } = event;
@@ -14,7 +17,9 @@ document.addEventListener("submit", async (event) => {
   const card = form.closest(".card");
   const place = form.closest("footer, .dock") ?? form;
   const body = new URLSearchParams(new FormData(form, submitter));
-  place.querySelector(".problem")?.remove();
+  // Unedited arguments need not travel back, and may be too large to.
+  if (body.has("unedited") && !isChanged(form.elements.arguments)) ["arguments", "unedited"].forEach((name) => body.delete(name));
+  steadily(() => place.querySelector(".problem")?.remove());
   form.ariaBusy = "true";
   card?.classList.add("answered");
   const reply = await post(action, body);
@@ -22,41 +27,33 @@ document.addEventListener("submit", async (event) => {
 
   if (reply.error) {
     card?.classList.remove("answered");
-    if (!place.isConnected) return toast(reply.error);
+    if (!form.isConnected) return toast(reply.error);
     const problem = Object.assign(document.createElement("p"), { className: "problem", role: "alert" });
     problem.textContent = reply.error;
-    place.append(problem);
+    steadily(() => place.append(problem));
   } else if (reply.location) {
     location.assign(reply.location);
   } else if (action === "/do/send") {
     const { text } = form.elements;
     if (text.value.startsWith(body.get("text"))) text.value = text.value.slice(body.get("text").length);
   } else if (form.dataset.done) {
-    toast(form.dataset.done);
+    toast(submitter?.dataset.done ?? form.dataset.done);
   }
 });
 
 async function post(action, body) {
   const key = `${action}?${body}`;
-  if (!unsettled.has(key)) unsettled.set(key, crypto.getRandomValues(new Uint32Array(4)).join("-"));
-  body.set("command_id", unsettled.get(key));
+  if (!commandIds.has(key)) commandIds.set(key, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+  body.set("command_id", commandIds.get(key));
   try {
     const response = await fetch(action, { method: "POST", body, headers: { Accept: "application/json" } });
-    if (response.status < 500) unsettled.delete(key);
     const isJson = response.headers.get("content-type")?.includes("json");
-    return isJson ? await response.json() : { error: `The server refused this (HTTP ${response.status}).` };
+    const reply = isJson ? await response.json() : { error: `The server refused this (HTTP ${response.status}).` };
+    if (response.status < 500 && !reply.location) commandIds.delete(key);
+    return reply;
   } catch {
     return { error: "The console is offline, so this may not have arrived. Try again: it applies only once." };
   }
 }
 
-function toast(text) {
-  const element = document.getElementById("toast");
-  element.textContent = text;
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (element.textContent = ""), TOAST_MS);
-}
-
-document.addEventListener("leaving", ({ target }) => {
-  if (target.querySelector(".card:focus-within:not(.answered)")) toast("That request was closed elsewhere");
-});
+addEventListener("pagehide", () => commandIds.clear());

@@ -1,17 +1,19 @@
 // The tab's one event stream. It is the page's own address, and sends the parts of regions that changed.
 
+import { holdPlace, isChanged, showEdit, TEXT_FIELDS, tidy } from "./cards.js";
 import { showTimes } from "./page.js";
+import { steadily } from "./steady.js";
 
 const RETRY_MS = 1000;
 const SILENCE_MS = 40_000;
-const SETTLE_MS = 500;
 const LABELS = { live: "Live", offline: "Offline", connecting: "Connecting" };
 
 const connection = document.getElementById("connection");
 const thread = document.querySelector(".thread");
+const person = document.querySelector(".account").dataset.person;
 const title = document.title;
 const inboxes = location.pathname === "/" ? new BroadcastChannel("inbox") : null;
-let source, timer, settling, keepsWatch;
+let source, timer, keepsWatch;
 
 function arrive() {
   keepsWatch = Boolean(inboxes);
@@ -27,11 +29,11 @@ function connect() {
   source.onerror = retry;
   source.onmessage = ({ data }) => {
     const message = JSON.parse(data);
-    if (message.reload) return disconnect(), location.reload();
+    if (message.reload || (message.person ?? person) !== person) return disconnect(), location.reload();
     if (message.offline) return retry();
     clearTimeout(timer);
     timer = setTimeout(retry, SILENCE_MS);
-    update(message.regions);
+    steadily(() => update(message.regions));
     show("live");
   };
   timer = setTimeout(retry, SILENCE_MS);
@@ -61,6 +63,7 @@ function update(regions) {
     const region = document.getElementById(name);
     if (region) reconcile(region, change);
   }
+  tidy();
   showTimes("time:not([title])");
   const waiting = document.getElementById("waiting").textContent;
   document.title = waiting ? `(${waiting}) ${title}` : title;
@@ -69,36 +72,41 @@ function update(regions) {
 
 function reconcile(region, { order, html }) {
   const versions = new Map(order);
-  for (const part of [...region.children].filter((part) => !versions.has(part.id))) {
-    part.dispatchEvent(new Event("leaving", { bubbles: true }));
-    part.remove();
-    if (region.id === "requests") settle(region);
+  for (const part of [...region.children]) {
+    if (!versions.has(part.id) && !holdPlace(part)) part.remove();
   }
+  // Cards keep the order in which they came, so that a late one never pushes in above another.
+  const appends = region.id === "requests";
   let next = region.firstElementChild;
   for (const [id, version] of order) {
     const part = document.getElementById(id) ?? Object.assign(document.createElement("div"), { id });
-    if (part === next) next = next.nextElementSibling;
+    if (appends) part.isConnected || region.append(part);
+    else if (part === next) next = next.nextElementSibling;
     else region.insertBefore(part, next);
     if (part.dataset.version !== version) redraw(part, html[id], version);
   }
 }
 
-// Keeps what the reader had opened or focused.
+// Keeps what the reader had opened, typed or focused. A button whose label has changed loses the focus.
 function redraw(part, html, version) {
-  const opened = [...part.querySelectorAll("details")].map((details) => details.open);
+  const all = (selector) => [...part.querySelectorAll(selector)];
+  const opened = all("details").map((details) => details.open);
+  const fields = all(TEXT_FIELDS);
   const focused = part.contains(document.activeElement) ? document.activeElement : null;
   part.innerHTML = html;
   part.dataset.version = version;
-  part.querySelectorAll("details").forEach((details, index) => (details.open ||= opened[index]));
-  const twins = focused ? [...part.querySelectorAll(focused.tagName)] : [];
-  twins.find((twin) => twin.href === focused.href && twin.name === focused.name)?.focus({ preventScroll: true });
-}
-
-// The next card has just moved to where the last one was, perhaps under a pointer that is about to click.
-function settle(region) {
-  region.classList.add("settling");
-  clearTimeout(settling);
-  settling = setTimeout(() => region.classList.remove("settling"), SETTLE_MS);
+  all("details").forEach((details, index) => (details.open ||= opened[index]));
+  all(TEXT_FIELDS).forEach((field, index) => {
+    const old = fields[index];
+    if (old?.name !== field.name) return;
+    if (isChanged(old)) field.value = old.value;
+    if (old !== focused) return;
+    field.focus({ preventScroll: true });
+    field.setSelectionRange(old.selectionStart, old.selectionEnd);
+  });
+  showEdit(part);
+  const twins = focused && !fields.includes(focused) ? all(focused.tagName) : [];
+  twins.find((twin) => twin.href === focused.href && twin.textContent === focused.textContent)?.focus({ preventScroll: true });
 }
 
 function belowFold() {
