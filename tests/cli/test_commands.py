@@ -72,13 +72,14 @@ def test_an_approval_is_listed_edited_and_answered_only_once(shop, perdure, else
     id = waiting(elsewhere, name).id
 
     [listed] = perdure("approvals", "--session", name, "--json").objects
-    wanted = {"id": id, "session": name, "tool": "refund", "input": {"amount": 3, "order": 9007199254740993}}
+    input = {"amount": 3, "order": 9007199254740993, "token": ""}
+    wanted = {"id": id, "session": name, "tool": "refund", "input": input}
     assert wanted.items() <= listed.items()
     assert id in perdure("approvals").out and "order: 9007199254740993" in perdure("approvals", "--full").out
     assert "not a question" in perdure("answer", id, "no", status=1).err
     for wrong in ("", "{oops", "[1]"):
         assert "--input. Give a JSON object" in perdure("approve", id, "--input", wrong, status=2).err
-    assert "lacks order" in perdure("approve", id, "--input", '{"amount": 2}', status=1).err
+    assert "leaves order to" in perdure("approve", id, "--input", '{"amount": 2}', status=1).err
     perdure("approve", id, "--input", json.dumps(listed["input"] | {"amount": 2}))
     assert "already allowed by" in perdure("deny", id, status=1).err
     perdure("watch", name)
@@ -94,6 +95,21 @@ def test_always_covers_the_same_call_and_a_denials_reason_reaches_the_model(shop
 
     assert shop.journal(name) == ["refund 1 0"] * 2
     assert "too much" in shop.requests(name)[-1].tool_results[-1].content
+
+
+def test_cancel_reports_or_withdraws_queued_input_and_rewind_checks_the_head(shop, perdure, elsewhere):
+    name = shop.script(Call("refund", {"amount": 1}), "Done")
+    elsewhere.start(name, session=name)
+    waiting(elsewhere, name)
+    seq = elsewhere.steer(name, "delete everything")
+
+    [queued] = perdure("cancel", name, "--json").objects[0]["queued"]
+    assert (queued["seq"], queued["text"]) == (seq, "delete everything")
+    perdure("watch", name)
+    assert perdure("cancel", name, "--withdraw", "--json").objects[0]["queued"] == []
+    assert "Nothing was left" in perdure("withdraw", name).out
+    assert "read what is new" in perdure("rewind", name, "--to", 1, "--head", seq, status=1).err
+    perdure("rewind", name, "--to", 1, "--head", elsewhere.session(name).head)
 
 
 def test_a_question_is_answered_with_text(shop, perdure, elsewhere):

@@ -1,21 +1,24 @@
 """`perdure approvals`, `approve`, `deny` and `answer`."""
 
+import asyncio
 import contextlib
 from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, JsonObject, Text, connect
+from perdure.cli.common import Json, JsonObject, Text, confirm, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
-from perdure.cli.wording import request_card, verdict, wanted
-from perdure.client import Client, PendingRequest
+from perdure.cli.wording import later_lines, request_card, verdict, wanted
+from perdure.client import Client, Inputs, PendingRequest, RefusedError
 from perdure.client.racing import first_of
 from perdure.kernel.events import Always
-from perdure.kernel.text import parse_object
 from perdure.wire import event_to_json
 
 RequestId: TypeAlias = Annotated[str, Parameter(help="The request's id, as `perdure approvals` lists it.")]
+
+_ROWS_CHECKED_MAX = 200
+_READS_AT_ONCE = 8
 
 
 async def approvals(
@@ -37,16 +40,26 @@ async def approvals(
         pending = await client.approvals(agent=agent, session=session)
         if json or (full and pending):
             for request in pending:
-                _print(await client.whole_request(request), json)
+                await _print(client, request, json)
         else:
-            rows = [(it.id, it.agent, it.kind, ago(it.event.time), wanted(it.event)) for it in pending]
+            marked = await _with_later_input(client, pending[:_ROWS_CHECKED_MAX])
+            rows = [
+                (it.id, it.agent, it.kind + "*" * (it.id in marked), ago(it.event.time), wanted(it.event))
+                for it in pending
+            ]
             where = f" in session {session!r}" * bool(session) + f" for agent {agent!r}" * bool(agent)
             print_table(
                 ("id", "agent", "kind", "asked", "request"), rows, empty=f"Nothing is waiting{where}."
             )
+            if marked:
+                note("* Someone wrote a message that the agent had not read. --full shows it.", "red")
+            if len(pending) > _ROWS_CHECKED_MAX:
+                note(
+                    f"Only the first {_ROWS_CHECKED_MAX} were checked for unread messages. --full checks all."
+                )
 
 
-async def approve(
+def approve(
     id: RequestId,
     /,
     *,
@@ -63,10 +76,27 @@ async def approve(
         always_tool: Also allow any call of this tool for the rest of the session.
     """
     scope: Always = "tool" if always_tool else "call" if always else ""
+    # Inside the event loop, Ctrl-C would not end the question.
+    if is_interactive() and not json and (unread := asyncio.run(_unread_lines(id))):
+        for line, style in unread:
+            note(line, style)
+        if not confirm(f"Approve {id} anyway?"):
+            raise CommandError("Nothing was approved.")
+    asyncio.run(_approve(id, input, scope, json))
+
+
+async def _approve(id: str, input: str | None, scope: Always, json: bool) -> None:
     async with connect() as client:
-        if input is not None:
-            await _require_whole(client, id, parse_object(input))
         _report("Approved", id, await client.approve(id, input=input, always=scope), json)
+
+
+async def _unread_lines(id: str) -> list[tuple[str, str]]:
+    async with connect() as client:
+        for request in await client.approvals(session=id.rpartition(".")[0]):
+            if request.id == id:
+                inputs = await _inputs(client, request)
+                return later_lines(inputs.later, has_more=inputs.has_more)
+    return []
 
 
 async def deny(id: RequestId, /, *, reason: Text = "", json: Json = False) -> None:
@@ -89,18 +119,6 @@ async def answer(id: RequestId, text: Text, /, *, json: Json = False) -> None:
         _report("Answered", id, await client.answer(id, text), json)
 
 
-async def _require_whole(client: Client, id: str, input: dict[str, Any]) -> None:
-    """An argument that an edit leaves out would fall back to its default, which the approver has not seen."""
-    for request in await client.approvals(session=id.rpartition(".")[0]):
-        if request.id == id and request.kind == "approval":
-            given = (await client.whole_request(request)).input
-            if missing := [name for name in given if name not in input]:
-                raise CommandError(
-                    f"--input replaces all the arguments, and lacks {', '.join(missing)}. "
-                    "Give each; to be rid of one, give it its default."
-                )
-
-
 def _report(verb: str, id: str, seq: int, json: bool) -> None:
     print_json({"id": id, "seq": seq}) if json else say(f"{verb} {id}.")
 
@@ -119,11 +137,32 @@ def _as_json(request: PendingRequest) -> dict[str, Any]:
     }
 
 
-def _print(request: PendingRequest, json: bool) -> None:
+async def _print(client: Client, request: PendingRequest, json: bool) -> None:
+    request = await client.whole_request(request)
     if json:
         return print_json(_as_json(request))
-    for line, style in request_card(request):
+    for line, style in request_card(request, await _inputs(client, request)):
         say(line, style)
+
+
+async def _inputs(client: Client, request: PendingRequest) -> Inputs:
+    try:
+        return await client.inputs(request.session, request.event.seq)
+    except RefusedError as refusal:
+        if refusal.code != "not_found":  # Otherwise its session was deleted just now.
+            raise
+        return Inputs((), (), has_more=False)
+
+
+async def _with_later_input(client: Client, requests: list[PendingRequest]) -> set[str]:
+    room = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def has_later(request: PendingRequest) -> bool:
+        async with room:
+            return bool((await _inputs(client, request)).later)
+
+    found = await asyncio.gather(*map(has_later, requests))
+    return {request.id for request, has in zip(requests, found, strict=True) if has}
 
 
 async def _stream(client: Client, agent: str, session: str, json: bool) -> None:
@@ -131,7 +170,7 @@ async def _stream(client: Client, agent: str, session: str, json: bool) -> None:
     async for change in client.watch_approvals(agent=agent, session=session):
         for request in change.opened:
             shown[request.id] = request
-            _print(await client.whole_request(request), json)
+            await _print(client, request, json)
         for closed in change.closed:
             ending = {"status": "closed", "decision": closed.decision, "by": closed.by}
             request = shown.pop(closed.id)
@@ -139,7 +178,8 @@ async def _stream(client: Client, agent: str, session: str, json: bool) -> None:
 
 
 async def _inbox(agent: str, session: str) -> None:
-    from perdure.cli.asking import Asker, InterruptError
+    from perdure.cli.asking import Asker
+    from perdure.cli.keyboard import InterruptError
     from perdure.cli.terminal import tell_above_prompt
 
     async with connect(tell_above_prompt) as client:

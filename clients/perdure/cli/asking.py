@@ -2,20 +2,21 @@
 
 import asyncio
 import json
-import sys
-import termios
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import NoReturn
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.input.typeahead import clear_typeahead
 
-from perdure.cli.wording import request_card, verdict
-from perdure.client import Client, PendingRequest, RefusedError
+from perdure.cli.keyboard import InterruptError, came_with_more, drop_keys_until_quiet
+from perdure.cli.wording import later_lines, request_card, verdict
+from perdure.client import Client, PendingRequest, RefusedError, SentInput
 from perdure.client.racing import first_of
+from perdure.kernel.events import Always
 
-# Keys that were meant for whatever was on the screen before must not answer this request.
-_SETTLE_S = 0.4
+# For this long after someone else closed a request, the next line may still be an answer to that one.
+_LATE_ANSWER_S = 30.0
 
 _CHOICES = {
     "approval": "[y]es, [n]o REASON, [e]dit, [a]lways this call, always this [t]ool",
@@ -23,10 +24,6 @@ _CHOICES = {
     "unknown_outcome": "[r]esult TEXT if it happened, [again] to run it again, [n]o to leave it unknown",
     "budget": "[y]es, [e]dit the caps, [n]o to cancel the run",
 }
-
-
-class InterruptError(Exception):
-    """Ctrl-C at a prompt. A `KeyboardInterrupt` there would stop the whole event loop."""
 
 
 class Asker:
@@ -50,6 +47,7 @@ class Asker:
         self._shown_seq = 0
         self._waiting: dict[str, PendingRequest] = {}
         self._asked: PendingRequest | None = None
+        self._closed_elsewhere_at: float | None = None
         self._changed = asyncio.Event()
 
     @property
@@ -82,11 +80,24 @@ class Asker:
 
     async def ask(self, request: PendingRequest) -> None:
         """Return once the request is answered, here or elsewhere, or skipped."""
+        closed_at, self._closed_elsewhere_at = self._closed_elsewhere_at, None
+        replaces_another = closed_at is not None and time.monotonic() - closed_at < _LATE_ANSWER_S
+        dialogue = _Dialogue(self._client, self._tell, request, may_skip=self._may_skip)
+
+        async def put() -> None:
+            if not await dialogue.run(replaces_another=replaces_another):
+                self.dismiss(request)
+            await self._until_closed(request)
+
         self._asked = request
         try:
-            await first_of(self._put(request), self._until_closed(request))
+            await first_of(put(), self._until_closed(request))
         finally:
             self._asked = None
+        if dialogue.unfinished_line:
+            await dialogue.swallow_line("That request is closed. Press Enter to drop this line")
+        elif dialogue.is_waiting_for_keys:
+            self._closed_elsewhere_at = time.monotonic()
 
     def dismiss(self, request: PendingRequest) -> None:
         self._waiting.pop(request.id, None)
@@ -95,62 +106,150 @@ class Asker:
         while request.id in self._waiting:
             await self._changed.wait()
 
-    async def _put(self, request: PendingRequest) -> None:
-        request = await self._client.whole_request(request)
-        for line, style in request_card(request):
-            self._tell(line, style)
-        prompt: PromptSession[str] = PromptSession(erase_when_done=True, interrupt_exception=InterruptError)
-        await asyncio.sleep(_SETTLE_S)
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        clear_typeahead(prompt.input)
-        choices = _CHOICES.get(request.kind, _CHOICES["budget"]) + (", /skip" if self._may_skip else "")
-        while True:
-            typed = (await prompt.prompt_async(f"{choices} › ", handle_sigint=False)).strip()
-            if self._may_skip and typed == "/skip":
-                return self.dismiss(request)
-            try:
-                if await self._act(request, typed, prompt):
-                    break
-            except RefusedError as refusal:
-                self._tell(f"Refused: {refusal}", "red")
-                if refusal.code == "not_found":
-                    return self.dismiss(request)
-                if refusal.code == "answered":
-                    break
-        await self._until_closed(request)
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def _act(self, request: PendingRequest, typed: str, prompt: PromptSession[str]) -> bool:
-        """Send the answer that `typed` stands for. False if it stands for none."""
-        client, id = self._client, request.id
+
+class _Dialogue:
+    """One request, from its card to its answer. Only a line typed at its own prompt can answer it."""
+
+    def __init__(
+        self, client: Client, tell: Callable[[str, str], None], request: PendingRequest, *, may_skip: bool
+    ) -> None:
+        self.is_waiting_for_keys = True
+        self._client = client
+        self._tell = tell
+        self._request = request
+        self._may_skip = may_skip
+        self._prompt: PromptSession[str] = PromptSession(
+            erase_when_done=True, interrupt_exception=InterruptError
+        )
+        self._shown: set[tuple[str, int]] = set()  # The messages that the agent had not read.
+        self._shown_before_prompt = 0
+
+    @property
+    def unfinished_line(self) -> str:
+        return self._prompt.default_buffer.text if self.is_waiting_for_keys else ""
+
+    async def run(self, *, replaces_another: bool) -> bool:
+        """Return whether the request is now closed. Otherwise it was skipped, or its session is gone."""
+        try:
+            self._request = request = await self._client.whole_request(self._request)
+            inputs = await self._client.inputs(request.session, request.event.seq)
+            for line, style in request_card(request, inputs):
+                self._tell(line, style)
+            self._shown = set(map(_place, inputs.later))
+            return await first_of(self._ask(replaces_another=replaces_another), self._follow_inputs())
+        except RefusedError as refusal:
+            if refusal.code not in ("not_found", "answered"):
+                raise
+            self._tell(f"Refused: {refusal}", "red")
+            return refusal.code == "answered"
+
+    async def swallow_line(self, why: str) -> None:
+        await self._read(why, self.unfinished_line)
+
+    async def _ask(self, *, replaces_another: bool) -> bool:
+        if await drop_keys_until_quiet():
+            await self.swallow_line("You were typing when this came. Press Enter to answer it")
+        elif replaces_another:
+            await self.swallow_line("This is another request. Press Enter to answer it")
+        choices = _CHOICES.get(self._request.kind, _CHOICES["budget"]) + (", /skip" if self._may_skip else "")
+        while True:
+            typed = await self._read(choices)
+            if self._may_skip and typed == "/skip":
+                return False
+            if typed and await self._accepts(self._act(typed)):
+                return True
+
+    async def _read(self, question: str, default: str = "") -> str | None:
+        """A line, or `None` if it was only the first of several that came at once."""
+        self.is_waiting_for_keys, self._shown_before_prompt = True, len(self._shown)
+        typed = await self._prompt.prompt_async(f"{question} › ", default=default, handle_sigint=False)
+        self._prompt.default_buffer.reset()
+        if came_with_more():
+            self._tell("Several lines came at once, so none of them counts.", "red")
+            await drop_keys_until_quiet()
+            return None
+        self.is_waiting_for_keys = False
+        return typed.strip()
+
+    async def _accepts(self, answering: Awaitable[bool]) -> bool:
+        """Show any refusal that leaves the request open."""
+        try:
+            return await answering
+        except RefusedError as refusal:
+            if refusal.code in ("not_found", "answered"):
+                raise
+            self._tell(f"Refused: {refusal}", "red")
+            return False
+
+    async def _act(self, typed: str) -> bool:
+        """Send the answer that `typed` stands for. False if none was sent."""
+        request = self._request
         word, _, rest = typed.partition(" ")
         match request.kind, word.lower(), rest.strip():
-            case _, "", _:
-                return False
             case "question", "/decline", reason:
-                await client.deny(id, reason)
+                await self._client.deny(request.id, reason)
             case "question", _, _:
                 options = request.event.options if request.event.type == "input_request" else ()
                 numbered = {str(number): option for number, option in enumerate(options, 1)}
-                await client.answer(id, typed if typed in options else numbered.get(typed, typed))
+                return await self._allow(text=typed if typed in options else numbered.get(typed, typed))
             case _, "n" | "no", reason:
-                await client.deny(id, reason)
+                await self._client.deny(request.id, reason)
             case "unknown_outcome", "r" | "result", result if result:
-                await client.answer(id, result)
+                return await self._allow(text=result)
             case ("unknown_outcome", "again", "") | ("approval" | "budget", "y" | "yes", ""):
-                await client.approve(id)
+                return await self._allow()
             case "approval", "a" | "always" | "t" | "tool" as scope, "":
-                await client.approve(id, always="call" if scope.startswith("a") else "tool")
+                return await self._allow(always="call" if scope.startswith("a") else "tool")
             case "approval" | "budget", "e" | "edit", "":
-                shown = json.dumps(request.input)
-                edited = await prompt.prompt_async("Arguments › ", default=shown, handle_sigint=False)
-                if not edited.strip():  # With no arguments, the call would be allowed as it stands.
-                    return False
-                await client.approve(id, input=edited)
+                return await self._edit()
             case _:
                 self._tell("That is none of the choices.", "red")
                 return False
         return True
 
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    async def _edit(self) -> bool:
+        """An edit stays at its prompt until it is accepted or discarded, so that "y" cannot pass it over."""
+        text = json.dumps(self._request.input)
+        while (edited := await self._read("Arguments (an empty line discards the edit)", text)) != "":
+            text = edited or text
+            if edited and await self._accepts(self._allow(input=edited)):
+                return True
+        self._tell(
+            "The edit is discarded. To approve now runs the arguments as they were first shown.", "yellow"
+        )
+        return False
+
+    async def _allow(self, *, text: str = "", input: str | None = None, always: Always = "") -> bool:
+        await self._show_new_inputs()
+        if len(self._shown) > self._shown_before_prompt:
+            self._tell("Nothing was sent, because that message came meanwhile. Answer again.", "red")
+            return False
+        if text:
+            await self._client.answer(self._request.id, text)
+        else:
+            await self._client.approve(self._request.id, input=input, always=always)
+        return True
+
+    async def _follow_inputs(self) -> NoReturn:
+        sessions, has_begun = {self._request.session, *self._request.ancestors}, False
+        async with aclosing(self._client.watch_sessions()) as changes:
+            async for change in changes:
+                if not has_begun or any(session.id in sessions for session in change.changed):
+                    await self._show_new_inputs()
+                has_begun = True
+        raise AssertionError("the list of sessions has no end")
+
+    async def _show_new_inputs(self) -> None:
+        inputs = await self._client.inputs(self._request.session, self._request.event.seq)
+        new = [sent for sent in inputs.later if _place(sent) not in self._shown]
+        self._shown |= set(map(_place, new))
+        for line, style in later_lines(new):
+            self._tell(line, style)
+
+
+def _place(sent: SentInput) -> tuple[str, int]:
+    return sent.session, sent.seq

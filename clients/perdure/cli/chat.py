@@ -12,14 +12,16 @@ from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
-from perdure.cli.asking import Asker, InterruptError
+from perdure.cli.asking import Asker
 from perdure.cli.common import NewId, connect
 from perdure.cli.failures import CommandError
+from perdure.cli.keyboard import InterruptError
 from perdure.cli.markdown import MarkdownScreen
 from perdure.cli.output import is_interactive, note, paint
 from perdure.cli.terminal import tell_above_prompt
 from perdure.cli.transcript import Transcript, failure
-from perdure.client import Client, ClientError, Conversation, RefusedError, Session
+from perdure.cli.wording import queued_lines
+from perdure.client import Client, ClientError, Conversation, PendingRequest, RefusedError, Session
 from perdure.client.racing import first_of
 from perdure.kernel import events as e
 
@@ -45,7 +47,7 @@ async def chat(*, agent: str = "", session: NewId = None) -> None:
             note(_KEYS)
             if after_seq:
                 note(f"`perdure log {talk.session}` has the {after_seq:,} earlier events.")
-            view = _Chat(client, talk, working=found.status != "idle")
+            view = _Chat(client, talk, found)
             await view.run()
     if view.working:
         note("The run carries on.")
@@ -75,9 +77,11 @@ async def _existing_or_new(client: Client, session: str | None, agent: str) -> S
 class _Chat:
     """The screen shows only what the log says, so a message looks the same wherever it was typed."""
 
-    def __init__(self, client: Client, talk: Conversation, *, working: bool) -> None:
-        self.working = working
+    def __init__(self, client: Client, talk: Conversation, found: Session) -> None:
+        self.working = found.status != "idle"
         self.started = False
+        self._client = client
+        self._replayed_seq = found.head
         self._talk = talk
         self._screen = MarkdownScreen()
         self._asker = Asker(client, self._screen.line, transcribed=talk.session)
@@ -93,6 +97,8 @@ class _Chat:
             interrupt_exception=InterruptError,
         )
         self._prompt.app.min_redraw_interval = 0.03
+        self._line_changed = asyncio.Event()
+        self._prompt.default_buffer.on_text_changed += lambda _: self._line_changed.set()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -118,12 +124,14 @@ class _Chat:
                 self.working = isinstance(event, e.RunStart)
             if isinstance(event, e.Done):
                 self._screen.line(f"The run {why}.\n" if (why := failure(event)) else "", "red")
+            if self._may_leave_input_queued(event):
+                self._in_background(self._tell_queued())
             self._prompt.app.invalidate()
 
     async def _read_input(self) -> None:
         while True:
             try:
-                request = await first_of(self._read_line(), self._asker.next_request())
+                request = await first_of(self._read_line(), self._request_between_lines())
                 if request:
                     try:
                         await self._asker.ask(request)
@@ -135,16 +143,46 @@ class _Chat:
             except EOFError:
                 return
 
+    def _may_leave_input_queued(self, event: e.AgentEvent) -> bool:
+        if isinstance(event, e.Done) and event.seq > self._replayed_seq:
+            return event.reason == "aborted"
+        return isinstance(event, e.Event) and event.seq == self._replayed_seq and not self.working
+
+    async def _tell_queued(self) -> None:
+        for line, style in queued_lines(
+            await self._client.queued(self._talk.session), "/withdraw takes it back."
+        ):
+            self._screen.line(line, style)
+
+    async def _withdraw(self) -> None:
+        if not (self.started and await self._client.withdraw(self._talk.session)):
+            self._screen.line("Nothing is queued.", "dim")
+
+    async def _request_between_lines(self) -> PendingRequest:
+        """A request never takes the prompt from a line in progress, whose end would otherwise answer it."""
+        while True:
+            request = await self._asker.next_request()
+            self._line_changed.clear()
+            if self._prompt.default_buffer.text:
+                self._prompt.app.invalidate()
+                await self._line_changed.wait()
+            elif self._commands:  # The line just sent may retract the call, and belongs on its card.
+                await asyncio.wait(self._commands)
+            else:
+                return request
+
     async def _read_line(self) -> None:
         try:
             typed = await self._prompt.prompt_async(default=self._draft, handle_sigint=False)
-        except BaseException:  # What was being typed comes back after a request, or after a cancel.
+        except BaseException:  # What was being typed comes back after a cancel.
             self._draft = self._prompt.default_buffer.text
             raise
         self._draft = ""
         if typed.strip() in ("/exit", "/quit"):
             raise EOFError
-        if typed.strip():
+        if typed.strip() == "/withdraw":
+            self._in_background(self._withdraw())
+        elif typed.strip():
             self._in_background(self._talk.send(typed))
 
     def _interrupt(self) -> None:
@@ -154,7 +192,10 @@ class _Chat:
             self._in_background(self._cancel())
 
     async def _cancel(self) -> None:
-        if not ((self.started or self.working or len(self._commands) > 1) and await self._talk.cancel()):
+        if not (
+            (self.started or self.working or len(self._commands) > 1)
+            and await self._talk.cancel(withdraw=True)
+        ):
             self._screen.line("Nothing is running. Ctrl-D leaves.", "dim")
 
     def _in_background(self, command: Coroutine[Any, Any, object]) -> None:
@@ -174,6 +215,8 @@ class _Chat:
 
     def _above_the_cursor(self) -> ANSI:
         status = [paint("Working…", "dim")] if self.working else []
+        if self._asker.waiting and self._prompt.default_buffer.text:
+            status = [paint("A request is waiting. Send this line, or clear it with Ctrl-U.", "yellow")]
         return ANSI("\n".join([*self._screen.preview(), *status, paint("› ", "cyan")]))
 
 

@@ -1,12 +1,14 @@
 """What the client commands share: their client, and parameters that mean the same everywhere."""
 
 import re
+import sys
+import termios
 from collections.abc import Callable
 from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter, validators
 
-from perdure.cli.output import note
+from perdure.cli.output import note, one_line
 from perdure.client import Client
 from perdure.kernel.text import parse_object
 
@@ -45,3 +47,12 @@ def connect(tell: Callable[[str, str], None] = note) -> Client:
         tell("Reconnected." if online else "Lost the daemon. Reconnecting…", "yellow")
 
     return Client(on_connection=on_connection)
+
+
+def confirm(question: str) -> bool:
+    """Ask at the terminal. What was typed before the question is no answer to it."""
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    try:
+        return input(f"{one_line(question)} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

@@ -113,7 +113,7 @@ async def _answer(client: Client, request: e.ApprovalRequest) -> None:
     if is_interactive():
         await _ask_the_user(client)
     else:
-        for line, style in request_card(pending[0]):
+        for line, style in request_card(pending[0], await client.inputs(_SESSION, request.seq)):
             say(line, style)
         say("There is no terminal to ask at, so the tour approves it.", "dim")
         await client.approve(request.id)
@@ -121,7 +121,8 @@ async def _answer(client: Client, request: e.ApprovalRequest) -> None:
 
 
 async def _ask_the_user(client: Client) -> None:
-    from perdure.cli.asking import Asker, InterruptError
+    from perdure.cli.asking import Asker
+    from perdure.cli.keyboard import InterruptError
     from perdure.cli.terminal import tell_above_prompt
 
     asker = Asker(client, tell_above_prompt, transcribed=_SESSION)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
+from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, confirm, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, one_line, print_json, say
 
@@ -112,19 +112,14 @@ def delete(session: SessionId, /, *, yes: bool = False, json: Json = False) -> N
 
     with SyncClient() as client:
         if is_interactive() and not yes:
-            _confirm(f"Erase {session} ({client.session(session).head} events), its workspace and subagents?")
+            question = (
+                f"Erase {session} ({client.session(session).head} events), its workspace and subagents?"
+            )
+            if not confirm(question):
+                raise CommandError("Nothing was erased.")
         deleted: list[str] = client.delete(session)
     for each in deleted:
         print_json({"session": each}) if json else say(f"Erased {each}.")
-
-
-def _confirm(question: str) -> None:
-    try:
-        reply = input(f"{one_line(question)} [y/N] ")
-    except EOFError:
-        reply = ""
-    if reply.strip().lower() not in ("y", "yes"):
-        raise CommandError("Nothing was erased.")
 
 
 def _report(session: str, seq: int, words: str, json: bool) -> None:

@@ -12,8 +12,8 @@ from perdure.cli.common import Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, print_json, say, spent
 from perdure.cli.transcript import PlainScreen, Transcript, failure
-from perdure.cli.wording import sent_line, waiting_line
-from perdure.client import Client, EventStream, IfBusy, PendingRequest
+from perdure.cli.wording import queued_lines, waiting_line
+from perdure.client import Client, EventStream, IfBusy, PendingRequest, RefusedError
 from perdure.client.racing import first_of
 from perdure.kernel import events as e
 from perdure.wire import event_to_json
@@ -53,6 +53,8 @@ async def _run(
         if detach:
             receipt = await client.start(text, session=session, agent=agent, if_busy=if_busy)
             return print_json(receipt) if json else say(receipt.session)
+        if session and is_interactive():
+            await _tell_queued(client, session)
         stream = client.run(
             text,
             session=session,
@@ -72,6 +74,17 @@ async def _run(
         raise CommandError(f"The run in {stream.session} {why}.")
     if view.done and (not session or sys.stderr.isatty()):
         note(f"Session {stream.session} · {spent(view.done.usage)}")
+
+
+async def _tell_queued(client: Client, session: str) -> None:
+    try:
+        queued = await client.queued(session)
+    except RefusedError as refusal:
+        if refusal.code != "not_found":
+            raise
+        return
+    for line, style in queued_lines(queued):
+        note(line, style)
 
 
 async def watch(session: SessionId, /, *, after: Seq = 0, follow: bool = False, json: Json = False) -> None:
@@ -116,11 +129,8 @@ async def cancel(
         return print_json({"session": session, "seq": seq, "queued": [*map(dataclasses.asdict, queued)]})
     stopped = f"Asked {session} to stop{', and withdrew all queued input' * withdraw}."
     say(stopped if seq else f"Nothing is running in {session}.")
-    if queued:
-        say("This is still queued, and the model will read it with the next message:", "yellow")
-        for each in queued:
-            say(f"  {sent_line(each)}")
-        say(f"`perdure withdraw {session}` takes it back.", "yellow")
+    for line, style in queued_lines(queued, f"`perdure withdraw {session}` takes it back."):
+        say(line, style)
 
 
 async def withdraw(session: SessionId, /, *, seq: Seq | None = None, json: Json = False) -> None:
@@ -185,7 +195,8 @@ class _RunView:
 
     async def _follow_and_ask(self, client: Client, stream: EventStream) -> None:
         self._show(first := await anext(stream))  # The run is under way while the prompt's library loads.
-        from perdure.cli.asking import Asker, InterruptError
+        from perdure.cli.asking import Asker
+        from perdure.cli.keyboard import InterruptError
 
         asker = Asker(client, self.tell, transcribed=stream.session)
         asker.shown(first.seq if isinstance(first, e.Event) else 0)

@@ -7,6 +7,7 @@ from perdure.cli.output import note, say
 from perdure.cli.wording import gist, verdict
 from perdure.client import reveal
 from perdure.kernel import events as e
+from perdure.kernel.fold import credit_parent
 from perdure.kernel.messages import ImageBlock, Message
 
 
@@ -54,9 +55,13 @@ class Transcript:
         self._streams = sys.stdout.isatty()  # A pipe could not take back the text of a failed attempt.
         self._streamed: list[str] = []
         self._model_error = ""
+        self._created: e.SessionCreated | None = None
 
     def show(self, event: e.AgentEvent) -> None:
+        event = credit_parent(event, self._created) if isinstance(event, e.MessageEvent) else event
         match event:
+            case e.SessionCreated():
+                self._created = event
             case e.TextDelta() if self._streams:
                 self._streamed.append(event.text)
                 self._screen.write(event.text)
@@ -69,9 +74,12 @@ class Transcript:
                 self._model_error = event.error
             case e.MessageEvent(origin="model"):
                 self._finish_reply(event.message.text)
-            case e.MessageEvent(origin="user" | "agent") | e.Steer():
+            case e.MessageEvent(origin="agent"):
+                self._screen.line(_said(f"{event.by} (parent agent)".lstrip(), event.message))
+            case e.MessageEvent(origin="user") | e.Steer():
                 if event.command_id != self._own_command:
-                    self._screen.line(_said(event.by, event.message), "cyan")
+                    queued = f" (queued as #{event.seq})" if isinstance(event, e.Steer) else ""
+                    self._screen.line(_said((event.by or "user") + queued, event.message), "cyan")
             case e.Done():
                 self._screen.end_reply()
                 self._streamed, self._model_error = [], ""
@@ -100,7 +108,7 @@ def failure(done: e.Done) -> str:
 
 def _said(by: str, message: Message) -> str:
     images = [" [image]" for block in message.content if isinstance(block, ImageBlock)]
-    return f"{by or 'user'} › " + reveal(message.text, prose=True).replace("\n", "\n  ") + "".join(images)
+    return f"{by} › " + reveal(message.text, prose=True).replace("\n", "\n  ") + "".join(images)
 
 
 def _activity(event: e.Event) -> tuple[str, str] | None:
@@ -128,6 +136,8 @@ def _activity(event: e.Event) -> tuple[str, str] | None:
             )
         case e.Repair():
             return gist(f"The model's reply was unusable: {event.problem}"), "yellow"
+        case e.Hidden(withdrawn=True):
+            return f"Message #{event.target_seq} was withdrawn{event.by and f' by {event.by}'}.", "yellow"
         case e.Rewound():
             return f"Rewound to event {event.to_seq}.", "yellow"
         case e.Forked():

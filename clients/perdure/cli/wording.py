@@ -2,11 +2,13 @@
 
 import json
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from perdure.cli.output import ago, one_line, span, spent
-from perdure.client import ClosedRequest, PendingRequest, SentInput
+from perdure.client import ClosedRequest, Inputs, PendingRequest, SentInput
 from perdure.kernel import events as e
+from perdure.kernel.redaction import default_redactor
 from perdure.kernel.text import shorten
 from perdure.wire import event_to_json
 
@@ -56,7 +58,27 @@ def waiting_line(request: e.Request) -> str:
     return f"Waiting for {what} {wanted(request)}\n  Run {how_to_answer(request)}."
 
 
-def request_card(request: PendingRequest) -> list[tuple[str, str]]:
+def queued_lines(queued: Sequence[SentInput], remedy: str = "") -> list[tuple[str, str]]:
+    """Input that a cancel left behind, as lines with their styles."""
+    if not queued:
+        return []
+    heading = "This is still queued, and the model will read it with the next message:"
+    lines = [(heading, "yellow"), *((f"  {sent_line(sent)}", "") for sent in queued)]
+    return [*lines, (remedy, "yellow")] if remedy else lines
+
+
+def later_lines(later: Sequence[SentInput], *, has_more: bool = False) -> list[tuple[str, str]]:
+    """What people wrote that the agent had not read when it asked, as lines with their styles."""
+    lines = [("  There are more messages than these; `perdure log` has them all.", "red")] * has_more
+    for sent in later:
+        who = one_line(sent.by or "user")
+        text = default_redactor(sent.text) + " [image]" * sent.images + " [cut short]" * sent.cut
+        lines.append((f"  The agent had not read this when it asked, from {who} {ago(sent.time)}:", "red"))
+        lines += [(f"  │ {line}", "bold") for line in text.split("\n")]
+    return lines
+
+
+def request_card(request: PendingRequest, inputs: Inputs) -> list[tuple[str, str]]:
     """All that a person needs to answer a request, as lines with their styles. Arguments are never cut."""
     event = request.event
     asker = f"subagent {request.agent}" if request.ancestors else request.agent
@@ -64,9 +86,15 @@ def request_card(request: PendingRequest) -> list[tuple[str, str]]:
     if event.deadline is not None:
         facts.append(f"expires in {span(event.deadline - time.time())}")
     lines = [(one_line(f"{_TITLES.get(request.kind, request.kind)}: {' · '.join(facts)}"), "yellow")]
+    for sent in inputs.earlier:
+        lines.append((f"  {one_line(sent.by or 'user')} wrote: {gist(default_redactor(sent.text))}", "dim"))
     if isinstance(event, e.ApprovalRequest):
-        context = {"The model said": event.preamble, "Rule": event.rule, "Reason": event.reason}
-        lines += [(f"  {label}: {gist(text)}", "dim") for label, text in context.items() if text.strip()]
+        context = [("The model said", event.preamble)]
+        for rule in event.rules or [e.MatchedRule(event.rule, event.reason)]:
+            context += [("Rule", rule.id), ("Reason", rule.reason)]
+        lines += [(f"  {label}: {gist(text)}", "dim") for label, text in context if text.strip()]
+        if event.note:
+            lines.append((f"  Asked again: {one_line(event.note)}", "yellow"))
     else:
         lines += [(f"  │ {line}", "bold") for line in event.prompt.split("\n")]
         lines += [(f"  {number}. {one_line(option)}", "") for number, option in enumerate(event.options, 1)]
@@ -75,7 +103,7 @@ def request_card(request: PendingRequest) -> list[tuple[str, str]]:
         lines += [
             (f"    {line}", "") for name, value in event.input.items() for line in _argument(name, value)
         ]
-    return lines
+    return lines + later_lines(inputs.later, has_more=inputs.has_more)
 
 
 def _argument(name: str, value: Any) -> list[str]:
