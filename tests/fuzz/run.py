@@ -29,7 +29,7 @@ def main(name, seconds_or_file):
     for number, seed in enumerate(target.SEEDS):
         (corpus / f"seed-{number}").write_bytes(seed.encode())
     options = [f"-max_len={_INPUT_BYTES_MAX}", f"-timeout={_INPUT_TIMEOUT_S}", "-print_final_stats=1"]
-    options += [f"-artifact_prefix={corpus.parent}/"]
+    options += ["-len_control=0", f"-artifact_prefix={corpus.parent}/"]
     if seconds_or_file.isdecimal():
         options += [f"-max_total_time={seconds_or_file}", str(corpus)]
     else:

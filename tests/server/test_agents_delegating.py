@@ -9,7 +9,7 @@ from perdure.kernel.state import Call as OpenCall
 from perdure.kernel.state import State
 from perdure.tools.subagents import subagent_tool
 from tests.support.daemon import agent_table, eventually
-from tests.support.model_server import Call, Hold, HttpError, by_turn
+from tests.support.model_server import Call, Hold, HttpError, Reply, by_turn
 
 
 def delegation(agent="helper", **more):
@@ -118,3 +118,13 @@ async def test_the_child_joins_the_current_trace_and_its_ending_is_told(reason, 
 
     ids = span.get_span_context()
     assert ctx.traceparent.startswith(f"00-{ids.trace_id:032x}-{ids.span_id:016x}-")
+
+
+async def test_a_childs_answer_that_stays_cut_off_is_not_passed_on_as_whole(start_daemon, model_server):
+    daemon = start_daemon(team(model_server))
+    boss = by_turn(delegation(), "Over.")
+    model_server.always(lambda it: boss(it) if it.system == "boss" else Reply("Drop it", finish="length"))
+    async with daemon.client() as client:
+        await client.send("Go", session="s", agent="boss")
+        [(status, content)] = await results(client, "s")
+    assert status == "failed" and "cut off" in content

@@ -2,6 +2,7 @@
 
 import re
 
+from perdure.kernel import tool_call
 from perdure.tools.folder import Folder
 from tests.tools.helpers import make_files
 
@@ -57,3 +58,14 @@ async def test_glob_says_when_there_are_more(worker):
 async def test_bash_says_how_much_it_cut(worker):
     output = await worker.text("bash", command="head -c 50000 /dev/zero | tr '\\0' x")
     assert output == f"{'x' * 15_000}\n[20,000 characters were cut]\n{'x' * 15_000}\n[exit code 0]"
+
+
+async def test_bash_output_says_how_much_it_cut(worker):
+    command = "head -c 300000 /dev/zero | tr '\\0' x; touch written; sleep 60"
+    *_, output, _ = await worker.run(
+        tool_call("bash", command=command, background=True),
+        tool_call("bash", command="until [ -e written ]; do sleep 0.05; done"),
+        tool_call("bash_output", id="task-call00001"),
+        tool_call("bash_stop", id="task-call00001"),
+    )
+    assert re.match(r"\[2\d\d,\d+ characters were cut]\nx{30000}\n", output.content)

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from perdure.kernel import ModelProvider, ProviderError, State, ToolCallCodec
@@ -17,7 +18,8 @@ from perdure.tools import BubblewrapSandbox
 
 async def examine_agents(config: Config, data_dir: Path, *, live: bool) -> AsyncIterator[Finding]:
     try:
-        agents = await Agents.load(config, data_dir)
+        with _warnings_of_tools() as warnings:
+            agents = await Agents.load(config, data_dir)
     except SetupError as error:
         yield Finding("config", "fault", str(error))
         yield await _sandbox(config)
@@ -26,6 +28,8 @@ async def examine_agents(config: Config, data_dir: Path, *, live: bool) -> Async
     async with contextlib.aclosing(agents):
         source = config.path or "The built-in config"
         yield Finding("config", "ok", f"{source} has {counted(len(agents.names), 'agent')}.")
+        for warning in dict.fromkeys(warnings):
+            yield Finding("config", "warning", warning)
         yield await _sandbox(config)
         in_use = _models_of(agents)
         models = {id(model): model for model, _ in in_use}
@@ -36,6 +40,27 @@ async def examine_agents(config: Config, data_dir: Path, *, live: bool) -> Async
             if findings[id(model)].status != "fault":
                 async for finding in try_model(model, codec):
                     yield finding
+
+
+@contextlib.contextmanager
+def _warnings_of_tools() -> Iterator[list[str]]:
+    """What a daemon would log of the skills and MCP files that it reads."""
+    warnings: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            warnings.append(record.getMessage())
+
+    logger, collector = logging.getLogger("perdure.tools"), Collector(logging.WARNING)
+    level, logger.propagate = logger.level, False
+    logger.setLevel(logging.WARNING)  # The command's own log shows only errors.
+    logger.addHandler(collector)
+    try:
+        yield warnings
+    finally:
+        logger.removeHandler(collector)
+        logger.setLevel(level)
+        logger.propagate = True
 
 
 async def _sandbox(config: Config) -> Finding:
