@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT_S = 60.0
 _PROBE_TIMEOUT_S = 10.0
 _RETRY_AFTER_S = 5.0
+_LISTEN_PAUSE_S_MAX = 300.0
 _PAGES_MAX = 100
 _EVENT_BYTES_MAX = 64_000_000  # The library's own limit is less than a screenshot.
 
@@ -135,7 +136,7 @@ class McpConnection:
                         listener.cancel()
                         await asyncio.wait([listener])
         except Exception as error:
-            self.failure = replies.refusal or cause_of(error)
+            self.failure = ": ".join(filter(None, [cause_of(error), replies.refusal]))
         finally:
             self._client, self._retry_at = None, time.monotonic() + _RETRY_AFTER_S
             self._attempted.set()
@@ -148,17 +149,20 @@ class McpConnection:
         """From protocol version 2026-07-28, a server tells of changes only those who subscribe."""
         from mcp.client.subscriptions import ListenNotSupportedError
 
+        pause_s = _RETRY_AFTER_S
         while (tools := client.server_capabilities.tools) and tools.list_changed:
             # A subscription that is refused or lost costs nothing else: a call lists the tools anyway.
             with suppress(Exception):
                 try:
                     async with client.listen(tools_list_changed=True) as changes:
                         self._is_stale = True  # What changed before now is not told.
+                        pause_s = _RETRY_AFTER_S
                         async for _ in changes:
                             self._is_stale = True
                 except ListenNotSupportedError:
                     return
-            await asyncio.sleep(_RETRY_AFTER_S)
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LISTEN_PAUSE_S_MAX)
 
     async def _relist(self, client: Client) -> bool:
         was_stale, self._is_stale = self._is_stale, False  # First, so that a change meanwhile is not missed.
