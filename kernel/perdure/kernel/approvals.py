@@ -12,10 +12,12 @@ from perdure.kernel.state import Call, Shown, State
 from perdure.kernel.text import parse_object
 
 
-def as_approved(call: Call, prepared: PreparedCall, redactors: Sequence[Redactor]) -> PreparedCall | None:
-    """The call as a person approved it, or `None` if no approval covers it."""
+def as_approved(
+    call: Call, approvals: Sequence[Shown], prepared: PreparedCall, redactors: Sequence[Redactor]
+) -> PreparedCall | None:
+    """The call as a person approved it, or `None` if none of `approvals` covers it."""
     version, digest = fingerprint(prepared.tool), call_digest(prepared.call)
-    approvals = [each for each in call.approvals if each.fingerprint in ("", version)]
+    approvals = [each for each in approvals if each.fingerprint in ("", version)]
     if any(approval.digest == digest for approval in approvals):
         return prepared
     found = (as_seen(call, prepared, approval, redact) for approval in approvals for redact in redactors)

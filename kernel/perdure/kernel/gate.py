@@ -178,9 +178,11 @@ def _record(ctx: ToolContext, gate: PermissionGate, verdict: Verdict) -> None:
     ctx.effect.record(PermissionDecision(ctx.call_id, verdict.decision, verdict.rule, reason, gate.dry_run))
 
 
-def _as_approved(ctx: ToolContext, *gates: PermissionGate) -> PreparedCall | None:
-    redactors = [*(gate.redactor for gate in (*gates, *_gates(ctx))), ctx.plan.redactor]
-    return as_approved(ctx.state.calls[ctx.call_id], ctx.prepared, redactors)
+def _as_approved(ctx: ToolContext, layer: PermissionGate | None = None) -> PreparedCall | None:
+    """Only the latest approval says what may run. A layer is also passed by one given at that layer."""
+    call, gates = ctx.state.calls[ctx.call_id], filter(None, [layer, *_gates(ctx)])
+    redactors = [*(gate.redactor for gate in gates), ctx.plan.redactor]
+    return as_approved(call, call.approvals if layer else call.approvals[-1:], ctx.prepared, redactors)
 
 
 def _gates(ctx: ToolContext) -> list[PermissionGate]:
