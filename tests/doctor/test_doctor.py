@@ -13,7 +13,8 @@ from perdure.server.migrate import migrate_database
 from perdure.storage import PostgresCheckpointer
 from perdure.storage.listings import get_session
 from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
-from tests.support.model_server import HttpError
+from tests.support.model_server import Call, HttpError
+from tests.support.shop_fixtures import pending
 
 KEY = "hunter2-hunter2"
 
@@ -173,3 +174,60 @@ async def test_models_are_reached_without_a_call_or_a_download(doctor, model_ser
         assert any(line.startswith(f"{status}: {model} ") and words in line for line in lines), model
     assert any(line.startswith("fault: ") and "no file /no/such.gguf" in line for line in lines)
     assert KEY not in str(lines) and not model_server.requests and not (tmp_path / "cache").exists()
+
+
+TILL = """
+from perdure.kernel import ToolContext, define_tool
+
+@define_tool(version={version})
+def refund(amount: int) -> str: ...
+
+def ship(to: {to}) -> str: ...
+def lookup() -> str: ...
+def wipe() -> str: ...
+def close() -> str: ...
+
+@define_tool(retry_safe=True, version={version})
+async def book(ctx: ToolContext) -> str:
+    return await ctx.ask("When?")
+"""
+
+
+@pytest.mark.system
+async def test_it_lists_the_waiting_sessions_that_a_new_config_would_ask_again_or_break(
+    doctor, tmp_path, model_server, start_daemon, database_url
+):
+    def config(*tools, **rules):
+        return agent_table(model_server, tools=[f"till:{tool}" for tool in tools], **rules)
+
+    calls = {
+        "refund": {"amount": 5},
+        "ship": {"to": "Oslo"},
+        "lookup": {},
+        "wipe": {},
+        "close": {},
+        "book": {},
+    }
+    old = config(*calls, ask=list(calls)[:-1]) + agent_table(model_server, "spare", tools=["till:book"])
+    daemon = start_daemon(old, files={"till.py": TILL.format(version=1, to="str")})
+    async with daemon.client() as client:
+        for name, tool, agent in [*((tool, tool, "default") for tool in calls), ("spare", "book", "spare")]:
+            model_server.script(Call(tool, calls[tool]))
+            await client.start("Go.", session=name, agent=agent)
+            await pending(client, name)
+
+    (tmp_path / "till.py").write_text(TILL.format(version=1, to="str"))
+    assert (await doctor(old, database=database_url))["waiting"].endswith("any of 7 open sessions.")
+
+    (tmp_path / "till.py").write_text(TILL.format(version=2, to="int"))
+    new = config("refund", "ship", "lookup", "wipe", "book", ask=["refund", "lookup"], deny=["wipe"])
+    lines = (await doctor(new, database=database_url))["waiting"].splitlines()
+    expected = [
+        "warning: default/refund would be asked again, because refund has changed.",
+        "fault: default/ship would break: Invalid arguments for ship: to:",
+        "warning: default/wipe would have its call of wipe denied.",
+        "fault: default/close would break: it waits on close, and there is no such tool.",
+        "warning: default/book may be asked again, because book has changed",
+        "warning: default/spare would be stuck, unless another replica can run it: this session's agent",
+    ]
+    assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected

@@ -22,7 +22,7 @@ async def doctor(
     """Check an installation: config, sandbox, models, database, and every log. Daemons may keep running.
 
     Args:
-        config: The config file, as for `serve`.
+        config: The config file, as for `serve`. Name a new one to see what it would do to waiting sessions.
         database: The Postgres URL, as for `serve`. Without one, the running daemon's own Postgres.
         data_dir: The data folder, as for `serve`.
         rebuild: Make the session list and the approval inbox again from the logs, where they differ.

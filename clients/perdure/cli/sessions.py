@@ -22,7 +22,7 @@ app = App(name="session")
 async def sessions(
     *,
     agent: str = "",
-    status: Literal["idle", "queued", "running", "waiting", "stopping"] | None = None,
+    status: Literal["idle", "queued", "running", "waiting", "stopping", "stuck"] | None = None,
     search: Text = "",
     parent: str | None = None,
     limit: Annotated[int | None, POSITIVE] = None,
@@ -142,7 +142,7 @@ async def create(session: NewId = None, /, *, agent: str = "", model: str = "", 
 
 
 def _status(session: Session) -> str:
-    if session.problem:
+    if session.problem and session.status != "stuck":
         return f"{session.status} (stuck)"
     ended_badly = session.status == "idle" and session.stop_reason not in ("", "stop")
     return f"idle ({session.stop_reason})" if ended_badly else session.status

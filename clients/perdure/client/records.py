@@ -65,7 +65,7 @@ class Inputs:
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """A session at a glance. `status` is idle, queued, running, waiting or stopping."""
+    """A session at a glance. `status` is idle, queued, running, waiting, stopping or stuck."""
 
     id: str
     agent: str = ""

@@ -46,8 +46,8 @@ class Session(_message.Message):
     title: _builtins.str
     """The start of its first input."""
     status: _builtins.str
-    """"idle", "queued" (its run waits for a place on a replica), "running", "waiting" (for a person) or
-    "stopping" (cancelled, but not yet stopped).
+    """"idle", "queued" (its run waits for a place on a replica), "running", "waiting" (for a person),
+    "stopping" (cancelled, but not yet stopped) or "stuck" (it has work that no daemon can do: see `problem`).
     """
     stop_reason: _builtins.str
     """How its last run ended."""

@@ -1,6 +1,6 @@
 """Erasing whole sessions, the only way that an event ever leaves the log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from perdure.storage.connections import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
@@ -49,6 +49,8 @@ async def erase(
             family = await connection.fetch(_LOCK_FAMILY, tenant, session, age_s)
             if not family or (age_s is not None and not all(row["rested"] for row in family)):
                 return
+            # A subagent may have begun while that waited. Any later one finds its ancestor locked, then gone.
+            family = await connection.fetch(_LOCK_FAMILY, tenant, session, age_s)
             keys, ids = [row["key"] for row in family], [row["id"] for row in family]
             before(ids)
             await connection.execute("delete from perdure.sessions where key = any($1::int8[])", keys)
@@ -59,6 +61,12 @@ async def erase(
 
     await database.run(delete)
     return sorted(erased)
+
+
+async def is_orphan(database: Database, tenant: str, ancestors: Sequence[str]) -> bool:
+    """Whether a new subagent's ancestor has been erased without it. It waits for an erasure under way."""
+    sql = "select from perdure.sessions where tenant = $1 and id = any($2::text[]) order by key for key share"
+    return len(await database.fetch(sql, tenant, list(ancestors), patient=True)) < len(set(ancestors))
 
 
 async def expired(database: Database, age_s: float, limit: int = 100) -> list[tuple[str, str]]:

@@ -1,5 +1,7 @@
 """What an operator's checks ask of the database. Nothing here writes."""
 
+from collections.abc import AsyncIterator
+
 from perdure.storage.connections import Target
 from perdure.storage.database import Database
 from perdure.storage.faults import DRIVER_ERRORS, storage_error
@@ -45,3 +47,17 @@ async def stopped_sessions(database: Database) -> list[tuple[str, str, str]]:
     """The tenant, id and problem of each session that a daemon gave up running."""
     sql = "select tenant, id, problem from perdure.sessions where problem <> '' order by key"
     return [(row[0], row[1], row[2]) for row in await database.fetch(sql)]
+
+
+async def open_sessions(database: Database) -> AsyncIterator[tuple[str, str]]:
+    """The tenant and id of each hosted session that has a run open or a request pending."""
+    sql = """
+    select key, tenant, id from perdure.sessions
+    where active_at > '-infinity' and status in ('running', 'waiting') and agent <> '' and key > $1
+    order by key limit 1000
+    """
+    after = 0
+    while rows := await database.fetch(sql, after):
+        after = rows[-1][0]
+        for _, tenant, session in rows:
+            yield tenant, session

@@ -9,19 +9,24 @@ import asyncpg
 from perdure.kernel.errors import RefusedError
 from perdure.kernel.messages import Usage
 from perdure.storage.database import Database
+from perdure.storage.hosting import missing_agent, unhosted
 from perdure.storage.projection import as_column
 from perdure.storage.takeovers import TAKEOVERS_TRUSTED
 
 _T = TypeVar("_T")
-SessionStatus: TypeAlias = Literal["idle", "queued", "running", "waiting", "stopping"]
+SessionStatus: TypeAlias = Literal["idle", "queued", "running", "waiting", "stopping", "stuck"]
 
 PAGE_SIZE_MAX = 1000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
+_STOPPED = "problem <> '' and status <> 'idle'"
+_UNHOSTED = f"""wake_at <= now() and problem = ''
+    and (owner is null or owner <> all(array(select id from perdure.replicas))) and {unhosted("agent")}"""
 # A session whose owner has just died is about to be taken over, unless it is a suspect and waits its turn.
 _STATUS = f"""
-case when status = 'running' and wake_at <= now() and (owner is null
+case when {_STOPPED} or {_UNHOSTED} then 'stuck'
+    when status = 'running' and wake_at <= now() and (owner is null
         or takeovers >= {TAKEOVERS_TRUSTED} and owner <> all(array(select id from perdure.replicas)))
     then 'queued' else status end
 """
@@ -30,7 +35,7 @@ key, tenant, id, agent, model, title, stop_reason, runs, parent, ancestors, pend
 input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at,
 {_STATUS} as status
 """
-_COUNTS = """
+_COUNTS = f"""
 select
     (select count(*) from perdure.sessions where active_at > '-infinity' and status = 'running'),
     (select count(*) from perdure.sessions where active_at > '-infinity' and status = 'waiting'),
@@ -40,7 +45,9 @@ select
     count(*),
     coalesce(extract(epoch from now() - min(time))::float8, 0),
     (select count(*) from perdure.outbox),
-    (select count(*) from perdure.replicas where expires_at > now())
+    (select count(*) from perdure.replicas where expires_at > now()),
+    (select count(*) from perdure.sessions where {_STOPPED})
+        + (select count(*) from perdure.sessions where {_UNHOSTED})
 from perdure.requests
 """
 
@@ -48,7 +55,7 @@ from perdure.requests
 @dataclass(frozen=True, slots=True)
 class SessionInfo:
     """A session at a glance. It is `waiting` while it has a request pending, and `queued` while its run
-    waits for a replica to take it.
+    waits for a replica to take it. It is `stuck` if no replica can do its work, and `problem` says why.
 
     `active_at` moves with input, requests and the start and end of runs, not with each step.
     """
@@ -102,6 +109,7 @@ class Counts(NamedTuple):
     oldest_request_age_s: float
     outbox: int
     replicas: int
+    stuck: int
 
 
 async def get_session(database: Database, tenant: str, session: str) -> SessionInfo | None:
@@ -131,7 +139,9 @@ async def list_sessions(
     where.add("tenant = {}", tenant)
     if agent:
         where.add("agent = {}", agent)
-    if status:
+    if status == "stuck":  # Spelt out, so that each half follows an index.
+        where.add(f"({_STOPPED} or {_UNHOSTED})")
+    elif status:
         where.add("status = {}", "running" if status == "queued" else status)
     if status in ("queued", "running"):
         where.add(_STATUS + " = {}", status)
@@ -246,10 +256,10 @@ def _session_info(row: asyncpg.Record) -> SessionInfo:
         "runs",
         "parent",
         "head",
-        "problem",
     )
     return SessionInfo(
         **{name: row[name] for name in same},
+        problem=row["problem"] or (missing_agent(row["agent"]) if row["status"] == "stuck" else ""),
         ancestors=tuple(row["ancestors"]),
         pending_requests=row["pending"],
         usage=Usage(tokens[0], tokens[1], tokens[2], tokens[3], cost_usd),

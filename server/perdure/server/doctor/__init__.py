@@ -25,5 +25,5 @@ async def examine(
     data_dir = (settings.server.data_dir or machine.data_dir()).absolute()
     async for finding in examine_agents(settings, data_dir, live=live):
         yield finding
-    async for finding in examine_database(settings.server, data_dir, rebuild=rebuild):
+    async for finding in examine_database(settings, data_dir, rebuild=rebuild):
         yield finding

@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from perdure.migrations import REVISION
-from perdure.server.config import ServerConfig
+from perdure.server.config import Config, ServerConfig
 from perdure.server.doctor.findings import Finding, counted, some_of
 from perdure.server.doctor.logs import examine_logs
+from perdure.server.doctor.waiting import examine_waiting
 from perdure.server.embedded_postgres import EmbeddedPostgres
 from perdure.storage import Database, StorageError
 from perdure.storage.connections import Target
@@ -14,7 +15,8 @@ from perdure.storage.inspection import live_replicas, missing_guards, server_set
 from perdure.storage.notifier import Notifier
 
 
-async def examine_database(server: ServerConfig, data_dir: Path, *, rebuild: bool) -> AsyncIterator[Finding]:
+async def examine_database(config: Config, data_dir: Path, *, rebuild: bool) -> AsyncIterator[Finding]:
+    server = config.server
     if not server.database and not (data_dir / "postgres").exists():
         yield Finding("database", "warning", f"{data_dir} has no database yet. `perdure serve` makes one.")
         return
@@ -29,6 +31,9 @@ async def examine_database(server: ServerConfig, data_dir: Path, *, rebuild: boo
             yield await _daemons(database)
             check = "logs"
             async for finding in examine_logs(database, rebuild=rebuild):
+                yield finding
+            check = "waiting"
+            async for finding in examine_waiting(database, config, data_dir):
                 yield finding
     except StorageError as error:
         down = f"The Postgres in {data_dir} is down or closed to you. Start `perdure serve`, as this user."

@@ -1,0 +1,109 @@
+"""The check of what a config would do to the sessions that wait: which it would ask again, or break."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from perdure.kernel import RefusedError, State, Tool
+from perdure.kernel.approvals import is_always_allowed
+from perdure.kernel.errors import describe
+from perdure.kernel.events import ApprovalRequest, InputRequest
+from perdure.kernel.gate import denial
+from perdure.kernel.judging import judge_for
+from perdure.kernel.plan import Plan
+from perdure.kernel.prepared import fingerprint, prepare
+from perdure.kernel.snapshots import load_state
+from perdure.kernel.state import Call
+from perdure.machine import SetupError
+from perdure.server.agents import Agents
+from perdure.server.config import Config
+from perdure.server.doctor.findings import Finding, counted
+from perdure.storage import Database, PostgresCheckpointer, StorageError
+from perdure.storage.inspection import open_sessions
+from perdure.tools import McpTools
+
+_Outcome: TypeAlias = tuple[Literal["warning", "fault", "skipped"], str]
+_MCP_WAIT_S = 30.0
+
+
+async def examine_waiting(database: Database, config: Config, data_dir: Path) -> AsyncIterator[Finding]:
+    """Yield a finding for each thing that would change for a session with work open. No tool is run."""
+    count, affected = 0, False
+    async with contextlib.AsyncExitStack() as stack:
+        agents: Agents | None = None
+        async for tenant, session in open_sessions(database):
+            try:
+                agents = agents or await stack.enter_async_context(
+                    contextlib.aclosing(await Agents.load(config, data_dir))
+                )
+            except SetupError:
+                yield Finding("waiting", "skipped", "The agents must load first.")
+                return
+            count += 1
+            async for status, words in _outcomes(agents, PostgresCheckpointer(database, tenant), session):
+                affected = True
+                yield Finding("waiting", status, f"{tenant}/{session} {words}")
+    if not affected:
+        words = f"This config would not ask again or break any of {counted(count, 'open session')}."
+        yield Finding("waiting", "ok", words)
+
+
+async def _outcomes(agents: Agents, log: PostgresCheckpointer, session: str) -> AsyncIterator[_Outcome]:
+    try:
+        state, _ = await load_state(log, session)
+    except StorageError:
+        raise
+    except Exception as error:
+        yield "skipped", f"cannot be read: {describe(error)}"
+        return
+    try:
+        plan = agents.agent_for(state).plan(durable=True)
+    except RefusedError as refusal:
+        if state.agent in agents.names:
+            yield "fault", f"would break: {refusal}"
+        else:  # Replicas need not all host the same agents.
+            yield "warning", f"would be stuck, unless another replica can run it: {refusal}"
+        return
+    for call in state.calls.values():
+        is_waiting = call.waited_on and not (call.result or call.denial or call.settlement)
+        if is_waiting and (outcome := await _outcome(plan, state, call)):
+            yield outcome
+
+
+async def _outcome(plan: Plan, state: State, call: Call) -> _Outcome | None:
+    name, remedy = call.call.name, "Settle the call first."
+    if (tool := await _find_tool(plan, name)) is None:
+        if any(map(_adds_unknown_tools, plan.middleware)):
+            return "skipped", f"waits on {name}, which only a run can tell whether its middleware offers."
+        return "fault", f"would break: it waits on {name}, and there is no such tool. {remedy}"
+    try:
+        prepared = prepare(tool, call.call)
+    except Exception as error:
+        return "fault", f"would break: {describe(error).rstrip('.')}. {remedy}"
+    verdicts = [await judge_for(tool, gate.policy, prepared.call) for gate in plan.gates]
+    if denied := next((verdict for verdict in verdicts if verdict.decision == "deny"), None):
+        return "warning", f"would have its call of {name} denied. {denial(denied).rstrip('.')}. {remedy}"
+    versions, pending = ("", fingerprint(tool)), state.requests.get(call.waits_for)
+    approval = pending if isinstance(pending, ApprovalRequest) else next(reversed(call.approvals), None)
+    if approval and approval.fingerprint not in versions:
+        return "warning", f"would be asked again, because {name} has changed. {remedy}"
+    asks = any(verdict.decision == "ask" for verdict in verdicts) and not is_always_allowed(state, prepared)
+    if asks and not approval:
+        return "warning", f"would be asked to approve its call of {name}, which has begun. {remedy}"
+    if isinstance(call.waited_on, InputRequest) and call.waited_on.fingerprint not in versions:
+        return "warning", f"may be asked again, because {name} has changed since its question. {remedy}"
+    return None
+
+
+async def _find_tool(plan: Plan, name: str) -> Tool | None:
+    if name in plan.tools:
+        return plan.tools[name]
+    remote = [
+        await layer.known_tools(_MCP_WAIT_S) for layer in plan.middleware if isinstance(layer, McpTools)
+    ]
+    return next((tool for tools in remote for tool in tools if tool.name == name), None)
+
+
+def _adds_unknown_tools(layer: object) -> bool:
+    return not getattr(getattr(layer, "tools", None), "__module__", "perdure.").startswith("perdure.")
