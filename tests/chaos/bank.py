@@ -44,6 +44,13 @@ async def look(ctx: ToolContext, operation: str) -> str:
     return await act(ctx, operation)
 
 
+@define_tool
+async def crash(ctx: ToolContext, operation: str) -> str:
+    """Kills the daemon."""
+    journal(ctx.call.name, ctx.session_id, ctx.call_id, operation)
+    os._exit(9)
+
+
 async def reply(request):
     messages = request.messages
     start = max(n for n, message in enumerate(messages) if message.text.startswith("plan "))
@@ -60,4 +67,4 @@ async def reply(request):
     return ["On it.", *(tool_call(tool, operation=f"{operation}/{n}") for n, tool in tools)]
 
 
-agent = Agent(FakeProvider(reply), tools=[pay, refund, look], policy=policy(ask=["refund"]))
+agent = Agent(FakeProvider(reply), tools=[pay, refund, look, crash], policy=policy(ask=["refund"]))

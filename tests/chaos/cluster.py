@@ -1,23 +1,30 @@
-"""Three daemons on one Postgres, and the faults that befall them."""
+"""Three daemons on a Postgres with a synchronous standby, and the faults that befall them."""
 
 import asyncio
+import contextlib
+import itertools
 import os
 import signal
+import time
 from collections import Counter
 from pathlib import Path
 
-from tests.support.daemon import Daemon
-from tests.support.postgres import Postgres
+import grpc
+
+from perdure.client import Client, UnreachableError
+from tests.chaos.history import Recovery
+from tests.replicas.pair import until_ready
+from tests.support.daemon import TOKEN, Daemon
+from tests.support.fault_proxy import FaultProxy
+from tests.support.standby import ReplicatedPostgres
 
 LEASE_TTL_S = 2.0
-FAULT_WEIGHTS = {
-    "SIGKILL": 28,
-    "SIGSTOP": 32,
-    "SIGTERM": 18,
-    "database restart": 6,
-    "database crash": 6,
-    "dropped connections": 10,
-}
+DAEMON_FAULTS = {"SIGKILL": 24, "SIGSTOP": 26, "SIGTERM": 14, "partition": 11, "silent connections": 5}
+DATABASE_FAULTS = {"database restart": 4, "database crash": 4, "dropped connections": 8, "failover": 3}
+POISON = "poison session"
+FAULT_WEIGHTS = DAEMON_FAULTS | DATABASE_FAULTS | {POISON: 1}
+_RECOVERY_TIMEOUT_S = 120
+_POISON_TIMEOUT_S = 300
 _CONFIG = """
 [agents.teller]
 agent = "bank:agent"
@@ -33,24 +40,36 @@ select pg_terminate_backend(pid) from pg_stat_activity where datname = 'postgres
 
 
 class Cluster:
-    """Faults overlap, but each waits until it would leave one daemon unharmed."""
+    """Faults overlap, but each waits until it would leave one daemon unharmed. A fault is over once the
+    daemons that it touched serve again.
 
-    def __init__(self, folder, random):
+    A poison session may kill any daemon, so it has the cluster to itself, under the usual load.
+    """
+
+    def __init__(self, folder, random, history):
         self.journal = folder / "journal"
-        self.postgres = Postgres(folder / "database")
+        self.postgres = ReplicatedPostgres(folder / "database", synchronous=True)
         self.faults = Counter()
         self.problems = []
+        self.daemons = []
+        self._folder, self._random, self._history = folder, random, history
+        self._undrawn = random.sample(list(FAULT_WEIGHTS), len(FAULT_WEIGHTS))  # So a short run has each.
+        self._proxies = {}  # A daemon, to its own way to the primary.
+        self._harmed = {}  # A daemon, the database or POISON, to the task that harms and mends it.
+        self._numbers = itertools.count(1)
+        self._stack = contextlib.ExitStack()
+
+    async def start(self):
+        await asyncio.to_thread(self._stack.enter_context, self.postgres)
         options = {
             "server": {"lease_ttl_s": LEASE_TTL_S, "poll_interval_s": 0.5, "heartbeat_s": 2},
             "files": {"bank.py": Path(__file__).with_name("bank.py").read_text()},
             "env": {"CHAOS_JOURNAL": str(self.journal)},
         }
-        self.daemons = [Daemon(folder / name, self.postgres.url(), _CONFIG, **options) for name in "abc"]
-        self._random = random
-        self._harmed = {}  # A daemon or the database, to the task that harms and mends it.
-
-    async def start(self):
-        await asyncio.to_thread(self.postgres.start)
+        for name in "abc":
+            proxy = self._stack.enter_context(FaultProxy(self.postgres.primary.port))
+            self.daemons.append(Daemon(self._folder / name, proxy.url(), _CONFIG, **options))
+            self._proxies[self.daemons[-1]] = proxy
         await asyncio.gather(*map(self._start, self.daemons))
 
     async def stop(self):
@@ -59,23 +78,19 @@ class Cluster:
         await asyncio.gather(*self._harmed.values(), return_exceptions=True)
         for daemon in self.daemons:
             daemon.kill()
-        await asyncio.to_thread(self.postgres.stop)
+        await asyncio.to_thread(self._stack.close)
 
     async def choose_fault(self):
         """Wait until a random fault can strike, and return the function that makes it."""
-        [fault] = self._random.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()))
-        on_daemon = fault.startswith("SIG")
-        while True:
-            targets = [t for t in (self.daemons if on_daemon else [self.postgres]) if self._is_well(t)]
-            if len(targets) > on_daemon:
-                break
+        [drawn] = self._random.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()))
+        fault = self._undrawn.pop() if self._undrawn else drawn
+        while not (targets := self._targets_of(fault)):
             await asyncio.sleep(0.05)
         target = self._random.choice(targets)
 
         def strike():
             self.faults[fault] += 1
-            harm = self._harm_daemon(target, fault) if on_daemon else self._harm_database(fault)
-            self._harmed[target] = asyncio.create_task(harm)
+            self._harmed[target] = asyncio.create_task(self._harm(target, fault))
 
         return strike
 
@@ -84,38 +99,122 @@ class Cluster:
         for daemon in self.daemons:
             self._is_well(daemon)
 
+    def _targets_of(self, fault):
+        if not self._is_well(POISON):
+            return []
+        daemons = [daemon for daemon in self.daemons if self._is_well(daemon)]
+        if fault in DAEMON_FAULTS:
+            return daemons if len(daemons) > 1 else []
+        if not self._is_well(self.postgres):
+            return []
+        return [self.postgres] if fault != POISON else [POISON] if daemons == self.daemons else []
+
     def _is_well(self, target):
         if task := self._harmed.get(target):
             if not task.done():
                 return False
             task.result()
-        if target is not self.postgres and target.process.poll() is not None:
+        if target in self.daemons and target.process.poll() is not None:
             raise AssertionError(f"daemon {target.folder.name} exited unasked:\n{target.output[-3000:]}")
         return True
 
-    async def _harm_daemon(self, daemon, fault):
-        daemon.signal(getattr(signal, fault))
-        if fault == "SIGSTOP":  # Some freezes are shorter than the lease, and most are longer.
-            await asyncio.sleep(self._random.uniform(0.2, 2.5) * LEASE_TTL_S)
-            daemon.signal(signal.SIGCONT)
+    async def _harm(self, target, fault):
+        if fault in DAEMON_FAULTS:
+            await self._harm_daemon(target, fault)
+            await self._timed(fault, self._until_serving(target))
+            self._proxies[target].heal()  # What the network held back arrives after all.
             return
-        while daemon.process.poll() is None:
-            await asyncio.sleep(0.02)
-        if fault == "SIGTERM" and daemon.process.returncode:
-            self.problems.append(
-                f"daemon {daemon.folder.name} drained with status {daemon.process.returncode}"
-            )
-        await self._start(daemon)
+        began = time.time()
+        await (self._poison() if fault == POISON else self._harm_database(fault))
+        self._history.outages.append((began, time.time()))
+        racing = [asyncio.create_task(self._until_serving(daemon)) for daemon in self.daemons]
+        try:  # The others may have faults of their own by now.
+            await self._timed(fault, asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED))
+            next(task for task in racing if task.done()).result()
+        finally:
+            for task in racing:
+                task.cancel()
+
+    async def _timed(self, fault, recovery):
+        began = time.time()
+        try:
+            await asyncio.wait_for(recovery, _RECOVERY_TIMEOUT_S)
+        except TimeoutError:
+            raise AssertionError(f"there was no recovery from the fault: {fault}") from None
+        self._history.recoveries.append(Recovery(fault, began, time.time()))
+
+    async def _until_serving(self, daemon):
+        """It commits a command, reads it back and says that it is ready."""
+        while True:
+            with contextlib.suppress(UnreachableError, TimeoutError, grpc.RpcError):
+                async with daemon.client(patience_s=_RECOVERY_TIMEOUT_S) as client:
+                    name = f"probe{next(self._numbers)}"
+                    await client.create_session(session=name, agent="teller")
+                    await client.session(name)
+                return await until_ready(daemon)
+            await asyncio.sleep(0.1)
+
+    async def _harm_daemon(self, daemon, fault):
+        proxy = self._proxies[daemon]
+        lasts_s = self._random.uniform(0.2, 2.5) * LEASE_TTL_S  # Some are shorter than the lease.
+        if fault == "silent connections":  # They stay so until the daemon has found its own way out.
+            proxy.silence()
+        elif fault == "partition":
+            if self._random.random() < 0.5:
+                proxy.partition_in_commit(b"tool_call_start")
+                await asyncio.sleep(0.3)
+            proxy.partition()
+            await asyncio.sleep(lasts_s)
+            proxy.heal(deliver=self._random.random() < 0.7)
+        elif fault == "SIGSTOP":
+            daemon.signal(signal.SIGSTOP)
+            await asyncio.sleep(lasts_s)
+            daemon.signal(signal.SIGCONT)
+        else:
+            daemon.signal(getattr(signal, fault))
+            await self._until_exited(daemon)
+            if fault == "SIGTERM" and (status := daemon.process.returncode):
+                self.problems.append(f"daemon {daemon.folder.name} drained with status {status}")
+            await self._start(daemon)
 
     async def _harm_database(self, fault):
+        primary = self.postgres.primary
         if fault == "dropped connections":
-            await asyncio.to_thread(self.postgres.query, _DROP_CONNECTIONS)
-            return
-        if fault == "database crash":  # It stops with no checkpoint, and must replay its write-ahead log.
-            os.kill(self.postgres.embedded.pid, signal.SIGQUIT)
-        await asyncio.to_thread(self.postgres.stop)
-        await asyncio.sleep(self._random.uniform(0, 1.5) * LEASE_TTL_S)
-        await asyncio.to_thread(self.postgres.start)
+            await asyncio.to_thread(primary.query, _DROP_CONNECTIONS)
+        elif fault == "failover":
+            await asyncio.to_thread(self.postgres.fail_over)
+            for proxy in self._proxies.values():
+                proxy.target_port = self.postgres.primary.port
+            await asyncio.to_thread(self.postgres.add_standby)
+        else:
+            if fault == "database crash":  # It stops with no checkpoint, and must replay its write-ahead log.
+                os.kill(primary.embedded.pid, signal.SIGQUIT)
+            await asyncio.to_thread(primary.stop)
+            await asyncio.sleep(self._random.uniform(0, 1.5) * LEASE_TTL_S)
+            await asyncio.to_thread(primary.start)
+
+    async def _poison(self):
+        """Start a session that calls a harmless tool between calls of a deadly one, and see it out."""
+        name = f"poison{next(self._numbers)}"
+        self._history.poisons.append(name)
+        addresses = ",".join(daemon.address for daemon in self.daemons)
+        async with asyncio.timeout(_POISON_TIMEOUT_S), asyncio.TaskGroup() as group:
+            ended = asyncio.Event()
+            for daemon in self.daemons:
+                group.create_task(self._supervise(daemon, ended))
+            async with Client(addresses, TOKEN, patience_s=_POISON_TIMEOUT_S) as client:
+                await client.send(f"plan {name} {'look crash ' * 20}", session=name, agent="teller")
+            ended.set()
+
+    async def _supervise(self, daemon, ended):
+        while not ended.is_set() or daemon.process.poll() is not None:
+            if daemon.process.poll() is not None:
+                await self._start(daemon)
+            await asyncio.sleep(0.05)
+
+    async def _until_exited(self, daemon):
+        while daemon.process.poll() is None:
+            await asyncio.sleep(0.02)
 
     async def _start(self, daemon):
         """As a supervisor does, since a daemon that finds no database exits."""

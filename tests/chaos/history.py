@@ -1,8 +1,12 @@
 """What clients were told and what tools did, and the checks of both against the log."""
 
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+RECOVERY_S_MAX = 15
+DEATHS_MAX = 10
 
 
 class Acknowledged(NamedTuple):
@@ -18,6 +22,14 @@ class Effect(NamedTuple):
     operation: str
 
 
+class Recovery(NamedTuple):
+    """From the end of a fault, or the start of one that does not end, until a daemon serves again."""
+
+    fault: str
+    began: float
+    ended: float
+
+
 @dataclass
 class History:
     acknowledged: list = field(default_factory=list)
@@ -31,9 +43,34 @@ class History:
     logs: dict = field(default_factory=dict)
     still_due: list = field(default_factory=list)
     differences: list = field(default_factory=list)
+    poisons: list = field(default_factory=list)  # Sessions.
+    recoveries: list = field(default_factory=list)
+    outages: list = field(default_factory=list)  # From and to, of the faults that touch every daemon.
 
     def events(self, type):
         return [(session, e) for session, log in self.logs.items() for e in log if e.type == type]
+
+    def seconds_outside_outages(self, began, ended):
+        return ended - began - sum(max(min(ended, to) - max(began, since), 0) for since, to in self.outages)
+
+    def recovery_times(self):
+        return [
+            (self.seconds_outside_outages(began, ended), fault) for fault, began, ended in self.recoveries
+        ]
+
+    def pauses(self):
+        """The time between each two events of a run, with its subagents' among them, and where."""
+        families = defaultdict(list)
+        for session, log in self.logs.items():
+            root = next(iter(log[0].ancestors), session)
+            families[root] += [(e.time, e.seq, session == root and e.type == "done") for e in log]
+        for root, events in families.items():
+            for (began, seq, ends_run), (ended, _, _) in itertools.pairwise(sorted(events)):
+                if not ends_run:
+                    yield (
+                        self.seconds_outside_outages(began, ended),
+                        f"{root} or a subagent, after event {seq}",
+                    )
 
 
 def lost_or_doubled_commands(history):
@@ -103,8 +140,29 @@ def stuck_or_failed_runs(history):
         if count["run_start"] != count["done"] or count["tool_use"] != count["tool_result"]:
             yield f"{session} has a run or a call with no end, or with two"
     for session, done in history.events("done"):
-        if done.reason not in ("stop", "aborted"):
+        if done.reason not in ("stop", "aborted") and session not in history.poisons:
             yield f"{session}: {done}"
+
+
+def misjudged_sessions(history):
+    condemned = {session for session, error in history.events("error") if error.kind == "CrashLoop"}
+    yield from (f"{session} was condemned, and is innocent" for session in condemned - set(history.poisons))
+    deaths = Counter(effect.session for effect in history.effects if effect.tool == "crash")
+    for session in history.poisons:
+        if session not in condemned or deaths[session] > DEATHS_MAX:
+            yield f"{session} killed {deaths[session]} daemons, and was condemned: {session in condemned}"
+
+
+def slow_recoveries(history):
+    for seconds, fault in history.recovery_times():
+        if seconds > RECOVERY_S_MAX:
+            yield f"a daemon took {seconds:.1f} s to serve again after the fault: {fault}"
+
+
+def stalled_runs(history):
+    yield from (
+        f"{where}: {seconds:.1f} s" for seconds, where in history.pauses() if seconds > RECOVERY_S_MAX
+    )
 
 
 def projections_that_differ(history):
@@ -119,6 +177,9 @@ CHECKS = (
     changed_model_requests,
     gaps_or_duplicates_at_viewers,
     stuck_or_failed_runs,
+    misjudged_sessions,
+    slow_recoveries,
+    stalled_runs,
     projections_that_differ,
 )
 

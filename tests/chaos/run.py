@@ -32,11 +32,11 @@ _NOT_AT_REST = (
 async def chaos(folder, faults, runs, seed, show=print):
     """Return the history, the figures, and the violations by check."""
     began, history = time.monotonic(), History()
-    cluster = Cluster(folder, random.Random(seed))
-    clients = Clients([daemon.address for daemon in cluster.daemons], random.Random(seed), history)
+    cluster = Cluster(folder, random.Random(seed), history)
     try:
         async with asyncio.timeout(2 * RUN_TIMEOUT_S + faults * _FAULT_TIMEOUT_S + runs / 10):
             await cluster.start()
+            clients = Clients([daemon.address for daemon in cluster.daemons], random.Random(seed), history)
             async with asyncio.TaskGroup() as group:
                 working = group.create_task(clients.work())
                 await _strike_under_load(cluster, clients, faults, runs, random.Random(seed), show)
@@ -67,7 +67,7 @@ async def _strike_under_load(cluster, clients, faults, runs, dice, show):
 
 
 async def _read_back(cluster, history):
-    async with await Database.connect(cluster.postgres.url()) as database:
+    async with await Database.connect(cluster.postgres.primary.url()) as database:
 
         async def at_rest():
             history.still_due = [row[0] for row in await database.fetch(_NOT_AT_REST)]
@@ -104,6 +104,11 @@ def _figures(cluster, history, seconds):
         "side effects": len(history.effects),
         "outcomes reported unknown": results["unknown"],
         "model requests made again": len(history.requests) - len({(p, n) for p, n, _ in history.requests}),
+        **{
+            f"slowest recovery, ms: {fault}": round(seconds * 1000)
+            for seconds, fault in sorted(history.recovery_times())
+        },
+        "longest pause in a run, ms": round(max(history.pauses())[0] * 1000),
     }
 
 
@@ -121,7 +126,7 @@ def main():
     print(f"Seed {options.seed}. The files are in {folder}, and stay there if a check fails.", flush=True)
     _, figures, found = asyncio.run(chaos(folder, **vars(options), show=lambda line: print(line, flush=True)))
     for name, value in (figures | {name: len(each) for name, each in found.items()}).items():
-        print(f"{name:<36}{value:>9,}")
+        print(f"{name:<44}{value:>9,}")
     for name, each in found.items():
         for violation in each[:5]:
             print(f"FAILED {name}: {violation[:2000]}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.chaos import history as checks
+from tests.chaos.cluster import FAULT_WEIGHTS
 from tests.chaos.run import chaos
 from tests.support.postgres import open_folder
 
@@ -23,6 +24,7 @@ def test_the_promises_hold_under_random_faults(outcome):
     _, figures, found = outcome
     assert {name: each for name, each in found.items() if each} == {}
     assert figures["runs, with subagents'"] >= 240 and figures["sessions taken over"] > 0
+    assert all(figures[f"  {fault}"] for fault in FAULT_WEIGHTS)
 
 
 def first(history, tool):
@@ -39,6 +41,9 @@ DAMAGE = {
     checks.changed_model_requests: lambda h: h.requests.append([*h.requests[0][:2], "other"]),
     checks.gaps_or_duplicates_at_viewers: lambda h: h.views["s1"][1].pop(3),
     checks.stuck_or_failed_runs: lambda h: h.logs["s1"].append(replace(h.logs["s1"][1], seq=0)),
+    checks.misjudged_sessions: lambda h: h.poisons.clear(),
+    checks.slow_recoveries: lambda h: h.recoveries.append(checks.Recovery("partition", 0, 16)),
+    checks.stalled_runs: lambda h: h.logs["s1"].append(replace(h.logs["s1"][1], time=0)),
     checks.projections_that_differ: lambda h: h.differences.append("s1 has another status"),
 }
 
