@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.kernel.errors import ProviderError
+from perdure.kernel.images import image_type_of
 from perdure.kernel.messages import (
     IMAGE_TYPES,
     ContentBlock,
@@ -28,9 +29,6 @@ _NAME_CHARS_MAX = 64
 _DIGEST_CHARS = 8
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 _OUR_CALL_ID = re.compile(r"call\d{5,}")
-_IMAGE_SIGNATURE = re.compile(
-    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)", re.DOTALL
-)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,8 +147,7 @@ def _is_blank(text: str) -> bool:
 
 def _with_real_type(image: ImageBlock) -> ImageBlock:
     """Tools mislabel images, and providers check the label against the bytes."""
-    signature = _IMAGE_SIGNATURE.match(image.data)
-    return replace(image, media_type=f"image/{signature.lastgroup}") if signature else image
+    return replace(image, media_type=image_type_of(image.data) or image.media_type)
 
 
 def _can_be_shown(image: ImageBlock) -> bool:
