@@ -4,6 +4,8 @@ import json
 import re
 import uuid
 
+import pytest
+
 from perdure.client import Client
 from perdure.web.console import running_console
 from perdure.web.guard import CONTENT_POLICY
@@ -83,8 +85,18 @@ async def test_signing_in_and_out(visit):
     assert (await http.post("/agui", json={})).status_code == 401  # It takes no cookie.
     assert (await http.get("/", headers={"Cookie": cookie.replace("AAAA", "AAAB", 1)})).status_code == 303
 
+    copy = {"Cookie": cookie.partition(";")[0]}
+    assert (await http.get("/", headers=copy)).status_code == 200
     await http.post("/sign-out")
-    assert (await http.get("/")).status_code == 303
+    assert (await http.get("/")).status_code == (await http.get("/", headers=copy)).status_code == 303
+
+
+@pytest.mark.system
+async def test_signing_out_while_the_daemon_is_offline_says_what_it_could_not_do(shop, visit):
+    http = await visit()
+    shop.daemon.kill()
+    response = await http.post("/sign-out")
+    assert response.status_code == 503 and "could not be told" in response.text and not http.cookies
 
 
 async def test_a_form_from_another_origin_does_nothing(shop, client, visit):

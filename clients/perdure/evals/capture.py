@@ -10,8 +10,8 @@ from perdure.evals.artifacts import safe_name
 from perdure.evals.errors import EvalError
 from perdure.evals.logs import SessionLog
 from perdure.evals.masking import masked
-from perdure.evals.recording import steps_of, without_withdrawn
-from perdure.evals.stream import Json, parsed_input
+from perdure.evals.recording import steps_of
+from perdure.evals.stream import Json, parsed_input, without_withdrawn
 from perdure.kernel import events as e
 
 _WIDTH = 100

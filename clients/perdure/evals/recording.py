@@ -3,7 +3,7 @@
 from base64 import b64encode
 from collections.abc import Sequence
 
-from perdure.evals.stream import Json, parsed_input
+from perdure.evals.stream import Json, parsed_input, without_withdrawn
 from perdure.kernel import events as e
 from perdure.kernel.messages import ContentBlock, ImageBlock, Message
 
@@ -48,12 +48,6 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
                 steps += interrupts[:1]
                 interrupts = []
     return steps
-
-
-def without_withdrawn(events: Sequence[e.StoredEvent]) -> list[e.StoredEvent]:
-    """The events, less any input that was taken back before the model read it."""
-    withdrawn = {event.target_seq for event in events if isinstance(event, e.Hidden) and event.withdrawn}
-    return [event for event in events if event.seq not in withdrawn]
 
 
 def _said(kind: str, message: Message) -> Json:

@@ -39,7 +39,7 @@ def normalise(events: Sequence[e.StoredEvent], places: Mapping[int, Json] | None
     tools = {task.id: task.tool for task in tasks}
     answered_later = set(moved.values())
     stream: list[Json] = []
-    for event in events:
+    for event in without_withdrawn(events):
         match event:
             case e.ToolResult() if event.call_id not in answered_later:
                 stream.append(_result(event.call_id, event.name, event.content, event.status))
@@ -100,6 +100,12 @@ def observations(stream: Sequence[Json]) -> Json:
         "thinkingBlocks": types["thinking"],
         "compactions": types["compaction"],
     }
+
+
+def without_withdrawn(events: Sequence[e.StoredEvent]) -> list[e.StoredEvent]:
+    """The events, less any input that was taken back before the model read it."""
+    withdrawn = {event.target_seq for event in events if isinstance(event, e.Hidden) and event.withdrawn}
+    return [event for event in events if event.seq not in withdrawn]
 
 
 def _translate(event: e.StoredEvent) -> Iterator[Json]:

@@ -66,6 +66,7 @@ class Cards:
         self._page = page
         self._cards: dict[str, Card] = {}
         self._reading = asyncio.Lock()
+        self._has_had_cards = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._cards)
@@ -73,9 +74,12 @@ class Cards:
     async def show(self, requests: Sequence[PendingRequest]) -> None:
         async with self._reading:
             await self._read(requests, stale=())
+        if self._cards:
+            self._has_had_cards.set()
 
     async def follow(self) -> None:
         """Keep up with what people write to the cards' sessions, and to the sessions above those."""
+        await self._has_had_cards.wait()  # The stream is of every session, which most pages can do without.
         has_begun = False
         async with aclosing(self._page.client.watch_sessions()) as changes:
             async for change in changes:

@@ -20,7 +20,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from perdure.client import Client, ClientError, PendingRequest, RefusedError, Token, UnauthenticatedError
+from perdure.client import (
+    Client,
+    ClientError,
+    LostEventsError,
+    PendingRequest,
+    RefusedError,
+    Token,
+    UnauthenticatedError,
+)
 from perdure.web.console.clients import while_online
 from perdure.web.rendering import fragment, page
 
@@ -122,9 +130,8 @@ class LivePage:
         except* (ClientError, RefusedError) as errors:
             error = errors.exceptions[0]
             is_gone = isinstance(error, RefusedError) and error.code in ("not_found", "invalid")
-            await emit(
-                {"reload": True} if is_gone or isinstance(error, UnauthenticatedError) else {"offline": True}
-            )
+            is_outdated = is_gone or isinstance(error, UnauthenticatedError | LostEventsError)
+            await emit({"reload": True} if is_outdated else {"offline": True})
 
     async def _send_changes(self, emit: Callable[[object], Awaitable[None]]) -> None:
         sent: dict[str, list[tuple[str, str]]] = {}
