@@ -16,7 +16,11 @@ def clean_text(text: str) -> str:
     """Return `text` with each lone surrogate replaced, so that it can be written as UTF-8."""
     if text.isascii():
         return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text  # And not a copy, which for a large result would double the time and the memory.
 
 
 def dump_json(value: object) -> str:
