@@ -212,6 +212,35 @@ async def test_an_erasure_that_a_kill_cuts_short_leaves_all_of_a_session_or_noth
     assert await client.delete(kept) == [kept]
 
 
+_HOLD_SUBAGENTS = """
+select pg_advisory_lock(2);
+create function hold() returns trigger language plpgsql as
+    'begin perform pg_advisory_xact_lock_shared(2); return null; end';
+create trigger starting after insert on perdure.sessions for each row when (new.parent <> '')
+    execute function hold();
+"""
+
+
+async def test_a_subagent_that_starts_as_its_parent_is_erased_goes_too(shop, client):
+    errand = shop.script(write("x"), "Done.")
+    name = shop.script(Call("subagent", {"agent": "helper", "prompt": errand}))
+    sql = await asyncpg.connect(shop.database_url)
+    try:
+        await sql.execute(_HOLD_SUBAGENTS)
+        await client.start(name, session=name)
+        await eventually(lambda: sql.fetchval(_HELD.replace("= 2", "= 1")))
+        [started] = of_type(await client.log(name), "subagent_started")
+        assert await client.delete(name) == [name]
+        await sql.execute("select pg_advisory_unlock_all(); drop function hold cascade")  # The child is in.
+        await eventually(
+            lambda: sql.fetchval("select count(*) = 0 from perdure.sessions where parent = $1", name)
+        )
+    finally:
+        await sql.execute("select pg_advisory_unlock_all(); drop function if exists hold cascade")
+        await sql.close()
+    assert not shop.requests(errand) and not workspace(shop.daemon, started.session).exists()
+
+
 async def test_sessions_past_the_retention_age_are_erased_unless_they_wait(own_shop, start_daemon):
     daemon = start_daemon(own_shop.config(), **own_shop.daemon_options(retention_days=0.5 / 86_400))
     waiting, old = own_shop.script(Call("refund", {"amount": 1})), own_shop.script(write("x"), "Done.")

@@ -5,6 +5,9 @@ import signal
 import pytest
 
 from perdure.kernel import RefusedError
+from perdure.storage import Database
+from perdure.storage.hosting import is_hosted
+from perdure.storage.listings import counts
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type, pending
@@ -91,9 +94,40 @@ async def test_an_approval_is_kept_until_the_config_is_repaired(own_shop, start_
         shop.open_gate(gate)
         await eventually(lambda: daemon.logged("session stopped"))
         await logged(client, busy, "turn_start", 3)
-        assert "'openai:spare', is not configured here" in (await client.session(waiting)).problem
+        stuck = await client.session(waiting)
+        assert stuck.status == "stuck" and "'openai:spare', is not configured here" in stuck.problem
 
         await reload(whole)
         assert (await logged(client, busy, "done")).text == "Deployed."
         assert (await client.send("Go on.", session=waiting)).text == "Refunded."
         assert shop.journal(waiting) == ["refund 1 0"]
+
+
+async def test_a_session_whose_agent_no_daemon_has_is_stuck_and_says_so(own_shop, start_daemon, database_url):
+    shop = own_shop
+    without = agent_table(shop.model)
+    whole = without + agent_table(shop.model, "spare")
+    daemon = start_daemon(whole, **shop.daemon_options())
+
+    async def hosted(expected):
+        return await is_hosted(database, "spare") == expected
+
+    async with daemon.client() as client, await Database.connect(database_url) as database:
+        name = shop.script("Hello.")
+        await client.create_session(name, agent="spare")
+        daemon.configure(without)
+        daemon.signal(signal.SIGHUP)
+        await eventually(lambda: hosted(False))
+        assert ((await client.session(name)).status, (await counts(database)).stuck) == ("idle", 0)
+
+        await client.start(name, session=name)
+        [stuck] = await client.sessions(status="stuck")
+        assert (stuck.id, stuck.status, (await counts(database)).stuck) == (name, "stuck", 1)
+        assert "no running daemon has its agent, 'spare'" in stuck.problem
+        assert stuck.problem in (await client.log(name))[-1].message
+        assert not await client.sessions(status="queued")
+
+        daemon.configure(whole)
+        daemon.signal(signal.SIGHUP)
+        assert (await logged(client, name, "done")).text == "Hello."
+        assert ((await client.session(name)).problem, (await counts(database)).stuck) == ("", 0)

@@ -45,6 +45,7 @@ class Eraser:
         self._age_s = retention_days * _DAY_S if retention_days else None
         self._erased_elsewhere: deque[Key] = deque(maxlen=10_000)
         self._heard = asyncio.Event()
+        runtime.erase = self.erase
         runtime.changes.listen_to_others(self._on_notice)
 
     async def erase(self, key: Key, parent: str = "", *, age_s: float | None = None) -> list[str]:

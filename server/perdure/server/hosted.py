@@ -20,6 +20,7 @@ from perdure.kernel.state import State
 from perdure.server.failures import reported
 from perdure.server.suspects import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError
+from perdure.storage.erasure import is_orphan
 from perdure.storage.lease import Lease
 from perdure.storage.notifier import Notice
 
@@ -159,6 +160,7 @@ class Hosted(Host):
     async def _drive_until_released(self) -> None:
         await self.loaded
         session = self.session
+        await self._erase_if_orphaned()
         if self.lease.takeovers:
             self.lease.is_progress = Progress(session).is_in
         if self.lease.lone_deaths:
@@ -176,6 +178,19 @@ class Hosted(Host):
             await session.journal.catch_up()
         if self._drained:
             self._runtime.changes.announce(Notice(*self.key, session.journal.head, listing_changed=True))
+
+    async def _erase_if_orphaned(self) -> None:
+        """A subagent's first events can land just after its parent was erased with all that it knew of."""
+        state = self.session.state
+        ancestors = state.created.ancestors if state.created else ()
+        has_begun = state.last_done or (state.run and state.run.turns)
+        if (
+            ancestors
+            and not has_begun
+            and await is_orphan(self._runtime.replica.database, self.tenant, ancestors)
+        ):
+            await self._runtime.erase(self.key)
+            raise LeaseLost("its parent was deleted")
 
     def _stop_its_work(self) -> None:
         cause = (

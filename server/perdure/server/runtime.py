@@ -7,14 +7,14 @@ import asyncio
 import contextlib
 import contextvars
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 import structlog
 
-from perdure.kernel.commands import Log, SessionCommand
+from perdure.kernel.commands import Answer, Cancel, Log, Send, SessionCommand
 from perdure.kernel.errors import CheckpointConflictError, LeaseLost, RefusedError
-from perdure.kernel.events import Delta, SessionCreated
+from perdure.kernel.events import Delta, Diagnostic, SessionCreated
 from perdure.kernel.session import Session
 from perdure.kernel.state import State
 from perdure.server import shares
@@ -27,6 +27,7 @@ from perdure.server.hosted import Hosted, Key
 from perdure.server.suspects import EMPTYING_S, Suspects
 from perdure.storage import DatabaseUnavailableError, StorageError
 from perdure.storage.errors import WriteTooLargeError
+from perdure.storage.hosting import announce_agents, is_hosted, missing_agent
 from perdure.storage.lease import Lease
 from perdure.storage.notifier import Notice
 from perdure.storage.positions import positions
@@ -47,6 +48,8 @@ class _ChangedHandsError(DatabaseUnavailableError):
 
 
 class Runtime:
+    erase: Callable[[Key], Awaitable[object]]  # The eraser sets this.
+
     def __init__(self, replica: Replica, agents: Agents, changes: Changes, config: Config) -> None:
         self.replica = replica
         self.agents = agents
@@ -66,6 +69,7 @@ class Runtime:
         self._suspects = Suspects()
         self._suspects_due = False
         self._poll_at = 0.0
+        self._announced: tuple[int, tuple[str, ...]] | None = None
         replica.on_lost = lambda: self.abandon_all("this replica's lease ran out")
         changes.listen_to_others(self._on_notice)
 
@@ -86,6 +90,8 @@ class Runtime:
                     seq = await hosted.session.commands.submit(command)
                     if crowded:  # A place may have come free while the command was being committed.
                         self._look_for_work.set()
+                    if seq and agent not in self.agents.names and isinstance(command, Send | Answer | Cancel):
+                        await self._warn_if_stuck(hosted.session, agent)
                     return seq
             except _ChangedHandsError:
                 continue  # A command that did land is known by its id.
@@ -109,6 +115,13 @@ class Runtime:
         finally:
             hosted.users -= 1
             self._close_if_unused(hosted)
+
+    async def _warn_if_stuck(self, session: Session, agent: str) -> None:
+        """The command is in the log, but its sender would wait for ever and never hear why."""
+        with reported("warning of a stuck session", StorageError, CheckpointConflictError, RefusedError):
+            if not await is_hosted(self.replica.database, agent):
+                stuck = Diagnostic(f"This session cannot go on: {missing_agent(agent)}", "stuck", "warning")
+                await session.commands.submit(Log(stuck))
 
     async def _agent_of(self, session: Session, command: SessionCommand) -> str:
         first = command.creates or (isinstance(command, Log) and command.event)
@@ -142,6 +155,7 @@ class Runtime:
             if polling := loop.time() >= self._poll_at:
                 self._poll_at = loop.time() + self._settings.poll_interval_s
             with reported("claiming sessions", StorageError):
+                await self._announce_agents()
                 self._left_work_behind = False
                 self._suspects_due |= polling or self._suspects.on_trial
                 if polling and not self._shared:
@@ -154,6 +168,12 @@ class Runtime:
             await asyncio.sleep(_CLAIM_PAUSE_S)
             wait_s = _TRIAL_POLL_S if self._suspects.on_trial else self._poll_at - loop.time()
             await pause(self._look_for_work, wait_s)
+
+    async def _announce_agents(self) -> None:
+        """After a start, a reload, or joining again under a new id."""
+        if (current := (self.replica.id, self.agents.names)) != self._announced:
+            await announce_agents(self.replica.database, *current)
+            self._announced = current
 
     async def _claim_suspects(self) -> None:
         """They go first, while a daemon that has just restarted has nothing else to run."""
@@ -300,6 +320,7 @@ class Runtime:
 
     async def reload(self, config: Config) -> None:
         await self.agents.reload(config)
+        self._look_for_work.set()
         for hosted in list(self._open.values()):
             hosted.look_for_agent()
 
