@@ -224,7 +224,8 @@ class AnswerRequest(_message.Message):
     text: _builtins.str
     arguments: _builtins.str
     """A JSON object that replaces the call's arguments whole. It is validated and checked against policy.
-    A value left as the request showed it keeps its original; an altered mask is refused.
+    A value left as the request showed it keeps its original; an altered mask is refused. So is
+    leaving out an argument that the model sent, unless its default is the same.
     """
     always: _builtins.str
     """"call" or "tool": also allow this exact call, or any call of this tool, for the rest of the session."""
