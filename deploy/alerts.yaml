@@ -81,3 +81,27 @@ groups:
         annotations:
           summary: A viewer on {{ $labels.instance }} is {{ $value }} events behind.
           description: It holds up no run, and will read what it missed from the log.
+
+      - alert: PerdureToolsStuck
+        expr: perdure_tools_stuck >= 50
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} tool calls on {{ $labels.instance }} have never returned."
+          description: The daemon's log names the tool, which is refused at 100. A restart ends the threads.
+
+      - alert: PerdureDataFolderNearlyFull
+        expr: perdure_data_folder_free_bytes < 100 * 1024 * 1024
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The data folder of {{ $labels.instance }} has {{ $value | humanize1024 }}B free.
+          description: Tools that write files will fail. Deleting sessions frees their workspaces.
+
+      - alert: PerdureBackgroundWorkFailing
+        expr: sum by (job, perdure_activity) (increase(perdure_failures_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The daemon keeps failing at {{ $labels.perdure_activity }}."
+          description: It tries again by itself, and its log has the cause.

@@ -12,7 +12,14 @@ from perdure.kernel.stuck_threads import STUCK_PER_TOOL_MAX
 from perdure.server import inbox
 from perdure.server.changes import Changes
 from perdure.storage.notifier import Notice, Notifier
-from perdure.v1 import approvals_pb2, approvals_pb2_grpc, runs_pb2, runs_pb2_grpc
+from perdure.v1 import (
+    approvals_pb2,
+    approvals_pb2_grpc,
+    runs_pb2,
+    runs_pb2_grpc,
+    sessions_pb2,
+    sessions_pb2_grpc,
+)
 from tests.neighbours.helpers import hazardous, metric, process_status, resident_mb, until_metric
 from tests.support.daemon import TOKEN, eventually
 from tests.support.model_server import Call, Reply
@@ -129,6 +136,24 @@ async def test_large_events_wait_for_room_but_only_in_the_tenant_that_used_it_up
         for stream in stalled[:-1]:
             stream.cancel()
         assert await seqs_of(stalled[-1]) == list(range(1, head + 1))
+
+
+async def test_readers_of_a_whole_event_that_never_read_share_the_bound(own_shop, start_daemon):
+    daemon = start_daemon(**hazardous(own_shop, LIMITS))
+    async with daemon.client() as client, raw_channel(daemon) as channel:
+        name, _ = await long_session(own_shop, client, results=1, size=3_000_000)
+        [preview] = of_type(await client.log(name), "tool_result")
+        request = sessions_pb2.ReadEventRequest(session=name, seq=preview.seq)
+        read = sessions_pb2_grpc.SessionServiceStub(channel).ReadEvent
+        stalled = [read(request, metadata=[("authorization", f"Bearer {TOKEN}")]) for _ in range(30)]
+        await eventually(lambda: "large events wait" in daemon.output)
+        assert 3_000_000 < await metric(daemon, "perdure_viewer_memory_bytes") <= VIEWER_BYTES
+
+        whole = asyncio.create_task(client.event(name, preview.seq))
+        for stream in stalled:
+            stream.cancel()
+        assert len((await whole).content) == 3_000_000
+        await until_metric(daemon, "perdure_viewer_memory_bytes", lambda held: held == 0)
 
 
 async def test_watchers_of_a_large_inbox_share_one_reading(own_shop, start_daemon, postgres, database_url):

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import subprocess
 from collections import Counter
 
 import pytest
 
 from perdure.server import shares
 from tests.neighbours.helpers import hazardous
-from tests.support.daemon import eventually
+from tests.support.daemon import PERDURE, eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished
 
@@ -79,6 +80,9 @@ async def test_a_sole_tenant_gets_every_place_and_sees_what_is_queued(own_shop, 
         [listed] = daemon.cli("sessions", "--status", "queued", "--json").stdout.splitlines()
         assert {"id": name, "status": "queued"}.items() <= json.loads(listed).items()
         assert daemon.cli("sessions").stdout.count("queued") == 1
+        with subprocess.Popen([*PERDURE, "watch", name], env=daemon.env, stderr=subprocess.PIPE) as watching:
+            assert any(b"The run is queued" in line for line in watching.stderr)
+            watching.kill()
 
         seen = []
         async for change in client.watch_sessions(active_after=0):

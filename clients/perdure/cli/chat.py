@@ -1,7 +1,6 @@
 """`perdure chat`."""
 
 import asyncio
-import contextlib
 import signal
 from collections.abc import Coroutine
 from pathlib import Path
@@ -206,8 +205,8 @@ class _Chat:
                 await command
             except RefusedError as refusal:
                 self._screen.line(f"Refused: {refusal}", "red")
-            except ClientError:
-                pass  # The stream of events ends with the same error.
+            except ClientError as error:
+                self._screen.line(f"That may not have arrived: {error}", "red")
 
         task = asyncio.create_task(run())
         self._commands.add(task)
@@ -222,8 +221,10 @@ class _Chat:
 
 def _history() -> History:
     path = Path(platformdirs.user_state_dir("perdure"), "chat-history")
-    with contextlib.suppress(OSError):
+    try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.touch(0o600)
-        return FileHistory(path)
-    return InMemoryHistory()
+    except OSError as error:
+        note(f"What you type will not be remembered. Cannot write {path}: {error.strerror}.")
+        return InMemoryHistory()
+    return FileHistory(path)

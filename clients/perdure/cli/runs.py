@@ -1,6 +1,7 @@
 """`perdure run`, `watch`, `steer`, `cancel` and `withdraw`."""
 
 import asyncio
+import contextlib
 import dataclasses
 import sys
 import uuid
@@ -13,12 +14,13 @@ from perdure.cli.failures import CommandError
 from perdure.cli.output import is_interactive, note, print_json, say, spent
 from perdure.cli.transcript import PlainScreen, Transcript, failure
 from perdure.cli.wording import queued_lines, waiting_line
-from perdure.client import Client, EventStream, IfBusy, PendingRequest, RefusedError
+from perdure.client import Client, ClientError, EventStream, IfBusy, PendingRequest, RefusedError, Session
 from perdure.client.racing import first_of
 from perdure.kernel import events as e
 from perdure.wire import event_to_json
 
 _STDIN_BYTES_MAX = 16 << 20
+_SILENCE_S = 3.0
 
 
 def run(
@@ -157,6 +159,7 @@ class _RunView:
         self._screen = PlainScreen(replies_only=replies_only or json)
         self._transcript = Transcript(self._screen, own_command=own_command)
         self._nested_seen: set[str] = set()
+        self._quiet = True
 
     def tell(self, text: str, style: str = "dim") -> None:
         self._screen.end_reply()
@@ -168,12 +171,29 @@ class _RunView:
             note(text, style)
 
     async def follow(self, client: Client, stream: EventStream) -> None:
-        async with stream:
-            if self._asks:
-                await self._follow_and_ask(client, stream)
-            else:
-                async for event in stream:
-                    self._show(event)
+        explaining = asyncio.create_task(self._explain_silences(client, stream))
+        try:
+            async with stream:
+                if self._asks:
+                    await self._follow_and_ask(client, stream)
+                else:
+                    async for event in stream:
+                        self._show(event)
+        finally:
+            explaining.cancel()
+
+    async def _explain_silences(self, client: Client, stream: EventStream) -> None:
+        """No event says that a run has no replica, so the session's status is asked for."""
+        told = ""
+        while True:
+            self._quiet = True
+            await asyncio.sleep(_SILENCE_S)
+            if self._quiet and client.online:
+                with contextlib.suppress(ClientError, RefusedError):  # The stream reports these itself.
+                    reason = _why_no_replica(await client.session(stream.session))
+                    if reason and reason != told:
+                        self.tell(reason, "yellow")
+                    told = reason
 
     def show_nested(self, requests: tuple[PendingRequest, ...]) -> None:
         for request in requests:
@@ -182,6 +202,7 @@ class _RunView:
                 self._screen.line(f"Subagent {request.agent}: {waiting_line(request.event)}", "yellow")
 
     def _show(self, event: e.AgentEvent) -> None:
+        self._quiet = False
         if not self._json:
             self._transcript.show(event)
         elif isinstance(event, e.Event):
@@ -219,6 +240,12 @@ class _RunView:
             await first_of(show(), ask(), asker.follow(session=stream.session))
         except (InterruptError, EOFError):
             raise KeyboardInterrupt from None
+
+
+def _why_no_replica(session: Session) -> str:
+    if session.status == "queued":
+        return "The run is queued. It goes on as soon as a replica has a place for it."
+    return f"The session is stuck: {session.problem}" if session.status == "stuck" else ""
 
 
 def _read_stdin() -> str:

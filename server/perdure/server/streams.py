@@ -2,15 +2,34 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
+
+from perdure.server.viewer_memory import Account, size_in_chunks
 
 CHUNK_BYTES = 1_000_000
 
 
-def chunks(data: bytes) -> Iterator[bytes]:
-    """Pieces that fit a client's default message limit."""
-    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data) or 1, CHUNK_BYTES))
+async def chunks(
+    read: Callable[[], Awaitable[bytes]], account: Account, heartbeat_s: float
+) -> AsyncGenerator[bytes, None]:
+    """What `read` returns, in pieces that fit a client's default message limit.
+
+    It stays in memory until the client has taken it all. So while there is no room, it is dropped to be
+    read again, and the pieces are empty.
+    """
+    data = await read()
+    while not account.has_room_for(size := size_in_chunks(len(data), CHUNK_BYTES)):
+        del data
+        while not await account.wait_for_room(size, heartbeat_s):
+            yield b""
+        data = await read()
+    try:
+        account.hold(size)
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            yield data[start : start + CHUNK_BYTES]
+    finally:
+        account.hold(0)
 
 
 @contextlib.asynccontextmanager

@@ -18,6 +18,11 @@ _HELD_PER_FREE_BYTE = 3  # So one tenant leaves a quarter for the others.
 _ROOM_POLL_S = 0.25
 
 
+def size_in_chunks(size: int, chunk_size: int) -> int:
+    """The size of a frame that takes as much memory as these bytes do while they are sent in chunks."""
+    return size // _COPIES + min(size, chunk_size)
+
+
 class ViewerMemory:
     def __init__(self, bytes_max: int) -> None:
         self.bytes_max = bytes_max

@@ -149,6 +149,8 @@ class SessionPage(LivePage):
             yield self.part("draft", "parts.html", "said", Said("assistant", text, tag="writing"), agent, "")
         elif self.session.status == "running" and not self.at:
             yield self.part("working", _PARTS, "working")
+        elif self.session.status == "queued" and not self.at:
+            yield self.part("queued-run", _PARTS, "queued_run")
 
     def _timing(self) -> Iterator[Part]:
         for turn in turns(self.events):

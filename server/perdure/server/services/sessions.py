@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
 
 from perdure.kernel.errors import RefusedError
@@ -15,6 +16,7 @@ from perdure.server.checks import one_of
 from perdure.server.rpc import Call, rpc
 from perdure.server.services.history import HistoryMethods
 from perdure.server.streams import Heartbeat, chunks
+from perdure.server.viewer_memory import Account
 from perdure.storage.listings import PAGE_SIZE_MAX, SessionInfo, SessionStatus, get_session, list_sessions
 from perdure.storage.reads import read_body, read_rows
 from perdure.v1 import sessions_pb2 as pb
@@ -123,17 +125,31 @@ class SessionService(HistoryMethods):
     async def read_event(
         self, request: pb.ReadEventRequest, call: Call
     ) -> AsyncGenerator[pb.ReadEventResponse, None]:
-        body = await read_body(self.database, *call.key(request.session), request.seq)
-        if body is None:
-            raise RefusedError("not_found", f"session {request.session!r} has no event {request.seq}")
-        for chunk in chunks(body):
-            yield pb.ReadEventResponse(chunk=chunk)
+        async def read() -> bytes:
+            body = await read_body(self.database, *call.key(request.session), request.seq)
+            if body is None:
+                raise RefusedError("not_found", f"session {request.session!r} has no event {request.seq}")
+            return body
+
+        async with self._chunks(read, call) as pieces:
+            async for chunk in pieces:
+                yield pb.ReadEventResponse(chunk=chunk)
 
     @rpc("view")
     async def read_state(
         self, request: pb.ReadStateRequest, call: Call
     ) -> AsyncGenerator[pb.ReadStateResponse, None]:
         await self.existing(call.key(request.session))
+        async with self._chunks(lambda: self._state_bytes(request, call), call) as pieces:
+            async for chunk in pieces:
+                yield pb.ReadStateResponse(chunk=chunk)
+
+    def _chunks(
+        self, read: Callable[[], Awaitable[bytes]], call: Call
+    ) -> AbstractAsyncContextManager[AsyncGenerator[bytes, None]]:
+        return aclosing(chunks(read, Account(self.backend.feeds.memory, call.tenant), self.heartbeat_s))
+
+    async def _state_bytes(self, request: pb.ReadStateRequest, call: Call) -> bytes:
         state = await state_at(self.log_of(call), request.session, request.at_seq or None)
         try:
             window = self.agents.agent_for(state).plan(durable=True).context_window
@@ -151,8 +167,7 @@ class SessionService(HistoryMethods):
             list(state.requests.values()),
             [task.start for task in state.tasks.values()],
         )
-        for chunk in chunks(to_proto(summary, pb.SessionState).SerializeToString()):
-            yield pb.ReadStateResponse(chunk=chunk)
+        return to_proto(summary, pb.SessionState).SerializeToString()
 
 
 def _checked_time(time: float) -> float:
