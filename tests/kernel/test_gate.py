@@ -28,6 +28,7 @@ from perdure.kernel import (
     strict_policy,
     tool_call,
 )
+from perdure.kernel.prepared import fingerprint
 from tests.support.kernel import scripted
 
 Lower = Annotated[str, AfterValidator(str.lower)]
@@ -330,6 +331,20 @@ async def test_a_declared_command_is_judged_piece_by_piece(wrapper, command, all
 def test_declaring_an_argument_that_is_not_there_is_refused(option):
     with pytest.raises(ValueError, match=f"{option} names 'y', but its arguments are x"):
         taking(str, **{option: ["y"]})
+
+
+async def test_a_class_may_have_attributes_of_those_names_for_its_own_use():
+    class Own(Forwarding):
+        def paths(self): ...
+        def commands(self): ...
+        def version(self): ...
+
+    approver = Approver()
+    assert (
+        await result_of(Own(taking(int)), {"x": 1}, policy=policy(ask="act"), approval_handler=approver)
+        == "1"
+    )
+    assert approver.asked[0].fingerprint == fingerprint(Forwarding(taking(int)))
 
 
 # What people are told

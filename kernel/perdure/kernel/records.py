@@ -100,7 +100,7 @@ def with_json(parsed: Any, wanted: Any, sent: Any = _MISSING) -> Any:
     Nothing is changed in place, because a part may be a default that every call shares.
     """
     if type(parsed) in _PLAIN:
-        return wanted if type(wanted) in _PLAIN else parsed
+        return wanted if type(wanted) is type(parsed) else parsed
     if isinstance(parsed, PurePath) and isinstance(wanted, str):
         return type(parsed)(wanted)
     if isinstance(parsed, RootModel):

@@ -283,10 +283,12 @@ def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any
     """One of a tool's optional attributes. A wrapper has those of the function whose schema it offers."""
     value = getattr(tool, option, None)
     if value is None:
-        value = getattr(defined_with(tool.parameters), option, "")
-    return (
-        str(value) if option == "version" else (value,) if value and isinstance(value, str) else value or ()
-    )
+        value = getattr(defined_with(tool.parameters), option, None)
+    # A class may have an attribute of the same name for a purpose of its own.
+    if option == "version":
+        return str(value) if isinstance(value, str | int | float) else ""
+    names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple | set) else ()
+    return tuple(name for name in names if isinstance(name, str))
 
 
 def _drained(result: object) -> object:
