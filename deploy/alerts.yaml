@@ -26,6 +26,14 @@ groups:
           summary: "{{ $value }} sessions have work to do and no replica."
           description: Every replica is at max_sessions, or none has their agent in its config.
 
+      - alert: PerdureSessionsStuck
+        expr: max by (job) (perdure_cluster_sessions_stuck) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} sessions have work that no replica can do."
+          description: "`perdure sessions --status stuck` lists them, and `perdure doctor` names each cause."
+
       - alert: PerdureReplicaNearlyFull
         expr: perdure_sessions_owned / perdure_sessions_capacity > 0.9
         for: 10m

@@ -23,6 +23,7 @@ async def test_an_edited_approval_runs_the_call_once(shop, client, chat):
     ui = chat(refund(40), "Refunded.")
     [interrupt] = await ui.interrupts()
     assert (interrupt["reason"], interrupt["metadata"]["input"]["amount"]) == ("tool_call", 40)
+    assert interrupt["metadata"]["rules"] == [{"id": "ask:refund", "reason": ""}]
     assert interrupt["toolCallId"] == ui.messages[-1]["toolCalls"][0]["id"]
     assert interrupt["responseSchema"]["required"] == ["approved"]
 

@@ -213,6 +213,7 @@ def check_no_span_is_open_during_a_wait_which_shows_once_it_is_over(story):
     assert wait.start == pytest.approx(asked.time, abs=1e-3)
     assert wait.end >= answered.time
     assert wait.attributes["perdure.wait.request"] == story.request.id
+    assert wait.attributes["perdure.wait.rules"] == asked.rule != ""
     assert wait.attributes["perdure.wait.answered_by"] == answered.by != ""
 
 
@@ -306,6 +307,7 @@ def check_metrics_say_what_happened(story):
     assert waiting["perdure_takeovers_total"] == 0
     assert 0 < story.with_a_stalled_viewer["perdure_viewer_lag"] <= 4
     assert end["perdure_takeovers_total"] == end["perdure_database_up"] == 1
+    assert end["perdure_cluster_sessions_stuck"] == 0
     assert end["perdure_cluster_approvals_pending"] == end["perdure_viewer_lag"] == 0
     assert end["perdure_runs_total"] == 5
     assert end["perdure_commit_duration_seconds_count"] == end["perdure_commit_batch_size_count"] > 0

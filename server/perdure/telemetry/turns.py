@@ -84,6 +84,8 @@ class Turns:
             kind = cause.kind if isinstance(cause, e.InputRequest) else "approval"
             decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
             attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
+            if isinstance(cause, e.ApprovalRequest):
+                attributes[names.WAIT_RULES] = ", ".join(rule.id for rule in cause.rules) or cause.rule
         self._draw(f"wait {kind}", parent, attributes, cause.time, time.time())
 
     def tool_attributes(self, call: ToolCall) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic.alias_generators import to_camel
 
 from perdure.client import Client, PendingRequest, reveal
-from perdure.kernel.events import ApprovalRequest
+from perdure.kernel.events import ApprovalRequest, MatchedRule
 from perdure.web.agui.inputs import invalid
 
 # An interrupt's id also says how far its run had streamed, so that any replica can carry on from there.
@@ -81,7 +81,10 @@ def to_interrupt(request: PendingRequest, cursor: int, *, call_is_shown: bool) -
     }
     if isinstance(event, ApprovalRequest):
         reason = "tool_call" if call_is_shown else "confirmation"
-        message = f"Allow {event.tool} with {event.arguments}? {event.reason}".strip()
+        rules = event.rules or [MatchedRule(event.rule, event.reason)]
+        why = filter(None, [*(rule.reason for rule in rules), event.note])
+        message = " ".join([f"Allow {event.tool} with {event.arguments}?", *why])
+        metadata |= {"rules": [{"id": rule.id, "reason": rule.reason} for rule in rules], "note": event.note}
     else:
         reason = "confirmation" if event.kind == "budget" else "input_required"
         message = event.prompt

@@ -116,13 +116,17 @@ export function kindOf({ event }: PendingRequest): string {
   return event?.kind.case === "inputRequest" ? event.kind.value.kind : "approval";
 }
 
+function whyItAsks({ rules, reason, note }: pb.ApprovalRequest): string {
+  return [...(rules.length > 0 ? rules.map((rule) => rule.reason) : [reason]), note].filter(Boolean).join(" ");
+}
+
 export function toInputRequest(pending: PendingRequest): InputRequest {
   const request = requestOf(pending)!;
   const isApproval = request.$typeName === "perdure.v1.ApprovalRequest";
   const options = !isApproval && request.kind === "question" ? request.options : ["approve", "deny"];
   return {
     id: pending.id,
-    prompt: isApproval ? request.reason || `Allow ${request.tool}?` : request.prompt,
+    prompt: isApproval ? whyItAsks(request) || `Allow ${request.tool}?` : request.prompt,
     ...(request.tool && { action: request.tool }),
     ...(request.arguments && { input: parsed(request.arguments) }),
     ...(options.length > 0 && { options: options.map((id) => ({ id })) }),
