@@ -193,6 +193,12 @@ async def test_an_eval_runner_can_put_files_and_ask_a_judge(shop, client):
     assert (await client.complete(shop.script("Fine"))).text == "Fine"
 
 
+@pytest.mark.parametrize("finish", ["length", "refusal"])
+async def test_half_of_a_judges_answer_is_not_returned_as_whole(finish, shop, client):
+    with pytest.raises(RefusedError, match=f"did not finish its answer: {finish}"):
+        await client.complete(shop.script(Reply("It may be", finish=finish)))
+
+
 async def test_the_callers_trace_context_reaches_the_log(shop, client):
     with TracerProvider().get_tracer("test").start_as_current_span("caller") as span:
         result = await client.send(shop.script("Hello"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from perdure.kernel.commands import Log
-from perdure.kernel.errors import ProviderError, RefusedError, ToolError
+from perdure.kernel.errors import CodecError, ProviderError, RefusedError, ToolError
 from perdure.kernel.events import WorkspaceChanged
 from perdure.kernel.messages import Message
 from perdure.kernel.model import ModelRequest
@@ -106,8 +106,10 @@ class EvalService(Service):
             if prepare := getattr(model, "prepare", None):
                 await prepare()
             response = await read_stream(model, question)
-        except ProviderError as error:
+        except (ProviderError, CodecError) as error:
             raise RefusedError("state", str(error)) from None
+        if response.finish_reason in ("length", "refusal"):
+            raise RefusedError("state", f"{model.id} did not finish its answer: {response.finish_reason}")
         return pb.CompleteResponse(
             text=response.message.text, usage=to_proto(response.usage, events_pb2.Usage)
         )
