@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure.kernel import IncompleteAnswerError, define_tool, json_codec, react_codec, retry
+from perdure.kernel import IncompleteAnswerError, define_tool, json_codec, native_codec, react_codec, retry
 from tests.providers.helpers import ANTHROPIC, CHAT, RESPONSES, ask, chunk, each_api, failure, warnings_of
 from tests.support.kernel import CheckedAgent
 from tests.support.model_server import Call, Close, HttpError, Pause, Raw, Reply, Silence, Thinking
@@ -71,6 +71,8 @@ async def test_an_answer_cut_off_at_its_limit_says_so_and_can_be_continued(model
     [
         (react_codec(), f"Final Answer: {HALF}", "error"),
         (json_codec(), '{"type":"final","text":"Yes."} \n', "stop"),
+        (json_codec(), 'Hm.</think>```json\n{"type":"final","text":"Yes."}', "stop"),
+        (json_codec(), 'I could say {"type":"final","text":"Yes."} but no, the', "error"),
     ],
 )
 async def test_a_text_codecs_answer_is_whole_only_if_it_marks_its_end(
@@ -80,9 +82,22 @@ async def test_a_text_codecs_answer_is_whole_only_if_it_marks_its_end(
     assert (await CheckedAgent(connect(CHAT), codec=codec).send("Well?")).stop_reason == reason
 
 
-async def test_a_typed_answer_that_was_cut_off_is_asked_for_again_even_if_it_parses(connect, model_server):
+@pytest.mark.parametrize("codec", [native_codec(), json_codec()])
+async def test_a_typed_answer_that_was_cut_off_is_asked_for_again_even_if_it_parses(
+    codec, connect, model_server
+):
     model_server.script(Reply("12", finish="length"), "1234")
-    assert (await CheckedAgent(connect(CHAT), output=int).send("How many?")).output == 1234
+    assert (await CheckedAgent(connect(CHAT), codec=codec, output=int).send("How many?")).output == 1234
+
+
+@pytest.mark.parametrize(
+    ("native", "answer"),
+    [("network_error", "Whole."), ("MALFORMED_FUNCTION_CALL", "Whole."), ("some_word_for_stop", HALF)],
+)
+async def test_a_failure_that_a_gateway_calls_a_stop_is_retried(native, answer, connect, model_server):
+    end = {"delta": {}, "finish_reason": "stop", "native_finish_reason": native}
+    model_server.script([HALF, Raw({"choices": [end]}), *DONE], "Whole.")
+    assert (await CheckedAgent(connect(CHAT), middleware=[AT_ONCE]).send("Well?")).text == answer
 
 
 async def test_a_gateways_own_stop_does_not_undo_the_models_reason(connect, model_server):

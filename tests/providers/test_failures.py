@@ -134,6 +134,22 @@ async def test_a_key_that_the_server_echoes_stays_out_of_the_error(model, connec
     assert key not in "".join(traceback.format_exception(error))
 
 
+@pytest.mark.parametrize(
+    ("url", "headers"),
+    [
+        ("http://{server}", {"Authorization": "Bearer very/secret"}),
+        ("http://{server}", {"X-Key": "very/secret\n"}),
+        ("http://{server}?api-version=2025-04-01-preview&subscription-key=very%2Fsecret", {}),
+        ("http://ada:very%2Fsecret@{server}", {}),
+    ],
+)
+async def test_so_does_one_from_a_header_or_the_address(url, headers, connect, model_server):
+    model_server.script(HttpError(401, "very/secret is no key for 2025-04-01-preview"))
+    base_url = url.format(server=model_server.base_url.removeprefix("http://"))
+    error = await failure(connect(CHAT, base_url=base_url, headers=headers))
+    assert "[key] is no key for 2025-04-01-preview" in str(error)
+
+
 @each_api
 async def test_a_missing_key_names_its_variable_before_anything_is_sent(model):
     variable = "ANTHROPIC_API_KEY" if model.startswith("anthropic") else "OPENAI_API_KEY"

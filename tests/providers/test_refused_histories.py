@@ -246,3 +246,76 @@ async def test_a_run_that_resumes_after_a_repair_sends_the_repaired_request(conn
     assert (await resumed.resume()).text == "ok"
     _, repaired, again = model_server.requests
     assert again.raw == repaired.raw
+
+
+async def test_a_repair_that_a_resumed_run_finds_accepted_is_kept_and_logged(connect, model_server):
+    model_server.script(refusing(refusals.any_image(), "ok"))
+    agent = CheckedAgent(connect(CHAT))
+    await agent.send([png()])
+
+    resumed = CheckedAgent(connect(CHAT), **await crashed_after(agent, "model_call_start", 2))
+    await resumed.resume()
+    await resumed.send("And now?")
+
+    assert await repairs(resumed) == await repairs(agent)
+    assert [images_in(seen) for seen in model_server.requests] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("goes_on", ["resumed", "forked"])
+async def test_a_repair_that_was_only_being_tried_is_not_kept(goes_on, connect, model_server):
+    model_server.always(HttpError(400, "Something else is wrong"))
+    agent = CheckedAgent(connect(CHAT))
+    await agent.send([png()])
+    if goes_on == "resumed":
+        agent = CheckedAgent(connect(CHAT), **await crashed_after(agent, "model_call_start", 2))
+        assert "Something else is wrong" in (await agent.resume()).error
+        session = agent.session_id
+    else:
+        session = await agent.fork((await agent.logged("model_call_start"))[1].seq)
+
+    model_server.always("ok")
+    await agent.send("Now?", session=session)
+
+    assert images_in(model_server.requests[-1]) == 1
+
+
+async def test_an_image_that_the_fallback_refused_is_sent_once_the_first_model_is_back(connect, model_server):
+    text_only = refusing(refusals.any_image(), "ok")
+    model_server.script(lambda request: HttpError(503) if request.api == "anthropic" else text_only)
+    agent = CheckedAgent(with_fallback(connect(ANTHROPIC), connect(CHAT), rest_s=0))
+    assert [(await agent.send(input)).text for input in ([png()], "Well?")] == ["ok", "ok"]
+
+    model_server.always("I see it.")
+    await agent.send("And now?")
+
+    assert images_in(model_server.requests[-1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "outage"),
+    [
+        (CHAT, "No provisioned capacity is left"),
+        (CHAT, "The revision is not ready"),
+        ("openai:llama3.2-vision:11b", "llama3.2-vision:11b: the runner has stopped"),
+    ],
+)
+async def test_an_outage_that_only_seems_to_name_images_does_not_cost_them(
+    model, outage, connect, model_server
+):
+    model_server.script(HttpError(500, outage), lambda _: "ok")
+    agent = CheckedAgent(connect(model))
+    await agent.send([png()])
+    await agent.send("Again.")
+    assert images_in(model_server.requests[-1]) == 1
+
+
+async def test_one_result_that_is_too_long_in_other_words_is_cut_to_a_preview(connect, model_server):
+    @define_tool
+    def read() -> str:
+        """Read."""
+        return "word " * 4000
+
+    rule = refusals.longer_than(3000, "Your request exceeded model token limit: 3000")
+    model_server.script(Call("read"), refusing(rule, "ok"))
+    agent = CheckedAgent(connect(CHAT, context_window=128_000), tools=[read])
+    assert (await agent.send("Read.")).text == "ok"

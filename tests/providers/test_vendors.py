@@ -1,11 +1,12 @@
 """Each prefix reaches its vendor's address with its vendor's key, and with the settings that users add."""
 
+import asyncio
 import json
 import traceback
 
 import pytest
 
-from perdure.kernel import ImageBlock, Message, ToolCall, ToolResultBlock, ToolSpec, define_tool
+from perdure.kernel import ImageBlock, Message, ToolCall, ToolOutput, ToolResultBlock, ToolSpec, define_tool
 from perdure.providers import make_provider
 from tests.providers.helpers import ANTHROPIC, CHAT, HELLO, RESPONSES, ask, each_api, failure, spec
 from tests.support import model_refusals as refusals
@@ -108,6 +109,30 @@ async def test_a_model_that_takes_tools_only_through_responses_just_works(
     assert model_server.requests[-1].messages[1].thinking == [Thinking("Hm.", "encrypted")]
 
 
+async def test_calls_that_are_refused_together_all_change_to_responses(connect, model_server):
+    async def once_both_have_come(request):
+        await model_server.received(2)
+        return refusals.tools_on_chat_completions(request) or "ok"
+
+    model_server.script(once_both_have_come)
+    provider = connect("openai:gpt-6.2-sol")
+    replies = await asyncio.gather(*(ask(provider, tools=(spec("a"),)) for _ in range(2)))
+    assert [reply.message.text for reply in replies] == ["ok", "ok"]
+
+
+async def test_after_a_restart_chat_completions_is_not_sent_what_responses_made(connect, model_server):
+    script = by_turn([Thinking("Hm.", "encrypted"), Call("look")], "ok", "ok")
+    model_server.script(refusing(refusals.tools_on_chat_completions, script))
+    agent = CheckedAgent(connect("openai:gpt-6.2-sol"), tools=[look])
+    await agent.send("Look.")
+
+    agent.model = connect("openai:gpt-6.2-sol")
+    assert (await agent.send("Thanks.")).text == "ok"
+
+    [call] = model_server.requests[-2].body["messages"][1]["tool_calls"]
+    assert (call.keys(), call["type"]) == ({"id", "type", "function"}, "function")
+
+
 @pytest.mark.parametrize(
     ("model", "given", "target"),
     [
@@ -172,6 +197,31 @@ async def test_a_call_is_forced_at_the_start_of_each_run_so_that_the_run_can_end
     agent = CheckedAgent(connect(model, tool_choice=choice), tools=[look])
     assert [(await agent.send("Look.")).text for _ in range(2)] == ["ok", "ok"]
     assert [seen.body.get("tool_choice") for seen in model_server.requests] == [sent, None, sent, None]
+
+
+async def test_a_call_is_forced_after_a_run_that_ended_without_an_answer(connect, model_server):
+    model_server.always(Call("look"))
+    agent = CheckedAgent(connect(CHAT, tool_choice="required"), tools=[look], max_turns=1)
+    for _ in range(2):
+        await agent.send("Look.")
+    assert [seen.body.get("tool_choice") for seen in model_server.requests] == ["required"] * 2
+
+
+async def test_a_call_is_forced_again_after_an_unusable_reply_but_not_after_a_repair_of_roles(
+    connect, model_server
+):
+    @define_tool
+    def screenshot() -> ToolOutput:
+        """Take a picture."""
+        return ToolOutput("a page", images=(ImageBlock("image/png", b"\x89PNG"),))
+
+    def obedient(request):
+        return Call("screenshot") if "tool_choice" in request.body else "ok"
+
+    model_server.script(" ", refusing(refusals.user_after_tool, obedient))
+    agent = CheckedAgent(connect(CHAT, tool_choice="required"), tools=[screenshot], max_turns=4)
+    assert (await agent.send("Look.")).text == "ok"
+    assert len(await agent.logged("tool_result")) == 1
 
 
 async def test_tool_choice_none_is_sent_only_with_tools_and_a_misspelt_tool_is_named(connect, model_server):

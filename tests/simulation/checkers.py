@@ -55,17 +55,23 @@ def no_tool_runs_twice(history):
 def a_resumed_run_asks_the_same(history):
     for session, log in history.logs.items():
         calls = {call.start_seq: call.request for call in history.model_calls if call.session == session}
-        state, configured, first, repairs = State(), None, None, Repairs()
+        state, configured, first, kept, tried = State(), None, None, Repairs(), None
         for event in log:
             apply(state, event)
             if event.type == "configured":
                 configured = event
-            elif event.type in ("turn_start", "compaction"):  # A refused request may be made shorter.
+            elif event.type == "turn_start":
+                first = tried = None
+            elif event.type == "compaction":  # A refused request may be made shorter.
                 first = None
             elif event.type == "custom" and event.name == "perdure.history_repairs":
-                first, repairs = None, Repairs(**json.loads(event.data))
+                kept = Repairs(**json.loads(event.data))
+            elif event.type == "custom" and event.name == "perdure.history_repairs_on_trial":
+                trial = json.loads(event.data)
+                first, tried = None, trial and Repairs(**trial["repairs"])
             elif request := calls.pop(event.seq, None):
                 assert event.type == "model_call_start", f"{session}: a model was called on {event}"
+                repairs = tried or kept
                 logged = repairs.arranged(replace(request, messages=repairs.messages_of(state.view)))
                 assert request.messages == logged.messages, f"{session}: the log disagrees at {event}"
                 assert (request.system, request.tools) == (configured.system, configured.tools)

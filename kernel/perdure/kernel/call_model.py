@@ -17,7 +17,7 @@ from perdure.kernel.errors import (
     ProviderError,
     describe,
 )
-from perdure.kernel.history_repairs import NO_REPAIRS, Repairs, repair_history
+from perdure.kernel.history_repairs import NO_REPAIRS, Repairs, keep_repairs_on_trial, repair_history
 from perdure.kernel.messages import NO_USAGE, Message, ToolCall, Usage
 from perdure.kernel.middleware import bad_return, compose, run_lifecycle
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
@@ -128,16 +128,23 @@ class _Attempts:
         await self.start()
         self._repairs = Repairs.of(ctx)
         messages = self._repairs.messages_of(ctx.state.view)
-        self._request = ModelRequest(messages, plan.system, specs, output_schema=plan.output.schema)
+        run = ctx.state.run
+        opens_run = run is not None and run.turns == run.repairs + 1
+        self._request = ModelRequest(
+            messages, plan.system, specs, output_schema=plan.output.schema, opens_run=opens_run
+        )
         onion = compose(plan.model_wrappers, self.call)
         try:
             response = await onion(ModelCallContext(ctx.effect, plan, self._request, self.show, plan.model))
         except Exception as error:
             self.end(error=describe(error))
+            if isinstance(error, CodecError):  # The request was accepted.
+                keep_repairs_on_trial(ctx)
             raise
         if not isinstance(response, ModelResponse):
             raise bad_return("wrap_model_call", response)
         self.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
+        keep_repairs_on_trial(ctx, response.model)
         return response
 
     async def start(self) -> None:

@@ -2,7 +2,8 @@
 
 Servers word their refusals as they please. So the repairs to try follow from what the request holds, and
 the error only decides their order. A repair is kept if the provider then accepts the request, and is taken
-back if it does not. Those in force are in the log, so a resumed run sends the same request.
+back if it does not. Both those that are kept and those on trial are in the log, so a resumed run sends the
+same request. A trial lapses with its turn, so a crash or a fork cannot leave it in force.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 from perdure.kernel.compacting import compact
 from perdure.kernel.context.turns import size, unread_start
 from perdure.kernel.contexts import Context
-from perdure.kernel.errors import AgentError, CodecError, ContextOverflowError, ProviderError
+from perdure.kernel.errors import AgentError, ContextOverflowError, ProviderError
 from perdure.kernel.events import Compaction
 from perdure.kernel.history_edits import (
     alternating,
@@ -23,16 +24,15 @@ from perdure.kernel.history_edits import (
     without_images,
     without_reasoning,
 )
-from perdure.kernel.messages import (
-    Message,
-)
+from perdure.kernel.messages import Message
 from perdure.kernel.model import ModelRequest, ModelResponse
 from perdure.kernel.strategies import Compactor
 from perdure.kernel.view import Entry, View, changes_between
 
 _Step: TypeAlias = Literal["roles", "reasoning", "new_images", "images", "length"]
 
-_IN_FORCE = "perdure.history_repairs"
+_KEPT = "perdure.history_repairs"
+_ON_TRIAL = "perdure.history_repairs_on_trial"
 _REFUSALS = (400, 413, 422)
 _WINDOW_TOKENS_MIN = 1_500  # No model finds a shorter request too long.
 _NUMBER = re.compile(r"(?<![\w.:/-])\d[\d,]{3,10}(?![\w:/-])")
@@ -57,7 +57,13 @@ class Repairs:
 
     @classmethod
     def of(cls, ctx: Context) -> "Repairs":
-        if stored := ctx.state.custom.get(_IN_FORCE):
+        """Those for the next request."""
+        trial = _open_trial(ctx)
+        return cls(**trial["repairs"]) if trial else cls.kept(ctx)
+
+    @classmethod
+    def kept(cls, ctx: Context) -> "Repairs":
+        if stored := ctx.state.custom.get(_KEPT):
             repairs = cls(**json.loads(stored))
             if repairs.model == ctx.plan.model.id:  # Another model may well take what this one refused.
                 return repairs
@@ -103,32 +109,45 @@ async def repair_history(
 ) -> ModelResponse:
     """Ask again with each repair that fits, at most seven times. Raise `refusal` if none helps."""
     error = _refusal_in(refusal)
-    before, entries, hidden = Repairs.of(ctx), list(ctx.state.view.entries), set(ctx.state.view.hidden_seqs)
+    before, entries, hidden = Repairs.kept(ctx), list(ctx.state.view.entries), set(ctx.state.view.hidden_seqs)
     for steps in _trials(ctx, error, before) if error else ():
-        accepted = False
         try:
-            if not await _apply(ctx, before, steps):
-                continue
-            response, accepted = await ask(), True
-            return response
-        except CodecError:
-            accepted = True
-            raise
+            if await _put_on_trial(ctx, before, steps, str(error)):
+                return await ask()
         except (ProviderError, ContextOverflowError) as again:
             if not _refusal_in(again):
                 raise
         finally:
-            if accepted:
-                done = "; ".join(_WORDS[step] for step in steps)
-                ctx.warn(
-                    f"the history was refused and has been repaired: {done}. {error}", "history_repaired"
-                )
-            else:
-                _put_in_force(ctx, before)
+            if _open_trial(ctx):  # It was not accepted.
+                ctx.emit(_ON_TRIAL, None)
                 # What an operator has hidden meanwhile must not come back.
                 if "length" in steps and hidden == ctx.state.view.hidden_seqs:
                     _restore(ctx, entries)
     raise refusal
+
+
+def keep_repairs_on_trial(ctx: Context, answered_by: str = "") -> None:
+    """The request was accepted, so any repairs that were being tried stay."""
+    if not (trial := _open_trial(ctx)):
+        return
+    repairs, before = Repairs(**trial["repairs"]), Repairs.kept(ctx)
+    if answered_by not in ("", ctx.plan.model.id):  # What a fallback cannot see, the first model still may.
+        repairs = replace(repairs, no_images_in=before.no_images_in)
+    ctx.emit(_ON_TRIAL, None)
+    if repairs != before:
+        ctx.emit(_KEPT, asdict(repairs))
+    done = "; ".join(_WORDS[step] for step in trial["steps"])
+    ctx.warn(f"the history was refused and has been repaired: {done}. {trial['error']}", "history_repaired")
+
+
+def _open_trial(ctx: Context) -> dict[str, Any] | None:
+    stored = ctx.state.custom.get(_ON_TRIAL)
+    trial = json.loads(stored) if stored else None
+    return trial if trial and trial["turn"] == _turn(ctx) else None
+
+
+def _turn(ctx: Context) -> list[int | str]:
+    return [ctx.state.runs, ctx.turn, ctx.plan.model.id]
 
 
 def _refusal_in(error: AgentError) -> ProviderError | None:
@@ -182,15 +201,15 @@ def _compactor(ctx: Context) -> Compactor | None:
     return next((each for each in found if hasattr(each, "compact")), None)
 
 
-async def _apply(ctx: Context, repairs: Repairs, steps: Sequence[_Step]) -> bool:
-    """Put these repairs in force. Return false if the conversation cannot be made shorter."""
+async def _put_on_trial(ctx: Context, repairs: Repairs, steps: Sequence[_Step], error: str) -> bool:
+    """Return false if the conversation cannot be made shorter."""
     if "length" in steps and not (
         (compactor := _compactor(ctx)) and await compact(ctx, compactor, "overflow")
     ):
         return False
     for step in steps:
         repairs = repairs.adding(step, ctx)
-    _put_in_force(ctx, repairs)
+    ctx.emit(_ON_TRIAL, {"turn": _turn(ctx), "repairs": asdict(repairs), "steps": steps, "error": error})
     return True
 
 
@@ -199,8 +218,3 @@ def _restore(ctx: Context, entries: Sequence[Entry]) -> None:
     if splices := changes_between(view.entries, entries):
         after = round((size(entries) + view.overhead_tokens) * view.scale)
         ctx.effect.record(Compaction(splices, "overflow", tokens_before=view.tokens, tokens_after=after))
-
-
-def _put_in_force(ctx: Context, repairs: Repairs) -> None:
-    if repairs != Repairs.of(ctx):
-        ctx.emit(_IN_FORCE, asdict(repairs))

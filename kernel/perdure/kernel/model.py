@@ -29,7 +29,8 @@ class ModelRequest:
 
     `output_schema` is what the final answer must fit, and is for the codec to read.
     `response_schema` is what the codec asks of the whole reply; a provider that can constrain its
-    output to a schema does so, and any other ignores it.
+    output to a schema does so, and any other ignores it. `opens_run` says that the run has had no
+    usable reply yet.
     """
 
     messages: tuple[Message, ...]
@@ -40,6 +41,7 @@ class ModelRequest:
     response_schema: Mapping[str, Any] | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
+    opens_run: bool = False
 
 
 @frozen

@@ -4,7 +4,7 @@ import base64
 import os
 import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from perdure.providers.vendors import Vendor
 
@@ -22,6 +22,7 @@ class Address:
     query: str = field(default="", repr=False)
     login: str = field(default="", repr=False)  # As an Authorization header.
     call_path: str = ""
+    password: str = field(default="", repr=False)
 
     def of(self, path: str, *, beside_v1: bool = False) -> str:
         """The URL of `path`, which may have a query of its own."""
@@ -54,7 +55,8 @@ def parse_address(text: str, vendor: Vendor, source: str = "base_url") -> Addres
     path = url.path.rstrip("/") or vendor.default_path
     call = _CALL_PATH.search(path)
     base_url = f"{url.scheme}://{server}{path[: call.start()] if call else path}"
-    return Address(base_url, url.hostname or "", url.query, _basic(login), call[0] if call else "")
+    password = unquote(url.password or "")
+    return Address(base_url, url.hostname or "", url.query, _basic(login), call[0] if call else "", password)
 
 
 def _basic(login: str) -> str:

@@ -21,8 +21,9 @@ from perdure.kernel.messages import (
 )
 from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.text import clean_text, dump_json, parse_object
-from perdure.providers.base import NO_KEY, Exchange, SdkProvider, Window
+from perdure.providers.base import Exchange, SdkProvider, Window
 from perdure.providers.conversation import base64_text, sendable, tool_choice, wire_name
+from perdure.providers.credentials import NO_KEY
 from perdure.providers.replies import NO_FINISH_REASON, Json, finish_reason
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described

@@ -1,33 +1,31 @@
-"""What all our providers share: settings, keys, the concurrency limit and the rules for a stream."""
+"""What all our providers share: the life of an SDK's client, and a call's way through it."""
 
 import asyncio
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
 from perdure.kernel.errors import AgentError, ProviderError
 from perdure.kernel.events import Delta
-from perdure.kernel.messages import ContentBlock, Message, ToolCall
+from perdure.kernel.messages import Message
 from perdure.kernel.model import ModelRequest, ModelResponse
 from perdure.kernel.strategies import ModelProvider
 from perdure.providers.address import address_of
-from perdure.providers.conversation import wire_name
+from perdure.providers.conversation import with_real_calls
+from perdure.providers.credentials import check_access, request_headers, secrets_in
 from perdure.providers.failures import Endpoint
 from perdure.providers.prices import Listing, find_listing
 from perdure.providers.replies import Json, ReplyReader, ReportedError, patience_s, read_events
-from perdure.providers.settings import Settings
+from perdure.providers.settings import Settings, merged
 from perdure.providers.vendors import CodecName, Vendor, quirks_of
 
 _CONNECT_TIMEOUT_S = 10.0
 _LOOK_UP_TIMEOUT_S = 10.0
-_KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 _BETA_HEADER = "anthropic-beta"
-# The SDKs would look for other credentials if they were given none. This one is never sent.
-NO_KEY = "no-key"
 
 
 class Provider(ModelProvider, Protocol):
@@ -95,7 +93,7 @@ class SdkProvider(ABC):
             key_source="api_key" if settings.api_key else vendor.key_variable,
             unreachable_remedy=vendor.unreachable_remedy,
             unknown_model_remedy=vendor.unknown_model_remedy.format(model=settings.model),
-            other_secrets=(*settings.headers.values(), self._address.query),
+            other_secrets=secrets_in(self._address, settings),
         )
         self._idle_timeout_s = settings.idle_timeout_s or vendor.idle_timeout_s
         self._sdk: Any = None
@@ -112,7 +110,7 @@ class SdkProvider(ABC):
     @abstractmethod
     def _exchange(self, request: ModelRequest) -> Exchange: ...
 
-    def _changes_api_after(self, error: ProviderError) -> bool:
+    def _changes_api_after(self, exchange: Exchange, error: ProviderError) -> bool:
         """Turn to another API of the same server, if this refusal asks for one."""
         return False
 
@@ -175,7 +173,7 @@ class SdkProvider(ABC):
     async def _open(self) -> None:
         async with self._opening:
             if self._client is None:
-                self._check_access()
+                check_access(self.endpoint, self._address, self._settings, self._vendor)
                 self._holder = self._hold(await asyncio.to_thread(self._load))
                 await anext(self._holder)
 
@@ -205,27 +203,11 @@ class SdkProvider(ABC):
         client.timeout = self._sdk.Timeout(None, connect=_CONNECT_TIMEOUT_S)
         return client
 
-    def _check_access(self) -> None:
-        vendor = self._vendor
-        if not self.base_url:
-            variable = vendor.base_url_variable or vendor.region_variables[0]
-            raise ProviderError(f"{self.id} has no address. Set {variable} or base_url.")
-        is_vendors_own = self._address.host == address_of(replace(vendor, base_url_variable=""), None).host
-        has_own_header = any(name.lower() in _KEY_HEADERS for name in self._settings.headers)
-        self.endpoint.check_key(is_required=bool(vendor.price_list) and is_vendors_own and not has_own_header)
-
     def _options(self, betas: tuple[str, ...] = ()) -> Json:
-        """A key is a bearer token unless the vendor has a header for it. A login in the URL comes first."""
-        key, key_header = self.endpoint.key, self._vendor.key_header
-        bearer = f"Bearer {key}" if key and not key_header else ""
-        headers: Json = {"Authorization": self._address.login or bearer or self._sdk.omit}
-        if key and key_header:
-            headers[key_header] = key
-        for name, value in self._settings.headers.items():
-            headers["Authorization" if name.lower() == "authorization" else name.lower()] = value.strip()
+        headers = request_headers(self.endpoint.key, self._address, self._settings, self._vendor)
         if betas:
             headers[_BETA_HEADER] = ",".join(filter(None, [headers.get(_BETA_HEADER), *betas]))
-        return {"headers": headers}
+        return {"headers": {"Authorization": self._sdk.omit} | headers}
 
     def _filled(self, request: ModelRequest) -> ModelRequest:
         return replace(
@@ -242,7 +224,7 @@ class SdkProvider(ABC):
             async with asyncio.timeout(patience_s(exchange.reader, self._idle_timeout_s)):
                 stream = await self._client.post(
                     exchange.url,
-                    body=_merged(body, self._settings.extra_body),
+                    body=merged(body, self._settings.extra_body),
                     cast_to=object,
                     options=self._options(exchange.betas),
                     stream=True,
@@ -252,7 +234,7 @@ class SdkProvider(ABC):
             failure = self._explain(error, exchange.reader)
         else:
             return exchange.reader, stream.response
-        if isinstance(failure, ProviderError) and self._changes_api_after(failure):
+        if isinstance(failure, ProviderError) and self._changes_api_after(exchange, failure):
             return await self._send(request)
         raise failure
 
@@ -301,42 +283,10 @@ class SdkProvider(ABC):
         content = response.message.content
         finish_reason = response.finish_reason
         if response.message.tool_calls:
-            content = _with_real_calls(response, request, self.id)
+            content = with_real_calls(response, request, self.id)
             finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         usage = self._listing.priced(response.usage) if self._listing else response.usage
         warning = response.warning and self.endpoint.line(response.warning)
         return ModelResponse(
             Message("assistant", content), usage, finish_reason, self.id, response.id, warning
         )
-
-
-def _merged(body: Json, extra: Mapping[str, Any]) -> Json:
-    """`extra` laid over `body`, table by table. `None` takes a field away."""
-    merged = dict(body)
-    for name, value in extra.items():
-        if value is None:
-            merged.pop(name, None)
-        elif isinstance(value, Mapping) and isinstance(merged.get(name), dict):
-            merged[name] = _merged(merged[name], value)
-        else:
-            merged[name] = value
-    return merged
-
-
-def _with_real_calls(
-    response: ModelResponse, request: ModelRequest, provider_id: str
-) -> tuple[ContentBlock, ...]:
-    real_names = {wire_name(tool.name): tool.name for tool in request.tools}
-    # A call without arguments is whole, unless the reply was cut off before they began.
-    no_arguments = "" if response.finish_reason in ("length", "refusal") else "{}"
-    return tuple(
-        replace(
-            block,
-            name=real_names.get(block.name, block.name),
-            arguments=block.arguments or no_arguments,
-            provider=provider_id,
-        )
-        if isinstance(block, ToolCall)
-        else block
-        for block in response.message.content
-    )

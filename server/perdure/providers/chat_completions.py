@@ -13,7 +13,12 @@ from perdure.kernel.messages import (
 )
 from perdure.kernel.model import ModelRequest, ToolSpec
 from perdure.kernel.text import parse_object
-from perdure.providers.chat_replies import OF_MESSAGE, REASONING_FIELDS, REASONING_IN_CONTENT
+from perdure.providers.chat_replies import (
+    OF_MESSAGE,
+    REASONING_FIELDS,
+    REASONING_IN_CONTENT,
+    SIGNATURE_FIELDS,
+)
 from perdure.providers.conversation import data_url, output_format, sendable, tool_choice, wire_name
 from perdure.providers.replies import Json
 from perdure.providers.settings import Settings
@@ -94,8 +99,9 @@ def _assistant_message(message: Message, quirks: Quirks) -> Json:
             ]
         elif isinstance(block, OpaqueBlock):
             fields = parse_object(block.data)
-            item |= fields.pop(OF_MESSAGE, {})
-            of_call |= fields
+            item |= fields.get(OF_MESSAGE, {})
+            # Any other field came through Responses, to which a provider may have changed before a restart.
+            of_call |= {name: fields[name] for name in SIGNATURE_FIELDS if name in fields}
         elif isinstance(block, ToolCall):
             function = {"name": wire_name(block.name), "arguments": block.arguments}
             item.setdefault("tool_calls", []).append(

@@ -22,6 +22,7 @@ from perdure.providers.replies import (
     ReportedError,
     finish_reason,
     read_usage,
+    telling_word,
 )
 
 # Servers differ in where they put reasoning. A block's signature names the place that it came from.
@@ -32,7 +33,7 @@ OF_MESSAGE = "message"
 
 _REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's.
 _STREAMED_KEYS = ("text", "summary", "thinking")
-_SIGNATURE_FIELDS = ("extra_content", "provider_specific_fields")  # Gemini's, directly and through LiteLLM.
+SIGNATURE_FIELDS = ("extra_content", "provider_specific_fields")  # Gemini's, directly and through LiteLLM.
 
 
 @dataclass(slots=True)
@@ -84,7 +85,7 @@ class Reader:
             raise ReportedError(choice["error"])
         yield from self._read_delta(choice.get("delta") or {})
         if (word := choice.get("finish_reason")) and word != "null":
-            reason = finish_reason(word)
+            reason = finish_reason(telling_word(word, choice.get("native_finish_reason")))
             if self._finish_reason in (None, "stop"):  # Some gateways add a "stop" of their own.
                 self._finish_reason = reason
 
@@ -107,8 +108,8 @@ class Reader:
         for name in _REASONING_LISTS:
             for piece in delta.get(name) or ():
                 _extend(self._to_send_back.setdefault(name, []), piece)
-        if signature := delta.get(_SIGNATURE_FIELDS[0]):
-            self._to_send_back[_SIGNATURE_FIELDS[0]] = signature
+        if signature := delta.get(SIGNATURE_FIELDS[0]):
+            self._to_send_back[SIGNATURE_FIELDS[0]] = signature
         content = delta.get("content")
         for part in content if isinstance(content, list) else [content]:  # Mistral sends a list of parts.
             if isinstance(part, dict) and (thinking := _text_in(part.get("thinking"))):
@@ -155,7 +156,7 @@ class Reader:
         if call is None:
             self._calls.append(call := _Call(index, call_id))
         call.id, call.name = call.id or call_id, call.name or name
-        call.signatures = {key: piece[key] for key in _SIGNATURE_FIELDS if piece.get(key)} | call.signatures
+        call.signatures = {key: piece[key] for key in SIGNATURE_FIELDS if piece.get(key)} | call.signatures
         if arguments:
             call.arguments.append(arguments)
 

@@ -21,7 +21,7 @@ from perdure.kernel.messages import (
     ToolCall,
     ToolResultBlock,
 )
-from perdure.kernel.model import ModelRequest
+from perdure.kernel.model import ModelRequest, ModelResponse
 from perdure.providers.settings import Settings
 from perdure.providers.vendors import Quirks
 
@@ -39,6 +39,26 @@ def wire_name(name: str) -> str:
         return name
     digest = hashlib.sha256(name.encode()).hexdigest()[:_DIGEST_CHARS]
     return f"{plain[: _NAME_CHARS_MAX - _DIGEST_CHARS - 1]}_{digest}"
+
+
+def with_real_calls(
+    response: ModelResponse, request: ModelRequest, provider_id: str
+) -> tuple[ContentBlock, ...]:
+    """A reply's blocks, with each call under its tool's real name and marked as this provider's."""
+    real_names = {wire_name(tool.name): tool.name for tool in request.tools}
+    # A call without arguments is whole, unless the reply was cut off before they began.
+    no_arguments = "" if response.finish_reason in ("length", "refusal") else "{}"
+    return tuple(
+        replace(
+            block,
+            name=real_names.get(block.name, block.name),
+            arguments=block.arguments or no_arguments,
+            provider=provider_id,
+        )
+        if isinstance(block, ToolCall)
+        else block
+        for block in response.message.content
+    )
 
 
 def sendable(messages: Iterable[Message], provider_id: str) -> Iterator[Message]:
@@ -67,8 +87,7 @@ def tool_choice(request: ModelRequest, settings: Settings) -> tuple[str | None, 
     choice = settings.tool_choice
     if not (request.tools and settings.forces_a_call):
         return choice if request.tools else None, ""
-    last_reply = next((each for each in reversed(request.messages) if each.role == "assistant"), None)
-    if last_reply and last_reply.tool_calls:
+    if not request.opens_run and any(message.role == "assistant" for message in request.messages):
         return None, ""
     if choice == "required":
         return choice, ""

@@ -38,7 +38,7 @@ _SETTING = re.compile(
     r"(model|temperature|top_p|seed|stop|tools|tool_choice|reasoning(_effort)?|response_format)\b"
 )
 _PARTS: dict[RefusedPart, re.Pattern[str]] = {
-    "images": re.compile(r"image|vision|multi-?modal", re.IGNORECASE),
+    "images": re.compile(r"image|(?<![a-z])vision|multi-?modal", re.IGNORECASE),
     "reasoning": re.compile(r"thinking|reasoning|signature|encrypted|tool.?(call|use).?id", re.IGNORECASE),
     "roles": re.compile(r"\broles?\b|alternat|function (call|response) turn", re.IGNORECASE),
 }
@@ -105,6 +105,8 @@ class Endpoint:
         what = f"answered {status}" if status else "failed in mid-stream"
         status = status or _status_in_stream(error)
         words = f"{error.get('type')} {error.get('code')} {message}"
+        if name := self.model_id.partition(":")[2]:  # A name such as llama3.2-vision is no cause.
+            words = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "", words)
         fault: ProviderFault = "response"
         if status == 402 or _QUOTA.search(words):
             fault = "quota"

@@ -6,7 +6,8 @@ from typing import Any
 from perdure.kernel.errors import ProviderError
 from perdure.kernel.model import ModelRequest
 from perdure.providers import chat_completions, chat_replies, responses
-from perdure.providers.base import NO_KEY, Exchange, SdkProvider
+from perdure.providers.base import Exchange, SdkProvider
+from perdure.providers.credentials import NO_KEY
 from perdure.providers.settings import Settings
 from perdure.providers.vendors import OPENAI, Vendor
 
@@ -51,9 +52,10 @@ class OpenAiProvider(SdkProvider):
             self._address.of(chat_completions.PATH), body, chat_replies.Reader(self.id, may_reason)
         )
 
-    def _changes_api_after(self, error: ProviderError) -> bool:
+    def _changes_api_after(self, exchange: Exchange, error: ProviderError) -> bool:
         """A proxy or a deployment's name can hide that the model needs Responses, until it says so."""
-        if self._uses_responses or error.status not in (400, 404) or "v1/responses" not in str(error):
+        was_chat = isinstance(exchange.reader, chat_replies.Reader)  # Another call may have changed it since.
+        if not was_chat or error.status not in (400, 404) or "v1/responses" not in str(error):
             return False
         if self._settings.seed is not None or "/deployments/" in self.base_url:
             return False

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from collections.abc import AsyncGenerator, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -24,13 +25,14 @@ _THINKING_PATIENCE = 6  # Times the idle timeout, for a model that is known to b
 _DRAIN_TIMEOUT_S = 1.0
 
 _WORDS: dict[FinishReason, str] = {
-    "stop": "stop end end_turn eos eos_token stop_sequence tool_calls tool_use function_call "
-    "complete completed",
+    "stop": "stop end end_turn eos eos_token stop_sequence tool_calls tool_call tool_use "
+    "function_call complete completed",
     "length": "length max_tokens max_output_tokens model_length",
     "refusal": "refusal content_filter content_filtered sensitive safety recitation prohibited_content "
     "blocklist spii guardrail_intervened",
 }
 _FINISH_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
+_FAILURE = re.compile("error|malformed|exceeded|insufficient|unexpected")
 
 
 class ReplyReader(Protocol):
@@ -60,6 +62,13 @@ def finish_reason(word: object) -> FinishReason:
     if code not in _FINISH_REASONS:
         raise ReportedError({"code": code, "message": f"the reply ended with {word!r}"})
     return _FINISH_REASONS[code]
+
+
+def telling_word(word: object, native_word: object) -> object:
+    """OpenRouter says "stop" for any word of its provider's that it does not know, a failure included."""
+    code = str(native_word).lower()
+    is_no_stop = _FINISH_REASONS.get(code, "stop") != "stop" or _FAILURE.search(code)
+    return native_word if is_no_stop else word
 
 
 def read_usage(counts: Json, input_name: str, output_name: str) -> Usage:

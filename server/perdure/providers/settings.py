@@ -56,6 +56,19 @@ class Settings:
         return self.tool_choice not in (None, "auto", "none")
 
 
+def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """`extra` laid over `body`, table by table. `None` takes a field away."""
+    fields = dict(body)
+    for name, value in extra.items():
+        if value is None:
+            fields.pop(name, None)
+        elif isinstance(value, Mapping) and isinstance(fields.get(name), dict):
+            fields[name] = merged(fields[name], value)
+        else:
+            fields[name] = value
+    return fields
+
+
 def require_positive(name: str, value: float | None) -> None:
     if value is not None and not 0 < value < math.inf:
         raise ValueError(f"{name} must be more than 0, not {value}")

@@ -39,6 +39,7 @@ _FINAL_OPENING = re.compile(
     r"""\{\s*(["']?)type\1\s*:\s*(["'])final\2\s*,\s*(["']?)text\3\s*:\s*(?P<quote>["'])"""
 )
 _OPENING_CHARS_MAX = 200
+_OPENS_WITH_AN_OBJECT = re.compile(r"\s*+(?:```++[A-Za-z]*+)?\s*+\{")
 # Whole characters only: not half an escape, nor the first of an emoji's two.
 _DECODABLE = re.compile(
     r"""(?: [^\\]++
@@ -72,7 +73,13 @@ class JsonCodec:
         return replace(encoded, response_schema=reply_schema(request))
 
     def decode(self, response: ModelResponse, request: ModelRequest) -> Message:
-        message = decode_text(response, lambda text: ("", _read_reply(text, request)))
+        def read(text: str) -> tuple[str, str | list[ToolCall]]:
+            # In a reply that was cut off, an object amid prose may be a draft, and a bare number half of one.
+            if not _OPENS_WITH_AN_OBJECT.match(text):
+                replies.refuse_cut_off(response, text)
+            return "", _read_reply(text, request)
+
+        message = decode_text(response, read)
         if message.tool_calls:
             replies.refuse_cut_off(response, response.message.text)
         return message
