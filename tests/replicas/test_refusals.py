@@ -7,11 +7,15 @@ from perdure.storage import PostgresCheckpointer
 from perdure.v1 import runs_pb2
 from tests.support.daemon import Daemon
 from tests.support.model_server import Call
+from tests.support.shop_fixtures import of_type
 
 BREAK_WRITES = """
 create function broken() returns trigger language plpgsql as $$ begin raise 'broken'; end $$;
 create trigger broken before insert on perdure.events execute function broken()
 """
+BREAK_TOOL_CALLS = BREAK_WRITES.replace(
+    " execute", " for each row when (new.kind = 'tool_call_start') execute"
+)
 
 
 async def test_a_run_is_not_refused_for_the_deletion_of_an_earlier_session_with_its_id(pair):
@@ -52,3 +56,16 @@ async def test_a_failure_inside_the_daemon_is_no_refusal(own_shop, database_url,
     finally:
         daemon.kill()
     assert "broken" in daemon.logged("call failed")[0]["exception"]
+
+
+@pytest.mark.system
+async def test_a_run_whose_step_is_refused_ends_with_the_cause(
+    own_shop, start_daemon, database_url, storage_sql
+):
+    daemon = start_daemon(own_shop.config(), database_url=database_url, **own_shop.daemon_options())
+    await storage_sql.execute(BREAK_TOOL_CALLS)
+    name = own_shop.script(Call("deploy"), "Done.")
+    async with daemon.client() as client:
+        assert (await client.send(name, session=name)).stop_reason == "error"
+        [error] = of_type(await client.log(name), "error")
+    assert "refused a statement: broken" in error.message and not own_shop.journal(name)

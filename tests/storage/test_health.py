@@ -12,6 +12,7 @@ from perdure.storage import (
     DatabaseUnavailableError,
     PostgresCheckpointer,
     StorageError,
+    committer,
     health,
     writes,
 )
@@ -104,12 +105,35 @@ async def test_a_lasting_fault_ends_commands_and_only_a_lost_primary_ends_other_
             await command
         assert not stream.done() and storage_database.reachable and not storage_database.healthy
         state.worked("a job")
-    assert caplog.messages == ["Database fault (a job): the disk is full", "The database works again."]
+    assert caplog.messages == [
+        "The database is unhealthy (a job): the disk is full",
+        "The database works again.",
+    ]
 
     state.failed("a job", ConnectionRefusedError())
     for ended in (stream, call(False)):
         with pytest.raises(DatabaseUnavailableError, match="cannot reach its database"):
             await ended
+
+
+async def test_a_failed_read_is_forgotten_once_another_job_has_connected_again(storage_database):
+    state = storage_database.health
+    state.failed("reads", ConnectionRefusedError(), stands_for_s=600)
+    state.failed("heartbeat", ConnectionRefusedError())
+    state.worked("heartbeat")
+    assert storage_database.healthy
+
+
+async def test_a_session_that_stays_locked_is_named(storage_database, storage_sql, monkeypatch, caplog):
+    monkeypatch.setattr(committer, "_TIMES_BUSY_UNREMARKED", 3)
+    log = PostgresCheckpointer(storage_database)
+    await log.append("s", [e.Custom("a")])
+    async with storage_sql.transaction():
+        await storage_sql.execute("select from perdure.sessions for update")
+        held = asyncio.create_task(log.append("s", [e.Custom("b")], 1))
+        await until(lambda: "keeps session 's' locked" in caplog.text)
+        assert storage_database.healthy
+    assert await held == 2
 
 
 @pytest.mark.system

@@ -216,5 +216,6 @@ class Hosted(Host):
         log.error("session stopped", problem=describe(error), exc_info=not is_expected)
         self._runtime.changes.announce(Notice(*self.key, 1, listing_changed=True))
         if self.ready and isinstance(error, StorageError):  # A short write may work, and tells whoever waits.
+            once_a_run = f"unstored-{self.session.state.runs}"  # Its end may be refused too.
             with reported("ending a run that cannot be stored", RefusedError):
-                await self.send(self.key[1], Log(ErrorEvent(str(error), type(error).__name__)))
+                await self.send(self.key[1], Log(ErrorEvent(str(error), type(error).__name__), id=once_a_run))

@@ -5,7 +5,6 @@ that one which can never succeed holds up no ordinary write.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import json
 import math
@@ -38,6 +37,7 @@ BatchListener: TypeAlias = Callable[[int, int, float], object]
 BATCH_WRITES_MAX = 256
 BATCH_BYTES_MAX = 4 * 1024 * 1024
 _STRIKES_MAX = 3
+_TIMES_BUSY_UNREMARKED = 100  # About five seconds.
 _UPLOAD_BYTES_PER_S = 5_000_000  # A slower link is taken for silent at first, and then given longer.
 
 _ROWS_AT = """
@@ -114,8 +114,10 @@ class Committer:
 
     async def _warm_up_and_flush(self) -> None:
         """Connect and plan a step's statement while the first session is still being read."""
-        with contextlib.suppress(Exception):  # The first write will meet the same fault, and report it.
+        try:
             await self._line.fetch(STEP_STATEMENT, *_NO_WRITES)
+        except Exception as error:  # The first write will try again.
+            self._health.note(self._shared.job, error)
         await self._flush(self._shared)
 
     async def _flush(self, queue: _Queue) -> None:
@@ -208,11 +210,13 @@ class Committer:
         )
 
     def _retry_later(self, write: Write) -> None:
+        held = DatabaseUnavailableError(f"another transaction keeps session {write.session!r} locked")
         if time.monotonic() > write.deadline:
-            held = f"another transaction keeps session {write.session!r} locked"
-            _fail(write, DatabaseUnavailableError(held))
+            _fail(write, held)
             return
         write.times_busy += 1
+        if write.times_busy == _TIMES_BUSY_UNREMARKED:
+            self._health.note(self._shared.job, held)
         asyncio.get_running_loop().call_later(min(0.001 * write.times_busy, 0.1), self._enqueue, write)
 
     async def _recover(self, queue: _Queue, batch: list[Write], error: Exception) -> None:

@@ -33,9 +33,9 @@ class Database:
     this process commits; and to `on_batch` to be told the size and duration of each statement.
     """
 
-    def __init__(self, pool: Pool, announce: bool, patience_s: float | None) -> None:
+    def __init__(self, target: Target, pool: Pool, announce: bool, patience_s: float | None) -> None:
+        self.target = target
         self.pool = pool
-        self.target = pool.target
         self.health = pool.health
         self.announce = announce
         self.committer = Committer(pool, patience_s)
@@ -70,7 +70,8 @@ class Database:
             connection.terminate()
         # A program that was pointed at a standby may read it. One that began on the primary follows it.
         target = Target(target.url, connection.behind_pooler, primary_only=not connection.read_only)
-        return cls(Pool(target, Health(str(target), connection.server), pool_size), announce, patience_s)
+        pool = Pool(target, Health(str(target), connection.server), pool_size)
+        return cls(target, pool, announce, patience_s)
 
     @property
     def reachable(self) -> bool:

@@ -48,7 +48,7 @@ class Health:
         self._place = place
         self._server = server
         self._problems: dict[str, _Problem] = {}
-        self._warned_at: dict[str, float] = {}
+        self._warned_at: dict[tuple[str, str], float] = {}
         self._owes_good_news = False
         self._guarded: dict[asyncio.Timeout, bool] = {}
         self._lock = threading.RLock()
@@ -75,7 +75,7 @@ class Health:
             earlier = self._problems.get(job)
             first_seen = earlier.first_seen if earlier and now < earlier.forgotten_at else now
             self._problems[job] = _Problem(cause, is_out_of_reach(error), first_seen, now, now + stands_for_s)
-            self._owes_good_news |= self.note(job, error)
+            self._owes_good_news |= self._report(job, error, "The database is unhealthy")
         self._on_loop(self._end_guarded)
         if first_seen == now:
             self._on_loop(self._loop.call_later, OUTAGE_S + 0.01, self._end_guarded)
@@ -83,24 +83,16 @@ class Health:
     def worked(self, job: str) -> None:
         if job in self._problems:
             with self._lock:
-                self._problems.pop(job, None)
+                if (passed := self._problems.pop(job, None)) and passed.out_of_reach:
+                    # A new connection works, so a failure that nobody is trying again stands no longer.
+                    self._problems = {j: p for j, p in self._problems.items() if p.forgotten_at == math.inf}
                 if self._owes_good_news and not self._current():
                     self._owes_good_news = False
                     _log.info("The database works again.")
 
-    def note(self, job: str, error: Exception) -> bool:
-        """Count an error and, unless it has just been logged, log it. Return whether it was logged."""
-        self._on_loop(tell, self.on_error, job)
-        cause, now = str(storage_error(error, self._place)), time.monotonic()
-        with self._lock:
-            self._warned_at = {
-                c: at for c, at in self._warned_at.items() if now < at + _REPEAT_WARNING_AFTER_S
-            }
-            if cause in self._warned_at:
-                return False
-            self._warned_at[cause] = now
-        _log.warning("Database fault (%s): %s", job, cause)
-        return True
+    def note(self, job: str, error: Exception) -> None:
+        """Count and log an error that does not make the database unhealthy."""
+        self._report(job, error, "A database error")
 
     def distrust_connections(self) -> None:
         """One connection has gone silent or leads to a standby, so the others are likely to as well."""
@@ -134,6 +126,20 @@ class Health:
             if not scope.expired():
                 raise
             raise DatabaseUnavailableError(self._reason_to_end(writes) or _CUT_OFF) from None
+
+    def _report(self, job: str, error: Exception, heading: str) -> bool:
+        """Return whether it was logged, which it is not if it just has been."""
+        self._on_loop(tell, self.on_error, job)
+        cause, now = str(storage_error(error, self._place)), time.monotonic()
+        with self._lock:
+            self._warned_at = {
+                c: at for c, at in self._warned_at.items() if now < at + _REPEAT_WARNING_AFTER_S
+            }
+            if (heading, cause) in self._warned_at:
+                return False
+            self._warned_at[heading, cause] = now
+        _log.warning("%s (%s): %s", heading, job, cause)
+        return True
 
     def _current(self) -> list[_Problem]:
         with self._lock:
