@@ -12,7 +12,8 @@ def test_the_examples_load_and_every_key_exists(tmp_path, monkeypatch):
         (tmp_path / "perdure.toml").write_text(example)
         assert load_config(tmp_path / "perdure.toml").server.database
     keys = {key for table in (ServerConfig, LimitsConfig, AgentConfig) for key in table.model_fields}
-    assert set(re.findall(r"`([a-z]+_[a-z_]+)`", PAGE)) <= keys
+    not_keys = {"events_lost", "statement_timeout"}  # The code of a diagnostic, and a setting of Postgres.
+    assert set(re.findall(r"`([a-z]+_[a-z_]+)`", PAGE)) <= keys | not_keys
 
 
 def test_the_default_intervals_allow_a_takeover_within_ten_seconds():
