@@ -100,6 +100,12 @@ async def test_a_failure_that_a_gateway_calls_a_stop_is_retried(native, answer, 
     assert (await CheckedAgent(connect(CHAT), middleware=[AT_ONCE]).send("Well?")).text == answer
 
 
+@pytest.mark.parametrize("model", [CHAT, ANTHROPIC])
+async def test_words_before_a_call_that_never_arrived_are_no_answer(model, connect, model_server):
+    model_server.script(Reply("Let me look.", finish="tool_calls"), Call("look"), "Whole.")
+    assert (await CheckedAgent(connect(model), tools=[look]).send("Well?")).text == "Whole."
+
+
 async def test_a_gateways_own_stop_does_not_undo_the_models_reason(connect, model_server):
     model_server.script([HALF, chunk("length")])
     assert (await ask(connect(CHAT))).finish_reason == "length"

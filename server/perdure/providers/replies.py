@@ -25,8 +25,8 @@ _THINKING_PATIENCE = 6  # Times the idle timeout, for a model that is known to b
 _DRAIN_TIMEOUT_S = 1.0
 
 _WORDS: dict[FinishReason, str] = {
-    "stop": "stop end end_turn eos eos_token stop_sequence tool_calls tool_call tool_use "
-    "function_call complete completed",
+    "stop": "stop end end_turn eos eos_token stop_sequence complete completed",
+    "tool_calls": "tool_calls tool_call tool_use function_call",
     "length": "length max_tokens max_output_tokens model_length",
     "refusal": "refusal content_filter content_filtered sensitive safety recitation prohibited_content "
     "blocklist spii guardrail_intervened",
@@ -67,7 +67,7 @@ def finish_reason(word: object) -> FinishReason:
 def telling_word(word: object, native_word: object) -> object:
     """OpenRouter says "stop" for any word of its provider's that it does not know, a failure included."""
     code = str(native_word).lower()
-    is_no_stop = _FINISH_REASONS.get(code, "stop") != "stop" or _FAILURE.search(code)
+    is_no_stop = _FINISH_REASONS.get(code) in ("length", "refusal") or _FAILURE.search(code)
     return native_word if is_no_stop else word
 
 

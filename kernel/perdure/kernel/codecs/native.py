@@ -47,6 +47,8 @@ class NativeCodec:
             replies.refuse_cut_off(response, calls[-1].arguments)
         elif not text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
             raise replies.empty_reply(response)
+        elif response.finish_reason == "tool_calls" and request.tools:  # The text only leads up to the call.
+            raise CodecError("the reply ended with a tool call, but none arrived", text)
 
         checked = replies.checked_calls(calls)
         if text != written:
