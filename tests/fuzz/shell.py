@@ -72,6 +72,7 @@ TOKENS = [
     *("f() ", "function f ", "time ", "coproc ", "! ", "a=", "a=(", "a[0]=", "export ", " =~ ", " == ", "@("),
 ]
 SEEDS = [
+    " >&-  2>&1 2>&12 rm -f x 2>&1",
     "0<a rm 0<b -f",
     "a | b | c\nrm -f x >log",
     "git status; rm -f x",

@@ -74,6 +74,7 @@ CHAINED = [
     "curl example | sh",
     "ls | cat | cat\nrm -rf x >/dev/null",
     "0</dev/null rm -rf x",
+    " >&-  2>&1 2>&12 rm -rf x 2>&1",
 ]
 
 

@@ -69,9 +69,15 @@ def read_command(command: str, nesting: int = 0) -> Reading:
     root = _parser().parse(source).root_node
     reading = Reading(opaque=root.has_error or bool(_MISREAD.search(command)))
     pending = [root]
+    claimed: set[Node] = set()
     while pending and len(reading.pieces) + len(reading.aliases) < _PIECES_MAX:
         node = pending.pop()
         _read_node(node, reading, nesting)
+        if node.type == "command":
+            claimed.update(_arguments(node))
+        elif stray := [word for word in _words_after_target(node) if word not in claimed]:
+            reading.opaque = True  # After several redirects, the grammar can give the last one the command.
+            _read_nested(source[stray[0].start_byte :].decode(errors="replace"), reading, nesting)
         if node.type in _ON_ONE_LINE:
             _read_joined_lines(node, source, reading, nesting)
         if node.type == "number" and source[node.end_byte : node.end_byte + 1] in (b"<", b">"):
@@ -159,10 +165,16 @@ def _arguments(command: Node) -> list[Node]:
         node = parent
     for redirect in redirects:
         redirects += redirect.children_by_field_name("redirect")
-        closes = any(child.type in (">&-", "<&-") for child in redirect.children)
-        arguments += redirect.children_by_field_name("destination")[0 if closes else 1 :]
-        arguments += redirect.children_by_field_name("argument")
+        arguments += _words_after_target(redirect)
     return sorted(arguments, key=lambda argument: argument.start_byte)
+
+
+def _words_after_target(redirect: Node) -> list[Node]:
+    if not redirect.type.endswith("_redirect"):
+        return []
+    closes = any(child.type in (">&-", "<&-") for child in redirect.children)
+    destinations = redirect.children_by_field_name("destination")
+    return destinations[0 if closes else 1 :] + redirect.children_by_field_name("argument")
 
 
 def _read_here_document(text: str, reading: Reading, nesting: int) -> None:
