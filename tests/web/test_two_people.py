@@ -210,6 +210,7 @@ async def test_so_does_a_prompt_that_the_first_release_stored(shop, client, open
     await expect(bob.locator(".said header b")).to_have_text("default")
     assert "ada" not in await bob.locator("main").inner_text()
     assert "default (parent agent) › I checked" in shop.daemon.cli("watch", "stored").stdout
+    assert "default (parent agent): I checked" in shop.daemon.cli("log", "stored").stdout
 
 
 async def test_a_card_shows_a_retraction_and_no_approval_gets_past_one_unseen(shop, client, open_as):
@@ -284,9 +285,15 @@ async def test_a_double_click_on_start_or_fork_makes_one_session(shop, client, o
 
         await tab.route("**/sessions/*", hold)
         tab.on("response", lambda response: "/do/" in response.url and posts.append(response))
-        click = "(button, ms) => { button.click(); setInterval(() => button.click(), ms) }"
+        click = """async (button, ms) => {
+            const pause = () => new Promise((resolve) => setTimeout(resolve, ms));
+            button.click();
+            await pause();
+            while (button.form.ariaBusy === "true") button.click(), await pause();
+            button.click();
+        }"""
         async with tab.expect_navigation():
-            await button(tab, label).evaluate(click, gap_ms)
+            await button(tab, label).evaluate(f"(button, ms) => void ({click})(button, ms)", gap_ms)
             await eventually(lambda: len(posts) >= 2)
             release.set()
         await expect(tab.locator(".composer")).to_be_visible()

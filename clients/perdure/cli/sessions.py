@@ -10,7 +10,8 @@ from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, conn
 from perdure.cli.output import ago, note, one_line, paint, print_fields, print_json, print_table, say, spent
 from perdure.cli.wording import gist, summary
 from perdure.client import Session, SessionState
-from perdure.kernel.events import MessageEvent
+from perdure.kernel.events import MessageEvent, SessionCreated
+from perdure.kernel.fold import credit_parent
 from perdure.kernel.view import Entry
 from perdure.wire import event_to_json
 
@@ -62,11 +63,14 @@ async def log(session: SessionId, /, *, after: Seq = 0, json: Json = False) -> N
     Args:
         after: The last event that you have already seen.
     """
+    created = None
     async with connect() as client:
         async for event in client.read_log(session, after, whole=json):
             if json:
                 print_json(event_to_json(event))
             else:
+                created = event if isinstance(event, SessionCreated) else created
+                event = credit_parent(event, created) if isinstance(event, MessageEvent) else event
                 place = paint(
                     f"{event.seq:>5}  {time.strftime('%m-%d %X', time.localtime(event.time))}", "dim"
                 )
