@@ -39,7 +39,8 @@ def stepper(script, tool="lookup"):
 
     tools = {"lookup": lookup, "refund": refund, "count_tasks": count_tasks}
     model = ScriptedModel(script, tool)
-    return Agent(model, tools=[define_tool(tools[tool])], policy=policy(ask="refund"), max_turns=100_000)
+    rules = policy(ask="refund*")  # A glob, as a name would warn in the agents that lack the tool.
+    return Agent(model, tools=[define_tool(tools[tool])], policy=rules, max_turns=100_000)
 
 
 class _Forgetful:

@@ -7,11 +7,15 @@ import uuid
 import warnings
 from dataclasses import InitVar, dataclass, replace
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from types import SimpleNamespace
+from typing import Annotated, NamedTuple
+from unittest.mock import Mock
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, SecretStr
+from typing_extensions import TypedDict
 
 from perdure.kernel import (
     Approval,
@@ -19,9 +23,11 @@ from perdure.kernel import (
     Middleware,
     Rule,
     Tool,
+    ToolCall,
     ToolContext,
     ToolOutput,
     compose_policies,
+    compose_tool_call,
     define_tool,
     permission,
     policy,
@@ -382,3 +388,152 @@ async def test_a_rule_for_a_misspelt_tool_warns_but_one_for_a_layers_tool_does_n
         "A rule names the tool 'acct', which the agent does not have, so it guards nothing. "
         "Did you mean 'act'?"
     ]
+
+
+# Rules on what a validator was given
+
+
+class Invoice(TypedDict):
+    total_amount: Annotated[int, Field(alias="totalAmount")]
+
+
+@dataclass
+class Bill:
+    total_amount: Annotated[int, Field(alias="totalAmount")]
+
+
+class Line(NamedTuple):
+    amount: int
+
+
+@pytest.mark.parametrize("wrapper", [lambda tool: tool, Wrapper, Forwarding])
+@pytest.mark.parametrize("decision", ["deny", "ask"])
+@pytest.mark.parametrize(
+    ("hint", "when", "value"),
+    [
+        (Lower, {"x": {"equals": "PROD"}}, "PROD"),
+        (list[Lower], {"x": {"equals": "PROD"}}, ["dev", "PROD"]),
+        (set[Lower], {"x": {"equals": "PROD"}}, ["prod", "PROD"]),
+        (Cents, {"x": {"lt": 10}}, 5),
+        (Invoice, {"x.totalAmount": {"gt": 500}}, {"totalAmount": 900}),
+        (Bill | None, {"x.totalAmount": {"gt": 500}}, {"totalAmount": 900}),
+        (Line, {"x.amount": {"gt": 500}}, {"amount": 900}),
+    ],
+)
+async def test_a_stricter_rule_also_holds_for_the_value_as_it_was_sent(wrapper, decision, hint, when, value):
+    rules = policy(rules=[Rule("act", decision, when=when)])
+    assert "Denied" in await result_of(wrapper(taking(hint)), {"x": value}, policy=rules)
+
+
+async def test_the_value_as_it_was_sent_neither_allows_a_call_nor_casts_doubt_on_its_type():
+    def allowing(text):
+        return strict_policy(rules=[Rule("act", "allow", when={"x": {"equals": text}})])
+
+    assert "Denied" in await result_of(taking(Lower), {"x": "DEV"}, policy=allowing("DEV"))
+    assert await result_of(taking(Lower), {"x": "DEV"}, policy=allowing("dev")) == "'dev'"
+    assert await result_of(taking(list[int]), {"x": ["100"]}, policy=denying({"gt": 500})) == "[100]"
+    only_docs = denying({"not": {"glob": "docs/*"}})
+    assert await result_of(taking(str, paths="x"), {"x": "./docs/a"}, policy=only_docs) == "'docs/a'"
+
+
+# Validators that do more than check
+
+
+async def test_always_for_what_was_shown_does_not_cover_the_same_value_sent():
+    shown = []
+
+    async def approver(request):
+        shown.append(request.input["x"])
+        return Approval(True, always="call")
+
+    calls = [tool_call("act", x=euros) for euros in (5, 5, 500)]
+    agent = scripted(*calls, ".", tools=[taking(Cents)], policy=policy(ask="act"), approval_handler=approver)
+    await agent.send("go")
+    assert shown == [500, 50_000]
+
+
+async def test_a_layer_that_starts_its_call_as_a_task_does_not_have_it_validated_twice():
+    class Deferring(Middleware):
+        async def wrap_tool_call(self, ctx, next):
+            if ctx.in_background:
+                return await next()
+            return ToolOutput(ctx.background.spawn_tool("later", ctx.call.name, ctx.call.input).id)
+
+    agent = scripted(tool_call("act", x=5), ".", ".", tools=[taking(Cents)], middleware=[Deferring()])
+    await agent.send("go")
+    assert [task.content for task in await agent.logged("background_completed")] == ["500"]
+
+
+async def test_the_item_that_a_layer_drops_from_a_set_is_the_one_that_goes():
+    layers = [Rewriting(lambda input: {"x": [item for item in input["x"] if item != "b"]})]
+    assert await result_of(taking(set[Lower]), {"x": ["B", "A"]}, middleware=layers) == "{'a'}"
+
+
+@dataclass(eq=False)
+class Ledger:
+    rows: list
+
+
+LOOP = Ledger([])
+LOOP.rows.append(LOOP)
+
+
+@pytest.mark.parametrize("found", [SecretStr("hunter2"), LOOP])
+async def test_a_secret_or_a_cycle_that_a_validator_looks_up_is_shown_as_it_was_sent(found):
+    approver, tool = Approver(), taking(Annotated[str, AfterValidator(lambda _: found)])
+    result = await result_of(tool, {"x": "prod"}, policy=policy(ask="act"), approval_handler=approver)
+    assert (result, approver.shown) == (repr(found), [{"x": "prod"}])
+
+
+async def test_a_tool_gets_the_very_object_that_is_its_default_or_was_looked_up():
+    default, found = Ledger([{"at": Path("a")}]), Ledger([])
+
+    def act(x: Annotated[str, AfterValidator(lambda _: found)], ledger=default):
+        return x is found and ledger is default
+
+    parts = {"policy": policy(ask="act"), "approval_handler": Approver()}
+    assert await result_of(act, {"x": "main"}, **parts) == "true"
+
+
+# Code that was written for release 0.1.0
+
+
+class Note(BaseModel):
+    price: Decimal
+    text: str | None = None
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [
+        (int, "5"),
+        (Decimal, "10.50"),
+        (datetime, "2024-01-01T00:00:00+00:00"),
+        (Path, "./a"),
+        (set[int], [3, 1]),
+        (list[Note], [{"price": "1.50"}]),
+    ],
+)
+async def test_a_wrapper_that_gives_no_sign_of_its_function_runs_the_values_that_were_shown(hint, value):
+    parts = {"policy": policy(ask="act"), "approval_handler": Approver()}
+    expected = await result_of(taking(hint), {"x": value})
+    assert await result_of(Opaque(taking(hint)), {"x": value}, **parts) == expected
+
+
+async def test_a_tool_and_its_layers_can_be_tested_with_a_context_built_by_hand():
+    tool = taking(Cents)
+    by_hand = ToolContext(None, None, ToolCall("act", '{"x": 5}'), tool)
+    for ctx in (None, Mock(), SimpleNamespace(), by_hand):
+        assert await tool.execute({"x": 5}, ctx) == "500"
+    onion = compose_tool_call([Rewriting(lambda _: {"x": 6})], lambda ctx: tool.execute(ctx.call.input, ctx))
+    assert await onion(by_hand) == "600"
+
+
+async def test_a_context_that_a_layer_builds_itself_is_parsed_once_and_judged():
+    class Rebuilding(Middleware):
+        async def wrap_tool_call(self, ctx, next):
+            return await next(ToolContext(ctx.effect, ctx.plan, ctx.call, ctx.tool))
+
+    parts = {"middleware": [Rebuilding()], "policy": denying({"gt": 500})}
+    assert await result_of(taking(Cents), {"x": 5}, **parts) == "500"
+    assert "Denied by policy" in await result_of(taking(Cents), {"x": 6}, **parts)

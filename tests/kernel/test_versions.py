@@ -125,3 +125,33 @@ async def test_a_question_whose_words_change_needs_a_key(key, words):
         return await ctx.ask(f"It is 12:{next(minutes):02}. Go?", key=key)
 
     assert words in await answers_to(ask)
+
+
+async def test_run_again_covers_the_version_that_the_person_was_asked_about():
+    old = define_tool(refund, ask_if_unknown=True)
+    new = define_tool(in_dollars, name="refund", version=2, ask_if_unknown=True)
+    first = scripted(REFUND, ".", tools=[old])
+    await first.send("go")
+    crashed = await crashed_after(first, "tool_call_start")
+    second = scripted(".", tools=[old], input_handler=lambda _: Approval(True), **crashed)
+    await second.resume()
+    assert (await second.logged("tool_result"))[0].content == "500 cents"
+    asked, crashed = [], await crashed_after(second, "input_resolved")
+    deployed = scripted(".", tools=[new], input_handler=noting(asked, Approval(True)), **crashed)
+    await deployed.resume()
+    assert ["refund has changed since" in request.prompt for request in asked] == [True]
+    assert (await deployed.logged("tool_result"))[0].content == "500 dollars"
+
+
+@pytest.mark.parametrize("rules", [policy(ask="refund"), None])
+@pytest.mark.parametrize(("answer", "status"), [(True, "completed"), (False, "unknown")])
+async def test_an_approved_call_is_not_retried_unasked_with_a_changed_tool(rules, answer, status):
+    old = define_tool(refund, retry_safe=True)
+    new = define_tool(in_dollars, name="refund", version=2, retry_safe=True)
+    first = scripted(REFUND, ".", tools=[old], policy=policy(ask="refund"), approval_handler=lambda _: True)
+    await first.send("go")
+    asked, crashed = [], await crashed_after(first, "tool_call_start")
+    deployed = scripted(".", tools=[new], policy=rules, approval_handler=noting(asked, answer), **crashed)
+    await deployed.resume()
+    assert ["refund has changed" in request.note for request in asked] == [True]
+    assert [result.status for result in await deployed.logged("tool_result")] == [status]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from perdure.kernel.arguments import as_shown, same_but_for_spelling
+from perdure.kernel.arguments import as_shown, completed, same_but_for_spelling
 from perdure.kernel.conditions import same_json
 from perdure.kernel.fold import call_digest
 from perdure.kernel.prepared import PreparedCall, fingerprint
@@ -54,7 +54,12 @@ def is_always_allowed(state: State, prepared: PreparedCall) -> bool:
     if not state.always_allowed:
         return False
     call, versions = prepared.call, ("", fingerprint(prepared.tool))
-    keys = (call.name, call_digest(call), call_digest(replace(call, arguments=prepared.sent)))
+    keys, sent = [call.name, call_digest(call)], parse_object(prepared.sent)
+    # An edit, like an approval by release 0.1.0, names a call as it was sent. But 500 cents that were shown
+    # are not 500 euros that are sent.
+    digest, input = call_digest(replace(call, arguments=prepared.sent)), call.input
+    if not state.always_for.get(digest) or same_but_for_spelling(completed(sent, input, input), input):
+        keys.append(digest)
     return any(key in state.always_allowed and state.always_for.get(key, "") in versions for key in keys)
 
 

@@ -49,9 +49,23 @@ def as_sent(changed: Any, shown: Any, sent: Any) -> Any:
         }
     if _are(list, changed, shown, sent) and len(shown) == len(sent):
         kept = [as_sent(*items) for items in zip(changed, shown, sent, strict=False)]
-        was_reordered = shown != sent and all(item in sent for item in shown)
-        return changed if was_reordered else kept + changed[len(kept) :]
+        return changed if _was_reordered(shown, sent) else kept + changed[len(kept) :]
     return changed
+
+
+def before_validators(parsed: Any, sent: Any) -> Any:
+    """`parsed`, with what was `sent` in place of each value that a validator has changed or moved.
+
+    A value that was read as another type stays so, or `"100"` could not be compared with a limit.
+    """
+    if _are(dict, parsed, sent):
+        return parsed | {key: before_validators(parsed.get(key, item), item) for key, item in sent.items()}
+    if _are(list, parsed, sent) and len(parsed) == len(sent):
+        return list(map(before_validators, parsed, sent))
+    if _are(list, parsed, sent):  # Items were dropped or added, so none has a counterpart.
+        return parsed + [item for item in sent if not parsed or type(item) is type(parsed[0])]
+    is_same_type = type(sent) is type(parsed) or {type(sent), type(parsed)} == {int, float}
+    return sent if is_same_type or isinstance(sent, dict) else parsed
 
 
 def as_shown(actual: Any, masked: Any, shown: Any) -> Any:
@@ -113,6 +127,13 @@ def same_but_for_spelling(written: Any, actual: Any, earlier: Any = None) -> boo
         return Decimal(str(written)) == Decimal(str(actual))
     except InvalidOperation:
         return same_json(written, actual)
+
+
+def _was_reordered(shown: list[Any], sent: list[Any]) -> bool:
+    """As a set is. Then an item's place does not say which of those sent it came from."""
+    if all(map(same_but_for_spelling, shown, sent)):
+        return False
+    return all(item in sent or any(same_but_for_spelling(item, it) for it in sent) for item in shown)
 
 
 def _are(kind: type, *values: object) -> bool:

@@ -25,6 +25,7 @@ from perdure.kernel.tools import to_output
 
 if TYPE_CHECKING:
     from perdure.kernel.effect import Effect
+    from perdure.kernel.prepared import PreparedCall
     from perdure.kernel.session import Session
 
 _FINISHED_KEPT = 16
@@ -79,9 +80,10 @@ class BackgroundTask:
 class BackgroundTasks:
     """Starts and finds a session's background tasks. Safe in any thread."""
 
-    def __init__(self, session: Session, call_id: str = "") -> None:
+    def __init__(self, session: Session, call_id: str = "", prepared: PreparedCall | None = None) -> None:
         self._session = session
         self._call_id = call_id
+        self._prepared = prepared
 
     def spawn(
         self, label: str, run: Work, kind: TaskKind = "joinable", *, timeout_s: float | None = None
@@ -99,7 +101,10 @@ class BackgroundTasks:
         self, label: str, tool: str, input: Mapping[str, Any], kind: TaskKind = "joinable", *, id: str = ""
     ) -> BackgroundTask:
         """Start a call of one of the agent's tools. If the tool is retry-safe, the task outlives a crash."""
-        return self._session.on_loop(lambda: self._start(id, label, kind, tool, dump_json(input)))
+        arguments, own = dump_json(input), self._prepared
+        if own and (tool, arguments) == (own.call.name, own.call.arguments):
+            arguments = own.sent  # `ctx.call.input` has been through the validators already.
+        return self._session.on_loop(lambda: self._start(id, label, kind, tool, arguments))
 
     def get(self, id: str) -> BackgroundTask | None:
         """Find a task that is running, or that ended lately in this process."""

@@ -64,6 +64,10 @@ def _settled(call: Call, tool: Tool | None) -> ToolOutput | None:
         return ToolOutput(f"{_INTERRUPTED} {call.settlement.text}".strip(), "unknown")
     if call.started and not (call.retry_safe and tool and tool.retry_safe):
         return ToolOutput(_INTERRUPTED, "unknown")
+    asked = call.waited_on
+    chosen = asked.fingerprint if isinstance(asked, e.InputRequest) and asked.kind != "question" else ""
+    if tool and chosen and chosen != fingerprint(tool):  # It was another version that was to run again.
+        return ToolOutput(f"{_INTERRUPTED} The tool {tool.name} has changed since.", "unknown")
     return ToolOutput(refusal_of(call.denial), "denied") if call.denial else None
 
 
@@ -72,7 +76,7 @@ async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
         names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
         raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
     onion = compose(ctx.plan.tool_wrappers, _execute)
-    prepared = prepare(tool, call.call)
+    prepared = ctx.effect.prepared = prepare(tool, call.call)
     try:
         output = await onion(ToolContext(ctx.effect, ctx.plan, prepared.call, tool, prepared))
         if output is None or inspect.iscoroutine(output):

@@ -130,7 +130,12 @@ class ToolContext(Context):
 
     call: ToolCall
     tool: Tool
-    prepared: PreparedCall  # This and `with_prepared` are for perdure's own code, and may change.
+    # This and `with_prepared` are for perdure's own code, and may change.
+    prepared: PreparedCall = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.prepared is None:  # It was built by hand, perhaps outside any call.
+            self.prepared = getattr(self.effect, "prepared", None)
 
     def with_prepared(self, prepared: PreparedCall) -> Self:
         if prepared is self.prepared and prepared.call is self.call:
@@ -153,7 +158,7 @@ class ToolContext(Context):
     @property
     def background(self) -> BackgroundTasks:
         """The session's background tasks."""
-        return BackgroundTasks(self.effect.session, self.call.id)
+        return BackgroundTasks(self.effect.session, self.call.id, self.prepared)
 
     @property
     def in_background(self) -> bool:

@@ -14,7 +14,7 @@ from perdure.kernel.effect import Effect
 from perdure.kernel.errors import RefusedError, ToolError, describe
 from perdure.kernel.events import ApprovalRequest
 from perdure.kernel.gate import denial
-from perdure.kernel.judging import judge_for
+from perdure.kernel.judging import judge_prepared
 from perdure.kernel.messages import ToolCall
 from perdure.kernel.prepared import PreparedCall, prepare
 from perdure.kernel.redaction import MASK, restore_masked
@@ -50,7 +50,7 @@ async def vetted_edit(session: Session, answer: Answer) -> Answer:
         cause = str(error) if isinstance(error, ValueError) else describe(error)
         raise RefusedError("invalid", f"the edit was refused: {cause}") from None
     for gate in plan.gates:
-        verdict = await judge_for(tool, gate.policy, prepared.call)
+        verdict = await judge_prepared(gate.policy, prepared)
         if verdict.decision == "deny":
             raise RefusedError("forbidden", f"the edit was refused. {denial(verdict)}")
     meant = completed(edit, request.input, prepared.call.input) if request.fingerprint else edit

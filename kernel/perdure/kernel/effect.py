@@ -38,6 +38,7 @@ class Effect:
         "job",
         "passed_gates",
         "plan",
+        "prepared",
         "session",
         "task",
         "timeout",
@@ -55,6 +56,7 @@ class Effect:
         self.timeout: asyncio.Timeout | None = None
         self.answers_used: set[str] = set()  # By their requests' ids.
         self.passed_gates: dict[int, tuple[PermissionGate, PreparedCall]] = {}  # With what each one judged.
+        self.prepared: PreparedCall | None = None  # A tool call, before any middleware.
         self.tool_started = False
 
     def record(self, *events: StoredEvent) -> None:

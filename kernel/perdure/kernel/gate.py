@@ -12,14 +12,14 @@ from perdure.kernel.contexts import ToolContext
 from perdure.kernel.errors import ToolError
 from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecision
 from perdure.kernel.fold import call_digest
-from perdure.kernel.judging import judge_for
+from perdure.kernel.judging import judge_for, judge_prepared
 from perdure.kernel.middleware import Middleware, NextToolCall
 from perdure.kernel.policies import strictest
 from perdure.kernel.prepared import PreparedCall, fingerprint
 from perdure.kernel.redaction import Redactor, default_redactor
 from perdure.kernel.strategies import ApprovalHandler, PermissionPolicy, Verdict
-from perdure.kernel.text import dump_json, shorten
-from perdure.kernel.tools import ToolOutput
+from perdure.kernel.text import dump_json, parse_object, shorten
+from perdure.kernel.tools import Parsed, ToolOutput
 from perdure.kernel.waits import park_on
 
 _PREAMBLE_CHARS_MAX = 4_000
@@ -50,10 +50,10 @@ class PermissionGate(Middleware):
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
         """Guard the layers below as well, since one of them may do the tool's work itself."""
         ctx = ctx.with_prepared(ctx.prepared.revised(ctx.tool, ctx.call))
-        verdict, approved = await judge_for(ctx.tool, self.policy, ctx.call), None
+        verdict, approved = await judge_prepared(self.policy, ctx.prepared), None
         if verdict.decision == "ask" and not self.dry_run and (approved := _as_approved(ctx, self)):
             if approved.call != ctx.call:
-                verdict = await judge_for(ctx.tool, self.policy, approved.call)
+                verdict = await judge_prepared(self.policy, approved)
             ctx = ctx.with_prepared(approved)
         if refusal := await _enforce(ctx, [(self, verdict)], is_approved=approved is not None):
             return refusal
@@ -76,7 +76,7 @@ async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
     ctx = ctx.with_prepared(prepared)
     gates = [gate for gate, passed in ctx.effect.passed_gates.values() if not _is_same(passed, prepared)]
     gates += [ctx.plan.last_gate] if ctx.plan.last_gate else []
-    verdicts = [(gate, await judge_for(ctx.tool, gate.policy, ctx.call)) for gate in gates]
+    verdicts = [(gate, await judge_prepared(gate.policy, prepared)) for gate in gates]
     if refusal := await _enforce(ctx, verdicts, is_approved=approved is not None):
         return refusal
     # Whatever today's rules say, a person was asked about this call, and agreed to another.
@@ -85,11 +85,9 @@ async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
     return ctx
 
 
-async def check_reparsed(
-    ctx: ToolContext, given: dict[str, Any], parsed: dict[str, Any]
-) -> ToolOutput | None:
+async def check_reparsed(ctx: ToolContext, given: dict[str, Any], reparsed: Parsed) -> ToolOutput | None:
     """Refuse what a wrapped function has made of arguments that were judged before it could parse them."""
-    judged = ctx.prepared.call.input
+    judged, parsed = ctx.prepared.call.input, parse_object(reparsed.arguments)
     offered = judged.keys() | ctx.tool.parameters.get("properties", {}).keys()
     passed_on = [key for key in parsed if key in offered and same_json(given.get(key), judged.get(key))]
     changes = {key: parsed[key] for key in passed_on if key not in judged or parsed[key] != judged[key]}
@@ -100,7 +98,7 @@ async def check_reparsed(
             _record(ctx, gate, verdict)
             return ToolOutput(denial(verdict), "denied")
         was_approved = ctx.state.calls[ctx.effect.job.key].approvals
-        visible = [key for key, value in changes.items() if value is not None or key in judged]
+        visible = [key for key in reparsed.differences_from(judged) if key in changes]
         needs_a_person = verdict.decision == "ask" and not is_always_allowed(ctx.state, ctx.prepared)
         if (was_approved and visible) or (needs_a_person and not was_approved):
             return ToolOutput(
@@ -144,7 +142,7 @@ async def _ask(
     verdicts = [verdict for _, verdict in asking]
     for other in _gates(ctx):
         if all(other is not each for each, _ in asking):
-            verdicts.append(await judge_for(ctx.tool, other.policy, ctx.call))
+            verdicts.append(await judge_prepared(other.policy, ctx.prepared))
     verdict = strictest([each for each in verdicts if each.decision == "ask"] or [Verdict("ask")])
     call = ctx.state.calls[ctx.call_id]
     if call.times_approved >= _APPROVALS_MAX:

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Iterable
+from dataclasses import replace
 
+from perdure.kernel.arguments import before_validators
 from perdure.kernel.errors import describe
 from perdure.kernel.messages import ToolCall
 from perdure.kernel.policies import strictest
+from perdure.kernel.prepared import PreparedCall
 from perdure.kernel.shell_syntax import read_command
 from perdure.kernel.strategies import PermissionPolicy, Tool, Verdict
 from perdure.kernel.text import dump_json
@@ -49,6 +52,18 @@ async def judge(policy: PermissionPolicy, call: ToolCall) -> Verdict:
     except Exception as error:
         return Verdict("deny", reason=f"the policy failed: {describe(error)}")
     return verdict
+
+
+async def judge_prepared(policy: PermissionPolicy, prepared: PreparedCall) -> Verdict:
+    """The verdict on what the tool will get, or a stricter rule's on what its validators were given."""
+    tool, call, parsed, stricter = prepared.tool, prepared.call, prepared.parsed, []
+    if parsed and parsed.arguments == call.arguments != prepared.sent:
+        input, paths = call.input, declared(tool, "paths")
+        earlier = before_validators(input, {key: it for key, it in parsed.sent.items() if key not in paths})
+        if earlier != input:
+            verdict = await judge_for(tool, policy, replace(call, arguments=dump_json(earlier)))
+            stricter = [verdict] if verdict.decision != "allow" and _is_by_a_rule(verdict) else []
+    return strictest([await judge_for(tool, policy, call), *stricter])
 
 
 async def judge_for(tool: Tool, policy: PermissionPolicy, call: ToolCall) -> Verdict:

@@ -6,6 +6,7 @@ They are read from the values, not dumped: a serializer may hide, rename or rewr
 import copy
 import dataclasses
 import math
+import operator
 from collections import deque
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -28,7 +29,7 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
-from perdure.kernel.arguments import normal_path
+from perdure.kernel.arguments import normal_path, same_but_for_spelling
 from perdure.kernel.conditions import same_json
 from perdure.kernel.redaction import MASK
 from perdure.kernel.text import dump_json
@@ -69,8 +70,8 @@ def json_of(parsed: Any, sent: Any = _MISSING) -> Any:
             return json_of(parsed.value, sent)
         case RootModel():
             return json_of(parsed.root, sent)
-        case Secret() | SecretStr() | SecretBytes():  # A default one is the tool's own, and stays private.
-            return MASK if sent is _MISSING else json_of(parsed.get_secret_value(), sent)
+        case Secret() | SecretStr() | SecretBytes():
+            return _secret_json(parsed.get_secret_value(), sent)
         case Decimal():
             return _exact_number(parsed)
         case timedelta() if isinstance(sent, int | float):
@@ -84,7 +85,12 @@ def json_of(parsed: Any, sent: Any = _MISSING) -> Any:
     if isinstance(parsed, _SETS):
         return sorted((json_of(item, _part(sent)) for item in parsed), key=dump_json)  # In any process.
     if is_record(type(parsed)):
-        return dict(_record_json(parsed, sent))
+        try:
+            return dict(_record_json(parsed, sent))
+        except RecursionError:  # It was looked up, and refers back to itself.
+            if not isinstance(sent, str | int):
+                raise
+            return sent
     opaque = f"<{type(parsed).__name__}>" if sent in (_MISSING, _UNTRACED) else sent
     if isinstance(parsed, Iterator):  # Reading it would use it up.
         return opaque
@@ -97,12 +103,12 @@ def json_of(parsed: Any, sent: Any = _MISSING) -> Any:
 def with_json(parsed: Any, wanted: Any, sent: Any = _MISSING) -> Any:
     """`parsed`, changed where its JSON is not `wanted`, as far as each part can keep its type.
 
-    Nothing is changed in place, because a part may be a default that every call shares.
+    A part may be an object that every call shares, so none is changed in place, or copied without need.
     """
     if type(parsed) in _PLAIN:
-        return wanted if type(wanted) is type(parsed) else parsed
+        return wanted if type(wanted) is type(parsed) and wanted != parsed else parsed
     if isinstance(parsed, PurePath) and isinstance(wanted, str):
-        return type(parsed)(wanted)
+        return parsed if parsed.as_posix() == wanted else type(parsed)(wanted)
     if isinstance(parsed, RootModel):
         return _with_fields(parsed, {"root": with_json(parsed.root, wanted, sent)})
     if is_record(type(parsed)) and isinstance(wanted, dict):
@@ -116,20 +122,53 @@ def with_json(parsed: Any, wanted: Any, sent: Any = _MISSING) -> Any:
             },
         )
     if type(parsed) is dict and isinstance(wanted, dict):
-        return {
+        entries = {
             key: with_json(item, wanted[name], _part(sent, name)) if (name := _key(key)) in wanted else item
             for key, item in parsed.items()
         }
+        return parsed if all(map(operator.is_, entries.values(), parsed.values())) else entries
     if type(parsed) in (*_SEQUENCES, *_SETS) and isinstance(wanted, list) and len(wanted) == len(parsed):
         items = sorted(parsed, key=lambda it: dump_json(json_of(it))) if isinstance(parsed, _SETS) else parsed
         sent = _part(sent) if isinstance(parsed, _SETS) else sent
-        return type(parsed)(with_json(item, wanted[at], _part(sent, at)) for at, item in enumerate(items))
+        changed = [with_json(item, wanted[at], _part(sent, at)) for at, item in enumerate(items)]
+        return parsed if all(map(operator.is_, changed, items)) else type(parsed)(changed)
     if same_json(json_of(parsed, sent), wanted):
         return parsed
     try:
         return TypeAdapter(type(parsed)).validate_json(dump_json(wanted))
     except (ValueError, PydanticUserError):
         return parsed
+
+
+def differences(record: Any, written: dict[str, Any]) -> list[str]:
+    """The keys at which a record is not what `written` spells, as `"10.50"` spells a `Decimal`."""
+    shown = json_of(record, written)
+    values = {keys[0]: getattr(record, name, None) for name, keys in _fields(type(record))}
+    return [
+        key
+        for key, item in shown.items()
+        if not same_json(item, written.get(key)) and not _spells(written.get(key), values.get(key, item))
+    ]
+
+
+def _spells(written: Any, parsed: Any) -> bool:
+    if is_record(type(parsed)) and not isinstance(parsed, RootModel):
+        return isinstance(written, dict) and not differences(parsed, written)
+    if isinstance(parsed, _SEQUENCES) and isinstance(written, list):
+        return len(written) == len(parsed) and all(map(_spells, written, parsed))
+    try:
+        read = TypeAdapter(type(parsed)).validate_json(dump_json(written))
+    except (ValueError, PydanticUserError):
+        return False
+    return same_json(json_of(read, written), json_of(parsed, written))
+
+
+def _secret_json(secret: Any, sent: Any) -> Any:
+    """A default secret, or one that a validator looked up, is the tool's own and stays private."""
+    if sent is _MISSING:
+        return MASK
+    value = json_of(secret, sent)
+    return value if sent is _UNTRACED or same_but_for_spelling(sent, value) else sent
 
 
 def _record_json(record: Any, sent: Any) -> Iterator[tuple[str, Any]]:

@@ -26,7 +26,7 @@ from perdure.kernel.arguments import as_sent, relative_paths
 from perdure.kernel.calling import in_thread
 from perdure.kernel.errors import describe
 from perdure.kernel.events import ToolStatus
-from perdure.kernel.messages import ImageBlock
+from perdure.kernel.messages import ImageBlock, ToolCall
 from perdure.kernel.model import ToolSpec
 from perdure.kernel.strategies import Tool
 from perdure.kernel.stuck_threads import Work
@@ -72,6 +72,12 @@ class Parsed:
         """With these values in place of its own, as far as their types allow. No validator runs."""
         value, input = self.tool._signature.with_input(self.value, input, self.sent)
         return Parsed(self.tool, self.sent, value, dump_json(input))
+
+    def differences_from(self, input: dict[str, Any]) -> list[str]:
+        """The arguments whose values are not those that `input` spells."""
+        from perdure.kernel.records import differences  # Loads pydantic, which clients don't need.
+
+        return differences(self.value, input)
 
 
 class ParsedInput(dict[str, Any]):
@@ -150,12 +156,14 @@ class FunctionTool(Generic[_P, _R]):
         return ParsedInput(parse_object(parsed.arguments), parsed)
 
     async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
-        prepared = getattr(ctx, "prepared", None)  # A tool's own tests may pass anything as the context.
+        prepared = getattr(ctx, "prepared", None)
+        if not isinstance(getattr(prepared, "call", None), ToolCall):  # A tool's own tests may pass a mock.
+            prepared = None
         judged = prepared.parsed if prepared else None
         parsed = self._parse(input, getattr(input, "parsed", judged))
         if prepared and parsed is not judged:
             given = parsed.sent if getattr(input, "parsed", None) is parsed else input
-            if refusal := await ctx.plan.check_reparsed(ctx, given, parse_object(parsed.arguments)):
+            if refusal := await ctx.plan.check_reparsed(ctx, given, parsed):
                 return refusal
         function: Callable[..., object] = self.function
         call = functools.partial(function, **self._signature.bind(parsed.value, ctx))
@@ -172,7 +180,7 @@ class FunctionTool(Generic[_P, _R]):
 
     async def _in_thread(self, call: Callable[[], object], ctx: ToolContext) -> object:
         on_late = functools.partial(_report_late, ctx)
-        tenant = ctx.tenant if ctx else ""  # A tool that takes no context may be executed without one.
+        tenant = getattr(ctx, "tenant", "")  # A tool's own tests may pass anything as the context.
         try:
             return await in_thread(lambda: _drained(call()), Work(tenant, self.name), on_late)
         except asyncio.CancelledError:

@@ -10,7 +10,7 @@ from perdure.kernel.approvals import is_always_allowed
 from perdure.kernel.errors import describe
 from perdure.kernel.events import ApprovalRequest, InputRequest
 from perdure.kernel.gate import denial
-from perdure.kernel.judging import judge_for
+from perdure.kernel.judging import judge_prepared
 from perdure.kernel.plan import Plan
 from perdure.kernel.prepared import fingerprint, prepare
 from perdure.kernel.snapshots import load_state
@@ -81,7 +81,7 @@ async def _outcome(plan: Plan, state: State, call: Call) -> _Outcome | None:
         prepared = prepare(tool, call.call)
     except Exception as error:
         return "fault", f"would break: {describe(error).rstrip('.')}. {remedy}"
-    verdicts = [await judge_for(tool, gate.policy, prepared.call) for gate in plan.gates]
+    verdicts = [await judge_prepared(gate.policy, prepared) for gate in plan.gates]
     if denied := next((verdict for verdict in verdicts if verdict.decision == "deny"), None):
         return "warning", f"would have its call of {name} denied. {denial(denied).rstrip('.')}. {remedy}"
     versions, pending = ("", fingerprint(tool)), state.requests.get(call.waits_for)
