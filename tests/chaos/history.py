@@ -63,10 +63,11 @@ class History:
         families = defaultdict(list)
         for session, log in self.logs.items():
             root = next(iter(log[0].ancestors), session)
-            families[root] += [(e.time, e.seq, session == root and e.type == "done") for e in log]
+            families[root] += [(e.time, e.seq, e.type if session == root else "") for e in log]
         for root, events in families.items():
-            for (began, seq, ends_run), (ended, _, _) in itertools.pairwise(sorted(events)):
-                if not ends_run:
+            is_open = False  # A cancelled subagent may log its end after the run's.
+            for (began, seq, kind), (ended, _, _) in itertools.pairwise(sorted(events)):
+                if is_open := {"run_start": True, "done": False}.get(kind, is_open):
                     yield (
                         self.seconds_outside_outages(began, ended),
                         f"{root} or a subagent, after event {seq}",
