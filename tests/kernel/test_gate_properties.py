@@ -138,8 +138,15 @@ def meant(edit, shown, got):
     return edit
 
 
-def without_nulls(input):
-    return {key: value for key, value in input.items() if value is not None}
+def typed(value, key=""):
+    """Without nulls, and with numbers and paths read as such. Other text stays exactly as it is."""
+    if isinstance(value, dict):
+        return {name: typed(item, name) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [typed(item, key) for item in value]
+    if key in ("amount", "price") and value is not None:
+        return Decimal(str(value))
+    return os.path.normpath(value) if key in ("path", "file") else value
 
 
 class Wrapper(Tool):
@@ -291,8 +298,8 @@ async def check(case):
         assert not case["asks"], "nobody was asked"
         return "allowed"
     shown, edit = agreed[-1]
-    if case["form"] is Opaque:  # Its schema's null defaults are not filled in.
-        got, shown, edit = map(without_nulls, (got, shown | edit, edit))
+    if case["form"] is Opaque:  # It is shown as it was sent, without its schema's null defaults.
+        got, shown, edit = map(typed, (got, shown | edit, edit))
     assert loosely(got) == loosely(meant(shown | edit, shown, got)), "the tool received what was not shown"
     assert got | edit == shown | edit, "the tool received what was not shown"
     return "edited" if edit else "approved"
