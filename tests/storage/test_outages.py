@@ -123,3 +123,14 @@ async def test_appends_wait_out_a_disk_full_error_unless_cancelled_or_out_of_pat
     await run("drop trigger full_disk on perdure.events")
     assert await waiting == 1
     assert await log.list() == ["kept"] and stage.database.healthy
+
+
+async def test_a_connection_that_postgres_has_ended_is_not_used_again_though_it_looks_open(
+    storage_database, caplog
+):
+    [[pid]] = await storage_database.fetch("select pg_backend_pid()")
+    async with storage_database.pool.connection() as connection:
+        farewell = b"SFATAL\0C57P01\0Mterminating connection due to administrator command\0\0"
+        connection._protocol.data_received(b"E" + (len(farewell) + 4).to_bytes(4) + farewell)
+    assert (await storage_database.fetch("select pg_backend_pid()"))[0][0] != pid
+    assert "the server has ended the connection" in caplog.text

@@ -50,6 +50,8 @@ def cause_of(error: BaseException) -> str:
         return "it did not answer in time"
     if isinstance(error, ConnectionRefusedError):
         return "the connection was refused"
+    if isinstance(error, asyncpg.InternalClientError) and "cannot switch to state" in str(error):
+        return "the server has ended the connection"  # It sent an error unasked, and has yet to hang up.
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate was not accepted ({error.verify_message.rstrip('.')})"
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__

@@ -13,7 +13,7 @@ import asyncpg
 
 from perdure.storage.connections import SILENCE_S, Connection, Target
 from perdure.storage.errors import TooManyConnectionsError
-from perdure.storage.faults import DRIVER_ERRORS
+from perdure.storage.faults import DRIVER_ERRORS, is_out_of_reach
 from perdure.storage.health import Health, tell
 from perdure.storage.watchdog import Watchdog
 
@@ -54,6 +54,8 @@ class Pool:
             raise
         except BaseException as error:
             _distrust_if_read_only(self.health, error)
+            if is_out_of_reach(error):  # It may not know that it is closed, if the last packet was lost.
+                connection.terminate()
             self._put_back(connection)
             raise
         self._put_back(connection)
