@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 from perdure.kernel import RefusedError
-from perdure.kernel.limits import QUEUED_INPUTS_MAX
+from perdure.kernel.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX
 from perdure.kernel.text import JSON_DEPTH_MAX
 from perdure.server import checks
 from perdure.server.config import LimitsConfig
@@ -41,6 +41,7 @@ def test_the_documented_limits_are_the_real_ones():
         "A label or a search": checks.SHORT_TEXT_CHARS_MAX["label"],
         "Nesting of JSON": JSON_DEPTH_MAX,
         "Inputs queued in one session": QUEUED_INPUTS_MAX,
+        "Their size together": QUEUED_BYTES_MAX,
         "Files in one `PutFiles`": checks.FILES_MAX,
         "A recording": checks.RECORDING_BYTES_MAX,
         "One gRPC message": MESSAGE_BYTES_MAX,

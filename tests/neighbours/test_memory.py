@@ -78,6 +78,12 @@ async def test_a_waiting_session_holds_none_of_its_images_and_its_queue_is_bound
     daemon = start_daemon(**hazardous(own_shop))
     name = own_shop.script(Call("refund", {"amount": 1}), "Done.")
     photo = Message("user", (TextBlock("See."), ImageBlock("image/png", bytes(5_000_000))))
+
+    async def holds_nothing():
+        probe = own_shop.script(Call("image_bytes_held"), "Counted.")
+        await client.send(probe, session=probe)
+        return of_type(await client.log(probe), "tool_result")[0].content == "0"
+
     async with daemon.client() as client:
         await client.start(name, session=name)
         await pending(client, name)
@@ -87,13 +93,9 @@ async def test_a_waiting_session_holds_none_of_its_images_and_its_queue_is_bound
                 await client.start(photo, session=name)
             except RefusedError as refusal:
                 refusals.append(refusal)
+        assert await holds_nothing()  # At once, before other work has prompted a collection.
         for _ in range(20):
             await client.steer(name, "hi")
-
-        async def holds_nothing():
-            probe = own_shop.script(Call("image_bytes_held"), "Counted.")
-            await client.send(probe, session=probe)
-            return of_type(await client.log(probe), "tool_result")[0].content == "0"
 
         await until_metric(daemon, "perdure_sessions_owned", lambda owned: owned == 0)
         assert await holds_nothing()

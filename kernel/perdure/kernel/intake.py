@@ -42,7 +42,10 @@ class Intake:
             if journal.head > submission.last_seq:
                 submission = await self._settled(command)
         if submission.refusal:
-            raise submission.refusal
+            try:
+                raise submission.refusal
+            finally:  # Its traceback leads back here, and the cycle would keep a large input in memory.
+                submission.refusal = None
         return submission.first_seq or journal.state.commands.get(command.id, 0)
 
     def post(self, command: SessionCommand) -> _Submission:
@@ -91,7 +94,7 @@ class Intake:
         try:
             events, submission.refusal = handle(session.state, submission.command), None
         except RefusedError as refusal:
-            events, submission.refusal = [], refusal
+            events, submission.refusal = [], refusal.with_traceback(None)
         submission.first_seq = session.state.seq + 1 if events else 0
         for event in events:
             session.record(event, fact=False)

@@ -107,10 +107,21 @@ def _method_handler(
         return Call(caller, _traceparent(metadata))
 
     async def unary(request: Any, context: Any) -> Any:
-        async with _errors_as_status(context), health.guard(), asyncio.timeout(timeout_s):
-            return await handle(request, await admit(request, context))
+        try:
+            async with _errors_as_status(context), health.guard(), asyncio.timeout(timeout_s):
+                return await handle(request, await admit(request, context))
+        except grpc.aio.AbortError as abort:
+            del request
+            raise _without_frames(abort) from None
 
     async def stream(request: Any, context: Any) -> None:
+        try:
+            await respond(request, context)
+        except grpc.aio.AbortError as abort:
+            del request
+            raise _without_frames(abort) from None
+
+    async def respond(request: Any, context: Any) -> None:
         async with _errors_as_status(context), health.guard():
             call = await admit(request, context)
             async with _counted(call.caller, access), contextlib.aclosing(handle(request, call)) as responses:
@@ -131,6 +142,12 @@ def _method_handler(
         stream if method.server_streaming else unary, parse, _serialize
     )
     return handler
+
+
+def _without_frames(abort: grpc.aio.AbortError) -> BaseException:
+    """gRPC keeps it in a reference cycle, where its frames would keep a large refused request in memory."""
+    abort.__context__ = None
+    return abort.with_traceback(None)
 
 
 async def _write_first(context: Any, response: Any) -> None:
