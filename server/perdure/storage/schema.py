@@ -1,7 +1,9 @@
 """Bringing the database's schema up to date."""
 
 import asyncio
+import logging
 import threading
+import time
 from typing import Any
 
 from perdure.migrations import REVISION
@@ -12,7 +14,19 @@ from perdure.storage.faults import cause_of
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 _REVISIONS = "perdure.migrations:"
 _NO_PRIVILEGE = "42501"
+_TABLE_IN_USE = ("55P03", "40P01")  # lock_timeout, or a deadlock.
+# Running daemons queue behind an upgrade that waits for a table, so it waits briefly and then lets them pass.
+# Autovacuum gives way only after a second.
+_LOCK_TIMEOUT = "set local lock_timeout = '1500ms'"
+_RETRY_AFTER_S = 3.0
+_PATIENCE_S = 60.0
 _upgrading = threading.Lock()
+
+_log = logging.getLogger(__name__)
+
+
+class _TableInUseError(StorageError):
+    """Another transaction holds a table that the upgrade must change."""
 
 
 async def ensure_schema(connection: Connection, target: Target, *, migrate: bool) -> None:
@@ -30,7 +44,15 @@ async def ensure_schema(connection: Connection, target: Target, *, migrate: bool
     while not _upgrading.acquire(blocking=False):
         await asyncio.sleep(0.02)
     try:
-        await _upgrade(target)
+        deadline = time.monotonic() + _PATIENCE_S
+        while True:
+            try:
+                return await _upgrade(target)
+            except _TableInUseError:
+                if time.monotonic() > deadline:
+                    raise
+                _log.warning("The schema's upgrade waits for another transaction, such as a backup.")
+                await asyncio.sleep(_RETRY_AFTER_S)
     finally:
         _upgrading.release()
 
@@ -70,6 +92,7 @@ async def _upgrade(target: Target) -> None:
     try:
         async with engine.begin() as connection:
             await connection.execute(text(f"select pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            await connection.execute(text(_LOCK_TIMEOUT))
             # `if not exists` would need the right to create schemas even where this one was made for us.
             if not await connection.scalar(
                 text("select count(*) from pg_namespace where nspname = 'perdure'")
@@ -78,10 +101,12 @@ async def _upgrade(target: Target) -> None:
             await connection.run_sync(run_revisions)
     except DBAPIError as error:
         cause = error.orig.__cause__ or error.orig if error.orig else error
-        remedy = "Nothing was changed."
+        kind, remedy = StorageError, "Nothing was changed."
         if getattr(cause, "sqlstate", "") == _NO_PRIVILEGE:
             remedy = "The database user must own the schema `perdure`, or be allowed to create it."
-        raise StorageError(
+        elif getattr(cause, "sqlstate", "") in _TABLE_IN_USE:
+            kind, remedy = _TableInUseError, "Try again when the backup or other long transaction has ended."
+        raise kind(
             f"cannot set up the schema in the database at {target}: {cause_of(cause)}. {remedy}"
         ) from error
     finally:
