@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import logging
 
+import alembic.command
+import asyncpg
 import pytest
 
 from perdure.kernel import events as e
+from perdure.kernel.errors import CheckpointConflictError
 from perdure.storage import (
     Database,
     DatabaseUnavailableError,
@@ -63,6 +66,61 @@ async def test_when_every_statement_times_out_no_write_or_read_is_blamed(hasty, 
         await until(lambda: errors.count("commits") > 3 and errors.count("reads") > 3)
         assert not work.done() and "statement timeout" in hasty.health.problem
     assert await work == [1, []] and hasty.healthy
+
+
+@pytest.mark.system
+async def test_when_storing_any_row_is_slow_no_write_is_blamed(hasty, storage_sql):
+    await storage_sql.execute(SLOW_ERRORS.replace("new.kind = 'error'", "true"))  # As on a stalled disk.
+    log, errors = PostgresCheckpointer(hasty), []
+    hasty.health.on_error.append(errors.append)
+    append = asyncio.create_task(log.append("s", [e.Custom("a")], 0))
+    await until(lambda: append.done() or len(errors) > 3)
+    assert not append.done() and "statement timeout" in hasty.health.problem
+    await storage_sql.execute("drop trigger slow on perdure.events")
+    assert (await append, await log.list()) == (1, ["s"])
+
+
+@pytest.mark.system
+async def test_a_write_that_waits_behind_its_own_unconfirmed_try_is_not_refused(open_dir):
+    async with contextlib.AsyncExitStack() as stack:
+        servers, errors = stack.enter_context(ReplicatedPostgres(open_dir, synchronous=True)), []
+        first = await stack.enter_async_context(await PostgresCheckpointer.connect(servers.url()))
+        hasty_url = f"{servers.url()}?statement_timeout=300"
+        second = await stack.enter_async_context(await PostgresCheckpointer.connect(hasty_url))
+        second.database.health.on_error.append(errors.append)
+        servers.replication.partition()
+        sent = asyncio.create_task(first.append("s", [e.Custom("a")], 0))
+        unconfirmed = "select from pg_stat_activity where wait_event = 'SyncRep'"
+        await until(lambda: first.database.fetch(unconfirmed))
+
+        sent_again = asyncio.create_task(second.append("s", [e.Custom("a")], 0))
+        await until(lambda: sent_again.done() or len(errors) > 3)
+        assert not sent_again.done()
+        servers.replication.heal()
+        assert await sent == 1
+        with pytest.raises(CheckpointConflictError):
+            await sent_again
+
+
+@pytest.mark.system
+async def test_an_upgrade_that_waits_for_a_backup_lets_others_pass(empty_url, monkeypatch):
+    with monkeypatch.context() as patch:
+        upgrade = alembic.command.upgrade
+        patch.setattr(alembic.command, "upgrade", lambda config, _: upgrade(config, "0001"))
+        await (await Database.connect(empty_url)).close()
+    async with contextlib.AsyncExitStack() as stack:
+        backup, older_daemon = [await asyncpg.connect(empty_url) for _ in range(2)]
+        stack.callback(backup.terminate)
+        stack.callback(older_daemon.terminate)
+        async with backup.transaction():
+            await backup.execute("lock table perdure.sessions in access share mode")  # As pg_dump does.
+            upgrading = asyncio.create_task(Database.connect(empty_url))
+            queued = "select from pg_locks where relation = 'perdure.sessions'::regclass and not granted"
+            await until(lambda: older_daemon.fetch(queued))
+            await older_daemon.fetch("select from perdure.sessions", timeout=15)
+            assert not upgrading.done()
+        await (await upgrading).close()
+        await older_daemon.fetch("select lone_deaths from perdure.sessions")
 
 
 async def test_a_read_that_always_times_out_fails_alone(hasty):

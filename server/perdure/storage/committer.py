@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import json
 import math
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -16,7 +17,7 @@ from typing import Any, TypeAlias
 
 import asyncpg
 
-from perdure.kernel.events import StoredEvent
+from perdure.kernel.events import Custom, StoredEvent
 from perdure.storage.append_statement import STEP_STATEMENT, append_statement
 from perdure.storage.connections import SILENCE_S, Connection
 from perdure.storage.errors import (
@@ -28,7 +29,7 @@ from perdure.storage.errors import (
 from perdure.storage.faults import DRIVER_ERRORS, asked_too_much, back_off, cause_of, storage_error, will_pass
 from perdure.storage.health import tell
 from perdure.storage.pool import Line, Pool
-from perdure.storage.writes import Commit, Outcome, Write
+from perdure.storage.writes import Commit, Outcome, Write, prepare_write
 
 CommitListener: TypeAlias = Callable[[Commit], object]
 BatchListener: TypeAlias = Callable[[int, int, float], object]
@@ -46,6 +47,7 @@ where tenant = $1 and session_key = (select key from perdure.sessions where (ten
     and seq between $3 and $4
 order by seq
 """
+_WAITING_FOR_STANDBY = "select from pg_stat_activity where wait_event = 'SyncRep'"
 _NO_WRITES: tuple[object, ...] = ("[]", [], [], [], [])
 
 # Left to itself, Postgres would plan a statement anew each time, which costs more than running it. The one
@@ -243,14 +245,23 @@ class Committer:
         await back_off(queue.failures)
 
     async def _takes_other_writes(self, batch: list[Write]) -> bool:
-        """Whether the same statement works with nothing in it. If not, the fault is no write's own."""
+        """Whether the same statement can store one small event. If not, the fault is no write's own.
+
+        The trial is rolled back, so it cannot show by itself that commits wait for a standby.
+        """
         parts = frozenset(part for write in batch for part in write.parts)
+        trial = prepare_write(batch[0].tenant, secrets.token_hex(), 0, [Custom("trial")])
+        fields, [event] = _to_json([trial.fields | {"n": 0, "shift": 0}]), trial.events
         try:
             async with self._pool.connection() as connection:
-                await connection.fetch(append_statement(parts), *_NO_WRITES)
+                await connection.execute("begin")  # After an error the pool closes it, which rolls back too.
+                await connection.fetch(
+                    append_statement(parts), fields, [event.type], [event.time], trial.rows, trial.wholes
+                )
+                await connection.execute("rollback")
+                return not await connection.fetch(_WAITING_FOR_STANDBY)
         except (*DRIVER_ERRORS, StorageError):  # The caller reports its own error, which says the same.
             return False
-        return True
 
     def _single_out(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
         """One of these writes is to blame. Find out which, and give up on it if it can never succeed."""
