@@ -212,6 +212,17 @@ async def test_a_slow_statement_is_left_to_finish_and_a_silent_one_is_tried_agai
 
 
 @pytest.mark.system
+async def test_a_large_write_that_gets_no_reply_in_time_is_no_outage(server, caplog):  # noqa: F811
+    with FaultProxy(server.port) as proxy:
+        async with await Database.connect(proxy.url()) as database:
+            log, large = PostgresCheckpointer(database), e.Custom("a", "x" * committer.BATCH_BYTES_MAX)
+            assert await log.head("large") == 0
+            proxy.silence()  # To Postgres, an upload on a slow link looks the same.
+            assert await log.append("large", [large], 0) == 1
+    assert "went silent" in caplog.text and "unhealthy (large commits)" not in caplog.text
+
+
+@pytest.mark.system
 async def test_a_lease_never_builds_on_lost_events_even_if_the_log_has_grown_back(open_dir):
     async with contextlib.AsyncExitStack() as stack:
         servers, losses = stack.enter_context(ReplicatedPostgres(open_dir)), []

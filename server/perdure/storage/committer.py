@@ -40,6 +40,7 @@ BATCH_BYTES_MAX = 4 * 1024 * 1024
 _STRIKES_MAX = 3
 _TIMES_BUSY_UNREMARKED = 100  # About five seconds.
 _UPLOAD_BYTES_PER_S = 5_000_000  # A slower link is taken for silent at first, and then given longer.
+_DOUBLINGS_MAX = 5
 
 _ROWS_AT = """
 select body from perdure.events
@@ -175,7 +176,8 @@ class Committer:
             times_silent = max(times_silent, write.times_silent)
         if not batch:
             return
-        connection.silence_s = (SILENCE_S + size_bytes / _UPLOAD_BYTES_PER_S) * 2 ** min(times_silent, 5)
+        doublings = min(times_silent, _DOUBLINGS_MAX)
+        connection.silence_s = (SILENCE_S + size_bytes / _UPLOAD_BYTES_PER_S) * 2**doublings
         only_steps, began = all(write.is_step for write in batch), time.perf_counter()
         verdicts = await connection.fetch(
             STEP_STATEMENT if only_steps else append_statement(frozenset(parts)),
@@ -235,7 +237,11 @@ class Committer:
             self._health.note(queue.job, error)
             self._health.worked(queue.job)
             return self._single_out(queue, batch, error)
-        self._health.failed(queue.job, error)
+        if queue is self._apart and await self._may_need_longer(batch[0], error):
+            self._health.note(queue.job, error)
+            self._health.worked(queue.job)
+        else:
+            self._health.failed(queue.job, error)
         queue.failures += 1
         queue.writes.extendleft(reversed(batch))
         now = time.monotonic()
@@ -243,6 +249,11 @@ class Committer:
             if now > write.deadline:
                 _fail(write, storage_error(error, self._pool.target))
         await back_off(queue.failures)
+
+    async def _may_need_longer(self, write: Write, error: Exception) -> bool:
+        """Whether a write that got no reply may only be too large for a slow link, which is no outage."""
+        gets_longer = isinstance(error, SilentConnectionError) and write.times_silent <= _DOUBLINGS_MAX
+        return gets_longer and await self._takes_other_writes([write])
 
     async def _takes_other_writes(self, batch: list[Write]) -> bool:
         """Whether the same statement can store one small event. If not, the fault is no write's own.
