@@ -48,7 +48,7 @@ async def test_the_approver_and_the_tool_see_the_same_big_integer(shop, client):
     await client.approve(request.id)
     await finished(client, name)
 
-    assert request.event.arguments == '{"amount":3,"order":9007199254740993}'
+    assert request.event.arguments == '{"amount":3,"order":9007199254740993,"token":""}'
     assert shop.journal(name) == ["refund 3 9007199254740993"]
 
 

@@ -84,7 +84,8 @@ async def test_hiding_a_poisoned_event_lets_a_broken_session_go_on(shop, client,
     name = shop.script(picky)
     await client.send(name, session=name)
     broken = [await client.send(text, session=name) for text in ("POISON", "hello?")]
-    assert ([result.stop_reason for result in broken], len(shop.requests(name))) == (["error"] * 2, 3)
+    # The fourth request tried the two messages from the user as one.
+    assert ([result.stop_reason for result in broken], len(shop.requests(name))) == (["error"] * 2, 4)
     [poison] = [
         event for event in of_type(await client.log(name), "message") if event.message.text == "POISON"
     ]

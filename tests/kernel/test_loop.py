@@ -93,7 +93,7 @@ async def test_a_step_takes_two_commits():
 
     async def commits_for(steps):
         calls = [tool_call("add", a=1, b=2)] * steps
-        agent = scripted(*calls, "done", tools=[add], policy=policy(deny="rm"), checkpointer=Counting())
+        agent = scripted(*calls, "done", tools=[add], policy=policy(deny="rm*"), checkpointer=Counting())
         await agent.send("go")
         return agent.checkpointer.commits
 

@@ -151,17 +151,20 @@ async def a_write_over_statement_timeout(stage):
     return seconds
 
 
-async def a_write_over_one_gigabyte(stage):
+async def results_of_over_one_gigabyte(stage):
     daemon = await stage.daemon((await stage.postgres()).url(), ["shop_tools:deploy", "wide:wide"])
     client = await stage.client(daemon, silence_s=180)
     name = stage.shop.script(Reply(*[Call("wide")] * 9), "Done.")
     await client.start(name, session=name)
 
-    # Reading that much text keeps the event loop busy for many seconds, so no other run is timed beside it.
-    seconds = await timed(180, its_run_fails=finished(client, name))
-    assert "more than Postgres takes" in of_type(await client.log(name), "error")[0].message
-    assert [line["session"] for line in daemon.logged("session stopped")] == [name]
-    await stage.run_one(client)
+    async def ended():
+        return [event async for event in client.watch(name, until_idle=True)]
+
+    seconds = await timed(180, another_run_ends=stage.run_one(client), its_run_ends=ended())
+    log = await client.log(name, whole=False)
+    assert (log[-1].reason, statuses(log)) == ("stop", ["completed"] * 9)
+    last = await client.event(name, of_type(log, "tool_result")[-1].seq)
+    assert last.content.endswith("more characters were cut]") and not daemon.logged("session stopped")
     return seconds
 
 
@@ -412,7 +415,7 @@ async def too_few_connections(stage, limit=3):
 
 OUTAGES = (
     a_write_over_statement_timeout,
-    a_write_over_one_gigabyte,
+    results_of_over_one_gigabyte,
     open_connections_go_silent,
     all_but_the_heartbeat_go_silent,
     a_replica_is_cut_off,

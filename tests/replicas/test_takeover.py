@@ -56,6 +56,9 @@ async def test_an_owner_that_wakes_up_late_does_not_start_the_tool_that_its_mode
 
 
 async def test_a_dead_replicas_sessions_move_and_those_of_an_agent_that_died_with_it_wait(pair):
+    async def is_stuck():
+        return (await pair.on_b.session(rare)).status == "stuck"
+
     hold = Hold()
     streaming, rare = (pair.shop.script(Reply("All ", hold, "done.")) for _ in range(2))
     await pair.on_a.start(rare, session=rare, agent="rare")
@@ -73,7 +76,8 @@ async def test_a_dead_replicas_sessions_move_and_those_of_an_agent_that_died_wit
     assert repeated.raw == broken.raw
     assert statuses(await finished(pair.on_b, deploying)) == ["unknown"]
     assert pair.shop.journal(deploying) == ["deploy"]
-    assert ((await pair.on_b.session(rare)).status, len(pair.shop.requests(rare))) == ("running", 1)
+    await eventually(is_stuck)
+    assert len(pair.shop.requests(rare)) == 1
     await asyncio.to_thread(pair.start)
     assert (await finished(pair.on_b, rare))[-1].text == "All done."
 

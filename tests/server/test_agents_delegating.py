@@ -86,7 +86,7 @@ async def test_depth_and_count_are_limited_and_a_childs_failure_is_a_result(star
     phrases = ("no subagent named 'boss'", "No good", "max_subagents")
     assert [sum(phrase in content for content in told) for phrase in phrases] == [1, 2, 1]
     nested = [r.tool_results[0].content for r in model_server.requests if r.system == "helper" and r.turn]
-    assert ["max_subagent_depth" in content for content in nested] == [True, True]
+    assert ["max_subagent_depth" in content for content in nested] == [True] * 4  # Each tried one repair.
 
 
 class Delegating:

@@ -9,7 +9,7 @@ from perdure.kernel.contexts import Context, ToolContext
 from perdure.kernel.effect import Effect
 from perdure.kernel.errors import ToolError, describe
 from perdure.kernel.gate import authorise
-from perdure.kernel.limits import RESULT_CHARS_MAX
+from perdure.kernel.limits import RESULT_CHARS_KEPT, RESULT_CHARS_MAX
 from perdure.kernel.middleware import bad_return, compose
 from perdure.kernel.notices import outcome_unknown, refusal_of
 from perdure.kernel.prepared import fingerprint, prepare
@@ -119,11 +119,12 @@ async def _execute(ctx: ToolContext) -> ToolOutput:
 
 
 def _closing_event(ctx: Context, call: Call, output: ToolOutput) -> e.StoredEvent:
-    content = clean_text(output.content)
-    if len(content) > RESULT_CHARS_MAX:
-        content = (
-            f"{content[:RESULT_CHARS_MAX]}\n[{len(content) - RESULT_CHARS_MAX} more characters were cut]"
-        )
+    content = output.content
+    if len(content) > RESULT_CHARS_KEPT:
+        used = sum(len(other.result.content) for other in ctx.state.calls.values() if other.result)
+        if len(content) > (room := max(RESULT_CHARS_MAX - used, RESULT_CHARS_KEPT)):
+            content = f"{content[:room]}\n[{len(content) - room} more characters were cut]"
+    content = clean_text(content)
     if task := ctx.state.tasks.get(call.call.id):
         status = _TASK_STATUS.get(output.status, "failed")
         return e.BackgroundCompleted(task.start.id, task.start.label, content, status)

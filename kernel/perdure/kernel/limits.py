@@ -7,6 +7,9 @@ QUEUED_BYTES_MAX = 32_000_000
 SMALL_INPUT_BYTES = 10_000
 """An input of this size is queued whatever is there, so that large ones cannot shut out a correction."""
 RESULT_CHARS_MAX = 32_000_000
+"""For one turn's results together, as they may share a commit, and encoding it holds up every session."""
+RESULT_CHARS_KEPT = 100_000
+"""Each result keeps this much, however large the others are."""
 CANCEL_GRACE_S = 2.0
 """How long a cancelled job may take to clean up before the session goes on without it."""
 AFTER_AGENT_TIMEOUT_S = 300.0
