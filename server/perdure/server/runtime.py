@@ -274,7 +274,10 @@ class Runtime:
         if not self._shared:
             return self._room()
         held = self._owned_by_tenant[tenant] + sum(hosted.tenant == tenant for hosted in self._promised)
-        return shares.share_of(held, self._room(), self._settings.max_sessions)
+        # A claim that is under way may bring only this tenant's sessions.
+        share = shares.share_of(held + self._being_claimed, self._room(), self._settings.max_sessions)
+        self._left_work_behind |= not share
+        return share
 
     def start(self, tenant: str, driver: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a session's driver, apart from the context of whichever call woke it."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _HELD_PER_FREE_PLACE = 9
+_ROUNDS_MIN = 4
 
 
 class Offer(NamedTuple):
@@ -29,5 +30,7 @@ def share_of(held: int, free: int, capacity: int) -> int:
 def offer(held: Mapping[str, int], free: int, capacity: int) -> Offer:
     shares = {tenant: share_of(count, free, capacity) for tenant, count in held.items() if count}
     served = sorted((tenant for tenant, share in shares.items() if share), key=held.__getitem__)
-    places = min([share_of(0, free, capacity), *(shares[tenant] for tenant in served)])
+    # One tenant may take a whole offer, so when many places come free at once they are dealt in rounds.
+    round_size = math.ceil(free / _ROUNDS_MIN)
+    places = min([round_size, share_of(0, free, capacity), *(shares[tenant] for tenant in served)])
     return Offer(places, [tenant for tenant, share in shares.items() if not share], served)
