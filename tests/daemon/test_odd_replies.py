@@ -1,10 +1,13 @@
 """A refused history and a cut-off answer, as a user of the daemon meets them."""
 
+import pytest
+
 from tests.support import model_refusals as refusals
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call, Reply
 
 
+@pytest.mark.system
 async def test_a_session_goes_on_after_a_cancelled_approval_and_half_an_answer_fails(
     model_server, start_daemon
 ):

@@ -30,7 +30,8 @@ async def drop_keys_until_quiet() -> bool:
             if keyboard.closed:
                 raise EOFError
             readable.clear()
-            await asyncio.wait_for(readable.wait(), _QUIET_S)
+            async with asyncio.timeout(_QUIET_S):
+                await readable.wait()
     return mid_line
 
 

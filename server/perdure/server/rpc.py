@@ -157,7 +157,8 @@ async def _write_first(context: Any, response: Any) -> None:
         await asyncio.shield(writing)
     except asyncio.CancelledError:
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(writing, _FIRST_WRITE_GRACE_S)
+            async with asyncio.timeout(_FIRST_WRITE_GRACE_S):
+                await writing
         raise
 
 

@@ -34,4 +34,5 @@ async def local_output(session: Session, task_id: str, cursor: int) -> AsyncGene
         if closed:
             return
         with contextlib.suppress(TimeoutError):  # To look whether the session has parked or moved.
-            await asyncio.wait_for(ring.wait_past(position), 1.0)
+            async with asyncio.timeout(1.0):
+                await ring.wait_past(position)

@@ -73,7 +73,8 @@ class ProviderCase(Case[ProviderFactory]):
             if prepare := getattr(provider, "prepare", None):
                 await prepare()
             try:
-                await asyncio.wait_for(self._check(provider, self.script), _CASE_TIMEOUT_S)
+                async with asyncio.timeout(_CASE_TIMEOUT_S):
+                    await self._check(provider, self.script)
             except TimeoutError:
                 raise AssertionError(f"the provider was still waiting after {_CASE_TIMEOUT_S:g} s") from None
 
