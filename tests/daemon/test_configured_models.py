@@ -1,5 +1,7 @@
 """Models, budgets and limits from nothing but a perdure.toml, with a kill in the middle."""
 
+import pytest
+
 from tests.daemon.scenarios import play
 from tests.support.daemon import agent_table
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, Silence, StreamError, Thinking
@@ -8,6 +10,7 @@ from tests.support.shop_fixtures import finished, logged, of_type, pending
 WRITE = Call("write_file", {"path": "a.txt", "content": "hi"})
 
 
+@pytest.mark.system
 async def test_models_budgets_and_limits_hold_across_a_kill(own_shop, start_daemon):
     def table(name, **keys):
         return agent_table(own_shop.model, name, tools=["write_file"], **keys)

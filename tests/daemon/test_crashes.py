@@ -1,5 +1,7 @@
 """kill -9 at the worst moments. Nobody asks the restarted daemon for anything."""
 
+import pytest
+
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, Hold, Reply
 from tests.support.shop_fixtures import finished, logged, of_type, pending
@@ -85,6 +87,7 @@ async def test_a_person_settles_an_unknown_outcome_or_has_it_run_again(shop, cli
     assert (shop.journal(recorded), shop.journal(repeated)) == (["wire"], ["wire", "wire"])
 
 
+@pytest.mark.system
 async def test_a_tool_that_blocks_for_three_leases_keeps_its_session(own_shop, start_daemon):
     options = own_shop.daemon_options(lease_ttl_s=1)
     owner, rival = [start_daemon(own_shop.config(), wait=False, **options) for _ in range(2)]

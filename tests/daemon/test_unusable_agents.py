@@ -103,6 +103,7 @@ async def test_an_approval_is_kept_until_the_config_is_repaired(own_shop, start_
         assert shop.journal(waiting) == ["refund 1 0"]
 
 
+@pytest.mark.system
 async def test_a_session_whose_agent_no_daemon_has_is_stuck_and_says_so(own_shop, start_daemon, database_url):
     shop = own_shop
     without = agent_table(shop.model)

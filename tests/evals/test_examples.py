@@ -135,6 +135,7 @@ def test_the_validation_tests_run_in_the_sandbox(serve, project, model_server):
     check_workspace_eval(project.eval("run", "evals/coding").run, model_server)
 
 
+@pytest.mark.system
 def test_the_starter_eval_runs_on_a_temporary_daemon_that_leaves_the_real_database_alone(
     project, model_server, open_dir, monkeypatch
 ):
