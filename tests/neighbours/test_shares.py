@@ -40,6 +40,8 @@ async def until_statuses(client, **wanted):
 async def test_a_tenant_with_a_backlog_leaves_room_for_another(own_shop, start_daemon, places, runs, running):
     daemon = start_daemon(**hazardous(own_shop, max_sessions=places))
     async with await tenant(daemon, "a") as a, await tenant(daemon, "b") as b:
+        await b.send(own_shop.script("Hello."))  # Shares apply once the daemon has met a tenant.
+        await until_statuses(b, idle=1)
         gate = await flood(own_shop, a, runs)
         await until_statuses(a, running=running, queued=runs - running)
 
@@ -55,6 +57,7 @@ async def test_places_that_come_free_go_to_the_tenant_that_has_fewest(own_shop, 
     daemon = start_daemon(**hazardous(own_shop, max_sessions=100))
     async with await tenant(daemon, "a") as a, await tenant(daemon, "b") as b:
         first = await flood(own_shop, a, 90)
+        await until_statuses(a, running=90)
         await flood(own_shop, a, 100)  # All of these have been due for longer than any of b's.
         await flood(own_shop, b, 100)
         await until_statuses(b, running=9, queued=91)
@@ -74,6 +77,7 @@ async def test_a_sole_tenant_gets_every_place_and_sees_what_is_queued(own_shop, 
     daemon = start_daemon(**hazardous(own_shop, max_sessions=10))
     async with daemon.client() as client:
         gate, last = await flood(own_shop, client, 10), own_shop.new_gate()
+        await until_statuses(client, running=10)
         name = own_shop.script(Call("wait_for", {"gate": last}), "Done.")
         await client.start(name, session=name)
         await until_statuses(client, running=10, queued=1)

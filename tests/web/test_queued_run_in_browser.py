@@ -6,6 +6,7 @@ from playwright.async_api import expect
 from perdure.web.console import running_console
 from tests.support.daemon import TOKEN
 from tests.support.model_server import Call
+from tests.support.shop_fixtures import logged
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
 
@@ -18,8 +19,9 @@ async def test_a_queued_run_says_so_until_it_gets_a_place(own_shop, start_daemon
         daemon.client() as client,
         running_console("127.0.0.1:0", daemon.client, own_token=TOKEN) as at,
     ):
-        for name in (first, second):
-            await client.start(name, session=name)
+        await client.start(first, session=first)
+        await logged(client, first, "tool_call_start")  # Until it has the place, the second could take it.
+        await client.start(second, session=second)
         listing, tab = await open_tab(f"{at}/sessions"), await open_tab(f"{at}/sessions/{second}")
         await expect(listing.locator("tbody tr", has_text=second)).to_contain_text("queued")
         await expect(tab.locator("main")).to_contain_text("This run is queued.")
