@@ -9,8 +9,8 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 from perdure.kernel import RefusedError
-from perdure.kernel.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX
-from perdure.kernel.text import JSON_DEPTH_MAX
+from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX
+from perdure.kernel.types.text import JSON_DEPTH_MAX
 from perdure.server import checks
 from perdure.server.config import LimitsConfig
 from perdure.server.listener import MESSAGE_BYTES_MAX

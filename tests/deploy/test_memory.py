@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from perdure.kernel.messages import Message
+from perdure.kernel.types.messages import Message
 from perdure.providers import make_provider
 from perdure.providers.local import server as local
 from tests.providers.helpers import ask

@@ -4,9 +4,9 @@ import json
 
 from perdure.kernel.codecs import json_codec, native_codec, react_codec
 from perdure.kernel.codecs.replies import problem_with
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import Message, ToolCall
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import Message, ToolCall
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 from tests.fuzz.lenient_json import cut_short
 
 _RM = '{"name":"rm","arguments":{}}'

@@ -4,8 +4,8 @@ import json
 import zlib
 
 from perdure.kernel.codecs import extract_json
-from perdure.kernel.errors import CodecError
-from perdure.kernel.text import JSON_DEPTH_MAX, clean_text
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.text import JSON_DEPTH_MAX, clean_text
 
 TOKENS = [
     *('{"a":', '{"b":1}', "{'c':2}", "[3]", "[[[[[[[[", "]]]]]]]]", '","', '":"', '"}', "```json\n", "\n```"),

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 
-from perdure.kernel.shell_syntax import read_command
+from perdure.kernel.permissions.shell_syntax import read_command
 
 TOKENS = [
     *(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, StringConstraints
 
 from perdure.kernel import Approval, Rule, Tool, define_tool, policy, tool_call
-from perdure.kernel.prepared import prepare
+from perdure.kernel.tools.prepared import prepare
 from tests.support.kernel import scripted
 
 

@@ -6,8 +6,8 @@ import pydantic
 import pytest
 
 from perdure.kernel.codecs import extract_json, json_codec, native_codec, react_codec
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import (
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import (
     ImageBlock,
     Message,
     OpaqueBlock,
@@ -16,7 +16,7 @@ from perdure.kernel.messages import (
     ToolCall,
     ToolResultBlock,
 )
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 
 LS = ToolSpec("ls", "List files.", '{"type":"object","properties":{}}')
 WRITE = ToolSpec("write", "Write.", '{"type":"object","properties":{"path":{"type":"string"}}}')

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.kernel.codecs import extract_json, json_codec, native_codec, react_codec
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import Message, ToolCall, ToolResultBlock
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 
 REQUEST = ModelRequest((), tools=(ToolSpec("ls", "List.", '{"type":"object","properties":{}}'),))
 CODECS = [native_codec(), native_codec(text_calls=True), json_codec(), react_codec()]

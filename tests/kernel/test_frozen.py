@@ -5,8 +5,8 @@ import pickle
 import pytest
 
 from perdure.kernel.events import ToolResult
-from perdure.kernel.frozen import frozen
-from perdure.kernel.messages import TextBlock
+from perdure.kernel.types.frozen import frozen
+from perdure.kernel.types.messages import TextBlock
 
 
 def test_a_quick_frozen_dataclass_is_like_any_other():

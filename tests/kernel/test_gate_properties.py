@@ -19,20 +19,10 @@ from hypothesis import strategies as st
 from mcp.types import Tool as Listed
 from pydantic import AfterValidator, BaseModel, Field, create_model
 
-from perdure.kernel import (
-    Approval,
-    Middleware,
-    Rule,
-    Tool,
-    call_tool,
-    conditions,
-    define_tool,
-    gate,
-    permission,
-    policy,
-    signatures,
-    tool_call,
-)
+from perdure.kernel import Approval, Middleware, Rule, Tool, define_tool, permission, policy, tool_call
+from perdure.kernel.permissions import conditions, gate
+from perdure.kernel.runtime import call_tool
+from perdure.kernel.tools import signatures
 from perdure.tools.mcp_tools import _McpTool
 from tests.support.kernel import scripted
 

@@ -21,7 +21,6 @@ from perdure.kernel import (
     define_tool,
     fake_provider,
     fold_events,
-    journal,
     legacy_store_adapter,
     memory_checkpointer,
     memory_store,
@@ -30,7 +29,8 @@ from perdure.kernel import (
     tool_call,
 )
 from perdure.kernel import events as e
-from perdure.kernel.snapshots import _fold_version, load_state
+from perdure.kernel.log import journal
+from perdure.kernel.log.snapshots import _fold_version, load_state
 from tests.support.kernel import CheckedAgent, crashed_after, forever, results, scripted, texts
 
 

@@ -28,7 +28,6 @@ from perdure.kernel import (
     Usage,
     create_agent,
     fake_provider,
-    library,
     memory_checkpointer,
     native_codec,
     policy,
@@ -36,6 +35,7 @@ from perdure.kernel import (
     text_block,
     tool_call,
 )
+from perdure.kernel.library import local_host as library
 from tests.support.kernel import CheckedAgent, forever, results, scripted, texts
 
 

@@ -20,16 +20,15 @@ from perdure.kernel import (
     compose_tool_call,
     define_tool,
     fake_provider,
-    jobs,
     json_codec,
     memory_checkpointer,
     memory_store,
     policy,
-    retries,
     retry,
     run_lifecycle,
     tool_call,
 )
+from perdure.kernel.runtime import jobs, retries
 from tests.support.kernel import forever, results, scripted, texts
 
 

@@ -4,9 +4,9 @@ from itertools import permutations
 
 import pytest
 
-from perdure.kernel.messages import ToolCall
-from perdure.kernel.policies import Rule, compose_policies, policy, strict_policy
-from perdure.kernel.strategies import Verdict
+from perdure.kernel.interfaces.strategies import Verdict
+from perdure.kernel.permissions.policies import Rule, compose_policies, policy, strict_policy
+from perdure.kernel.types.messages import ToolCall
 
 
 def call(name="refund", **input):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.kernel.redaction import MASK, default_redactor, restore_masked
+from perdure.kernel.types.redaction import MASK, default_redactor, restore_masked
 
 # Assembled here so that secret scanners find nothing in this file.
 TAIL = "A1B2C3D4E5F6G7H8"

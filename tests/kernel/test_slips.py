@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from perdure.kernel import Approval, RefusedError, define_tool, fold_events, permission, policy, tool_call
-from perdure.kernel.commands import Answer, handle
+from perdure.kernel.core.commands import Answer, handle
+from perdure.kernel.core.fold import apply
+from perdure.kernel.core.state import State
 from perdure.kernel.events import InputRequest, Reconfigured
-from perdure.kernel.fold import apply
-from perdure.kernel.state import State
 from tests.support.kernel import forever, scripted
 
 

@@ -14,9 +14,9 @@ from perdure.kernel import (
     policy,
 )
 from perdure.kernel import events as e
-from perdure.kernel.commands import Answer, Cancel
-from perdure.kernel.library import LocalHost, LocalSessions
-from perdure.kernel.session import Session
+from perdure.kernel.core.commands import Answer, Cancel
+from perdure.kernel.library.local_host import LocalHost, LocalSessions
+from perdure.kernel.runtime.session import Session
 
 
 def refund(amount: int) -> str:

@@ -3,8 +3,8 @@
 import pytest
 
 from perdure.kernel import Message, Middleware, RefusedError, State, SteerController, tool_call
-from perdure.kernel.commands import Send, handle
-from perdure.kernel.fold import apply
+from perdure.kernel.core.commands import Send, handle
+from perdure.kernel.core.fold import apply
 from tests.support.kernel import scripted, texts
 
 

@@ -22,7 +22,7 @@ from perdure.kernel import (
     to_tool_spec,
     tool_call,
 )
-from perdure.kernel import session as session_module
+from perdure.kernel.runtime import session as session_module
 from tests.support.kernel import forever, results, scripted
 
 

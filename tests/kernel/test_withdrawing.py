@@ -5,8 +5,8 @@ import pytest
 from perdure.evals.recording import steps_of
 from perdure.kernel import Message, RefusedError, SteerController, fold_events, tool_call
 from perdure.kernel import events as e
-from perdure.kernel.commands import Send, handle
-from perdure.kernel.state import State
+from perdure.kernel.core.commands import Send, handle
+from perdure.kernel.core.state import State
 from tests.support.kernel import forever, scripted, texts
 
 

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from perdure.kernel import ImageBlock, Message, RefusedError, TextBlock
-from perdure.kernel.stuck_threads import STUCK_PER_TOOL_MAX
+from perdure.kernel.interfaces.stuck_threads import STUCK_PER_TOOL_MAX
 from perdure.server import inbox
 from perdure.server.changes import Changes
 from perdure.storage.notifier import Notice, Notifier

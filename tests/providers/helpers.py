@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel.errors import ProviderError
-from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
-from perdure.kernel.model import ModelRequest, ToolSpec
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import Message, ToolCall, ToolResultBlock
+from perdure.kernel.types.model import ModelRequest, ToolSpec
 from tests.support.model_server import Raw
 
 CHAT, RESPONSES, ANTHROPIC = APIS = (

@@ -8,7 +8,7 @@ from base64 import b64encode
 
 import pytest
 
-from perdure.kernel.errors import ProviderError
+from perdure.kernel.types.errors import ProviderError
 from perdure.providers import make_provider
 from tests.providers.helpers import ANTHROPIC, APIS, CHAT, PRESETS, RESPONSES, ask, each_api
 from tests.support.model_server import Hold, Silence

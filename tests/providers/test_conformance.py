@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import TextDelta
-from perdure.kernel.messages import Message
-from perdure.kernel.model import ModelResponse
 from perdure.kernel.testing import provider_suite
 from perdure.kernel.testing.provider_suite import provider_conformance
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import Message
+from perdure.kernel.types.model import ModelResponse
 from perdure.providers import make_provider
 from perdure.providers.local import server as local_server
 from tests.providers.helpers import APIS, PRESETS

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from perdure.kernel import create_agent, define_tool, json_codec, native_codec
-from perdure.kernel.errors import ProviderError
-from perdure.kernel.messages import Message
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import Message
 from perdure.providers import make_provider
 from perdure.providers.local.server import LocalServer
 from tests.providers.helpers import ask

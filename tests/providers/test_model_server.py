@@ -9,8 +9,8 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from perdure.kernel.errors import ProviderError
-from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import Message, ToolCall, ToolResultBlock
 from tests.providers.helpers import CHAT, HELLO, ask, each_api
 from tests.support.model_server import by_turn
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure.kernel.messages import Usage
+from perdure.kernel.types.messages import Usage
 from tests.providers.helpers import ANTHROPIC, CHAT, ask, each_api
 from tests.support.model_server import Call, Raw, Reply
 

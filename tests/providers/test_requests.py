@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from perdure.kernel.messages import ImageBlock, Message, ThinkingBlock, ToolCall, ToolResultBlock
+from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock, ToolCall, ToolResultBlock
 from tests.providers.helpers import ANTHROPIC, APIS, CHAT, HELLO, RESPONSES, answered, ask, each_api, spec
 from tests.support.model_server import Call, Raw, Reply, Thinking
 

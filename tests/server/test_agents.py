@@ -12,7 +12,7 @@ import structlog
 
 from perdure.kernel import Middleware, RefusedError, State, tool_call
 from perdure.kernel.events import SessionCreated
-from perdure.kernel.judging import judge
+from perdure.kernel.permissions.judging import judge
 from perdure.machine import SetupError
 from perdure.server.agents import Agents
 from perdure.server.config import load_config

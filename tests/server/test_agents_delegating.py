@@ -4,9 +4,9 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from perdure.kernel import ToolOutput, tool_call
+from perdure.kernel.core.state import Call as OpenCall
+from perdure.kernel.core.state import State
 from perdure.kernel.events import SubagentCompleted
-from perdure.kernel.state import Call as OpenCall
-from perdure.kernel.state import State
 from perdure.tools.subagents import subagent_tool
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call, Hold, HttpError, Reply, by_turn

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from perdure.kernel.ring import OutputRing
+from perdure.kernel.interfaces.task_output import OutputRing
 from perdure.server.task_output import local_output
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 
 from perdure.kernel import State, fold_events
-from perdure.kernel.fold import apply
-from perdure.kernel.history_repairs import Repairs
+from perdure.kernel.core.fold import apply
+from perdure.kernel.window.history_repairs import Repairs
 from tests.simulation.workload import FORBIDDEN, NEEDS_APPROVAL, RETRY_SAFE
 from tests.support.kernel import assert_calls_have_results
 

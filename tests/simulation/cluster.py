@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from perdure.kernel import CheckpointConflictError, RefusedError, memory_checkpointer
-from perdure.kernel.decide import wake_time
-from perdure.kernel.errors import LeaseLost
-from perdure.kernel.host import Host
-from perdure.kernel.session import Session
+from perdure.kernel.core.decide import wake_time
+from perdure.kernel.runtime.host import Host
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import LeaseLost
 from tests.simulation.history import Stream
 
 EPOCH_S = 1_000_000.0

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel import call_model, decide, fold, gate, subagents
-from perdure.kernel.commands import Cancel
-from perdure.kernel.effect import Effect
-from perdure.kernel.intake import Intake
-from perdure.kernel.jobs import JOBS
-from perdure.kernel.journal import Journal
-from perdure.kernel.session import Session
+from perdure.kernel.core import decide, fold
+from perdure.kernel.core.commands import Cancel
+from perdure.kernel.log.journal import Journal
+from perdure.kernel.permissions import gate
+from perdure.kernel.runtime import call_model, subagents
+from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.runtime.intake import Intake
+from perdure.kernel.runtime.jobs import JOBS
+from perdure.kernel.runtime.session import Session
 from tests.simulation import checkers, cluster
 from tests.simulation.run import LONG_EVERY, check, simulate
 

@@ -24,7 +24,7 @@ from perdure.kernel import (
     policy,
     retry,
 )
-from perdure.kernel.commands import Answer, Cancel, Log, Send
+from perdure.kernel.core.commands import Answer, Cancel, Log, Send
 from tests.simulation.history import Ack, ModelCall, ToolRun
 
 ROOT = "root"

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from perdure.kernel import events as e
-from perdure.kernel.checkpointer import MemoryCheckpointer
+from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.testing.checkpointer_suite import checkpointer_conformance
 from perdure.kernel.testing.sample_events import SAMPLE_EVENTS
 from perdure.storage import PostgresCheckpointer, SqliteCheckpointer, StorageError

@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from perdure.kernel import events as e
-from perdure.kernel.errors import CheckpointConflictError
+from perdure.kernel.types.errors import CheckpointConflictError
 from perdure.storage import (
     Database,
     DatabaseUnavailableError,

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from perdure.kernel import events as e
-from perdure.kernel.errors import CheckpointConflictError, LeaseLost
+from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost
 from perdure.storage import Database, PostgresCheckpointer
 from perdure.storage.erasure import erase
 from perdure.storage.listings import get_session

@@ -8,7 +8,7 @@ import asyncpg
 import pytest
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import Message, ToolCall, Usage
+from perdure.kernel.types.messages import Message, ToolCall, Usage
 from perdure.storage import Database, PostgresCheckpointer, StorageError
 from perdure.storage.listings import get_session, pending_requests
 from perdure.storage.notifier import Notice, Notifier

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from perdure.kernel import events as e
-from perdure.kernel.errors import CheckpointConflictError, LeaseLost
-from perdure.kernel.messages import Usage
+from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost
+from perdure.kernel.types.messages import Usage
 from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer
 from perdure.storage.listings import get_session
 from perdure.storage.replica import Replica

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from perdure.kernel import events as e
-from perdure.kernel.errors import RefusedError
-from perdure.kernel.messages import Message, Usage
 from perdure.kernel.testing.sample_events import SAMPLE_EVENTS
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import Message, Usage
 from perdure.storage import Database, PostgresCheckpointer, check_projections, rebuild_projections
 from perdure.storage.erasure import erase, expired
 from perdure.storage.listings import counts, get_session, list_sessions, pending_requests

@@ -22,7 +22,7 @@ from perdure.kernel import (
     tool_call,
 )
 from perdure.kernel.events import Steer
-from perdure.kernel.messages import Message
+from perdure.kernel.types.messages import Message
 from perdure.telemetry import Tracing
 
 SECRET = "sk-live-0123456789abcdefghij"

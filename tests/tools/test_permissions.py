@@ -1,7 +1,7 @@
 import pytest
 
 from perdure.kernel import Verdict, policy, tool_call
-from perdure.kernel.judging import judge
+from perdure.kernel.permissions.judging import judge
 from perdure.tools import BUILTIN_TOOLS, with_builtin_defaults
 from tests.tools.helpers import Worker, make_files
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from perdure.kernel import tool_call
-from perdure.kernel.sandbox import NoopSandbox
+from perdure.kernel.tools.sandbox import NoopSandbox
 from perdure.tools import BubblewrapSandbox, files_at, run_command
 from tests.machine.processes import python_process, until
 from tests.tools.helpers import Sleepers, Worker
@@ -65,8 +65,8 @@ async def test_no_process_outlives_a_cancel(worker, sandbox):
 
 async def test_no_process_outlives_a_killed_host(sandbox, tmp_path):
     code = """
-        import pathlib, sys, uvloop, perdure.kernel.sandbox, perdure.tools
-        sandbox = {**vars(perdure.kernel.sandbox), **vars(perdure.tools)}[sys.argv[1]]()
+        import pathlib, sys, uvloop, perdure.kernel.tools.sandbox, perdure.tools
+        sandbox = {**vars(perdure.kernel.tools.sandbox), **vars(perdure.tools)}[sys.argv[1]]()
         uvloop.run(perdure.tools.run_command(sandbox, pathlib.Path(sys.argv[2]), sys.argv[3], None))
     """
     sleepers = Sleepers()

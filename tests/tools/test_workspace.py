@@ -9,7 +9,7 @@ from perdure.kernel import (
     WorkspaceChanged,
     tool_call,
 )
-from perdure.kernel.checkpointer import MemoryCheckpointer
+from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.tools import Workspace, changes, files_at, session_folder, workspace_path
 from tests.tools.helpers import Worker, files_in, make_files
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import ImageBlock, Message, ThinkingBlock, Usage
+from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock, Usage
 from perdure.web.diffs import compare
 from perdure.web.outlines import outline
 from perdure.web.text import as_json, exact, markdown

@@ -6,7 +6,7 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import Usage
+from perdure.kernel.types.messages import Usage
 from perdure.v1 import events_pb2
 from perdure.wire import UnknownKindError, encode_event, from_proto, to_proto
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from perdure import wire
 from perdure.kernel import events as e
-from perdure.kernel.messages import ImageBlock, Message, ToolCall
+from perdure.kernel.types.messages import ImageBlock, Message, ToolCall
 from perdure.v1 import events_pb2
 from perdure.wire.hints import allows_none, choices, field_hints
 from perdure.wire.preview import PREVIEW_BYTES_MAX

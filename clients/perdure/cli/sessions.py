@@ -10,9 +10,9 @@ from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, conn
 from perdure.cli.output import ago, note, one_line, paint, print_fields, print_json, print_table, say, spent
 from perdure.cli.wording import gist, summary
 from perdure.client import Session, SessionState
+from perdure.kernel.core.fold import credit_parent
+from perdure.kernel.core.view import Entry
 from perdure.kernel.events import MessageEvent, SessionCreated
-from perdure.kernel.fold import credit_parent
-from perdure.kernel.view import Entry
 from perdure.wire import event_to_json
 
 _TABLE_ROWS = 50

@@ -7,8 +7,8 @@ from perdure.cli.output import note, say
 from perdure.cli.wording import gist, verdict
 from perdure.client import reveal
 from perdure.kernel import events as e
-from perdure.kernel.fold import credit_parent
-from perdure.kernel.messages import ImageBlock, Message
+from perdure.kernel.core.fold import credit_parent
+from perdure.kernel.types.messages import ImageBlock, Message
 
 
 class Screen(Protocol):

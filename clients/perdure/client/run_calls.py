@@ -10,7 +10,7 @@ from perdure.client.errors import ClientError
 from perdure.client.records import Inputs, Receipt, RunResult, SentInput, StartedTask, Task, TaskUpdate
 from perdure.client.streams import EventStream, OnNested, whole_of
 from perdure.kernel.events import Done, TaskKind
-from perdure.kernel.messages import Input
+from perdure.kernel.types.messages import Input
 from perdure.v1 import runs_pb2, tasks_pb2
 from perdure.wire import from_proto
 

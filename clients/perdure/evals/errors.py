@@ -1,6 +1,6 @@
 """What can go wrong with evals."""
 
-from perdure.kernel.errors import AgentError
+from perdure.kernel.types.errors import AgentError
 
 
 class EvalError(AgentError):

@@ -16,8 +16,8 @@ from perdure.evals.results import Assertion, Attempt
 from perdure.evals.scope import Scope, Turn
 from perdure.evals.stream import Json
 from perdure.kernel import events as e
-from perdure.kernel.context.archive import transcript
-from perdure.kernel.messages import ImageBlock
+from perdure.kernel.types.messages import ImageBlock
+from perdure.kernel.window.archive import transcript
 
 _Where = Mapping[str, Any] | Text | None
 _P = ParamSpec("_P")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from perdure.client import Client, RefusedError
 from perdure.kernel import events as e
-from perdure.kernel.messages import NO_USAGE, Usage
+from perdure.kernel.types.messages import NO_USAGE, Usage
 
 
 @dataclass(frozen=True, slots=True)

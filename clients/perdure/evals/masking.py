@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.kernel.events import StoredEvent, WorkspaceChanged
-from perdure.kernel.redaction import default_redactor
-from perdure.kernel.text import dump_json
+from perdure.kernel.types.redaction import default_redactor
+from perdure.kernel.types.text import dump_json
 
 
 def masked(value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from perdure.evals.stream import Json, parsed_input, without_withdrawn
 from perdure.kernel import events as e
-from perdure.kernel.messages import ContentBlock, ImageBlock, Message
+from perdure.kernel.types.messages import ContentBlock, ImageBlock, Message
 
 
 def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:

@@ -17,7 +17,7 @@ from perdure.evals.eval import Eval, Stop, require_awaited
 from perdure.evals.recording import steps_of
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.workspace import validate
-from perdure.kernel.errors import AgentError, describe
+from perdure.kernel.types.errors import AgentError, describe
 
 DEFAULT_TIMEOUT_S = 600.0
 ATTEMPTS_MAX = 100_000

@@ -22,9 +22,9 @@ from perdure.evals.matchers import (
 )
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.stream import TOOL_CLASSES, Json, actions, normalise
-from perdure.kernel.errors import describe
 from perdure.kernel.events import Configured, MessageEvent
-from perdure.kernel.messages import Usage
+from perdure.kernel.types.errors import describe
+from perdure.kernel.types.messages import Usage
 
 Status: TypeAlias = Literal["completed", "failed", "rejected", "pending"]
 EventType: TypeAlias = Literal[

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import Message, ThinkingBlock
-from perdure.kernel.text import parse_object
+from perdure.kernel.types.messages import Message, ThinkingBlock
+from perdure.kernel.types.text import parse_object
 
 Json: TypeAlias = dict[str, Any]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from perdure.kernel import events as e
-from perdure.kernel.fold import credit_parent
-from perdure.kernel.messages import ImageBlock, Message, ThinkingBlock
-from perdure.kernel.text import parse_object, shorten
+from perdure.kernel.core.fold import credit_parent
+from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock
+from perdure.kernel.types.text import parse_object, shorten
 
 _GIST_CHARS_MAX = 160
 _ORIGINS = {"task": "Task report", "notice": "Notice to the model", "summary": "Summary"}

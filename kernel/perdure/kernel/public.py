@@ -1,43 +1,10 @@
 """Every name that `perdure.kernel` exports. The package loads this on first use."""
 
-from perdure.kernel.agent import Agent, RunResult, create_agent, create_background_tasks
-from perdure.kernel.background import BackgroundRunResult, BackgroundTask, BackgroundTasks
-from perdure.kernel.checkpointer import memory_checkpointer, store_events
 from perdure.kernel.codecs import json_codec, native_codec, react_codec
-from perdure.kernel.compacting import compaction
-from perdure.kernel.context.archive import Archiver, SpillStore, memory_spill_store
-from perdure.kernel.context.compactors import (
-    default_compactor,
-    llm_compactor,
-    reactive_compaction,
-    token_budget_compactor,
-)
-from perdure.kernel.context.engine import ContextEngine, create_context_engine
-from perdure.kernel.context.passes import (
-    Pass,
-    micro_pass,
-    reactive_trim,
-    run_pipeline,
-    snip_pass,
-    tool_result_budget_pass,
-)
-from perdure.kernel.context.planner import ContextPlan, Planner, PlanningRequest
-from perdure.kernel.context.projection import ContextView, Segment, project_context
-from perdure.kernel.context.turns import split_turns
-from perdure.kernel.contexts import CompactionContext, Context, ModelCallContext, ToolContext, TurnContext
-from perdure.kernel.errors import (
-    AbortError,
-    AgentError,
-    CheckpointConflictError,
-    CodecError,
-    ContextOverflowError,
-    IncompleteAnswerError,
-    InvalidLogError,
-    MaxTurnsError,
-    ProviderError,
-    RefusedError,
-    ToolError,
-)
+from perdure.kernel.core.fold import fold_events
+from perdure.kernel.core.notices import BackgroundCompletion, background_completion_message
+from perdure.kernel.core.state import State
+from perdure.kernel.core.view import Entry, Splice
 from perdure.kernel.events import (
     AgentEvent,
     ApprovalRequest,
@@ -88,22 +55,14 @@ from perdure.kernel.events import (
     UnknownEvent,
     WorkspaceChanged,
 )
-from perdure.kernel.fold import fold_events
-from perdure.kernel.gate import permission
-from perdure.kernel.messages import (
-    ContentBlock,
-    ImageBlock,
-    Input,
-    Message,
-    OpaqueBlock,
-    TextBlock,
-    ThinkingBlock,
-    ToolCall,
-    ToolResultBlock,
-    Usage,
-    text_block,
+from perdure.kernel.interfaces.contexts import (
+    CompactionContext,
+    Context,
+    ModelCallContext,
+    ToolContext,
+    TurnContext,
 )
-from perdure.kernel.middleware import (
+from perdure.kernel.interfaces.middleware import (
     Middleware,
     NextModelCall,
     NextToolCall,
@@ -112,17 +71,7 @@ from perdure.kernel.middleware import (
     compose_tool_call,
     run_lifecycle,
 )
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
-from perdure.kernel.notices import BackgroundCompletion, background_completion_message
-from perdure.kernel.policies import Rule, compose_policies, policy, strict_policy
-from perdure.kernel.redaction import default_redactor
-from perdure.kernel.retries import retry
-from perdure.kernel.ring import TaskOutput
-from perdure.kernel.sandbox import noop_sandbox
-from perdure.kernel.state import State
-from perdure.kernel.steering import SteerController
-from perdure.kernel.stores import legacy_store_adapter, memory_store
-from perdure.kernel.strategies import (
+from perdure.kernel.interfaces.strategies import (
     Approval,
     ApprovalHandler,
     Checkpointer,
@@ -138,12 +87,69 @@ from perdure.kernel.strategies import (
     ToolCallCodec,
     Verdict,
 )
+from perdure.kernel.interfaces.task_output import TaskOutput
+from perdure.kernel.library.agent import Agent, RunResult, create_agent, create_background_tasks
+from perdure.kernel.library.steering import SteerController
+from perdure.kernel.log.checkpointer import memory_checkpointer, store_events
+from perdure.kernel.log.stores import legacy_store_adapter, memory_store
+from perdure.kernel.permissions.gate import permission
+from perdure.kernel.permissions.policies import Rule, compose_policies, policy, strict_policy
+from perdure.kernel.runtime.background import BackgroundRunResult, BackgroundTask, BackgroundTasks
+from perdure.kernel.runtime.retries import retry
 from perdure.kernel.testing.checkpointer_suite import CheckpointerCase, checkpointer_conformance
 from perdure.kernel.testing.fake import fake_provider, tool_call
 from perdure.kernel.testing.provider_suite import ProviderCase, ProviderScript, provider_conformance
-from perdure.kernel.tokens import estimate_tokens
-from perdure.kernel.tools import ToolOutput, define_tool, to_tool_spec
-from perdure.kernel.view import Entry, Splice
+from perdure.kernel.tools.functions import ToolOutput, define_tool, to_tool_spec
+from perdure.kernel.tools.sandbox import noop_sandbox
+from perdure.kernel.types.errors import (
+    AbortError,
+    AgentError,
+    CheckpointConflictError,
+    CodecError,
+    ContextOverflowError,
+    IncompleteAnswerError,
+    InvalidLogError,
+    MaxTurnsError,
+    ProviderError,
+    RefusedError,
+    ToolError,
+)
+from perdure.kernel.types.messages import (
+    ContentBlock,
+    ImageBlock,
+    Input,
+    Message,
+    OpaqueBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolCall,
+    ToolResultBlock,
+    Usage,
+    text_block,
+)
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.redaction import default_redactor
+from perdure.kernel.types.tokens import estimate_tokens
+from perdure.kernel.window.archive import Archiver, SpillStore, memory_spill_store
+from perdure.kernel.window.compacting import compaction
+from perdure.kernel.window.compactors import (
+    default_compactor,
+    llm_compactor,
+    reactive_compaction,
+    token_budget_compactor,
+)
+from perdure.kernel.window.engine import ContextEngine, create_context_engine
+from perdure.kernel.window.passes import (
+    Pass,
+    micro_pass,
+    reactive_trim,
+    run_pipeline,
+    snip_pass,
+    tool_result_budget_pass,
+)
+from perdure.kernel.window.planner import ContextPlan, Planner, PlanningRequest
+from perdure.kernel.window.projection import ContextView, Segment, project_context
+from perdure.kernel.window.turns import split_turns
 
 __all__ = [
     "AbortError",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.kernel.events import AgentEvent, StoredEvent
-from perdure.kernel.text import clean_text
+from perdure.kernel.types.text import clean_text
 from perdure.wire.hints import allows_none, choices, field_hints, tag_of
 
 

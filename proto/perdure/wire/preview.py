@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from perdure.kernel.events import StoredEvent
-from perdure.kernel.text import dump_json, parse_object, shorten
+from perdure.kernel.types.text import dump_json, parse_object, shorten
 from perdure.wire.events import encode_event
 
 PREVIEW_BYTES_MAX = 64 * 1024

@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
-from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
-from perdure.kernel.messages import (
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import (
     ContentBlock,
     ImageBlock,
     Message,
@@ -19,8 +19,8 @@ from perdure.kernel.messages import (
     ToolResultBlock,
     Usage,
 )
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
-from perdure.kernel.text import clean_text, dump_json, parse_object
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.text import clean_text, dump_json, parse_object
 from perdure.providers.base import Exchange, SdkProvider, Window
 from perdure.providers.conversation import base64_text, sendable, tool_choice, wire_name
 from perdure.providers.credentials import NO_KEY

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
-from perdure.kernel.errors import AgentError, ProviderError
 from perdure.kernel.events import Delta
-from perdure.kernel.messages import Message
-from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.kernel.strategies import ModelProvider
+from perdure.kernel.interfaces.strategies import ModelProvider
+from perdure.kernel.types.errors import AgentError, ProviderError
+from perdure.kernel.types.messages import Message
+from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.providers.address import address_of
 from perdure.providers.conversation import with_real_calls
 from perdure.providers.credentials import check_access, request_headers, secrets_in

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from perdure.kernel.messages import (
+from perdure.kernel.types.messages import (
     ContentBlock,
     ImageBlock,
     Message,
@@ -11,8 +11,8 @@ from perdure.kernel.messages import (
     ThinkingBlock,
     ToolCall,
 )
-from perdure.kernel.model import ModelRequest, ToolSpec
-from perdure.kernel.text import parse_object
+from perdure.kernel.types.model import ModelRequest, ToolSpec
+from perdure.kernel.types.text import parse_object
 from perdure.providers.chat_replies import (
     OF_MESSAGE,
     REASONING_FIELDS,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
-from perdure.kernel.messages import (
+from perdure.kernel.types.messages import (
     NO_USAGE,
     ContentBlock,
     Message,
@@ -13,8 +13,8 @@ from perdure.kernel.messages import (
     ThinkingBlock,
     ToolCall,
 )
-from perdure.kernel.model import FinishReason, ModelResponse
-from perdure.kernel.text import clean_text, dump_json, parse_object
+from perdure.kernel.types.model import FinishReason, ModelResponse
+from perdure.kernel.types.text import clean_text, dump_json, parse_object
 from perdure.providers.replies import (
     END_OF_STREAM,
     NO_FINISH_REASON,

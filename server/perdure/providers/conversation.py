@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from perdure.kernel.errors import ProviderError
-from perdure.kernel.images import image_type_of
-from perdure.kernel.messages import (
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.images import image_type_of
+from perdure.kernel.types.messages import (
     IMAGE_TYPES,
     ContentBlock,
     ImageBlock,
@@ -21,7 +21,7 @@ from perdure.kernel.messages import (
     ToolCall,
     ToolResultBlock,
 )
-from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.providers.settings import Settings
 from perdure.providers.vendors import Quirks
 

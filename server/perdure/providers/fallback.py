@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
-from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import Delta
-from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.providers.base import Provider
 from perdure.providers.vendors import CodecName
 

@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from perdure.kernel.errors import ProviderError
-from perdure.kernel.model import ModelRequest
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.model import ModelRequest
 from perdure.providers import chat_completions, chat_replies, responses
 from perdure.providers.base import Exchange, SdkProvider
 from perdure.providers.credentials import NO_KEY

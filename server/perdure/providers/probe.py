@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from perdure.kernel.errors import ProviderError
-from perdure.kernel.strategies import ModelProvider
+from perdure.kernel.interfaces.strategies import ModelProvider
+from perdure.kernel.types.errors import ProviderError
 from perdure.machine import SetupError
 from perdure.providers.base import SdkProvider
 from perdure.providers.fallback import WithFallback

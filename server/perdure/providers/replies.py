@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from perdure.kernel.events import Delta
-from perdure.kernel.messages import Usage
-from perdure.kernel.model import FinishReason, ModelResponse
+from perdure.kernel.types.messages import Usage
+from perdure.kernel.types.model import FinishReason, ModelResponse
 
 if TYPE_CHECKING:
     import httpx2

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.kernel.model import ToolSpec
-from perdure.kernel.schemas import resolve_reference
-from perdure.kernel.text import dump_json
+from perdure.kernel.types.model import ToolSpec
+from perdure.kernel.types.schemas import resolve_reference
+from perdure.kernel.types.text import dump_json
 
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _REFUSED_AT_ROOT = (*_COMBINERS, "$ref", "enum", "const", "not")

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import structlog
 
-from perdure.kernel.commands import Log
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.commands import Log
 from perdure.kernel.events import SubagentCompleted
+from perdure.kernel.types.errors import RefusedError
 from perdure.machine import make_folder
 from perdure.server.changes import pause
 from perdure.server.failures import reported

@@ -4,9 +4,9 @@ import asyncio
 
 import structlog
 
-from perdure.kernel.commands import Log
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.commands import Log
 from perdure.kernel.events import Diagnostic
+from perdure.kernel.types.errors import RefusedError
 from perdure.server.changes import pause
 from perdure.server.failures import reported
 from perdure.server.hosted import Key

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from perdure.kernel.errors import RefusedError
 from perdure.kernel.events import Delta
-from perdure.kernel.partial import PartialReply
+from perdure.kernel.runtime.partial import PartialReply
+from perdure.kernel.types.errors import RefusedError
 from perdure.server import frames
 from perdure.server.changes import pause
 from perdure.server.failures import reported

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import structlog
 
-from perdure.kernel.commands import Cancel, Log, SessionCommand
-from perdure.kernel.decide import wake_time
-from perdure.kernel.errors import LeaseLost, RefusedError, describe
+from perdure.kernel.core.commands import Cancel, Log, SessionCommand
+from perdure.kernel.core.decide import wake_time
+from perdure.kernel.core.state import State
 from perdure.kernel.events import Delta, ErrorEvent, StoredEvent
-from perdure.kernel.host import Host
-from perdure.kernel.plan import Plan
-from perdure.kernel.session import Session
-from perdure.kernel.state import State
+from perdure.kernel.runtime.host import Host
+from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import LeaseLost, RefusedError, describe
 from perdure.server.failures import reported
 from perdure.server.suspects import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError

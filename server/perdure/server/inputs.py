@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from perdure.kernel import events as e
-from perdure.kernel.fold import DELEGATION_ID
-from perdure.kernel.messages import ImageBlock
-from perdure.kernel.text import shorten
-from perdure.kernel.time_travel import state_at
+from perdure.kernel.core.fold import DELEGATION_ID
+from perdure.kernel.log.time_travel import state_at
+from perdure.kernel.types.messages import ImageBlock
+from perdure.kernel.types.text import shorten
 from perdure.storage import Database, PostgresCheckpointer
 from perdure.storage.inputs import read_at, read_inputs, subagent_start, turn_start_before
 from perdure.storage.reads import SEQ_MAX

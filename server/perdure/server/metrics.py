@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
-from perdure.kernel import stuck_threads
+from perdure.kernel.interfaces import stuck_threads
 from perdure.server import failures
 from perdure.server.services import Backend
 from perdure.storage import StorageError

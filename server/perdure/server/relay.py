@@ -9,7 +9,7 @@ import grpc
 import structlog
 
 from perdure.kernel.events import Delta
-from perdure.kernel.ring import TaskOutput
+from perdure.kernel.interfaces.task_output import TaskOutput
 from perdure.server.failures import reported
 from perdure.server.hosted import Key
 from perdure.storage import StorageError

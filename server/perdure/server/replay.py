@@ -14,13 +14,13 @@ from weakref import WeakKeyDictionary
 
 from perdure.kernel import Agent, Middleware, Tool, native_codec
 from perdure.kernel import events as e
-from perdure.kernel.commands import Cancel
-from perdure.kernel.contexts import Context, ModelCallContext, ToolContext, TurnContext
-from perdure.kernel.errors import AgentError, ToolError
-from perdure.kernel.messages import Message
-from perdure.kernel.middleware import NextModelCall, NextToolCall, hooks
-from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.kernel.tools import ToolOutput, declared, to_tool
+from perdure.kernel.core.commands import Cancel
+from perdure.kernel.interfaces.contexts import Context, ModelCallContext, ToolContext, TurnContext
+from perdure.kernel.interfaces.middleware import NextModelCall, NextToolCall, hooks
+from perdure.kernel.tools.functions import ToolOutput, declared, to_tool
+from perdure.kernel.types.errors import AgentError, ToolError
+from perdure.kernel.types.messages import Message
+from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.server.replay_recording import (
     EndStep,
     ModelStep,

@@ -12,11 +12,11 @@ from typing import Any
 
 import structlog
 
-from perdure.kernel.commands import Answer, Cancel, Log, Send, SessionCommand
-from perdure.kernel.errors import CheckpointConflictError, LeaseLost, RefusedError
+from perdure.kernel.core.commands import Answer, Cancel, Log, Send, SessionCommand
+from perdure.kernel.core.state import State
 from perdure.kernel.events import Delta, Diagnostic, SessionCreated
-from perdure.kernel.session import Session
-from perdure.kernel.state import State
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost, RefusedError
 from perdure.server import shares
 from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents

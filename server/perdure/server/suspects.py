@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from perdure.kernel.core.state import State
 from perdure.kernel.events import StoredEvent
-from perdure.kernel.messages import ToolCall, ToolResultBlock
-from perdure.kernel.session import Session
-from perdure.kernel.state import State
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.messages import ToolCall, ToolResultBlock
 from perdure.storage.lease import Lease
 from perdure.storage.takeovers import TAKEOVERS_ISOLATED, TAKEOVERS_TRUSTED
 

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import AsyncGenerator
 from weakref import WeakKeyDictionary
 
-from perdure.kernel.ring import OutputRing, TaskOutput
-from perdure.kernel.session import Session
+from perdure.kernel.interfaces.task_output import OutputRing, TaskOutput
+from perdure.kernel.runtime.session import Session
 
 _MESSAGE_CHARS_MAX = 200_000  # A message's worth, even at four bytes a character.
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import structlog
 from standardwebhooks import Webhook
 
-from perdure.kernel.redaction import default_redactor
-from perdure.kernel.text import dump_json
+from perdure.kernel.types.redaction import default_redactor
+from perdure.kernel.types.text import dump_json
 from perdure.server.changes import pause
 from perdure.server.config import WebhookConfig
 from perdure.server.failures import reported

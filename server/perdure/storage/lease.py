@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel.errors import LeaseLost
 from perdure.kernel.events import StoredEvent
+from perdure.kernel.types.errors import LeaseLost
 from perdure.storage.lost_events import LogWentBackError, Seen, is_kept, snapshot_end
 from perdure.storage.postgres import PostgresCheckpointer
 from perdure.storage.projection import as_column

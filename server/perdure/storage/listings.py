@@ -6,8 +6,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import asyncpg
 
-from perdure.kernel.errors import RefusedError
-from perdure.kernel.messages import Usage
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import Usage
 from perdure.storage.database import Database
 from perdure.storage.hosting import missing_agent, unhosted
 from perdure.storage.projection import as_column

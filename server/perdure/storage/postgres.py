@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Self
 
-from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import StoredEvent
+from perdure.kernel.types.errors import CheckpointConflictError
 from perdure.storage.database import Database
 from perdure.storage.erasure import erase
 from perdure.storage.reads import OF_SESSION, read_events

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import Usage
-from perdure.kernel.text import clean_text, shorten
+from perdure.kernel.types.messages import Usage
+from perdure.kernel.types.text import clean_text, shorten
 
 TITLE_CHARS_MAX = 120
 

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from perdure.kernel.commands import too_new
-from perdure.kernel.errors import describe
+from perdure.kernel.core.commands import too_new
+from perdure.kernel.core.fold import apply
+from perdure.kernel.core.state import State
 from perdure.kernel.events import StoredEvent
-from perdure.kernel.fold import apply
-from perdure.kernel.state import State
+from perdure.kernel.types.errors import describe
 from perdure.storage.connections import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError

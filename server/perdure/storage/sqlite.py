@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar
 
-from perdure.kernel.checkpointer import store_events
-from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import StoredEvent
+from perdure.kernel.log.checkpointer import store_events
+from perdure.kernel.types.errors import CheckpointConflictError
 from perdure.storage.errors import StorageError
 from perdure.storage.reads import decode_all
 from perdure.wire import encode_event

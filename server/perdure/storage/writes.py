@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from perdure.kernel.checkpointer import store_events
 from perdure.kernel.events import StoredEvent
+from perdure.kernel.log.checkpointer import store_events
 from perdure.storage.append_statement import STEP_FIELDS
 from perdure.storage.errors import WriteTooLargeError
 from perdure.storage.projection import Change, project

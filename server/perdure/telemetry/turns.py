@@ -16,9 +16,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, Tracer
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import NO_USAGE, ToolCall
-from perdure.kernel.plan import Plan
-from perdure.kernel.state import Call, Run, State
+from perdure.kernel.core.state import Call, Run, State
+from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.types.messages import NO_USAGE, ToolCall
 from perdure.telemetry import names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
 from perdure.telemetry.spans import mark_failed, span_of, start_child, traceparent_of, under

@@ -13,8 +13,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from perdure.kernel import ToolError
-from perdure.kernel.errors import describe
-from perdure.kernel.text import shorten
+from perdure.kernel.types.errors import describe
+from perdure.kernel.types.text import shorten
 from perdure.tools.mcp_config import McpServer
 from perdure.tools.mcp_http import HttpReplies, note_reply
 from perdure.tools.mcp_repair import left_out_of, repair_results

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure.kernel import Context, Middleware, Tool, ToolContext, ToolError, ToolOutput
-from perdure.kernel.notices import outcome_unknown
-from perdure.kernel.text import clean_text, dump_json, shorten
+from perdure.kernel.core.notices import outcome_unknown
+from perdure.kernel.types.text import clean_text, dump_json, shorten
 from perdure.tools.mcp_config import McpServer
 from perdure.tools.mcp_connection import McpConnection, cause_of
 from perdure.tools.mcp_http import HttpReplies

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from perdure.client import Client, IfBusy, RefusedError
 from perdure.kernel.events import Always
-from perdure.kernel.text import parse_object
+from perdure.kernel.types.text import parse_object
 from perdure.web.console.cards import input_ids, text_digest
 from perdure.web.console.live import Person
 from perdure.web.forms import number

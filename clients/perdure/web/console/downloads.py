@@ -8,7 +8,7 @@ from perdure.client import Client
 from perdure.evals.capture import capture_session, eval_file_name
 from perdure.evals.errors import EvalError
 from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
-from perdure.kernel.messages import IMAGE_TYPES, ImageBlock
+from perdure.kernel.types.messages import IMAGE_TYPES, ImageBlock
 from perdure.web.forms import number
 from perdure.web.text import as_json
 from perdure.wire import event_to_json

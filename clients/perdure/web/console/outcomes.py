@@ -5,8 +5,8 @@ from starlette.responses import JSONResponse, Response
 
 from perdure.client import Client, reveal
 from perdure.kernel import events as e
-from perdure.kernel.redaction import default_redactor
-from perdure.kernel.text import shorten
+from perdure.kernel.types.redaction import default_redactor
+from perdure.kernel.types.text import shorten
 from perdure.web.forms import number
 from perdure.web.transcript import resolution
 

@@ -7,8 +7,8 @@ the structure of each input and leaves finer limits to the tool's own validation
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.kernel.model import ModelRequest
-from perdure.kernel.schemas import resolve_reference
+from perdure.kernel.types.model import ModelRequest
+from perdure.kernel.types.schemas import resolve_reference
 
 _ANY_TYPE = ["string", "number", "boolean", "null", "array", "object"]  # llama.cpp reads `{}` as an object.
 _KEPT = ("type", "enum", "const", "required")

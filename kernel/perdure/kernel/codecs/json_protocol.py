@@ -12,10 +12,10 @@ from perdure.kernel.codecs.grammar import reply_schema
 from perdure.kernel.codecs.lenient import OPENER, STRING_BODY, extract_json, find_values, unescape
 from perdure.kernel.codecs.prompted import decode_text, describe_tools, encode_as_text
 from perdure.kernel.codecs.thinking import ThinkingFilter
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
-from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.kernel.text import dump_json
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import Message, ToolCall, ToolResultBlock
+from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel.types.text import dump_json
 
 # Small models copy placeholders into their replies, so the examples are whole and real.
 _CALLING = """\

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from perdure.kernel.codecs.thinking import OPENING_TAG, closing_tags, split_thinking
-from perdure.kernel.errors import CodecError
-from perdure.kernel.text import JSON_DEPTH_MAX, clean_text
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.text import JSON_DEPTH_MAX, clean_text
 
 CUT_OFF = "the reply was cut off before it was complete"
 OPENER = re.compile(r"[{\[]")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from perdure.kernel.codecs.lenient import read_value
 from perdure.kernel.codecs.replies import ARGUMENT_KEYS, written_calls
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import ToolCall
-from perdure.kernel.model import ModelRequest
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import ToolCall
+from perdure.kernel.types.model import ModelRequest
 
 _MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=", "<function_calls>")
 MARKER = re.compile("|".join(map(re.escape, _MARKERS)))

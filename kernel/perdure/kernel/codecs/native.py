@@ -8,9 +8,9 @@ from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.lenient import closing_tags_outside_json
 from perdure.kernel.codecs.markup import MARKER, MarkupFilter, find_markup, parse_markup
 from perdure.kernel.codecs.thinking import OPENING_TAG, ThinkingFilter, split_thinking
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import ImageBlock, Message, ToolCall
-from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import ImageBlock, Message, ToolCall
+from perdure.kernel.types.model import ModelRequest, ModelResponse
 
 
 @dataclass(frozen=True, slots=True)

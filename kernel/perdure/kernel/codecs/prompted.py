@@ -6,9 +6,9 @@ from dataclasses import replace
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.lenient import closing_tags_outside_json
 from perdure.kernel.codecs.thinking import split_thinking
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import Message, ToolCall, ToolResultBlock
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import Message, ToolCall, ToolResultBlock
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 
 # Small models tend to make the same call again.
 _AFTER_RESULTS = (

@@ -8,10 +8,10 @@ from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.lenient import read_value
 from perdure.kernel.codecs.prompted import decode_text, describe_tools, encode_as_text
 from perdure.kernel.codecs.thinking import ThinkingFilter
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import Message, ThinkingBlock, ToolCall, ToolResultBlock
-from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.kernel.text import dump_json
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import Message, ThinkingBlock, ToolCall, ToolResultBlock
+from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel.types.text import dump_json
 
 _STOP = "\nObservation:"
 _CALLING = """\

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from perdure.kernel.codecs.lenient import CUT_OFF, read_whole
-from perdure.kernel.errors import CodecError
-from perdure.kernel.messages import ContentBlock, Message, TextBlock, ThinkingBlock, ToolCall
-from perdure.kernel.model import ModelResponse
-from perdure.kernel.text import dump_json, parse_object, shorten
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import ContentBlock, Message, TextBlock, ThinkingBlock, ToolCall
+from perdure.kernel.types.model import ModelResponse
+from perdure.kernel.types.text import dump_json, parse_object, shorten
 
 ARGUMENT_KEYS = ("input", "arguments", "parameters", "args")
 NAME_KEYS = ("name", "tool")

@@ -15,13 +15,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias, cast
 
-from perdure.kernel.checkpointer import read_page
-from perdure.kernel.errors import CheckpointConflictError
 from perdure.kernel.events import Custom, MessageEvent, StoredEvent, ToolResult
-from perdure.kernel.messages import Message
-from perdure.kernel.strategies import Checkpointer, SnapshotCache
+from perdure.kernel.interfaces.strategies import Checkpointer, SnapshotCache
+from perdure.kernel.log.checkpointer import read_page
 from perdure.kernel.testing.cases import Case, expect, opened
 from perdure.kernel.testing.sample_events import AWKWARD_TEXTS, SAMPLE_EVENTS
+from perdure.kernel.types.errors import CheckpointConflictError
+from perdure.kernel.types.messages import Message
 
 _Check: TypeAlias = Callable[[Checkpointer], Awaitable[None]]
 

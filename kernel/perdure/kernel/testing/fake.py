@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
-from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
-from perdure.kernel.messages import ContentBlock, Message, TextBlock, ThinkingBlock, ToolCall, Usage
-from perdure.kernel.model import ModelRequest, ModelResponse
-from perdure.kernel.text import dump_json
-from perdure.kernel.tokens import estimate_tokens
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import ContentBlock, Message, TextBlock, ThinkingBlock, ToolCall, Usage
+from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel.types.text import dump_json
+from perdure.kernel.types.tokens import estimate_tokens
 
 Reply: TypeAlias = (
     str | ContentBlock | Sequence[str | ContentBlock | Exception] | Message | ModelResponse | Exception

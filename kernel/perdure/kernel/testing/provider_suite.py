@@ -15,12 +15,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from perdure.kernel.errors import ProviderError
 from perdure.kernel.events import TextDelta, ThinkingDelta
-from perdure.kernel.messages import Message, ToolCall, Usage
-from perdure.kernel.model import ModelRequest, ModelResponse, ToolSpec
-from perdure.kernel.strategies import ModelProvider
+from perdure.kernel.interfaces.strategies import ModelProvider
 from perdure.kernel.testing.cases import Case, expect, opened
+from perdure.kernel.types.errors import ProviderError
+from perdure.kernel.types.messages import Message, ToolCall, Usage
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 
 _CASE_TIMEOUT_S = 20.0
 _CANCEL_TIMEOUT_S = 2.0

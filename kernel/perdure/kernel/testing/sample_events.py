@@ -1,7 +1,8 @@
 """An event of every type, with every field set, for testing whatever stores or carries events."""
 
 from perdure.kernel import events as e
-from perdure.kernel.messages import (
+from perdure.kernel.core.view import Entry, Splice
+from perdure.kernel.types.messages import (
     ImageBlock,
     Message,
     OpaqueBlock,
@@ -10,8 +11,7 @@ from perdure.kernel.messages import (
     ToolResultBlock,
     Usage,
 )
-from perdure.kernel.model import ToolSpec
-from perdure.kernel.view import Entry, Splice
+from perdure.kernel.types.model import ToolSpec
 
 AWKWARD_TEXTS = (
     "",

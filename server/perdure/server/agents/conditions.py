@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from perdure.kernel.conditions import compile_condition, same_json
-from perdure.kernel.schemas import resolve_reference
-from perdure.kernel.text import dump_json
+from perdure.kernel.permissions.conditions import compile_condition, same_json
+from perdure.kernel.types.schemas import resolve_reference
+from perdure.kernel.types.text import dump_json
 from perdure.server.config import did_you_mean
 
 _TYPES: dict[str, tuple[str, object]] = {  # How to name each, and one of its values.

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import structlog
 
-from perdure.kernel.calling import call_without_blocking
+from perdure.kernel.core.state import State
 from perdure.kernel.events import StoredEvent
-from perdure.kernel.middleware import Middleware, Observer
-from perdure.kernel.state import State
+from perdure.kernel.interfaces.calling import call_without_blocking
+from perdure.kernel.interfaces.middleware import Middleware, Observer
 
 _T = TypeVar("_T")
 _log = structlog.get_logger()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from perdure.kernel import Agent, Middleware, State
-from perdure.kernel.errors import AgentError
-from perdure.kernel.model import ModelRequest, ModelResponse
+from perdure.kernel.types.errors import AgentError
+from perdure.kernel.types.model import ModelRequest, ModelResponse
 
 
 class UnusableAgent(AgentError):

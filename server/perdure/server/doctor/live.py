@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure.kernel import Agent, ModelProvider, RunResult, Tool, ToolCallCodec, define_tool, retry
 from perdure.kernel import events as e
-from perdure.kernel.messages import NO_USAGE, OpaqueBlock, ThinkingBlock
+from perdure.kernel.types.messages import NO_USAGE, OpaqueBlock, ThinkingBlock
 from perdure.server.doctor.findings import Finding
 
 _RUN_TIMEOUT_S = 600.0

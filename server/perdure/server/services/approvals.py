@@ -4,9 +4,9 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator
 
-from perdure.kernel.commands import Answer
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.commands import Answer
 from perdure.kernel.events import Always, ApprovalRequest, InputRequest, Request
+from perdure.kernel.types.errors import RefusedError
 from perdure.server.agents.second_person import lineage
 from perdure.server.checks import check_caps, check_id, checked_json, one_of
 from perdure.server.inbox import size_of, take_batch

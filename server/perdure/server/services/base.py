@@ -4,9 +4,9 @@ import hashlib
 import secrets
 from dataclasses import dataclass
 
-from perdure.kernel.commands import Log
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.commands import Log
 from perdure.kernel.events import SessionCreated
+from perdure.kernel.types.errors import RefusedError
 from perdure.server.access import Access
 from perdure.server.agents.tenants import serves
 from perdure.server.data_folder import DataFolder

@@ -5,16 +5,16 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from perdure.kernel.commands import Log
-from perdure.kernel.errors import CodecError, ProviderError, RefusedError, ToolError
+from perdure.kernel.core.commands import Log
+from perdure.kernel.core.state import State
 from perdure.kernel.events import WorkspaceChanged
-from perdure.kernel.messages import Message
-from perdure.kernel.model import ModelRequest
-from perdure.kernel.sandbox import NoopSandbox
-from perdure.kernel.state import State
-from perdure.kernel.strategies import Command
-from perdure.kernel.streams import read_stream
-from perdure.kernel.time_travel import state_at
+from perdure.kernel.interfaces.strategies import Command
+from perdure.kernel.interfaces.streams import read_stream
+from perdure.kernel.log.time_travel import state_at
+from perdure.kernel.tools.sandbox import NoopSandbox
+from perdure.kernel.types.errors import CodecError, ProviderError, RefusedError, ToolError
+from perdure.kernel.types.messages import Message
+from perdure.kernel.types.model import ModelRequest
 from perdure.server.checks import checked_json
 from perdure.server.replay_recording import parse_recording
 from perdure.server.rpc import Call, rpc

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from perdure.kernel.commands import Log
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.commands import Log
+from perdure.kernel.core.state import State
 from perdure.kernel.events import CompactionRequested, Hidden, Reconfigured, StoredEvent
-from perdure.kernel.session import Session
-from perdure.kernel.state import State
-from perdure.kernel.time_travel import fork_session, rewind_command
+from perdure.kernel.log.time_travel import fork_session, rewind_command
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import RefusedError
 from perdure.server.checks import check_caps
 from perdure.server.hosted import Key
 from perdure.server.rpc import Call, rpc

@@ -8,10 +8,10 @@ from typing import Literal
 
 import structlog
 
-from perdure.kernel.commands import Cancel, Send, Withdraw
-from perdure.kernel.errors import RefusedError
-from perdure.kernel.messages import ContentBlock, ImageBlock, Message, TextBlock
-from perdure.kernel.session import Session
+from perdure.kernel.core.commands import Cancel, Send, Withdraw
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import ContentBlock, ImageBlock, Message, TextBlock
 from perdure.server import frames
 from perdure.server.checks import check_sizes, one_of
 from perdure.server.failures import reported

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
 
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.view import Entry
 from perdure.kernel.events import StoredEvent
-from perdure.kernel.messages import Usage
-from perdure.kernel.time_travel import state_at
-from perdure.kernel.view import Entry
+from perdure.kernel.log.time_travel import state_at
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import Usage
 from perdure.server import frames
 from perdure.server.checks import one_of
 from perdure.server.rpc import Call, rpc

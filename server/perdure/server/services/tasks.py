@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from perdure.kernel.background import check_room
-from perdure.kernel.commands import Cancel, Log
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.core.commands import Cancel, Log
 from perdure.kernel.events import BackgroundCompleted, BackgroundStarted, Forked, TaskKind
-from perdure.kernel.ring import TaskOutput
-from perdure.kernel.session import Session
-from perdure.kernel.text import dump_json, shorten
+from perdure.kernel.interfaces.task_output import TaskOutput
+from perdure.kernel.runtime.background import check_room
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.text import dump_json, shorten
 from perdure.server.checks import checked_json, one_of
 from perdure.server.hosted import Key
 from perdure.server.rpc import Call, rpc

@@ -2,7 +2,7 @@
 
 import time
 
-from perdure.kernel.errors import RefusedError
+from perdure.kernel.types.errors import RefusedError
 from perdure.server.access import OWNER, ROLES, digest, new_secret
 from perdure.server.checks import check_id
 from perdure.server.rpc import Call, rpc

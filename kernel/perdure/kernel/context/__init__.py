@@ -1,1 +1,0 @@
-"""Keeping a conversation within a model's window, without ever rewriting its log."""

@@ -1,0 +1,32 @@
+"""Caps on what a session spends. Reaching one pauses the run until a person raises it or cancels."""
+
+from perdure.kernel.core.limits import Limits
+from perdure.kernel.core.state import State
+from perdure.kernel.events import InputRequest
+from perdure.kernel.types.text import dump_json
+
+
+def over_budget(state: State, limits: Limits) -> dict[str, float]:
+    """For each cap that is used up, a new one that grants as much again."""
+    raised: dict[str, float] = {}
+    tokens_max = state.max_tokens or limits.max_tokens
+    if tokens_max and state.usage.total_tokens >= tokens_max:
+        raised["max_tokens"] = state.usage.total_tokens + (limits.max_tokens or tokens_max)
+    cost_max, cost = state.max_cost_usd or limits.max_cost_usd, state.usage.cost_usd or 0.0
+    if cost_max and cost >= cost_max:
+        raised["max_cost_usd"] = round(cost + (limits.max_cost_usd or cost_max), 6)
+    return raised
+
+
+def capped_by_cost_alone(state: State, limits: Limits) -> bool:
+    return bool(state.max_cost_usd or limits.max_cost_usd) and not (state.max_tokens or limits.max_tokens)
+
+
+def budget_request(state: State, limits: Limits, request_id: str) -> InputRequest:
+    raised = over_budget(state, limits)
+    cost = "" if state.usage.cost_usd is None else f" (about ${state.usage.cost_usd:.2f})"
+    caps = " and ".join(f"{name} to {cap}" for name, cap in raised.items())
+    prompt = (
+        f"The session has used {state.usage.total_tokens} tokens{cost} and reached its cap. Raise {caps}?"
+    )
+    return InputRequest(request_id, prompt, "budget", arguments=dump_json(raised))

@@ -1,0 +1,235 @@
+"""The nine roles that an agent is assembled from, and the log that it writes to.
+
+Each is a `Protocol`: any object of the right shape will do. Assign a new one to a live agent and
+it takes effect at the next turn.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from perdure.kernel.events import Always, ApprovalRequest, Delta, InputRequest, Permission, StoredEvent
+from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.messages import Message, ToolCall
+from perdure.kernel.types.model import ModelRequest, ModelResponse
+
+if TYPE_CHECKING:
+    from perdure.kernel.interfaces.contexts import CompactionContext, ToolContext
+
+
+@runtime_checkable
+class ModelProvider(Protocol):
+    """Calls one model.
+
+    A provider may also have `context_window: int | None`, and `async def prepare()`, which is
+    awaited before each turn and may learn the window or start a server.
+    """
+
+    @property
+    def id(self) -> str:
+        """The model's name for logs and traces, as `provider:model`."""
+
+    def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
+        """Yield deltas in order, then exactly one response.
+
+        Raise `ProviderError` for any failure, before or during the stream. Stop at once when
+        cancelled. Don't retry: that is middleware's job.
+        """
+
+
+class ToolCallCodec(Protocol):
+    """Decides how tool calls are put to a model and read from its replies. It holds no state."""
+
+    @property
+    def name(self) -> str: ...
+
+    def encode(self, request: ModelRequest) -> ModelRequest:
+        """Rewrite a request for the provider. A longer conversation must extend a shorter one's encoding."""
+
+    def decode(self, response: ModelResponse, request: ModelRequest) -> Message:
+        """Read the reply to `request` (as it was before encoding), or raise `CodecError`.
+
+        Each call in the result has a JSON object as its arguments. Cut-off output never becomes a call.
+        """
+
+    def text_filter(self, request: ModelRequest) -> Callable[[str], str]:
+        """Make a function that takes one reply's text piece by piece and returns what a viewer may see."""
+
+    def repair_prompt(self, error: CodecError) -> str:
+        """Tell the model what was wrong with `error.output`, which it will not otherwise see again."""
+
+
+@runtime_checkable
+class Tool(Protocol):
+    """Something that a model can call. `define_tool` makes one from a typed function.
+
+    After a crash, a started call is run again only if the tool is `retry_safe`. Otherwise its outcome
+    is unknown: the model is told so or, with `ask_if_unknown`, a person is asked to settle it.
+
+    It may also have `version`, `paths` and `commands`, as `define_tool` describes.
+    """
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    timeout_s: float | None = 600.0
+    retry_safe: bool = False
+    ask_if_unknown: bool = False
+
+    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
+        """Return the input as the tool will use it, or raise `ToolError`.
+
+        With the schema's defaults added, that is what a policy judges, an approver sees and `execute` gets.
+        A tool that wraps another returns what that one's `validate` does.
+        """
+        return input
+
+    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
+        """Do the work. Return text, a `ToolOutput`, or anything that JSON can hold.
+
+        An exception becomes an error result, and the run goes on.
+        """
+
+
+class Compactor(Protocol):
+    """Shrinks the model's view of a conversation. It is consulted before each model call."""
+
+    async def compact(self, messages: Sequence[Message], ctx: CompactionContext) -> Sequence[Message]:
+        """Return the messages to keep from now on; `messages` itself to change nothing.
+
+        Every call must keep its result. Only the difference is logged. An exception ends the run.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A policy's decision, with the id of the rule that made it (empty for a default) and the reason.
+
+    When several rules ask, `others` has the rest of them, and the approver is shown all.
+    """
+
+    decision: Permission
+    rule: str = ""
+    reason: str = ""
+    others: tuple[Verdict, ...] = ()
+
+
+class PermissionPolicy(Protocol):
+    """Decides whether a call may run."""
+
+    def check(self, call: ToolCall) -> Verdict | Awaitable[Verdict]:
+        """Judge one call, whose arguments are those that the tool will get, with its defaults.
+
+        It may be asked again. An exception denies.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """A person's answer to an approval request.
+
+    `input` replaces the call's arguments. `always` also allows, for the rest of the session, this
+    exact call or every call of this tool, until a rewind or a change of agent or tool. The model sees
+    the `reason` for a denial.
+    """
+
+    allow: bool
+    reason: str = ""
+    input: Mapping[str, Any] | None = None
+    always: Always = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.allow, bool):  # Or `Approval("deny")` would allow.
+            raise TypeError(f"an Approval's first argument is True or False, not {self.allow!r}")
+
+
+class ApprovalHandler(Protocol):
+    """Asks a person about a call. Any function of this shape is one; a plain one runs in a thread."""
+
+    def __call__(self, request: ApprovalRequest, /) -> Approval | bool | Awaitable[Approval | bool]:
+        """Answer the request. After a restart it is asked again. An exception denies.
+
+        In a library, a session's requests come one at a time. So do all of an agent's to a plain function.
+        """
+
+
+class InputHandler(Protocol):
+    """Puts a question to a person. Any function of this shape is one; a plain one runs in a thread."""
+
+    def __call__(self, request: InputRequest, /) -> str | Approval | Awaitable[str | Approval]:
+        """Return the answer, or an `Approval` to decline, run a call again or extend a budget.
+
+        Empty text declines, and the only text that extends a budget is "y" or "yes".
+        """
+
+
+class Store(Protocol):
+    """Loads and saves a conversation's plain messages. `legacy_store_adapter` makes it a log."""
+
+    async def load(self, session: str) -> Sequence[Message] | None:
+        """Return what was last saved, or `None` for an unknown session."""
+
+    async def save(self, session: str, messages: Sequence[Message]) -> None:
+        """Replace the session's messages."""
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """A process to start: its arguments, folder and whole environment."""
+
+    argv: tuple[str, ...]
+    cwd: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+class Sandbox(Protocol):
+    """Confines the processes that tools start."""
+
+    def wrap(self, command: Command) -> Command:
+        """Return the command that runs `command` confined, with its `cwd` as the writable workspace."""
+
+
+class Checkpointer(Protocol):
+    """An append-only log per session. Sequence numbers start at 1 and have no gaps.
+
+    `checkpointer_conformance` tests this contract.
+    """
+
+    async def append(
+        self, session: str, events: Sequence[StoredEvent], expected_head: int | None = None
+    ) -> int:
+        """Store all the events or none, numbered by `store_events`, and return the new head.
+
+        Raise `CheckpointConflictError` if `expected_head` is given and is not the head.
+        """
+
+    async def read(self, session: str, since_seq: int = 0) -> Sequence[StoredEvent]:
+        """Return the events after `since_seq`, in order.
+
+        It may take a third argument, `limit: int | None = None`, and return only the first so many.
+        Long sessions are then read in pages.
+        """
+
+    async def head(self, session: str) -> int:
+        """Return the last sequence number, or 0 for an unknown session."""
+
+    async def list(self) -> builtins.list[str]:
+        """Return the ids of the sessions that have events."""
+
+    async def delete(self, session: str) -> None:
+        """Erase a session. Erasing an unknown one does nothing."""
+
+
+@runtime_checkable
+class SnapshotCache(Protocol):
+    """What a `Checkpointer` may add so that long sessions open quickly. It may forget at any time."""
+
+    async def load_snapshot(self, session: str, version: str) -> bytes | None:
+        """Return the session's last snapshot, if it has this `version`."""
+
+    async def save_snapshot(self, session: str, version: str, seq: int, data: bytes) -> None:
+        """Replace the session's snapshot by one of the state at `seq`. It goes when the session does."""

@@ -1,0 +1,310 @@
+"""The agent: nine strategies, some middleware and a log."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from operator import attrgetter, is_
+from typing import Any, Generic, overload
+
+from typing_extensions import TypeVar
+
+from perdure.kernel.codecs import native_codec
+from perdure.kernel.core.commands import Cancel, Log, Send, SessionCommand, Withdraw, checked_input
+from perdure.kernel.core.state import State
+from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
+from perdure.kernel.interfaces.middleware import Middleware
+from perdure.kernel.interfaces.strategies import (
+    ApprovalHandler,
+    Checkpointer,
+    Compactor,
+    InputHandler,
+    ModelProvider,
+    PermissionPolicy,
+    Sandbox,
+    Store,
+    Tool,
+    ToolCallCodec,
+)
+from perdure.kernel.library.local_host import Feed, LocalHost, LocalSessions
+from perdure.kernel.library.steering import SteerController
+from perdure.kernel.log.checkpointer import MemoryCheckpointer
+from perdure.kernel.log.stores import StoreAdapter
+from perdure.kernel.log.time_travel import fork_session, rewind_command, state_at
+from perdure.kernel.runtime.background import BackgroundTasks
+from perdure.kernel.runtime.parts import check_parts
+from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.testing.fake import FakeProvider
+from perdure.kernel.tools.sandbox import NoopSandbox
+from perdure.kernel.types.errors import AbortError, AgentError, MaxTurnsError, RefusedError
+from perdure.kernel.types.messages import Input, Message, Usage, to_message
+from perdure.kernel.window.engine import ContextEngine
+
+OutputT = TypeVar("OutputT", default=None)
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class RunResult(Generic[OutputT]):
+    """How a run ended. `output` is the typed answer if there is an output type and the run reached one."""
+
+    text: str
+    usage: Usage
+    stop_reason: StopReason
+    output: OutputT | None = None
+    error: str = ""
+    messages: tuple[Message, ...] = field(default=(), repr=False)
+
+
+@dataclass(eq=False)
+class Agent(Generic[OutputT]):
+    """A model with tools, in a loop whose every step is logged.
+
+    Any field can be assigned on a live agent: it takes effect at the next turn, and the conversation
+    carries on. Methods work on the session `session_id` unless they are given another.
+    """
+
+    model: ModelProvider
+    _: KW_ONLY
+    system: str = ""
+    tools: Sequence[Tool | Callable[..., Any]] = field(default_factory=list)
+    middleware: Sequence[Middleware] = field(default_factory=list)
+    output: type[OutputT] | None = None
+    codec: ToolCallCodec = field(default_factory=native_codec)
+    compactor: Compactor | None = field(default_factory=ContextEngine)
+    """Keeps the conversation within the model's window. `None` turns that off."""
+    policy: PermissionPolicy | None = None
+    approval_handler: ApprovalHandler | None = None
+    input_handler: InputHandler | None = None
+    sandbox: Sandbox = field(default_factory=NoopSandbox)
+    checkpointer: Checkpointer = field(default_factory=MemoryCheckpointer)
+    store: Store | None = None
+    """Takes the place of `checkpointer`, through `legacy_store_adapter`."""
+
+    name: str = "agent"
+    session_id: str = field(default_factory=lambda: secrets.token_hex(6))
+    max_turns: int = 50
+    max_parallel_tools: int = 10
+    max_repairs: int = 2
+    max_tokens: int | None = None
+    """A session that has used this many tokens, or `max_cost_usd`, pauses and asks for more."""
+    max_cost_usd: float | None = None
+    max_tasks: int = 32
+    task_timeout_s: float | None = 86_400.0
+    approval_deadline_s: float | None = None
+
+    def __post_init__(self) -> None:
+        self._sessions = LocalSessions(self)
+        self._adapter: StoreAdapter | None = None
+        self._planned: tuple[tuple[object, ...], Plan] | None = None
+        self.plan()  # So that a mistake shows now, not in the first run.
+
+    async def run(
+        self, input: Input | None = None, *, session: str | None = None, steer: SteerController | None = None
+    ) -> AsyncGenerator[AgentEvent, None]:
+        """Run to a stop, yielding each event once it is committed. The last is `Done`.
+
+        With no input, carry on a run that a crash interrupted, if there is one. Leaving early aborts.
+        """
+        async with (
+            self._sessions.open(session or self.session_id) as host,
+            contextlib.aclosing(_follow_run(host, await self._begin(host, input), steer)) as events,
+        ):
+            async for event in events:
+                yield event
+
+    @overload
+    async def send(
+        self,
+        input: Input | None,
+        *,
+        session: str | None = None,
+        steer: SteerController | None = None,
+        raises: bool = False,
+    ) -> RunResult[OutputT]: ...
+    @overload
+    async def send(
+        self,
+        input: Input | None,
+        *,
+        output: type[_T],
+        session: str | None = None,
+        steer: SteerController | None = None,
+        raises: bool = False,
+    ) -> RunResult[_T]: ...
+    async def send(
+        self,
+        input: Input | None,
+        *,
+        output: Any = None,
+        session: str | None = None,
+        steer: SteerController | None = None,
+        raises: bool = False,
+    ) -> RunResult[Any]:
+        """Run to a stop and return only the result. `output` overrides the agent's output type.
+
+        With `raises`, any other stop reason than `stop` raises `MaxTurnsError`, `AbortError` or the error.
+        """
+        async with self._sessions.open(session or self.session_id) as host:
+            feed = await self._begin(host, input, output)
+            ends: list[Done] = []  # Input that comes just as a run ends starts another.
+            async with contextlib.aclosing(_follow_run(host, feed, steer)) as events:
+                async for event in events:
+                    if isinstance(event, Done):
+                        ends.append(event)
+            done = ends[-1] if ends else host.session.state.last_done
+            if done is None:
+                raise RefusedError("not_found", f"session {host.session.id!r} has no run to resume")
+            if raises and done.reason != "stop":
+                raise _exception_for(done, feed.error)
+            typed = self.plan(output=output).output.parse(done.text) if done.reason == "stop" else None
+            usage = sum((earlier.usage for earlier in ends[:-1]), done.usage)
+            return RunResult(done.text, usage, done.reason, typed, done.error, feed.messages)
+
+    async def resume(self, session: str | None = None) -> RunResult[OutputT]:
+        """Finish a run that a crash interrupted. If the last run had ended, return its result."""
+        return await self.send(None, session=session)
+
+    async def history(self, session: str | None = None) -> Sequence[StoredEvent]:
+        """Return the session's whole log."""
+        session = session or self.session_id
+        return await (await self._sessions.home(session)).read(session)
+
+    async def state(self, at_seq: int | None = None, *, session: str | None = None) -> State:
+        """Return the session's state now, or as it was just after event `at_seq`."""
+        session = session or self.session_id
+        return await state_at(await self._sessions.home(session), session, at_seq)
+
+    async def fork(self, at_seq: int, *, session: str | None = None, into: str | None = None) -> str:
+        """Copy a session up to `at_seq` into a new, idle one, and return its id. Nothing runs again."""
+        session, into = session or self.session_id, into or secrets.token_hex(6)
+        await fork_session(await self._sessions.home(session), session, at_seq, into)
+        return into
+
+    async def rewind(
+        self, to_seq: int, *, session: str | None = None, expected_head: int | None = None
+    ) -> None:
+        """Take an idle session's conversation back to `to_seq`, by adding an event.
+
+        With `expected_head`, it is refused unless that is still the log's last event.
+        """
+        session = session or self.session_id
+        log = await self._sessions.home(session)
+        await self._command(session, await rewind_command(log, session, to_seq, expected_head=expected_head))
+
+    async def withdraw(self, seq: int | None = None, *, session: str | None = None) -> None:
+        """Take back the input that event `seq` queued, or all of `state().queued_input`."""
+        await self._command(session, Withdraw(seq))
+
+    async def hide(self, seq: int, *, session: str | None = None) -> None:
+        """Stop showing the model what event `seq` said, for when a provider rejects it."""
+        await self._command(session, Log(Hidden(seq)))
+
+    async def compact(self, instructions: str = "", *, session: str | None = None) -> None:
+        """Have the compactor shrink the conversation now, or as soon as the current turn ends."""
+        async with self._sessions.open(session or self.session_id) as host:
+            live = host.session
+            _refuse_own_job(live)
+            await live.commands.submit(Log(CompactionRequested(instructions)))
+            live.drive()
+            await live.until(lambda: live.state.compaction_request is None and live.journal.settled)
+
+    @property
+    def log(self) -> Checkpointer:
+        """Where the agent's events go: its checkpointer, or its store behind an adapter."""
+        if self.store is None:
+            return self.checkpointer
+        if self._adapter is None or self._adapter.store is not self.store:
+            self._adapter = StoreAdapter(self.store)
+        return self._adapter
+
+    def plan(self, *, durable: bool = False, output: Any = None) -> Plan:
+        """The agent's parts as they stand, for a host to run a turn with. For perdure's own code."""
+        try:
+            key = (*_parts(self), durable, output, *self.tools, *self.middleware)
+        except TypeError:
+            check_parts(self)
+            raise
+        planned = self._planned
+        # By identity: a part that equals the one that it replaces still has its own state.
+        if planned is None or len(planned[0]) != len(key) or not all(map(is_, planned[0], key)):
+            planned = self._planned = key, Plan(self, durable=durable, output=output or self.output)
+        return planned[1]
+
+    async def _begin(self, host: LocalHost, input: Input | None, output: Any = None) -> Feed:
+        """Wait for this caller's turn, then give the session its input. Whatever is refused logs nothing."""
+        session = host.session
+        message = None if input is None else checked_input(to_message(input))
+        _refuse_own_job(session)
+        await session.until(lambda: not session.driving or _run_has_ended(session))
+        self.plan(output=output)
+        if host.feed:
+            host.feed.close()
+        host.output, session.error = output, None
+        if message is not None and (refusal := session.commands.post(Send(message)).refusal):
+            raise refusal
+        host.feed = Feed(session)
+        return host.feed
+
+    async def _command(self, session: str | None, command: SessionCommand) -> None:
+        async with self._sessions.open(session or self.session_id) as host:
+            await host.session.commands.submit(command)
+
+
+_parts = attrgetter(*(part.name for part in fields(Agent)))
+
+create_agent = Agent
+
+
+def create_background_tasks(*, max_tasks: int = 32, timeout_s: float | None = None) -> BackgroundTasks:
+    """Make background tasks that belong to no agent, as `ToolContext.background` does to one.
+
+    Call it inside an event loop. `spawn` refuses more than `max_tasks` at once.
+    """
+    agent = Agent(FakeProvider([]), max_tasks=max_tasks, task_timeout_s=timeout_s)
+    host = LocalHost(LocalSessions(agent))
+    host.session = Session(agent.session_id, agent.log, host, State())
+    host.session.drive()
+    return BackgroundTasks(host.session)
+
+
+async def _follow_run(
+    host: LocalHost, feed: Feed, steer: SteerController | None
+) -> AsyncGenerator[AgentEvent, None]:
+    session = host.session
+    try:
+        if steer:
+            steer.attach(session)
+        runs_before = session.state.runs - bool(session.state.run)
+        session.drive()
+        while session.state.runs > runs_before and (event := await feed.get()):
+            yield event
+            if isinstance(event, Done) and event.run == session.state.runs:
+                return
+    finally:
+        feed.close()
+        if steer:
+            steer.attach(None)
+        if host.feed is feed:
+            host.feed = None
+            if session.state.run and not session.journal.failure:
+                session.commands.post(Cancel(reason="the caller stopped listening"))
+                await session.until(lambda: host.feed or _run_has_ended(session))
+
+
+def _run_has_ended(session: Session) -> bool:
+    return session.state.run is None and session.journal.settled
+
+
+def _refuse_own_job(session: Session) -> None:
+    if session.in_own_job:
+        raise RefusedError("busy", "a run cannot wait for itself: pass another session, or use another agent")
+
+
+def _exception_for(done: Done, error: Exception | None) -> Exception:
+    if done.reason == "max_turns":
+        return MaxTurnsError("the run used all its turns without reaching an answer")
+    if done.reason == "aborted":
+        return AbortError("the run was aborted")
+    return error or AgentError(done.error)

@@ -1,0 +1,79 @@
+"""Whether a person's earlier answer covers a call as it has been prepared now."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perdure.kernel.core.fold import call_digest
+from perdure.kernel.core.state import Call, Shown, State
+from perdure.kernel.permissions.conditions import same_json
+from perdure.kernel.tools.arguments import as_shown, completed, same_but_for_spelling
+from perdure.kernel.tools.prepared import PreparedCall, fingerprint
+from perdure.kernel.types.redaction import Redactor
+from perdure.kernel.types.text import parse_object
+
+
+def as_approved(
+    call: Call, approvals: Sequence[Shown], prepared: PreparedCall, redactors: Sequence[Redactor]
+) -> PreparedCall | None:
+    """The call as a person approved it, or `None` if none of `approvals` covers it."""
+    version, digest = fingerprint(prepared.tool), call_digest(prepared.call)
+    approvals = [each for each in approvals if each.fingerprint in ("", version)]
+    if any(approval.digest == digest for approval in approvals):
+        return prepared
+    found = (as_seen(call, prepared, approval, redact) for approval in approvals for redact in redactors)
+    return next(filter(None, found), None)
+
+
+def as_seen(call: Call, prepared: PreparedCall, shown: Shown, redact: Redactor) -> PreparedCall | None:
+    """The call with the values that a person saw, or `None` if it cannot have them.
+
+    A default factory or a validator may give another value on each pass, and then the one that was shown
+    is put back. What middleware has changed is not, since that could undo a guard.
+    """
+    seen, sent, input = parse_object(shown.arguments), parse_object(prepared.sent), prepared.call.input
+    if not shown.fingerprint:  # Release 0.1.0 showed the arguments as they were sent.
+        expected = parse_object(shown.edit) if shown.edit else seen
+        is_same = call_digest(replace(prepared.call, arguments=prepared.sent)) == shown.digest
+        is_same |= same_but_for_spelling(expected, redact(sent)) and prepared.call.name == call.call.name
+        return prepared if is_same else None
+    masked = redact(input)
+    if shown.edit:
+        return prepared if same_but_for_spelling(parse_object(shown.edit), masked, seen) else None
+    logged = call.call.input
+    rewritten = {key for key in sent.keys() | logged.keys() if not same_json(sent.get(key), logged.get(key))}
+    restored = prepared.with_input(
+        as_shown(input, masked, {key: seen[key] for key in seen.keys() - rewritten})
+    )
+    if call_digest(restored.call) == shown.digest:
+        return restored
+    hides_a_rewrite = any(masked.get(key) != input.get(key) for key in rewritten)
+    return restored if same_json(redact(restored.call.input), seen) and not hides_a_rewrite else None
+
+
+def is_always_allowed(state: State, prepared: PreparedCall) -> bool:
+    if not state.always_allowed:
+        return False
+    call, versions = prepared.call, ("", fingerprint(prepared.tool))
+    keys, sent = [call.name, call_digest(call)], parse_object(prepared.sent)
+    # An edit, like an approval by release 0.1.0, names a call as it was sent. But 500 cents that were shown
+    # are not 500 euros that are sent.
+    digest, input = call_digest(replace(call, arguments=prepared.sent)), call.input
+    if not state.always_for.get(digest) or same_but_for_spelling(completed(sent, input, input), input):
+        keys.append(digest)
+    return any(key in state.always_allowed and state.always_for.get(key, "") in versions for key in keys)
+
+
+def why_asked_again(state: State, call: Call, prepared: PreparedCall) -> str:
+    """A note for the approver, if an earlier answer seemed to settle this call."""
+    name, version = prepared.call.name, fingerprint(prepared.tool)
+    if call.approvals and call.approvals[-1].fingerprint not in ("", version):
+        return f"The tool {name} has changed since this call was approved, so it needs approval again."
+    if call.approvals and call.approvals[-1].edit:
+        return (
+            "The tool would not get the edited arguments as they were written. These are what it would get."
+        )
+    if call.approvals:
+        return "The arguments have changed since this call was approved, so it needs approval again."
+    if any(key in state.always_allowed for key in (name, call_digest(prepared.call))):
+        return f"The tool {name} has changed since it was always allowed, so it needs approval again."
+    return ""

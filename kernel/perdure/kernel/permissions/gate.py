@@ -1,0 +1,195 @@
+"""The permission gate: a policy's verdicts, enforced on the call that will run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NoReturn
+
+from perdure.kernel.core.fold import call_digest
+from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecision
+from perdure.kernel.interfaces.contexts import ToolContext
+from perdure.kernel.interfaces.middleware import Middleware, NextToolCall
+from perdure.kernel.interfaces.strategies import ApprovalHandler, PermissionPolicy, Verdict
+from perdure.kernel.interfaces.waiting import park_on
+from perdure.kernel.permissions.approvals import as_approved, as_seen, is_always_allowed, why_asked_again
+from perdure.kernel.permissions.conditions import same_json
+from perdure.kernel.permissions.judging import judge_for, judge_prepared
+from perdure.kernel.permissions.policies import strictest
+from perdure.kernel.tools.functions import Parsed, ToolOutput
+from perdure.kernel.tools.prepared import PreparedCall, fingerprint
+from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.redaction import Redactor, default_redactor
+from perdure.kernel.types.text import dump_json, parse_object, shorten
+
+_PREAMBLE_CHARS_MAX = 4_000
+_APPROVALS_MAX = 5
+
+
+@dataclass(frozen=True)
+class PermissionGate(Middleware):
+    """Middleware that runs a call only if `policy` allows it, or asks and a person approves.
+
+    It fails closed: a policy that raises denies, and so does `ask` when nobody can be asked. The policy
+    is checked again after an approval, and again if a later layer changes the call. `deadline_s`, or else
+    the agent's `approval_deadline_s`, denies a request that waits longer, and `dry_run` only logs verdicts.
+    `create_agent(policy=...)` judges once, after all middleware.
+    """
+
+    policy: PermissionPolicy
+    handler: ApprovalHandler | None = None
+    _: KW_ONLY
+    dry_run: bool = False
+    deadline_s: float | None = None
+    redactor: Redactor = default_redactor
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dry_run, bool):  # Or "false" would turn the gate off.
+            raise TypeError(f"dry_run must be True or False, not {self.dry_run!r}")
+
+    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+        """Guard the layers below as well, since one of them may do the tool's work itself."""
+        ctx = ctx.with_prepared(ctx.prepared.revised(ctx.tool, ctx.call))
+        verdict, approved = await judge_prepared(self.policy, ctx.prepared), None
+        if verdict.decision == "ask" and not self.dry_run and (approved := _as_approved(ctx, self)):
+            if approved.call != ctx.call:
+                verdict = await judge_prepared(self.policy, approved)
+            ctx = ctx.with_prepared(approved)
+        if refusal := await _enforce(ctx, [(self, verdict)], is_approved=approved is not None):
+            return refusal
+        ctx.effect.passed_gates[id(self)] = self, ctx.prepared
+        return await next(ctx)
+
+
+permission = PermissionGate
+
+
+async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
+    """The stage between all middleware and the tool. Return the context to run it with, or a refusal."""
+    prepared, call = ctx.prepared.revised(ctx.tool, ctx.call), ctx.state.calls[ctx.effect.job.key]
+    ctx, approved = ctx.with_prepared(prepared), None
+    if call.approvals:
+        approved = _as_approved(ctx)
+        prepared = approved or prepared
+    elif call.questioned and call.questioned.fingerprint == fingerprint(prepared.tool):
+        prepared = as_seen(call, prepared, call.questioned, ctx.plan.redactor) or prepared
+    ctx = ctx.with_prepared(prepared)
+    gates = [gate for gate, passed in ctx.effect.passed_gates.values() if not _is_same(passed, prepared)]
+    gates += [ctx.plan.last_gate] if ctx.plan.last_gate else []
+    verdicts = [(gate, await judge_prepared(gate.policy, prepared)) for gate in gates]
+    if refusal := await _enforce(ctx, verdicts, is_approved=approved is not None):
+        return refusal
+    # Whatever today's rules say, a person was asked about this call, and agreed to another.
+    if approved is None and any(approval.fingerprint for approval in call.approvals):
+        await _ask(ctx, next(iter(_gates(ctx)), None), [])
+    return ctx
+
+
+async def check_reparsed(ctx: ToolContext, given: dict[str, Any], reparsed: Parsed) -> ToolOutput | None:
+    """Refuse what a wrapped function has made of arguments that were judged before it could parse them."""
+    judged, parsed = ctx.prepared.call.input, parse_object(reparsed.arguments)
+    offered = judged.keys() | ctx.tool.parameters.get("properties", {}).keys()
+    passed_on = [key for key in parsed if key in offered and same_json(given.get(key), judged.get(key))]
+    changes = {key: parsed[key] for key in passed_on if key not in judged or parsed[key] != judged[key]}
+    call = replace(ctx.prepared.call, arguments=dump_json(judged | changes))
+    for gate in _gates(ctx) if changes else ():
+        verdict = await judge_for(ctx.tool, gate.policy, call)
+        if verdict.decision == "deny":
+            _record(ctx, gate, verdict)
+            return ToolOutput(denial(verdict), "denied")
+        was_approved = ctx.state.calls[ctx.effect.job.key].approvals
+        visible = [key for key in reparsed.differences_from(judged) if key in changes]
+        needs_a_person = verdict.decision == "ask" and not is_always_allowed(ctx.state, ctx.prepared)
+        if (was_approved and visible) or (needs_a_person and not was_approved):
+            return ToolOutput(
+                f"Denied: nobody has approved what {call.name} makes of {', '.join(visible or changes)}. "
+                "A tool that wraps another must pass its input to that tool's validate.",
+                "denied",
+            )
+    return None
+
+
+def denial(verdict: Verdict) -> str:
+    rule = f" (rule {verdict.rule})" if verdict.rule else ""
+    return f"Denied by policy{rule}" + (f": {verdict.reason}" if verdict.reason else ".")
+
+
+async def _enforce(
+    ctx: ToolContext, verdicts: Sequence[tuple[PermissionGate, Verdict]], *, is_approved: bool
+) -> ToolOutput | None:
+    """Log the verdicts. Return a refusal if one denies, and park if one asks."""
+    asking = []
+    for gate, verdict in verdicts:
+        if verdict.decision == "ask" and not gate.dry_run:
+            if is_approved:
+                verdict = Verdict("allow", verdict.rule, "approved")
+            elif is_always_allowed(ctx.state, ctx.prepared):
+                verdict = Verdict("allow", verdict.rule, "always allowed in this session")
+            else:
+                asking.append((gate, verdict))
+        _record(ctx, gate, verdict)
+        if verdict.decision == "deny" and not gate.dry_run:
+            return ToolOutput(denial(verdict), "denied")
+    if asking:
+        await _ask(ctx, asking[0][0], asking)
+    return None
+
+
+async def _ask(
+    ctx: ToolContext, gate: PermissionGate | None, asking: Sequence[tuple[PermissionGate, Verdict]]
+) -> NoReturn:
+    # One approval satisfies every gate, so the approver is shown the rules of all.
+    verdicts = [verdict for _, verdict in asking]
+    for other in _gates(ctx):
+        if all(other is not each for each, _ in asking):
+            verdicts.append(await judge_prepared(other.policy, ctx.prepared))
+    verdict = strictest([each for each in verdicts if each.decision == "ask"] or [Verdict("ask")])
+    call = ctx.state.calls[ctx.call_id]
+    if call.times_approved >= _APPROVALS_MAX:
+        raise ToolError(
+            f"This call was approved {_APPROVALS_MAX} times, and had changed each time, so it did not run. "
+            "Middleware must change a call in the same way on every pass."
+        )
+    redact = gate.redactor if gate else ctx.plan.redactor
+    deadline_s = ctx.plan.approval_deadline_s if gate is None or gate.deadline_s is None else gate.deadline_s
+    said = ctx.state.run.text if ctx.state.run and not ctx.in_background else ""
+    rules = [MatchedRule(each.rule, redact(each.reason)) for each in (verdict, *verdict.others)]
+    request = ApprovalRequest(
+        id="",
+        call_id=ctx.call_id,
+        tool=ctx.call.name,
+        arguments=dump_json(redact(ctx.call.input)),
+        digest=call_digest(ctx.call),
+        rule=rules[0].id,
+        reason=rules[0].reason,
+        preamble=shorten(redact(said), _PREAMBLE_CHARS_MAX),
+        deadline=None if deadline_s is None else ctx.effect.session.host.now() + deadline_s,
+        fingerprint=fingerprint(ctx.tool),
+        rules=tuple(rule for rule in rules if rule.id or rule.reason),
+        note=why_asked_again(ctx.state, call, ctx.prepared),
+    )
+    park_on(ctx.effect, request)
+
+
+def _record(ctx: ToolContext, gate: PermissionGate, verdict: Verdict) -> None:
+    reason = gate.redactor(verdict.reason) if verdict.reason else ""
+    ctx.effect.record(PermissionDecision(ctx.call_id, verdict.decision, verdict.rule, reason, gate.dry_run))
+
+
+def _as_approved(ctx: ToolContext, layer: PermissionGate | None = None) -> PreparedCall | None:
+    """Only the latest approval says what may run. A layer is also passed by one given at that layer."""
+    call, gates = ctx.state.calls[ctx.call_id], filter(None, [layer, *_gates(ctx)])
+    redactors = [*(gate.redactor for gate in gates), ctx.plan.redactor]
+    return as_approved(call, call.approvals if layer else call.approvals[-1:], ctx.prepared, redactors)
+
+
+def _gates(ctx: ToolContext) -> list[PermissionGate]:
+    """The agent's gates, and any that this call has passed inside another layer."""
+    gates = [*(gate for gate, _ in ctx.effect.passed_gates.values()), *ctx.plan.gates]
+    return list({id(gate): gate for gate in gates if not gate.dry_run}.values())
+
+
+def _is_same(one: PreparedCall, other: PreparedCall) -> bool:
+    return one.call == other.call and (
+        one.tool is other.tool or fingerprint(one.tool) == fingerprint(other.tool)
+    )

@@ -1,0 +1,255 @@
+"""The first half of a turn: hooks, the request, the middleware onion, and the reply."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from perdure.kernel import events as e
+from perdure.kernel.codecs.lenient import CUT_OFF
+from perdure.kernel.codecs.replies import problem_with
+from perdure.kernel.core.budget import capped_by_cost_alone
+from perdure.kernel.interfaces.contexts import ModelCallContext, TurnContext
+from perdure.kernel.interfaces.middleware import bad_return, compose, run_lifecycle
+from perdure.kernel.interfaces.streams import read_stream
+from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.runtime.partial import PartialReply
+from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.runtime.prompt_log import configure, log_changes
+from perdure.kernel.types.errors import (
+    CodecError,
+    ContextOverflowError,
+    IncompleteAnswerError,
+    ProviderError,
+    describe,
+)
+from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage
+from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
+from perdure.kernel.types.text import clean_text, dump_json, parse_object
+from perdure.kernel.window.history_repairs import NO_REPAIRS, Repairs, keep_repairs_on_trial, repair_history
+
+_ATTEMPTS_MAX = 50  # In one turn, across retries and restarts.
+
+
+async def call_model(effect: Effect) -> None:
+    attempts = _Attempts(effect)
+    try:
+        await _take_turn(effect, attempts)
+    except asyncio.CancelledError as error:
+        attempts.interrupt()
+        effect.reraise_cancellation(error)
+        effect.record(e.ErrorEvent("something that the model call was waiting for was cancelled"))
+    except Exception as error:
+        if effect.closed:
+            return
+        attempts.end(error=describe(error))
+        run = effect.session.state.run
+        if isinstance(error, CodecError) and run and run.repairs < effect.plan.max_repairs:
+            effect.record(e.Repair(describe(error), clean_text(effect.plan.codec.repair_prompt(error))))
+        else:
+            effect.session.error = error
+            status = error.status if isinstance(error, ProviderError) else None
+            effect.record(e.ErrorEvent(describe(error), type(error).__name__, status))
+    finally:
+        attempts.drop_partial()
+
+
+async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
+    session, plan = effect.session, effect.plan
+    ctx = TurnContext(effect, plan)
+    if prepare := getattr(plan.model, "prepare", None):
+        await prepare()
+    specs = await configure(ctx)
+    if attempts.logged == 0:  # Otherwise the hooks' work is in the log, and the request must not change.
+        seq = session.state.seq
+        if ctx.turn == 1:
+            await run_lifecycle(plan.middleware, "before_agent", ctx)
+        for hook in plan.before_model:
+            await hook(ctx)
+        if session.state.seq != seq:
+            specs = await configure(ctx)
+    try:
+        response = await attempts.ask(ctx, specs)
+    except (ProviderError, ContextOverflowError) as refusal:
+
+        async def ask_again() -> ModelResponse:
+            return await attempts.ask(ctx, await configure(ctx))
+
+        response = await repair_history(ctx, refusal, ask_again)
+    if not (problem := _incomplete(response, plan)):
+        return _record_reply(effect, response.message)
+    if plan.output.schema is not None and response.finish_reason == "length":
+        raise CodecError(f"{CUT_OFF}; write a shorter answer", response.message.text)
+    effect.record(e.MessageEvent(response.message, interrupted=True))
+    raise IncompleteAnswerError(problem)
+
+
+def _incomplete(response: ModelResponse, plan: Plan) -> str:
+    """Why a reply that makes no call is not a whole answer, or nothing if it is one."""
+    if response.finish_reason not in ("length", "refusal") or response.message.tool_calls:
+        return ""
+    model = response.model or plan.model.id
+    if response.finish_reason == "refusal":
+        return f"{model} refused to answer, or its provider's filter stopped the answer"
+    if getattr(plan.codec, "delimits_answers", False):
+        return ""
+    return (
+        f"the answer of {model} was cut off at the limit on its length. "
+        "Tell it to continue, or raise max_output_tokens"
+    )
+
+
+def _record_reply(effect: Effect, reply: Message) -> None:
+    message = _with_our_ids(reply, effect.session.state.calls_made)
+    if not (calls := message.tool_calls):
+        message = effect.plan.output.checked(message)
+    effect.record(e.MessageEvent(message), *[e.ToolUse(call.id, call.name, call.arguments) for call in calls])
+    for call in calls:
+        if problem := problem_with(call):
+            effect.record(e.ToolResult(call.id, call.name, f"This call did not run: {problem}.", "failed"))
+
+
+class _Attempts:
+    """The innermost layer: each entry is one logged attempt at the provider."""
+
+    def __init__(self, effect: Effect) -> None:
+        self._effect = effect
+        self._open = False
+        self._request = ModelRequest(())  # As the outermost layer got it.
+        self._repairs = NO_REPAIRS
+
+    @property
+    def logged(self) -> int:
+        run = self._effect.session.state.run
+        return run.turn.attempts if run and run.turn else 0
+
+    async def ask(self, ctx: TurnContext, specs: tuple[ToolSpec, ...]) -> ModelResponse:
+        """Send the conversation through the onion."""
+        plan = ctx.plan
+        await self.start()
+        self._repairs = Repairs.of(ctx)
+        messages = self._repairs.messages_of(ctx.state.view)
+        run = ctx.state.run
+        opens_run = run is not None and run.turns == run.repairs + 1
+        self._request = ModelRequest(
+            messages, plan.system, specs, output_schema=plan.output.schema, opens_run=opens_run
+        )
+        onion = compose(plan.model_wrappers, self.call)
+        try:
+            response = await onion(ModelCallContext(ctx.effect, plan, self._request, self.show, plan.model))
+        except Exception as error:
+            self.end(error=describe(error))
+            if isinstance(error, CodecError):  # The request was accepted.
+                keep_repairs_on_trial(ctx)
+            raise
+        if not isinstance(response, ModelResponse):
+            raise bad_return("wrap_model_call", response)
+        self.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
+        keep_repairs_on_trial(ctx, response.model)
+        return response
+
+    async def start(self) -> None:
+        if self.logged >= _ATTEMPTS_MAX:
+            raise ProviderError(f"gave up after {_ATTEMPTS_MAX} attempts at one model call")
+        self._effect.announce(e.ModelCallStart(self.logged + 1))
+        self._open = True
+        partial = PartialReply(self._effect.session.state.seq)
+        await self._effect.begin()
+        self._effect.session.partial = partial
+
+    async def call(self, ctx: ModelCallContext) -> ModelResponse:
+        if not self._open:
+            await self.start()
+        if log_changes(ctx, self._request):
+            await ctx.commit()
+        codec = ctx.plan.codec
+        visible = codec.text_filter(ctx.request)
+
+        def sink(delta: e.Delta) -> None:
+            if not isinstance(delta, e.TextDelta):
+                ctx.sink(delta)
+            elif text := visible(delta.text):
+                ctx.sink(e.TextDelta(text))
+
+        usage = NO_USAGE
+        try:
+            response = await read_stream(ctx.model, self._repairs.arranged(codec.encode(ctx.request)), sink)
+            usage = response.usage
+            message = codec.decode(response, ctx.request)
+        except Exception as error:
+            self.end(usage, error=describe(error))
+            raise
+        model = response.model or ctx.model.id
+        estimate = self._estimate(ctx, usage)
+        self.end(
+            usage, response.finish_reason, "" if model == ctx.plan.model.id else model, estimate=estimate
+        )
+        if response.warning:
+            ctx.warn(response.warning, "odd_reply")
+        if usage.cost_usd is None and ctx.turn == 1 and capped_by_cost_alone(ctx.state, ctx.plan.limits):
+            ctx.warn(
+                f"max_cost_usd does not count calls of {model}, whose price is unknown. Set max_tokens too.",
+                "cost_unknown",
+            )
+        return response if message is response.message else replace(response, message=message)
+
+    def show(self, delta: e.Delta) -> None:
+        session = self._effect.session
+        if session.partial.call_seq and not self._effect.closed:
+            session.host.show_delta(session.partial.add(type(delta), clean_text(delta.text)))
+
+    def end(
+        self, usage: Usage = NO_USAGE, finish: str = "", model: str = "", error: str = "", estimate: int = 0
+    ) -> None:
+        if self._open and not self._effect.closed:
+            self._open = False
+            self._effect.record(e.ModelCallEnd(usage, finish, model, error, estimate))
+            if error:  # Otherwise a layer that has held text back may yet send it.
+                self.drop_partial()
+
+    def drop_partial(self) -> None:
+        if not self._effect.closed:
+            self._effect.session.partial = PartialReply()
+
+    def interrupt(self) -> None:
+        """A cancelled run keeps the text so far. One that is only moving to another process does not."""
+        session = self._effect.session
+        text, run = session.partial.text, session.state.run
+        if not self._open or self._effect.closed:
+            return
+        self.end(finish="interrupted", error="" if run and run.aborting else "the call was interrupted")
+        if run and run.aborting and text.strip():
+            self._effect.record(e.MessageEvent(Message.assistant(text), interrupted=True))
+
+    def _estimate(self, ctx: ModelCallContext, usage: Usage) -> int:
+        """Our own count of the request, for the view to calibrate by, unless the server cut the prompt."""
+        view = ctx.state.view
+        if len(ctx.request.messages) != len(view.entries):
+            return 0
+        estimate = view.estimated_tokens + view.overhead_tokens
+        if estimate > 2_000 and 0 < usage.input_tokens < estimate * 0.4:
+            ctx.warn(
+                f"about {estimate} tokens were sent but {ctx.model.id} read only {usage.input_tokens}: "
+                "it may be dropping the start of the prompt. Raise its context size or lower context_window.",
+                "context_truncated",
+            )
+            return 0
+        return estimate
+
+
+def _with_our_ids(message: Message, calls_made: int) -> Message:
+    """Nine letters and digits is the one shape of id that every provider accepts."""
+    if not message.tool_calls:
+        return message
+    blocks = []
+    for block in message.content:
+        if isinstance(block, ToolCall):
+            calls_made += 1
+            arguments = block.arguments
+            if "\\ud" in arguments.lower():  # An escaped lone surrogate would poison every later request.
+                with contextlib.suppress(ValueError):
+                    arguments = dump_json(parse_object(arguments))
+            block = ToolCall(
+                block.name, arguments, f"call{calls_made:05}", block.provider_id or block.id, block.provider
+            )
+        blocks.append(block)
+    return Message("assistant", tuple(blocks))

@@ -1,0 +1,131 @@
+"""The second half of a turn: one tool call, from its arguments to its one result."""
+
+import asyncio
+import inspect
+from dataclasses import replace
+
+from perdure.kernel import events as e
+from perdure.kernel.core.limits import RESULT_CHARS_KEPT, RESULT_CHARS_MAX
+from perdure.kernel.core.notices import outcome_unknown, refusal_of
+from perdure.kernel.core.state import Call
+from perdure.kernel.interfaces.contexts import Context, ToolContext
+from perdure.kernel.interfaces.middleware import bad_return, compose
+from perdure.kernel.interfaces.strategies import Tool
+from perdure.kernel.interfaces.waiting import park_on
+from perdure.kernel.permissions.gate import authorise
+from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.tools.functions import ToolOutput, to_output
+from perdure.kernel.tools.prepared import fingerprint, prepare
+from perdure.kernel.types.errors import ToolError, describe
+from perdure.kernel.types.text import clean_text, dump_json
+
+_TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed", "cancelled": "cancelled"}
+
+
+async def call_tool(effect: Effect) -> None:
+    session, ctx = effect.session, Context(effect, effect.plan)
+    call = session.state.calls[effect.job.key]
+    name, tool, was_started = call.call.name, None, call.started
+    try:
+        tool = await effect.plan.find_tool(ctx, name)
+        output = _settled(call, tool) or await _run(ctx, call, tool)
+    except (Exception, asyncio.CancelledError) as error:
+        effect.reraise_cancellation(error)
+        output = ToolOutput(describe(error), "failed")
+    if effect.closed:
+        return effect.report_late(output.content)
+    call = session.state.calls[effect.job.key]
+    if was_started and not effect.grounded and output.status in ("denied", "failed"):
+        output = ToolOutput(f"{_INTERRUPTED} It could not be run again: {output.content}", "unknown")
+    if (
+        output.status == "unknown"
+        and tool
+        and tool.ask_if_unknown
+        and not (call.settlement or effect.cancelled)
+    ):
+        seen = call.approvals[-1] if call.approvals else call.questioned
+        shown = (seen.edit or seen.arguments) if seen else dump_json(effect.plan.redactor(call.call.input))
+        prompt = f"{output.content} Record its real result, or have it run again."
+        request = e.InputRequest("", prompt, "unknown_outcome", (), call.call.id, name, shown)
+        park_on(effect, replace(request, fingerprint=fingerprint(tool)))
+    effect.record(_closing_event(ctx, call, output))
+
+
+_INTERRUPTED = outcome_unknown("the process stopped")
+
+
+def _settled(call: Call, tool: Tool | None) -> ToolOutput | None:
+    """The result of a call that must not run, going by its history."""
+    if call.settlement and call.settlement.decision == "allow":
+        return ToolOutput(
+            f"[The call was interrupted. A person recorded its result.]\n{call.settlement.text}"
+        )
+    if call.settlement:
+        return ToolOutput(f"{_INTERRUPTED} {call.settlement.text}".strip(), "unknown")
+    if call.started and not (call.retry_safe and tool and tool.retry_safe):
+        return ToolOutput(_INTERRUPTED, "unknown")
+    asked = call.waited_on
+    chosen = asked.fingerprint if isinstance(asked, e.InputRequest) and asked.kind != "question" else ""
+    if tool and chosen and chosen != fingerprint(tool):  # It was another version that was to run again.
+        return ToolOutput(f"{_INTERRUPTED} The tool {tool.name} has changed since.", "unknown")
+    return ToolOutput(refusal_of(call.denial), "denied") if call.denial else None
+
+
+async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
+    if tool is None:
+        names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
+        raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
+    onion = compose(ctx.plan.tool_wrappers, _execute)
+    prepared = ctx.effect.prepared = prepare(tool, call.call)
+    try:
+        output = await onion(ToolContext(ctx.effect, ctx.plan, prepared.call, tool, prepared))
+        if output is None or inspect.iscoroutine(output):
+            raise bad_return("wrap_tool_call", output)
+    except Exception as error:
+        if isinstance(error, ToolError) or not ctx.effect.tool_started:
+            raise
+        # Told only that it failed, the model would make the call again.
+        return ToolOutput(outcome_unknown(f"middleware failed ({describe(error)})"), "unknown")
+    return to_output(output)
+
+
+async def _execute(ctx: ToolContext) -> ToolOutput:
+    """The innermost layer: nothing comes between the gate and the tool, and a parked call has not started."""
+    effect = ctx.effect
+    if effect.tool_started:  # A layer is trying again, and the last try may have changed the parsed values.
+        again = replace(ctx.prepared.call, arguments=ctx.prepared.sent)
+        fresh = prepare(ctx.prepared.tool, again).with_input(ctx.prepared.call.input)
+        ctx = ctx.replace(prepared=fresh)
+    if isinstance(authorised := await authorise(ctx), ToolOutput):
+        return authorised
+    ctx, tool, input = authorised, authorised.tool, authorised.prepared.input
+    effect.announce(e.ToolCallStart(ctx.call_id, tool.retry_safe))
+    await effect.begin()
+    effect.tool_started = True
+    timeout_s = ctx.plan.task_timeout_s if ctx.in_background else tool.timeout_s
+    timeout = effect.timeout = asyncio.timeout(timeout_s)
+    try:
+        async with timeout:
+            return to_output(await tool.execute(input, ctx))
+    except asyncio.CancelledError as error:
+        effect.reraise_cancellation(error)
+        return ToolOutput("Something that the tool was waiting for was cancelled.", "failed")
+    except (Exception, SystemExit) as error:
+        if timeout.expired():
+            return ToolOutput(outcome_unknown(f"the limit of {timeout_s:g} s passed"), "unknown")
+        return ToolOutput(describe(error), "failed")
+    finally:
+        effect.timeout = None
+
+
+def _closing_event(ctx: Context, call: Call, output: ToolOutput) -> e.StoredEvent:
+    content = output.content
+    if len(content) > RESULT_CHARS_KEPT:
+        used = sum(len(other.result.content) for other in ctx.state.calls.values() if other.result)
+        if len(content) > (room := max(RESULT_CHARS_MAX - used, RESULT_CHARS_KEPT)):
+            content = f"{content[:room]}\n[{len(content) - room} more characters were cut]"
+    content = clean_text(content)
+    if task := ctx.state.tasks.get(call.call.id):
+        status = _TASK_STATUS.get(output.status, "failed")
+        return e.BackgroundCompleted(task.start.id, task.start.label, content, status)
+    return e.ToolResult(call.call.id, call.call.name, content, output.status, output.images)

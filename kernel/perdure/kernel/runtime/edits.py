@@ -1,0 +1,91 @@
+"""Checking an approver's edit of a call before it is logged. Every frontend's edit comes through here."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from perdure.kernel.core.commands import Answer
+from perdure.kernel.core.decide import Job
+from perdure.kernel.events import ApprovalRequest
+from perdure.kernel.interfaces.contexts import Context
+from perdure.kernel.interfaces.strategies import Tool
+from perdure.kernel.permissions.conditions import same_json
+from perdure.kernel.permissions.gate import denial
+from perdure.kernel.permissions.judging import judge_prepared
+from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.tools.arguments import as_sent, completed, left_out
+from perdure.kernel.tools.prepared import PreparedCall, prepare
+from perdure.kernel.types.errors import RefusedError, ToolError, describe
+from perdure.kernel.types.messages import ToolCall
+from perdure.kernel.types.redaction import MASK, restore_masked
+from perdure.kernel.types.text import dump_json, parse_object
+
+if TYPE_CHECKING:
+    from perdure.kernel.runtime.session import Session
+
+
+async def vetted_edit(session: Session, answer: Answer) -> Answer:
+    """The answer with its edit unmasked, validated and judged, or without it if it changes nothing."""
+    if answer.request_id not in session.state.requests:
+        await session.journal.catch_up()
+    request = session.state.requests.get(answer.request_id)
+    try:
+        edit = parse_object(answer.arguments)
+        if not isinstance(request, ApprovalRequest):
+            return answer
+        if same_json(edit, request.input):
+            return replace(answer, arguments="")
+    except ValueError as error:
+        raise RefusedError("invalid", f"the edit was refused: {error}") from None
+    original, plan = session.state.calls[request.call_id].call, session.host.plan_for(session.state)
+    onlooker = Effect(session, Job("ask", request.id), plan)
+    onlooker.closed = True
+    tool = await plan.find_tool(Context(onlooker, plan), original.name)
+    try:
+        if tool is None:
+            raise ToolError(f"the agent no longer has the tool {original.name!r}")
+        prepared = _prepared(tool, original, request.input, edit)
+    except Exception as error:  # A tool's validator may raise anything.
+        cause = str(error) if isinstance(error, ValueError) else describe(error)
+        raise RefusedError("invalid", f"the edit was refused: {cause}") from None
+    for gate in plan.gates:
+        verdict = await judge_prepared(gate.policy, prepared)
+        if verdict.decision == "deny":
+            raise RefusedError("forbidden", f"the edit was refused. {denial(verdict)}")
+    meant = completed(edit, request.input, prepared.call.input) if request.fingerprint else edit
+    if same_json(meant, request.input):
+        return replace(answer, arguments="")
+    return replace(answer, arguments=prepared.sent, shown=dump_json(plan.redactor(meant)))
+
+
+def _prepared(tool: Tool, original: ToolCall, shown: dict[str, Any], edit: dict[str, Any]) -> PreparedCall:
+    restore_masked(edit, shown, shown)  # Only to refuse a mask that was altered or moved.
+    sent = original.input
+    input = _varying_defaults(tool, original, shown) | as_sent(edit, shown, sent)
+    if dump_json(input).count(MASK) > dump_json(sent).count(MASK):
+        raise ValueError(f"a value that holds {MASK} cannot be put back: write it out in full")
+    prepared = prepare(tool, replace(original, arguments=dump_json(input)))
+    result = prepared.call.input
+    # One with no default in the schema may have one all the same, as in an MCP server.
+    missing = [key for key in sent if key in shown and key not in edit and key not in result]
+    missing += [".".join(path) for path in left_out(edit, sent, result)]
+    if missing:
+        raise ValueError(
+            f"it replaces all the arguments, and leaves {', '.join(missing)} to the tool's default. "
+            "Give each; to be rid of one, give it its default"
+        )
+    return prepared
+
+
+def _varying_defaults(tool: Tool, original: ToolCall, shown: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that were shown and that would not come out the same again, such as a new id."""
+    try:
+        again = prepare(tool, original).call.input
+    except ToolError:  # The tool has changed, and the edit may be meant to fit it.
+        return {}
+    return {
+        key: shown[key]
+        for key in (shown.keys() & again.keys()) - original.input.keys()
+        if not same_json(shown[key], again[key]) and MASK not in dump_json(shown[key])
+    }

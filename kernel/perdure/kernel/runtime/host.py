@@ -1,0 +1,48 @@
+"""What a session needs from the program that it runs in: the library or the daemon."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from perdure.kernel.core.commands import SessionCommand
+from perdure.kernel.core.state import State
+from perdure.kernel.events import Delta, StoredEvent
+
+if TYPE_CHECKING:
+    from perdure.kernel.runtime.plan import Plan
+
+
+class Host(ABC):
+    tenant: str = "default"
+    durable: bool = False
+    """Whether people can reach a session that nobody is watching. If so, a request with no handler
+    waits for an answer instead of being denied, and a task's completion starts a run."""
+    handler_lock: AbstractContextManager[object] = nullcontext()
+    """Held while a handler that is a plain function runs, as it may be reading the terminal."""
+
+    def now(self) -> float:
+        return time.time()
+
+    def new_id(self) -> str:
+        return secrets.token_hex(5)
+
+    @abstractmethod
+    def plan_for(self, state: State) -> Plan:
+        """The parts of the agent that runs this session. Asked again before each turn."""
+
+    @abstractmethod
+    def show_events(self, events: Sequence[StoredEvent]) -> None:
+        """Pass committed events on to viewers, without waiting."""
+
+    @abstractmethod
+    def show_delta(self, delta: Delta) -> None:
+        """Pass a delta on to viewers, without waiting."""
+
+    @abstractmethod
+    async def send(self, session_id: str, command: SessionCommand) -> None:
+        """Commit a command to any session, running or not."""

@@ -1,0 +1,100 @@
+"""What each kind of job does. The two large ones have files of their own."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from perdure.kernel.core.commands import Answer
+from perdure.kernel.core.decide import JobKind, outcome
+from perdure.kernel.core.limits import AFTER_AGENT_TIMEOUT_S
+from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
+from perdure.kernel.interfaces.calling import call_without_blocking, is_async
+from perdure.kernel.interfaces.contexts import TurnContext
+from perdure.kernel.interfaces.middleware import run_lifecycle
+from perdure.kernel.interfaces.strategies import Approval
+from perdure.kernel.runtime import subagents
+from perdure.kernel.runtime.background import run_task
+from perdure.kernel.runtime.call_model import call_model
+from perdure.kernel.runtime.call_tool import call_tool
+from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.types.errors import RefusedError, describe
+from perdure.kernel.types.text import dump_json
+from perdure.kernel.window.compacting import compact_on_request
+
+
+async def ask(effect: Effect) -> None:
+    """Put a request to the agent's handler. Its answer is a command like anyone else's."""
+    await effect.commit()
+    commands, request = effect.session.commands, effect.session.state.requests[effect.job.key]
+    try:
+        reply = await _handler_reply(effect, request)
+        edit = "" if reply.input is None else dump_json(reply.input)
+        await commands.submit(Answer(request.id, reply.allow, reply.reason, edit, reply.always, by="handler"))
+    except (Exception, asyncio.CancelledError) as error:
+        effect.reraise_cancellation(error)
+        cause = str(error) if isinstance(error, RefusedError) else f"the handler failed: {describe(error)}"
+        commands.post(Answer(request.id, allow=False, text=cause))
+
+
+async def _handler_reply(effect: Effect, request: Request) -> Approval:
+    plan = effect.plan
+    reply: Approval | bool | str
+    if isinstance(request, ApprovalRequest):
+        if plan.approval_handler is None:
+            return Approval(False, "it needs approval, and the agent has no approval handler")
+        reply = await _call_handler(effect, plan.approval_handler, request)
+        if not isinstance(reply, Approval | bool):
+            raise TypeError(f"it must return True, False or an Approval, not {reply!r}")
+        return reply if isinstance(reply, Approval) else Approval(reply)
+    if plan.input_handler is None:
+        return Approval(False, "the agent has no input handler")
+    reply = await _call_handler(effect, plan.input_handler, request)
+    if isinstance(reply, Approval):
+        return reply
+    if not isinstance(reply, str):
+        raise TypeError(f"it must return text or an Approval, not {reply!r}")
+    # A handler that passes on whatever was typed must not spend more, or repeat a call, by accident.
+    agrees = reply.strip().lower() in ("y", "yes") if request.kind == "budget" else bool(reply.strip())
+    return Approval(agrees, reply)
+
+
+async def _call_handler(effect: Effect, handler: Callable[[Any], Any], request: Request) -> Any:
+    def in_its_turn() -> object:
+        # Held by the thread, which may still be prompting after its request has expired.
+        with effect.session.host.handler_lock:
+            return None if effect.cancelled else handler(request)
+
+    return await (
+        call_without_blocking(handler, request) if is_async(handler) else call_without_blocking(in_its_turn)
+    )
+
+
+async def wrap_up(effect: Effect) -> None:
+    """Run the `after_agent` hooks. The run's outcome is settled, so a hook that fails cannot change it."""
+    await effect.commit()
+    run = effect.session.state.run
+    if run and run.stopping:
+        ctx, done = TurnContext(effect, effect.plan), outcome(run, run.stopping)
+        for layer in reversed(effect.plan.middleware):
+            try:
+                async with asyncio.timeout(AFTER_AGENT_TIMEOUT_S):
+                    await run_lifecycle([layer], "after_agent", ctx, done)
+            except (Exception, asyncio.CancelledError) as error:
+                effect.reraise_cancellation(error)
+                effect.record(Diagnostic(describe(error), "after_agent_failed", "error"))
+
+
+JOBS: dict[JobKind, Callable[[Effect], Awaitable[None]]] = {
+    "call_model": call_model,
+    "call_tool": call_tool,
+    "run_task": run_task,
+    "compact": compact_on_request,
+    "wrap_up": wrap_up,
+    "ask": ask,
+    "start_child": subagents.start_child,
+    "stop_child": subagents.stop_child,
+    "report": subagents.report_to_parent,
+}
+
+UNLOGGED_JOBS: frozenset[JobKind] = frozenset({"wrap_up", "start_child", "stop_child"})
+"""Safe to repeat, and done once by each process that drives the session."""

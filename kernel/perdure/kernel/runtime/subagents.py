@@ -1,0 +1,73 @@
+"""The messages between a parent session and its children. Each is a command that applies once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from perdure.kernel.core.commands import Cancel, Log, Send
+from perdure.kernel.core.fold import DELEGATION_ID
+from perdure.kernel.events import (
+    Diagnostic,
+    ParentNotified,
+    SessionCreated,
+    SubagentCompleted,
+    SubagentStarted,
+)
+from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import Message
+
+if TYPE_CHECKING:
+    from perdure.kernel.runtime.session import Session
+
+
+async def start_child(effect: Effect) -> None:
+    await effect.commit()
+    session = effect.session
+    child = session.state.children[effect.job.key]
+    prompt, by, created = Message.user(child.prompt), session.state.started_by, _creation(session, child)
+    try:
+        await session.host.send(
+            child.session, Send(prompt, "steer", child.traceparent, id=DELEGATION_ID, by=by, creates=created)
+        )
+    except RefusedError as refusal:
+        session.commands.post(Log(SubagentCompleted(child.call_id, child.session, "error", str(refusal))))
+
+
+async def stop_child(effect: Effect) -> None:
+    await effect.commit()
+    session = effect.session
+    child, cancel = session.state.children[effect.job.key], Cancel(reason="its parent was cancelled")
+    try:
+        # Its start may still be on the way. Taking that command's id first makes it a no-op.
+        await session.host.send(
+            child.session, replace(cancel, id=DELEGATION_ID, creates=_creation(session, child))
+        )
+        await session.host.send(child.session, cancel)
+    except RefusedError as refusal:
+        if refusal.code == "state":  # Otherwise it could never have started, or has been deleted.
+            effect.record(Diagnostic(f"The subagent was not stopped: {refusal}", "subagent", "warning"))
+
+
+async def report_to_parent(effect: Effect) -> None:
+    """Until this is logged the child has a job to do, so it stays due through any crash."""
+    await effect.commit()
+    state = effect.session.state
+    if state.created and (done := state.last_done):
+        text = done.error or done.text
+        report = SubagentCompleted(
+            state.created.parent_call_id, effect.session.id, done.reason, text, state.usage
+        )
+        try:
+            await effect.session.host.send(state.created.ancestors[-1], Log(report))
+        except RefusedError as refusal:
+            if refusal.code != "not_found":  # Unless the parent has been deleted, the report is still owed.
+                raise
+    effect.record(ParentNotified())
+
+
+def _creation(session: Session, child: SubagentStarted) -> SessionCreated:
+    parent = session.state.created or SessionCreated("")
+    ancestors, agents = (*parent.ancestors, session.id), (*parent.ancestor_agents, session.state.agent)
+    return SessionCreated(child.agent, ancestors, agents, child.call_id)
