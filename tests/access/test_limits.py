@@ -11,9 +11,9 @@ from google.protobuf.descriptor import FieldDescriptor
 from perdure.kernel import RefusedError
 from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX
 from perdure.kernel.types.text import JSON_DEPTH_MAX
-from perdure.server import checks
+from perdure.server.api import checks
+from perdure.server.api.listener import MESSAGE_BYTES_MAX
 from perdure.server.config import LimitsConfig
-from perdure.server.listener import MESSAGE_BYTES_MAX
 from perdure.v1.runs_pb2_grpc import RunServiceStub
 from tests.access.rpcs import METHODS, request_for, request_type
 from tests.support.model_server import Call, Reply

@@ -13,7 +13,7 @@ import pytest
 from perdure.client import UnauthenticatedError, UnreachableError
 from perdure.kernel import RefusedError
 from perdure.machine import SetupError
-from perdure.server import listener
+from perdure.server.api import listener
 from perdure.server.config import ServerConfig
 from tests.access.certificates import Authority
 from tests.support.daemon import TOKEN, Daemon, agent_table

@@ -6,8 +6,8 @@ import typing
 from pathlib import Path
 
 from perdure.client import Client, IfBusy
-from perdure.server import rpc
-from perdure.server.services import SERVICES
+from perdure.server.api import rpc
+from perdure.server.api.services import SERVICES
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/api.md").read_text()

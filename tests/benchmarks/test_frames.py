@@ -3,8 +3,8 @@
 import asyncio
 
 from perdure.kernel.events import Done, ModelCallStart, TextDelta, TurnEnd
-from perdure.server import frames, viewers
-from perdure.server.feeds import Feed
+from perdure.server.streaming import frames, viewers
+from perdure.server.streaming.feeds import Feed
 from perdure.v1 import runs_pb2
 from perdure.wire import encode_event
 

@@ -9,9 +9,10 @@ import pytest
 
 from perdure.client import link
 from perdure.kernel import RefusedError
-from perdure.server import listener, relay
-from perdure.server.feeds import Feed
-from perdure.server.viewers import QUEUE_BYTES_MAX, Viewer
+from perdure.server.api import listener
+from perdure.server.streaming import relay
+from perdure.server.streaming.feeds import Feed
+from perdure.server.streaming.viewers import QUEUE_BYTES_MAX, Viewer
 from perdure.v1 import runs_pb2, runs_pb2_grpc
 from tests.support.model_server import Call, Hold, Reply
 from tests.support.shop_fixtures import finished, of_type, pending, with_and_without_a_crash
@@ -144,7 +145,7 @@ async def load_balancer(daemon, idle_s):
 
 # A tenth of the real times, since gRPC pings at most once a second.
 _QUICKER_PINGS = """
-from perdure.server.listener import _OPTIONS
+from perdure.server.api.listener import _OPTIONS
 _OPTIONS[:] = [(name, value // 10 if "ping_interval" in name else value) for name, value in _OPTIONS]
 """
 

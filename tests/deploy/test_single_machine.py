@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from perdure.server.config import ServerConfig, load_config
-from perdure.server.telemetry import Destinations, find_destinations
+from perdure.server.observability.telemetry import Destinations, find_destinations
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 

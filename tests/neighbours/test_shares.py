@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from perdure.server import shares
+from perdure.server.sessions import shares
 from tests.neighbours.helpers import hazardous
 from tests.support.daemon import PERDURE, eventually
 from tests.support.model_server import Call

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from perdure.server.relay import _shared_name
+from perdure.server.streaming.relay import _shared_name
 from tests.replicas.pair import text_until
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, Reply

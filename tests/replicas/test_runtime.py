@@ -2,9 +2,9 @@
 
 import pytest
 
-from perdure.server.changes import Changes
 from perdure.server.config import Config
-from perdure.server.runtime import Runtime
+from perdure.server.sessions.changes import Changes
+from perdure.server.sessions.runtime import Runtime
 from perdure.storage import DatabaseUnavailableError
 from perdure.storage.notifier import Notifier
 from perdure.storage.replica import Replica

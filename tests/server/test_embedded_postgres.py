@@ -6,13 +6,13 @@ import asyncpg
 import pytest
 
 from perdure.machine import SetupError
-from perdure.server import postgres_host
-from perdure.server.embedded_postgres import EmbeddedPostgres
+from perdure.server.embedded import host as postgres_host
+from perdure.server.embedded.postgres import EmbeddedPostgres
 from tests.machine.processes import is_running, python_process, until
 
 OWNER = """
     import asyncio, pathlib, sys
-    from perdure.server.embedded_postgres import EmbeddedPostgres
+    from perdure.server.embedded.postgres import EmbeddedPostgres
     postgres = EmbeddedPostgres(pathlib.Path(sys.argv[1]))
     asyncio.run(postgres.start())
     print(postgres.pid)

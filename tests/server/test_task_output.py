@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from perdure.kernel.interfaces.task_output import OutputRing
-from perdure.server.task_output import local_output
+from perdure.server.streaming.task_output import local_output
 
 
 @pytest.mark.parametrize("ticks", range(4))

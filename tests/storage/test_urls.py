@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from perdure.kernel import events as e
-from perdure.server.postgres_host import choose_user
+from perdure.server.embedded.host import choose_user
 from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer, StorageError
 from perdure.storage.connections import Target
 from tests.access.certificates import Authority

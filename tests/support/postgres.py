@@ -12,7 +12,7 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from perdure.server.embedded_postgres import EmbeddedPostgres
+from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.storage import Database
 
 

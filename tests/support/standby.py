@@ -9,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from perdure.server import postgres_host
+from perdure.server.embedded import host as postgres_host
 from tests.support.fault_proxy import FaultProxy
 from tests.support.postgres import Postgres
 

@@ -8,7 +8,7 @@ import pytest
 
 from perdure.machine import SetupError
 from perdure.server.config import ServerConfig
-from perdure.server.telemetry import Destinations, find_destinations, start_telemetry
+from perdure.server.observability.telemetry import Destinations, find_destinations, start_telemetry
 from tests.support.model_server import Call
 
 

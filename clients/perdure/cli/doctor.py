@@ -29,7 +29,7 @@ async def doctor(
         live: Make a few small real calls to each model, which its provider may charge for.
     """
     from perdure.server.doctor import examine
-    from perdure.server.logs import configure_logging
+    from perdure.server.observability.logs import configure_logging
 
     configure_logging("error", "text")  # The findings say what a daemon would warn of.
     report, faults = sys.stdout, 0

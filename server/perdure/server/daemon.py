@@ -22,22 +22,22 @@ from perdure import machine
 from perdure.machine import DataFolderLock, SetupError
 from perdure.server.access import Access
 from perdure.server.agents import Agents
-from perdure.server.changes import Changes
+from perdure.server.api.listener import Listener
+from perdure.server.api.services import Backend
 from perdure.server.config import Config, load_config
 from perdure.server.data_folder import DataFolder
-from perdure.server.embedded_postgres import EmbeddedPostgres
-from perdure.server.eraser import Eraser
-from perdure.server.failovers import Failovers
-from perdure.server.feeds import Feeds
-from perdure.server.inbox import Inbox
-from perdure.server.listener import Listener
-from perdure.server.logs import configure_logging
-from perdure.server.relay import Relay
-from perdure.server.runtime import Runtime
-from perdure.server.services import Backend
-from perdure.server.telemetry import Telemetry, start_telemetry
-from perdure.server.viewer_memory import ViewerMemory
-from perdure.server.webhooks import Announcer
+from perdure.server.embedded.postgres import EmbeddedPostgres
+from perdure.server.observability.logs import configure_logging
+from perdure.server.observability.telemetry import Telemetry, start_telemetry
+from perdure.server.sessions.changes import Changes
+from perdure.server.sessions.eraser import Eraser
+from perdure.server.sessions.failovers import Failovers
+from perdure.server.sessions.runtime import Runtime
+from perdure.server.streaming.feeds import Feeds
+from perdure.server.streaming.inbox import Inbox
+from perdure.server.streaming.relay import Relay
+from perdure.server.streaming.viewer_memory import ViewerMemory
+from perdure.server.streaming.webhooks import Announcer
 from perdure.storage import Database
 from perdure.storage.notifier import Notifier
 from perdure.storage.replica import Replica

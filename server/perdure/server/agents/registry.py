@@ -16,12 +16,12 @@ from perdure.providers import Provider
 from perdure.server.agents.assembly import HostedAgent, Site
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
+from perdure.server.agents.replay import replaying
 from perdure.server.agents.resources import Resources, Retirement
 from perdure.server.agents.rules import check_rules
 from perdure.server.agents.stand_in import stand_in, would_spoil_work
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among
-from perdure.server.replay import replaying
 from perdure.tools import BubblewrapSandbox, McpTools, Workspace
 
 _log = structlog.get_logger()

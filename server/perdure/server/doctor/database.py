@@ -8,7 +8,7 @@ from perdure.server.config import Config, ServerConfig
 from perdure.server.doctor.findings import Finding, counted, some_of
 from perdure.server.doctor.logs import examine_logs
 from perdure.server.doctor.waiting import examine_waiting
-from perdure.server.embedded_postgres import EmbeddedPostgres
+from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.storage import Database, StorageError
 from perdure.storage.connections import Target
 from perdure.storage.inspection import live_replicas, missing_guards, server_settings

@@ -1,0 +1,182 @@
+"""An agent whose tool results, and offline its model's replies too, come from its session's recording.
+
+The agent keeps its own middleware, policy and compactor, and runs in the ordinary loop between two more
+layers. Its place in the recording is in the log, so a replay outlives a restart like any session.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from perdure.kernel import Agent, Middleware, Tool, native_codec
+from perdure.kernel import events as e
+from perdure.kernel.core.commands import Cancel
+from perdure.kernel.interfaces.contexts import Context, ModelCallContext, ToolContext, TurnContext
+from perdure.kernel.interfaces.middleware import NextModelCall, NextToolCall, hooks
+from perdure.kernel.tools.functions import ToolOutput, declared, to_tool
+from perdure.kernel.types.errors import AgentError, ToolError
+from perdure.kernel.types.messages import Message
+from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.server.agents.replay_recording import (
+    EndStep,
+    ModelStep,
+    RecordedCall,
+    Recording,
+    SteerStep,
+    TaskStep,
+    UserStep,
+    parse_recording,
+)
+
+_PLACE = "perdure.replay"
+_SUMMARY = Message.assistant("[No summary: this is an offline replay.]")
+_variants: WeakKeyDictionary[Agent[Any], dict[bool, Agent[Any]]] = WeakKeyDictionary()
+
+
+class LeftRecording(AgentError):
+    """The run did something for which the recording has no answer. Clients know it by this name."""
+
+
+def replaying(agent: Agent[Any], recording: str) -> Agent[Any]:
+    """`agent` as it runs a session that was started from `recording`."""
+    live, variants = parse_recording(recording).live, _variants.setdefault(agent, {})
+    if live not in variants:
+        layers = [_Player(), *agent.middleware, _Floor(agent.middleware)]
+        variant = replace(agent, tools=[_StandIn(to_tool(tool)) for tool in agent.tools], middleware=layers)
+        if not live:
+            variant.model = _RecordedModel(_SUMMARY, getattr(agent.model, "context_window", None))
+            variant.codec = native_codec()  # Recorded replies have been decoded already.
+        variants[live] = variant
+    return variants[live]
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """`reply` is the step that answered the open turn, and `next` the first one that has not been played."""
+
+    run: int = 0
+    reply: int = 0
+    next: int = 0
+
+    @classmethod
+    def of(cls, ctx: Context) -> "_Place":
+        return cls(*json.loads(ctx.state.custom.get(_PLACE, "[]")))
+
+
+class _Player(Middleware):
+    """The outermost layer, so that its place is committed together with each reply."""
+
+    async def before_agent(self, ctx: TurnContext) -> None:
+        recording, place = _recording(ctx), _Place.of(ctx)
+        if place.run != ctx.state.runs:
+            index = place.next
+            for kind in (EndStep, UserStep):
+                index += isinstance(recording.step(index), kind)
+            _move_on(ctx, place.reply, index)
+
+    async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
+        recording, index = _recording(ctx), _Place.of(ctx).next
+        step = recording.step(index)
+        if isinstance(step, EndStep) and step.end == "aborted":
+            ctx.effect.session.commands.post(Cancel(reason="the recorded run was cancelled here"))
+            await asyncio.Future()  # The cancellation ends this wait.
+        response = await next()
+        if recording.has_results_for(index, response.message):
+            _move_on(ctx, index, index + 1)
+        else:  # Not raised, so that the reply is logged for the report.
+            ctx.record(
+                e.ErrorEvent(f"the run left its recording at step {index + 1}", LeftRecording.__name__)
+            )
+        return response
+
+    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+        return await next(ctx.replace(tool=_StandIn(ctx.tool)))
+
+
+@dataclass(frozen=True)
+class _Floor(Middleware):
+    """Below the agent's own layers, so that none of them can put a real tool or model back."""
+
+    above: Sequence[Middleware]
+
+    async def tools(self, ctx: Context) -> Iterable[Tool]:
+        return [_StandIn(tool) for offer in hooks(self.above, "tools") for tool in await offer(ctx)]
+
+    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+        return await next(ctx.replace(tool=_StandIn(ctx.tool)))
+
+    async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
+        recording, index = _recording(ctx), _Place.of(ctx).next
+        if recording.live:
+            return await next()
+        match recording.step(index):
+            case ModelStep() as step:
+                return await next(ctx.replace(model=_RecordedModel(step.message)))
+            case EndStep(end="error") as step:
+                raise AgentError(step.error)
+        raise LeftRecording(f"the run left its recording, which has no reply at step {index + 1}")
+
+
+class _StandIn(Tool):
+    """Looks like a tool to the model and the policy, and answers from the recording."""
+
+    retry_safe = True
+
+    def __init__(self, tool: Tool) -> None:
+        self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
+        self._validate = tool.validate
+        self.version, self.paths = declared(tool, "version"), declared(tool, "paths")
+        self.commands = declared(tool, "commands")
+
+    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
+        return self._validate(input)
+
+    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> ToolOutput:
+        call = _recorded_call(ctx)
+        if call is None or call.status == "denied":
+            raise ToolError("This call never ran in the recorded session, so there is no result to replay.")
+        for question in call.questions:
+            with contextlib.suppress(ToolError):  # What the tool made of a refusal is in its result.
+                await ctx.ask(question.prompt, question.options)
+        return ToolOutput(call.result, call.status, call.image_blocks)
+
+
+@dataclass(frozen=True)
+class _RecordedModel:
+    reply: Message
+    context_window: int | None = None
+    id: str = "recorded"
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[ModelResponse]:
+        if self.reply.tool_calls:
+            yield ModelResponse(self.reply, finish_reason="tool_calls")
+        else:  # Only a refusal can have been logged with nothing in it.
+            yield ModelResponse(self.reply, finish_reason="stop" if self.reply.text.strip() else "refusal")
+
+
+def _recording(ctx: Context) -> Recording:
+    return parse_recording(ctx.state.created.recording if ctx.state.created else "")
+
+
+def _recorded_call(ctx: ToolContext) -> RecordedCall | None:
+    step, run = _recording(ctx).step(_Place.of(ctx).reply), ctx.state.run
+    if not (isinstance(step, ModelStep) and run and run.turn):
+        return None
+    return dict(zip(run.turn.call_ids, step.calls, strict=False)).get(ctx.call_id)
+
+
+def _move_on(ctx: Context, reply: int, index: int) -> None:
+    """Queue what arrived from step `index` on, for the model's next call, and remember the place."""
+    recording = _recording(ctx)
+    while isinstance(step := recording.step(index), SteerStep | TaskStep):
+        if isinstance(step, SteerStep):
+            ctx.record(e.Steer(Message.user(step.steer, *step.image_blocks), step.mode))
+        else:
+            ended = e.BackgroundCompleted(step.id, step.task, step.result, step.status)
+            ctx.record(e.BackgroundStarted(step.id, step.task), ended)
+        index += 1
+    ctx.emit(_PLACE, [ctx.state.runs, reply, index])

@@ -1,0 +1,17 @@
+"""AgentService: what this daemon hosts."""
+
+from perdure.server.agents.tenants import serves
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.base import Service
+from perdure.v1 import agents_pb2 as pb
+from perdure.wire import to_proto
+
+
+class AgentService(Service):
+    @rpc("view")
+    async def list_agents(self, request: pb.ListAgentsRequest, call: Call) -> pb.ListAgentsResponse:
+        usable = [name for name in self.agents.names if serves(self.agents, name, call.tenant)]
+        agents = [to_proto(info, pb.Agent) for info in await self.agents.describe(usable)]
+        return pb.ListAgentsResponse(
+            agents=agents, models=list(self.agents.models), default_agent=self.agents.default
+        )

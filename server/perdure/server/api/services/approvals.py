@@ -1,0 +1,113 @@
+"""ApprovalService: the inbox."""
+
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator
+
+from perdure.kernel.core.commands import Answer
+from perdure.kernel.events import Always, ApprovalRequest, InputRequest, Request
+from perdure.kernel.types.errors import RefusedError
+from perdure.server.agents.second_person import lineage
+from perdure.server.api.checks import check_caps, check_id, checked_json, one_of
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.base import Service
+from perdure.server.streaming.inbox import size_of, take_batch
+from perdure.server.streaming.streams import Heartbeat
+from perdure.server.streaming.viewer_memory import Account
+from perdure.storage.listings import pending_requests
+from perdure.v1 import approvals_pb2 as pb
+
+
+class ApprovalService(Service):
+    @rpc("view")
+    async def list_approvals(self, request: pb.ListApprovalsRequest, call: Call) -> pb.ListApprovalsResponse:
+        size = request.page_size or 50
+        while True:
+            page = await pending_requests(
+                self.database, call.tenant, request.agent, request.session, size, request.page_token
+            )
+            fitting = take_batch(deque(page.items))
+            if len(fitting) == len(page.items):
+                return pb.ListApprovalsResponse(requests=fitting, next_page_token=page.next_page_token)
+            size = len(fitting)
+
+    @rpc("view")
+    async def watch_approvals(
+        self, request: pb.WatchApprovalsRequest, call: Call
+    ) -> AsyncGenerator[bytes, None]:
+        heartbeat, current = Heartbeat(self.heartbeat_s), False
+        account = Account(self.backend.feeds.memory, call.tenant)
+        watching = self.backend.inbox.watch(call.tenant, request.agent, request.session)
+        async with contextlib.aclosing(watching) as changes:
+            async for change in changes:
+                unsent, due = deque(change.opened), heartbeat.should_send(change.opened or change.closed)
+                while due:
+                    while unsent and not await account.wait_for_room(size_of(unsent[0]), self.heartbeat_s):
+                        yield pb.WatchApprovalsResponse(current=current).SerializeToString()
+                    response = pb.WatchApprovalsResponse(opened=take_batch(unsent, account.frame_bytes_max))
+                    if not (due := bool(unsent)):
+                        current = True
+                        response.closed.extend(change.closed)
+                    response.current = current
+                    frame = response.SerializeToString()
+                    del response  # A message takes several times the memory of its bytes.
+                    try:
+                        account.hold(len(frame))
+                        yield frame
+                    finally:
+                        account.hold(0)
+
+    @rpc("view")  # Which other role it takes depends on what is being answered.
+    async def answer(self, request: pb.AnswerRequest, call: Call) -> pb.AnswerResponse:
+        if not call.caller.has("run"):
+            call.caller.require("approve")
+        missing = RefusedError(
+            "not_found", f"there is no request {request.id!r}; `perdure approvals` lists them"
+        )
+        try:
+            key = call.tenant, check_id("session", request.id.rpartition(".")[0])
+        except RefusedError:
+            raise missing from None
+        checked_json("arguments", request.arguments or "{}")
+        always: Always = one_of("always", request.always, Always, "")
+        async with self.runtime.open(key) as hosted:
+            if request.id not in hosted.session.state.requests:
+                await hosted.session.journal.catch_up()
+            state = hosted.session.state
+            pending = state.requests.get(request.id)
+            if pending is None and request.id not in state.resolved:
+                raise missing
+            if pending:
+                _check_answer(pending, request, call, hosted.now())
+            # The rule may also have been added since the request was made.
+            second_person = (isinstance(pending, ApprovalRequest) and pending.second_person) or any(
+                self.agents.second_person(name) for name in lineage(state) if name in self.agents.names
+            )
+            command = Answer(
+                request.id,
+                request.allow,
+                request.text,
+                request.arguments,
+                always,
+                second_person,
+                id=call.command_id(request.command_id),
+                by=call.by,
+            )
+            return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
+
+
+def _check_answer(pending: Request, answer: pb.AnswerRequest, call: Call, now: float) -> None:
+    kind = pending.kind if isinstance(pending, InputRequest) else "approval"
+    arguments = checked_json("arguments", answer.arguments or "{}")
+    if kind != "question":
+        call.caller.require("approve")
+    if kind in ("approval", "budget") and answer.allow and answer.text:
+        # Or answering "no" would be leave to go ahead.
+        raise RefusedError("invalid", f"request {answer.id} is not a question; approve it or deny it")
+    if kind == "budget":
+        check_caps(arguments)
+    elif kind != "approval" and answer.allow and arguments:
+        # Ignoring the edit would run the call again with arguments that the person did not want.
+        raise RefusedError("invalid", f"request {answer.id} cannot be edited; answer it without input")
+    if pending.deadline is not None and pending.deadline <= now:
+        raise RefusedError("answered", f"request {answer.id} has expired", decision="expired", by="")

@@ -1,0 +1,238 @@
+"""RunService: input going in, and a session's events coming out."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Literal
+
+import structlog
+
+from perdure.kernel.core.commands import Cancel, Send, Withdraw
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import ContentBlock, ImageBlock, Message, TextBlock
+from perdure.server.api.checks import check_sizes, one_of
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.approvals import ApprovalService
+from perdure.server.api.services.base import Service, key_or_new
+from perdure.server.observability.failures import reported
+from perdure.server.sessions.hosted import Key
+from perdure.server.sessions.runtime import no_such_session
+from perdure.server.streaming import frames
+from perdure.server.streaming.inbox import take_batch
+from perdure.server.streaming.inputs import inputs_around, queued_inputs
+from perdure.server.streaming.streams import merged
+from perdure.server.streaming.viewers import LostEventsError, Viewer
+from perdure.storage import StorageError
+from perdure.storage.listings import PendingRequest, list_sessions
+from perdure.storage.lost_events import is_kept
+from perdure.v1 import runs_pb2 as pb
+from perdure.wire import to_proto
+
+_IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]
+
+log = structlog.get_logger()
+
+
+class RunService(Service):
+    @rpc("run")
+    async def run(self, request: pb.RunRequest, call: Call) -> AsyncGenerator[bytes, None]:
+        key = key_or_new(call, request.session, request.command_id)
+        feeds = self.backend.feeds
+        with contextlib.ExitStack() as attached:
+            viewer = attached.enter_context(feeds.attach(key))  # First, so that its events need no read.
+            head_before = viewer.feed.head
+            seq = await self._send(key, request, call)
+            if not (head_before < seq <= viewer.feed.head and self.runtime.driven(key)):
+                await feeds.refresh([key])
+            if viewer.feed.deleted:  # That may have been an earlier session with this id.
+                viewer = attached.enter_context(feeds.attach(key))
+                await self._check_cursor(viewer, seq, 0.0, must_exist=True)
+            viewer.until_idle = True
+            async with contextlib.aclosing(
+                self._frames(viewer, seq - 1, may_have_subagents=seq > 1)
+            ) as stream:
+                async for frame in stream:
+                    yield frame
+
+    @rpc("run")
+    async def send(self, request: pb.SendRequest, call: Call) -> pb.SendResponse:
+        key = key_or_new(call, request.session, request.command_id)
+        return pb.SendResponse(session=key[1], seq=await self._send(key, request, call))
+
+    @rpc("run")
+    async def steer(self, request: pb.SteerRequest, call: Call) -> pb.SteerResponse:
+        message, command_id = Message.user(request.text), call.command_id(request.command_id)
+        command = Send(message, "steer", call.traceparent, id=command_id, by=call.by)
+        seq = await self.runtime.submit(
+            call.key(request.session), command, lambda session: self.require_agent(call, session.state.agent)
+        )
+        return pb.SteerResponse(seq=seq)
+
+    @rpc("run")
+    async def cancel(self, request: pb.CancelRequest, call: Call) -> pb.CancelResponse:
+        command_id = call.command_id(request.command_id)
+        command = Cancel(reason=request.reason, withdraw=request.withdraw, id=command_id, by=call.by)
+        return pb.CancelResponse(seq=await self.runtime.submit(call.key(request.session), command))
+
+    @rpc("run")
+    async def withdraw(self, request: pb.WithdrawRequest, call: Call) -> pb.WithdrawResponse:
+        seq = request.seq if request.HasField("seq") else None
+        command = Withdraw(seq, id=call.command_id(request.command_id), by=call.by)
+        return pb.WithdrawResponse(seq=await self.runtime.submit(call.key(request.session), command))
+
+    @rpc("view")
+    async def list_queued(self, request: pb.ListQueuedRequest, call: Call) -> pb.ListQueuedResponse:
+        key = call.key(request.session)
+        await self.existing(key)
+        inputs = await queued_inputs(self.database, *key)
+        return pb.ListQueuedResponse(inputs=[to_proto(each, pb.SentInput) for each in inputs])
+
+    @rpc("view")
+    async def list_inputs(self, request: pb.ListInputsRequest, call: Call) -> pb.ListInputsResponse:
+        info = await self.existing(call.key(request.session))
+        around = await inputs_around(self.database, call.tenant, [*info.ancestors, info.id], request.seq)
+        return to_proto(around, pb.ListInputsResponse)
+
+    @rpc("view")
+    async def watch(self, request: pb.WatchRequest, call: Call) -> AsyncGenerator[bytes, None]:
+        key = call.key(request.session)
+        with self.backend.feeds.attach(key) as viewer:
+            await self._check_cursor(viewer, request.after_seq, request.after_time, must_exist=True)
+            viewer.until_idle = request.until_idle
+            async with contextlib.aclosing(self._frames(viewer, request.after_seq)) as stream:
+                async for frame in stream:
+                    yield frame
+
+    @rpc("view")
+    async def converse(
+        self, requests: AsyncIterator[pb.ConverseRequest], call: Call
+    ) -> AsyncGenerator[bytes | pb.ConverseResponse, None]:
+        requests = aiter(requests)
+        first = await anext(requests, pb.ConverseRequest())
+        if not first.HasField("attach"):
+            raise RefusedError("invalid", "the first message of Converse must be `attach`")
+        check_sizes(first.attach, self.backend.access.config.limits)
+        key = key_or_new(call, first.attach.session, "")
+        with self.backend.feeds.attach(key) as viewer:
+            await self._check_cursor(
+                viewer, first.attach.after_seq, first.attach.after_time, must_exist=False
+            )
+            replies = self._replies(requests, viewer, first.attach.agent, call)
+            async with merged(self._frames(viewer, first.attach.after_seq), replies) as responses:
+                async for response in responses:
+                    yield response
+
+    async def _send(self, key: Key, request: pb.RunRequest | pb.SendRequest, call: Call) -> int:
+        def check_agent(session: Session) -> None:
+            self.require_agent(call, session.state.agent or request.agent or self.agents.default)
+            if request.agent and session.state.agent not in ("", request.agent):
+                has = session.state.agent
+                raise RefusedError(
+                    "state", f"session {key[1]!r} has the agent {has!r}; reconfigure it to switch"
+                )
+
+        blocks: list[ContentBlock] = [TextBlock(request.text)] if request.text else []
+        blocks += [ImageBlock(image.media_type, image.data) for image in request.images]
+        if_busy: _IfBusy = one_of("if_busy", request.if_busy, _IfBusy, "steer")
+        command = Send(
+            Message("user", tuple(blocks)),
+            if_busy,
+            call.traceparent,
+            id=call.command_id(request.command_id),
+            by=call.by,
+            creates=self.new_session(request.agent),
+        )
+        return await self.runtime.submit(key, command, check_agent)
+
+    async def _check_cursor(
+        self, viewer: Viewer, after_seq: int, after_time: float, *, must_exist: bool
+    ) -> None:
+        feed = viewer.feed
+        await self.backend.feeds.refresh([feed.key])
+        is_lost = after_time and not await is_kept(self.database, *feed.key, after_seq, after_time)
+        feed.check_open()
+        # A session that is gone altogether was deleted, unless there has been a failover since.
+        if is_lost and (feed.head or after_time < self.database.health.server_changed_at):
+            log.warning("a viewer saw events that are lost", tenant=feed.key[0], session=feed.key[1])
+            raise LostEventsError(
+                f"session {feed.key[1]!r} no longer has the event {after_seq} that you saw: the database "
+                "lost its last commits, or the session was deleted and made again. Read it from the start"
+            )
+        if feed.head == 0 and (must_exist or after_seq):
+            raise no_such_session(feed.key[1])
+        if after_seq > feed.head:
+            raise RefusedError("invalid", f"the cursor {after_seq} is past the log's end, {feed.head}")
+
+    async def _frames(
+        self, viewer: Viewer, cursor: int, may_have_subagents: bool = True
+    ) -> AsyncGenerator[bytes, None]:
+        session = viewer.feed.key[1]
+        yield frames.response(session)
+        with self._nested_requests(viewer, may_have_subagents):
+            async for part in viewer.parts(cursor, self.heartbeat_s):
+                yield frames.response(session, part)
+                del part  # Or it would stay while the stream is quiet.
+
+    @contextlib.contextmanager
+    def _nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> Iterator[None]:
+        watcher = asyncio.create_task(self._show_nested_requests(viewer, may_have_subagents))
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+    async def _show_nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> None:
+        tenant, session = viewer.feed.key
+        shown: list[str] = []
+        while True:
+            with reported("watching subagents", StorageError):
+                if not (may_have_subagents and await self._has_subagents(tenant, session)):
+                    await viewer.feed.subagents_seen.wait()
+                pending: dict[str, PendingRequest] = {}
+                async with contextlib.aclosing(self.backend.inbox.watch(tenant, session=session)) as changes:
+                    async for change in changes:
+                        pending.update((each.id, each) for each in change.opened if each.session != session)
+                        for closed in change.closed:
+                            pending.pop(closed.id, None)
+                        if list(pending) != shown:
+                            shown = list(pending)
+                            nested = pb.NestedRequests(requests=take_batch(deque(pending.values())))
+                            viewer.put_aside("nested", frames.nested_part(nested))
+            await asyncio.sleep(self.poll_interval_s)
+
+    async def _has_subagents(self, tenant: str, session: str) -> bool:
+        return bool((await list_sessions(self.database, tenant, parent=session, page_size=1)).items)
+
+    async def _replies(
+        self, requests: AsyncIterator[pb.ConverseRequest], viewer: Viewer, agent: str, call: Call
+    ) -> AsyncGenerator[pb.ConverseResponse, None]:
+        async for request in requests:
+            command = getattr(request, request.WhichOneof("kind") or "attach")
+            reply = pb.CommandReply(command_id=getattr(command, "command_id", "")[:256])
+            try:
+                self.backend.access.charge(call.caller)
+                check_sizes(command, self.backend.access.config.limits)
+                reply.seq = await self._apply(request, viewer.feed.key, agent, call)
+            except RefusedError as refusal:
+                reply.reason, reply.message = refusal.code.upper(), str(refusal)
+                reply.details.update(refusal.details)
+            yield pb.ConverseResponse(reply=reply)
+        await self.backend.feeds.refresh([viewer.feed.key])
+        viewer.until_idle = True
+        viewer.wake()
+
+    async def _apply(self, request: pb.ConverseRequest, key: Key, agent: str, call: Call) -> int:
+        match request.WhichOneof("kind"):
+            case "send":
+                call.caller.require("run")
+                request.send.agent = "" if await self.log_of(call).head(key[1]) else agent
+                return await self._send(key, request.send, call)
+            case "cancel":
+                call.caller.require("run")
+                request.cancel.session = key[1]
+                return (await self.cancel(request.cancel, call)).seq
+            case "answer":
+                return (await ApprovalService(self.backend).answer(request.answer, call)).seq
+        raise RefusedError("invalid", "after `attach`, a message must be `send`, `cancel` or `answer`")

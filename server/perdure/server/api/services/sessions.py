@@ -1,0 +1,176 @@
+"""SessionService: listing and reading sessions. `history` has the half that changes them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass
+
+from perdure.kernel.core.view import Entry
+from perdure.kernel.events import StoredEvent
+from perdure.kernel.log.time_travel import state_at
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.messages import Usage
+from perdure.server.api.checks import one_of
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.history import HistoryMethods
+from perdure.server.streaming import frames
+from perdure.server.streaming.streams import Heartbeat, chunks
+from perdure.server.streaming.viewer_memory import Account
+from perdure.storage.listings import PAGE_SIZE_MAX, SessionInfo, SessionStatus, get_session, list_sessions
+from perdure.storage.reads import read_body, read_rows
+from perdure.v1 import sessions_pb2 as pb
+from perdure.wire import to_proto
+
+_PAGE_EVENTS, _PAGE_EVENTS_MAX = 500, 5_000
+_LATE_COMMIT_S = 10.0  # A poll looks this far back, as a session's time is set before its commit.
+
+
+@dataclass(frozen=True)
+class SessionState:
+    seq: int
+    agent: str
+    run_open: bool
+    entries: list[Entry]
+    tokens: int
+    context_window: int
+    usage: Usage
+    queued: list[Entry]
+    requests: list[StoredEvent]
+    tasks: list[StoredEvent]
+
+
+class SessionService(HistoryMethods):
+    @rpc("run")
+    async def create_session(self, request: pb.CreateSessionRequest, call: Call) -> pb.CreateSessionResponse:
+        session = await self.create(call, request.session, request.agent, request.model, request.command_id)
+        return pb.CreateSessionResponse(session=session)
+
+    @rpc("view")
+    async def list_sessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
+        page = await list_sessions(
+            self.database,
+            call.tenant,
+            request.agent,
+            one_of("status", request.status, SessionStatus, ""),
+            request.parent if request.HasField("parent") else None,
+            request.search,
+            _checked_time(request.active_after),
+            request.page_size,
+            request.page_token,
+        )
+        sessions = [to_proto(info, pb.Session) for info in page.items]
+        return pb.ListSessionsResponse(sessions=sessions, next_page_token=page.next_page_token)
+
+    @rpc("view")
+    async def get_session(self, request: pb.GetSessionRequest, call: Call) -> pb.GetSessionResponse:
+        return pb.GetSessionResponse(
+            session=to_proto(await self.existing(call.key(request.session)), pb.Session)
+        )
+
+    @rpc("view")
+    async def watch_sessions(
+        self, request: pb.WatchSessionsRequest, call: Call
+    ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
+        loop, heartbeat = asyncio.get_running_loop(), Heartbeat(self.heartbeat_s)
+        since = first = (
+            _checked_time(request.active_after) if request.HasField("active_after") else time.time()
+        )
+        sent: dict[str, tuple[float, str, str]] = {}
+        poll_at = 0.0
+
+        def news(sessions: list[SessionInfo]) -> list[pb.Session]:
+            fresh = [s for s in sessions if sent.get(s.id) != (s.active_at, s.status, s.problem)]
+            sent.update((s.id, (s.active_at, s.status, s.problem)) for s in fresh)
+            return [to_proto(session, pb.Session) for session in fresh]
+
+        with self.runtime.changes.collect(call.tenant, lambda notice: notice.listing_changed) as changed:
+            heartbeat.should_send(True)
+            yield pb.WatchSessionsResponse()
+            while True:
+                if (stale := await changed.take(poll_at)) is not None:
+                    found = {id: await get_session(self.database, call.tenant, id) for id in stale}
+                    deleted = [id for id, info in found.items() if info is None]
+                    if (fresh := news([info for info in found.values() if info])) or deleted:
+                        heartbeat.should_send(True)
+                        yield pb.WatchSessionsResponse(changed=fresh, deleted=deleted)
+                    continue
+                began, token = time.time(), None
+                while token != "":
+                    page, token = await list_sessions(
+                        self.database,
+                        call.tenant,
+                        active_after=since,
+                        page_size=PAGE_SIZE_MAX,
+                        page_token=token or "",
+                    )
+                    if heartbeat.should_send(fresh := news(page)):
+                        yield pb.WatchSessionsResponse(changed=fresh)
+                since, poll_at = max(first, began - _LATE_COMMIT_S), loop.time() + self.poll_interval_s
+                for id in [id for id, (active_at, _, _) in sent.items() if active_at < since]:
+                    del sent[id]
+
+    @rpc("view")
+    async def read_log(self, request: pb.ReadLogRequest, call: Call) -> bytes:
+        key = call.key(request.session)
+        head = (await self.existing(key)).head
+        if request.after_seq > head:
+            raise RefusedError("invalid", f"the cursor {request.after_seq} is past the log's end, {head}")
+        limit = min(request.limit or _PAGE_EVENTS, _PAGE_EVENTS_MAX, head - request.after_seq)
+        rows = await read_rows(self.database, *key, request.after_seq, limit)
+        events = b"".join([frames.field(pb.ReadLogResponse.EVENTS_FIELD_NUMBER, row) for row in rows])
+        return events + pb.ReadLogResponse(head=head).SerializeToString()
+
+    @rpc("view")
+    async def read_event(
+        self, request: pb.ReadEventRequest, call: Call
+    ) -> AsyncGenerator[pb.ReadEventResponse, None]:
+        async def read() -> bytes:
+            body = await read_body(self.database, *call.key(request.session), request.seq)
+            if body is None:
+                raise RefusedError("not_found", f"session {request.session!r} has no event {request.seq}")
+            return body
+
+        async with self._chunks(read, call) as pieces:
+            async for chunk in pieces:
+                yield pb.ReadEventResponse(chunk=chunk)
+
+    @rpc("view")
+    async def read_state(
+        self, request: pb.ReadStateRequest, call: Call
+    ) -> AsyncGenerator[pb.ReadStateResponse, None]:
+        await self.existing(call.key(request.session))
+        async with self._chunks(lambda: self._state_bytes(request, call), call) as pieces:
+            async for chunk in pieces:
+                yield pb.ReadStateResponse(chunk=chunk)
+
+    def _chunks(
+        self, read: Callable[[], Awaitable[bytes]], call: Call
+    ) -> AbstractAsyncContextManager[AsyncGenerator[bytes, None]]:
+        return aclosing(chunks(read, Account(self.backend.feeds.memory, call.tenant), self.heartbeat_s))
+
+    async def _state_bytes(self, request: pb.ReadStateRequest, call: Call) -> bytes:
+        state = await state_at(self.log_of(call), request.session, request.at_seq or None)
+        try:
+            window = self.agents.agent_for(state).plan(durable=True).context_window
+        except RefusedError:
+            window = 0
+        summary = SessionState(
+            state.seq,
+            state.agent,
+            state.run is not None,
+            state.view.entries,
+            state.view.tokens,
+            window,
+            state.usage,
+            [queued.entry for queued in state.queue],
+            list(state.requests.values()),
+            [task.start for task in state.tasks.values()],
+        )
+        return to_proto(summary, pb.SessionState).SerializeToString()
+
+
+def _checked_time(time: float) -> float:
+    if not 0 <= time < 1e11:
+        raise RefusedError("invalid", f"active_after is Unix time in seconds, which {time} is not")
+    return time

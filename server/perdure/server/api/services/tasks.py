@@ -1,0 +1,140 @@
+"""TaskService: background tasks. Their status comes from the log, their output from their owner."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from perdure.kernel.core.commands import Cancel, Log
+from perdure.kernel.events import BackgroundCompleted, BackgroundStarted, Forked, TaskKind
+from perdure.kernel.interfaces.task_output import TaskOutput
+from perdure.kernel.runtime.background import check_room
+from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.text import dump_json, shorten
+from perdure.server.api.checks import checked_json, one_of
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.base import Service, key_or_new
+from perdure.server.sessions.hosted import Key
+from perdure.server.streaming.streams import Heartbeat, merged
+from perdure.server.streaming.task_output import local_output
+from perdure.storage.reads import read_kinds
+from perdure.v1 import tasks_pb2 as pb
+
+_PAGE_TASKS = 100
+_CONTENT_CHARS_MAX = 4_000
+_KINDS = (BackgroundStarted.type, BackgroundCompleted.type, Forked.type)
+
+
+class TaskService(Service):
+    @rpc("run")
+    async def start_task(self, request: pb.StartTaskRequest, call: Call) -> pb.StartTaskResponse:
+        key, command_id = (
+            key_or_new(call, request.session, request.command_id),
+            call.command_id(request.command_id),
+        )
+        if not request.tool:
+            raise RefusedError("invalid", "name the tool that the task is to run")
+        task_id = f"task-{hashlib.sha256(command_id.encode()).hexdigest()[:10]}"
+        kind: TaskKind = one_of("kind", request.kind, TaskKind, "detached")
+        arguments = dump_json(checked_json("arguments", request.arguments or "{}"))
+        start = BackgroundStarted(
+            task_id, request.label or request.tool, kind, request.tool, arguments, wakes=True
+        )
+
+        def check(session: Session) -> None:
+            self.require_agent(call, session.state.agent or request.agent or self.agents.default)
+            if session.state.agent in self.agents.names and command_id not in session.state.commands:
+                check_room(session)
+
+        command = Log(start, id=command_id, by=call.by, creates=self.new_session(request.agent))
+        await self.runtime.submit(key, command, check)
+        return pb.StartTaskResponse(session=key[1], task_id=task_id)
+
+    @rpc("view")
+    async def list_tasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
+        key = call.key(request.session)
+        if not (request.page_token or "0").isdecimal():
+            raise RefusedError("invalid", "the page token is not one that this listing gave out")
+        tasks: dict[str, pb.Task] = {}
+        await self._read_tasks(key, tasks, after_seq=0)
+        start = int(request.page_token or 0)
+        end = start + _PAGE_TASKS
+        token = str(end) if end < len(tasks) else ""
+        return pb.ListTasksResponse(tasks=list(tasks.values())[start:end], next_page_token=token)
+
+    @rpc("view")
+    async def watch_task(
+        self, request: pb.WatchTaskRequest, call: Call
+    ) -> AsyncGenerator[pb.WatchTaskResponse, None]:
+        key, cursor = call.key(request.session), request.cursor
+        tasks: dict[str, pb.Task] = {}
+        seen = await self._read_tasks(key, tasks, after_seq=0)
+        if (task := tasks.get(request.task_id)) is None:
+            raise RefusedError("not_found", f"session {key[1]!r} has no task {request.task_id!r}")
+        yield pb.WatchTaskResponse(task=task, cursor=cursor)
+        if task.status != "running":
+            return
+        heartbeat = Heartbeat(self.heartbeat_s)
+        async with merged(self._until_ended(key, tasks, task, seen), self._output(key, task, cursor)) as news:
+            async for output in news:
+                cursor = output.cursor if output else cursor
+                if heartbeat.should_send(output and output.text):
+                    text, dropped = (output.text, output.dropped) if output else ("", 0)
+                    yield pb.WatchTaskResponse(output=text, cursor=cursor, dropped=dropped)
+        yield pb.WatchTaskResponse(task=task, cursor=cursor)
+
+    @rpc("run")
+    async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
+        if not request.task_id:
+            raise RefusedError("invalid", "name the task to cancel")
+        command = Cancel(request.task_id, id=call.command_id(request.command_id), by=call.by)
+        return pb.CancelTaskResponse(seq=await self.runtime.submit(call.key(request.session), command))
+
+    async def _read_tasks(self, key: Key, tasks: dict[str, pb.Task], after_seq: int) -> int:
+        """Update `tasks` from the log after `after_seq`, and return how far it was read."""
+        head = (await self.existing(key)).head
+        for event in await read_kinds(self.database, *key, _KINDS, after_seq) if head > after_seq else ():
+            head = max(head, event.seq)
+            if isinstance(event, BackgroundStarted):
+                tasks[event.id] = pb.Task(
+                    id=event.id,
+                    label=event.label,
+                    kind=event.kind,
+                    tool=event.tool,
+                    status="running",
+                    started_at=event.time,
+                )
+            elif isinstance(event, BackgroundCompleted):
+                task = tasks[event.id]
+                task.status, task.content = event.status, shorten(event.content, _CONTENT_CHARS_MAX)
+                task.ended_at, task.completed_seq = event.time, event.seq
+            else:
+                for task in tasks.values():
+                    if task.status == "running":
+                        task.status, task.ended_at = "cancelled", event.time
+        return head
+
+    async def _until_ended(
+        self, key: Key, tasks: dict[str, pb.Task], task: pb.Task, seen: int
+    ) -> AsyncGenerator[None, None]:
+        """Yields at each look at the log, so that the stream can send its heartbeats."""
+        loop, poll_s = asyncio.get_running_loop(), self.poll_interval_s
+        with self.runtime.changes.collect(key[0], lambda notice: notice.session == key[1]) as changed:
+            while True:
+                seen = await self._read_tasks(key, tasks, seen)
+                if task.status != "running":
+                    return
+                yield None
+                await changed.take(loop.time() + poll_s)
+
+    async def _output(self, key: Key, task: pb.Task, cursor: int) -> AsyncGenerator[TaskOutput, None]:
+        while True:
+            source: AsyncIterator[TaskOutput] = (
+                local_output(session, task.id, cursor)
+                if (session := self.runtime.driven(key))
+                else self.backend.relay.output(key, task.id, cursor)
+            )
+            async for output in source:
+                cursor = output.cursor
+                yield output
+            await asyncio.sleep(self.poll_interval_s / 5)

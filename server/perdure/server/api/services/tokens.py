@@ -1,0 +1,63 @@
+"""TokenService: making, listing and revoking tokens, and signing in and out with one."""
+
+import time
+
+from perdure.kernel.types.errors import RefusedError
+from perdure.server.access import OWNER, ROLES, digest, new_secret
+from perdure.server.api.checks import check_id
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.base import Service
+from perdure.storage.tokens import Token, add_token, list_tokens, remove_token
+from perdure.v1 import tokens_pb2 as pb
+from perdure.wire import to_proto
+
+_RESERVED_NAMES = (OWNER.name, "handler")  # Events would credit these to someone else.
+
+
+class TokenService(Service):
+    @rpc("view")
+    async def who_am_i(self, request: pb.WhoAmIRequest, call: Call) -> pb.WhoAmIResponse:
+        return pb.WhoAmIResponse(token=to_proto(call.caller.token, pb.Token))
+
+    @rpc("view")
+    async def sign_in(self, request: pb.SignInRequest, call: Call) -> pb.SignInResponse:
+        secret, expires_at = await self.backend.access.sign_in(call.caller)
+        return pb.SignInResponse(secret=secret, expires_at=expires_at)
+
+    @rpc("view")
+    async def sign_out(self, request: pb.SignOutRequest, call: Call) -> pb.SignOutResponse:
+        await self.backend.access.sign_out(call.caller)
+        return pb.SignOutResponse()
+
+    @rpc("admin")
+    async def create_token(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
+        roles = tuple(role for role in ROLES if role in request.roles)
+        if not roles or set(request.roles) - set(roles):
+            raise RefusedError("invalid", f"give a token one or more of the roles {', '.join(ROLES)}")
+        token = Token(check_id("token", request.name), _tenant(request.tenant, call), roles, time.time())
+        secret = new_secret()
+        if token.name in _RESERVED_NAMES or not await add_token(self.database, token, digest(secret)):
+            raise RefusedError(
+                "state", f"the name {token.name!r} is taken; choose another, or revoke that token"
+            )
+        return pb.CreateTokenResponse(token=to_proto(token, pb.Token), secret=secret)
+
+    @rpc("admin")
+    async def list_tokens(self, request: pb.ListTokensRequest, call: Call) -> pb.ListTokensResponse:
+        tokens = await list_tokens(self.database, _tenant(request.tenant, call))
+        return pb.ListTokensResponse(tokens=[to_proto(token, pb.Token) for token in tokens])
+
+    @rpc("admin")
+    async def revoke_token(self, request: pb.RevokeTokenRequest, call: Call) -> pb.RevokeTokenResponse:
+        if not await remove_token(
+            self.database, _tenant(request.tenant, call), check_id("token", request.name)
+        ):
+            raise RefusedError("not_found", f"there is no token named {request.name!r}")
+        await self.backend.access.forget_revoked()
+        return pb.RevokeTokenResponse()
+
+
+def _tenant(named: str, call: Call) -> str:
+    if named not in ("", call.tenant) and call.caller.token is not OWNER:
+        raise RefusedError("forbidden", "only the daemon's own token manages other tenants' tokens")
+    return check_id("tenant", named or call.tenant)

@@ -1,0 +1,1 @@
+"""A PostgreSQL in the data folder, for when no other is named."""

@@ -1,0 +1,113 @@
+"""The OpenTelemetry SDK, set up for the daemon. Exporters have their own threads, and never hold up a run."""
+
+import importlib.metadata
+import logging
+import os
+import threading
+import time
+import uuid
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from perdure.machine import SetupError
+from perdure.server.api.services import Backend
+from perdure.server.observability import logs
+from perdure.server.observability.metrics import DaemonMetrics
+from perdure.server.observability.telemetry import Destinations, Telemetry
+from perdure.telemetry import Tracing, current_span_context
+
+_FLUSH_S = 1.0
+_QUEUE_SPANS = 16_384  # The SDK's default holds less than half a second of a busy daemon.
+
+
+class Exporting(Telemetry):
+    """Its providers become the global ones, so spans that a tool makes hang under the tool's call."""
+
+    def __init__(self, destinations: Destinations) -> None:
+        logging.getLogger("opentelemetry.util.re").setLevel(logging.ERROR)  # It quotes a malformed header.
+        self._providers: list[TracerProvider | MeterProvider] = []
+        self._measuring = bool(destinations.metrics or destinations.prometheus)
+        try:
+            resource = _resource()
+            if destinations.traces:
+                trace.set_tracer_provider(tracing := _tracer_provider(destinations.traces, resource))
+                self._providers.append(tracing)
+            if self._measuring:
+                measuring = MeterProvider(_readers(destinations), resource, shutdown_on_exit=False)
+                metrics.set_meter_provider(measuring)
+                self._providers.append(measuring)
+        except SetupError:
+            raise
+        except Exception as error:  # The SDK's complaints about its variables share no base class.
+            cause = str(error).rstrip(".")
+            raise SetupError(f"Cannot start telemetry: {cause}. Check the OTEL_ variables.") from None
+        self.middleware = [Tracing()]
+        logs.annotators.append(_trace_ids)
+
+    def watch(self, backend: Backend) -> None:
+        if self._measuring:
+            DaemonMetrics(metrics.get_meter("perdure"), backend)
+
+    def stop(self) -> None:
+        """The SDK would retry a dead collector for half a minute, so its threads are left behind."""
+        threads = [threading.Thread(target=provider.shutdown, daemon=True) for provider in self._providers]
+        deadline = time.monotonic() + _FLUSH_S
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _resource() -> Resource:
+    ours = {
+        "service.name": "perdure",
+        "service.version": importlib.metadata.version("perdure"),
+        "service.instance.id": str(uuid.uuid4()),
+    }
+    return Resource.create(ours).merge(OTELResourceDetector().detect())
+
+
+def _tracer_provider(protocol: str, resource: Resource) -> TracerProvider:
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    queue_size = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUE_SPANS
+    provider.add_span_processor(BatchSpanProcessor(_otlp(protocol, "trace").OTLPSpanExporter(), queue_size))
+    return provider
+
+
+def _readers(destinations: Destinations) -> list[MetricReader]:
+    readers: list[MetricReader] = []
+    if destinations.metrics:
+        exporter = _otlp(destinations.metrics, "metric").OTLPMetricExporter()
+        readers.append(PeriodicExportingMetricReader(exporter))
+    if destinations.prometheus:
+        readers.append(_serve_prometheus(destinations.prometheus))
+    return readers
+
+
+def _otlp(protocol: str, signal: str) -> Any:
+    transport = "grpc" if protocol == "grpc" else "http"
+    return importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{signal}_exporter")
+
+
+def _serve_prometheus(address: str) -> MetricReader:
+    import prometheus_client
+    from opentelemetry.exporter.prometheus import PrometheusMetricReader
+
+    host, _, port = address.rpartition(":")
+    try:
+        prometheus_client.start_http_server(int(port), host.strip("[]") or "0.0.0.0")
+    except (OSError, ValueError, OverflowError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "that is not a port"
+        raise SetupError(f"Cannot serve metrics on {address}: {cause}. Set metrics under [server].") from None
+    return PrometheusMetricReader(scope_info_enabled=False)
+
+
+def _trace_ids() -> dict[str, str]:
+    ids = current_span_context()
+    return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"} if ids.is_valid else {}

@@ -1,0 +1,1 @@
+"""The sessions that run on this replica: ownership, fair shares, crash loops and erasure."""

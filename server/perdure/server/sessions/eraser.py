@@ -1,0 +1,123 @@
+"""Deleting sessions, on request or by age.
+
+Rows go in one transaction, and files afterwards. Meanwhile a note in the data folder names the sessions,
+so that the files go even if the daemon dies between the two.
+"""
+
+import asyncio
+import contextlib
+import json
+import secrets
+from collections import deque
+from pathlib import Path
+
+import structlog
+
+from perdure.kernel.core.commands import Log
+from perdure.kernel.events import SubagentCompleted
+from perdure.kernel.types.errors import RefusedError
+from perdure.machine import make_folder
+from perdure.server.observability.failures import reported
+from perdure.server.sessions.changes import pause
+from perdure.server.sessions.hosted import Key
+from perdure.server.sessions.runtime import Runtime
+from perdure.server.streaming.feeds import Feeds
+from perdure.storage import StorageError
+from perdure.storage.erasure import erase, expired
+from perdure.storage.notifier import Notice
+from perdure.storage.positions import positions
+from perdure.tools import Workspace
+
+_SWEEP_INTERVAL_MAX_S = 600.0
+_DAY_S = 86_400
+
+log = structlog.get_logger()
+
+
+class Eraser:
+    def __init__(self, runtime: Runtime, feeds: Feeds, data_dir: Path, retention_days: float | None) -> None:
+        self._runtime = runtime
+        self._database = runtime.replica.database
+        self._feeds = feeds
+        self._workspaces = Workspace(data_dir / "workspaces")
+        self._notes = make_folder(data_dir / "erasing")
+        self._unfinished = list(self._notes.iterdir())
+        self._age_s = retention_days * _DAY_S if retention_days else None
+        self._erased_elsewhere: deque[Key] = deque(maxlen=10_000)
+        self._heard = asyncio.Event()
+        runtime.erase = self.erase
+        runtime.changes.listen_to_others(self._on_notice)
+
+    async def erase(self, key: Key, parent: str = "", *, age_s: float | None = None) -> list[str]:
+        """Erase a session, its subagents and their workspaces, and return their ids."""
+        tenant, session = key
+        if parent:
+            await self._release_parent((tenant, parent), session)
+        note = self._notes / secrets.token_hex(8)
+
+        def write_note(ids: list[str]) -> None:
+            # Deleting is how a full folder is emptied, so it goes ahead without the note.
+            with reported("noting an erasure", OSError):
+                note.write_text(json.dumps([(tenant, each) for each in ids]))
+
+        try:
+            erased = await erase(self._database, tenant, session, age_s=age_s, before=write_note)
+            for each in erased:
+                self._runtime.abandon((tenant, each), "the session was deleted")
+                self._feeds.close((tenant, each))
+                self._runtime.changes.announce(
+                    Notice(tenant, each, 0, requests_changed=True, listing_changed=True)
+                )
+            for each in erased:
+                await self._workspaces.remove(tenant, each)
+        except BaseException:
+            self._unfinished += [note] if note.exists() else []
+            raise
+        note.unlink(missing_ok=True)
+        return erased
+
+    async def keep_sweeping(self) -> None:
+        """Erase what is past the retention age, and the workspaces that erased sessions left here."""
+        interval_s = min(_SWEEP_INTERVAL_MAX_S, self._age_s or _SWEEP_INTERVAL_MAX_S)
+        while True:
+            with reported("erasing", StorageError, OSError):
+                while self._erased_elsewhere:
+                    await self._remove_orphans([self._erased_elsewhere.popleft()])
+            for note in list(self._unfinished):
+                with reported("erasing", StorageError, OSError):
+                    await self._remove_orphans(_read_note(note))
+                    note.unlink(missing_ok=True)
+                    self._unfinished.remove(note)
+            with reported("erasing", StorageError, OSError):
+                while self._age_s and (old := await expired(self._database, self._age_s)):
+                    for key in old:  # Input may have reached one since, so its age is checked again.
+                        if erased := await self.erase(key, age_s=self._age_s):
+                            log.info("session expired", tenant=key[0], sessions=erased)
+            await pause(self._heard, interval_s)
+
+    async def _remove_orphans(self, keys: list[Key]) -> None:
+        """Spare a session that exists: its erasure was rolled back, or its id is in use again."""
+        for key in set(keys) - (await positions(self._database, keys)).keys():
+            await self._workspaces.remove(*key)
+
+    async def _release_parent(self, parent: Key, child: str) -> None:
+        """Or it would wait for ever for a subagent that is gone."""
+        with contextlib.suppress(RefusedError):  # It is gone too, or shows its own `problem`.
+            async with self._runtime.open(parent) as hosted:
+                if started := hosted.session.state.children.get(child):
+                    gone = SubagentCompleted(
+                        started.call_id, child, "aborted", "The subagent's session was deleted."
+                    )
+                    await self._runtime.submit(parent, Log(gone))
+
+    def _on_notice(self, notice: Notice | None) -> None:
+        if notice and notice.head == 0:
+            self._erased_elsewhere.append((notice.tenant, notice.session))
+            self._heard.set()
+
+
+def _read_note(note: Path) -> list[Key]:
+    try:
+        return [(tenant, session) for tenant, session in json.loads(note.read_text())]
+    except (FileNotFoundError, ValueError):  # If it was cut short, nothing had been erased yet.
+        return []

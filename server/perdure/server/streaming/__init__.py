@@ -1,0 +1,1 @@
+"""From commits to whoever watches: viewers, the inbox, other replicas and webhooks."""

@@ -1,0 +1,190 @@
+"""One viewer's place in a session. It never holds up a run: when it is slow it rereads the log."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, NamedTuple
+
+from perdure.kernel.events import Delta
+from perdure.kernel.types.errors import AgentError
+from perdure.server.streaming import frames
+from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX, SMALL_FRAME_BYTES, Account, ViewerMemory
+from perdure.storage.reads import read_rows
+
+if TYPE_CHECKING:
+    from perdure.server.streaming.feeds import Feed
+
+QUEUE_BYTES_MAX = FRAME_BYTES_MAX
+_ITEM_OVERHEAD_BYTES = 100
+_PAGE_BYTES_PER_EVENT = 500  # Postgres measures each event that is asked for, so a small page asks for few.
+_LAGGING_ITEMS = 8
+_ROUTINE_GAP_S = 0.1  # A frame costs about as much as a commit, so a fast session's commits share frames.
+
+
+class LostEventsError(AgentError):
+    """A viewer has been shown events that the log no longer has."""
+
+
+class Item(NamedTuple):
+    """Part of a frame, for a viewer whose cursor is `after_seq`. A `delta` does not move the cursor.
+
+    `routine` events come from the middle of a step, and nobody is waiting to act on them.
+    """
+
+    after_seq: int
+    last_seq: int
+    part: bytes
+    routine: bool = False
+    delta: Delta | None = None
+
+    @staticmethod
+    def of_delta(head: int, delta: Delta) -> Item:
+        return Item(head, head, frames.delta_part(delta), False, delta)
+
+
+class Viewer:
+    def __init__(self, feed: Feed, memory: ViewerMemory | None = None) -> None:
+        self.feed = feed
+        self.until_idle = False
+        self.cursor: int | None = None  # The last event that its client has taken.
+        self._queue: deque[Item] = deque()
+        self._queued_bytes = 0
+        self._frame_bytes = 0  # Of the frame that is being read from the log, or sent.
+        self._account = Account(memory or ViewerMemory(sys.maxsize), feed.key[0])
+        self._next_bytes = 0  # Of a page that was dropped for lack of room.
+        self._behind = False
+        self._aside: dict[str, bytes] = {}
+        self._gathering = False  # It sent events a moment ago, so routine ones need not wake it.
+        self._woken = False
+        self._alarm = asyncio.Event()
+
+    def put(self, item: Item) -> None:
+        if not self._behind:
+            self._queue.append(item)
+            self._queued_bytes += len(item.part) + _ITEM_OVERHEAD_BYTES
+            if self._queued_bytes > SMALL_FRAME_BYTES:
+                if self._queued_bytes > self._account.frame_bytes_max:
+                    self.fall_behind()
+                self._hold(self._frame_bytes)
+        if not (item.routine and self._gathering):
+            self.wake()
+
+    def put_aside(self, name: str, part: bytes) -> None:
+        """Queue something that stands apart from the log, in place of the last of its name."""
+        self._aside[name] = part
+        self.wake()
+
+    def fall_behind(self) -> None:
+        self._queue.clear()
+        self._queued_bytes, self._behind = 0, True
+        self._hold(self._frame_bytes)
+        self.wake()
+
+    def close(self) -> None:
+        self._queue.clear()
+        self._queued_bytes = 0
+        self._hold(0)
+
+    def wake(self) -> None:
+        self._woken = True
+        self._alarm.set()
+
+    async def parts(self, cursor: int, heartbeat_s: float) -> AsyncGenerator[bytes, None]:
+        """Each event after `cursor` once and in order, deltas between them, and b"" as a heartbeat."""
+        feed = self.feed
+        if not self._queue or self._queue[0].after_seq != cursor:
+            self.fall_behind()
+        while True:
+            self.cursor, all_sent = cursor, not (self._queue or self._aside)
+            part = b""  # The last one has been sent.
+            self._hold(0)
+            feed.check_open()
+            if self._behind and cursor < feed.head:
+                cursor, part = await self._read_page(cursor)
+                if part:
+                    yield part
+                while not await self._account.wait_for_room(self._next_bytes, heartbeat_s):
+                    yield b""
+            elif self._behind:
+                self._behind = False
+                self._queue.extend([Item.of_delta(cursor, delta) for delta in feed.text_so_far()])
+            elif all_sent and self.until_idle and not feed.run_open:
+                return
+            elif self._gathering:
+                await self._sleep(_ROUTINE_GAP_S)
+                self._gathering = False
+            elif self._queue:
+                cursor, part = self._take(cursor)
+                self._gathering = cursor != self.cursor and not (self._queue or self._aside)
+                self._woken = False
+                if part:
+                    self._hold(len(part))
+                    yield part
+            elif self._aside:
+                yield self._aside.popitem()[1]
+            elif not await self._sleep(heartbeat_s):
+                yield b""
+
+    async def _read_page(self, cursor: int) -> tuple[int, bytes]:
+        """The next frame from the log and the cursor after it, or nothing if there is no room for it."""
+        feed, bytes_max = self.feed, self._account.frame_bytes_max
+        self._hold(bytes_max)
+        count = min(feed.head - cursor, bytes_max // _PAGE_BYTES_PER_EVENT)
+        rows = await read_rows(feed.database, *feed.key, cursor, count, bytes_max)
+        feed.check_open()  # The rows may be another server's.
+        feed.deleted |= not rows
+        part = frames.events_part(rows)
+        self._next_bytes = 0 if self._account.has_room_for(len(part)) else len(part)
+        self._hold(len(part) - self._next_bytes)
+        return (cursor, b"") if self._next_bytes else (cursor + len(rows), part)
+
+    def _hold(self, frame_bytes: int) -> None:
+        self._frame_bytes = frame_bytes
+        self._account.hold(frame_bytes + self._queued_bytes)
+
+    async def _sleep(self, timeout_s: float) -> bool:
+        """Return whether it was woken. This is done for each delta, and costs less than a timeout."""
+        if not self._woken:
+            self._alarm.clear()
+            timer = asyncio.get_running_loop().call_later(timeout_s, self._alarm.set)
+            try:
+                await self._alarm.wait()
+            finally:
+                timer.cancel()
+        woken, self._woken = self._woken, False
+        return woken
+
+    def _take(self, cursor: int) -> tuple[int, bytes]:
+        """All the events that are next in line, and the text after them: one frame's worth."""
+        parts = []
+        while self._queue:
+            item = self._pop()
+            if item.after_seq != cursor:
+                self.fall_behind()
+                break
+            if item.delta:
+                lagging = len(self._queue) >= _LAGGING_ITEMS
+                parts.append(self._with_the_rest(item.delta, cursor) if lagging else item.part)
+                break
+            parts.append(item.part)
+            cursor = item.last_seq
+        return cursor, b"".join(parts)
+
+    def _with_the_rest(self, first: Delta, cursor: int) -> bytes:
+        """Join the deltas that have queued up behind one, so that a viewer that lags catches up."""
+        texts, end = [first.text], first.offset + len(first.text)
+        while self._queue and (delta := self._queue[0].delta) and self._queue[0].after_seq == cursor:
+            if (delta.type, delta.call_seq, delta.offset) != (first.type, first.call_seq, end):
+                break
+            self._pop()
+            texts.append(delta.text)
+            end += len(delta.text)
+        return frames.delta_part(type(first)("".join(texts), first.call_seq, first.offset))
+
+    def _pop(self) -> Item:
+        item = self._queue.popleft()
+        self._queued_bytes = max(self._queued_bytes - len(item.part) - _ITEM_OVERHEAD_BYTES, 0)
+        return item

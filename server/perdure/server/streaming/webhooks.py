@@ -1,0 +1,99 @@
+"""Announcing new requests and finished runs to the webhook that the config names, at least once each."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import structlog
+from standardwebhooks import Webhook
+
+from perdure.kernel.types.redaction import default_redactor
+from perdure.kernel.types.text import dump_json
+from perdure.server.config import WebhookConfig
+from perdure.server.observability.failures import reported
+from perdure.server.sessions.changes import pause
+from perdure.storage import Database, StorageError
+from perdure.storage.outbox import OutboxEntry, finish_announcement, postpone_announcement, take_announcements
+from perdure.storage.writes import Commit
+from perdure.wire import event_to_json
+
+if TYPE_CHECKING:
+    import httpx2
+
+_TYPES = {
+    "approval_request": "approval.requested",
+    "input_request": "input.requested",
+    "done": "run.finished",
+}
+_TIMEOUT_S = 15.0
+_LEASE_S = _TIMEOUT_S + 5
+_DELAY_MAX_S = 3_600.0
+_ATTEMPTS_MAX = 85  # With delays that double from a second to an hour, about three days.
+
+log = structlog.get_logger()
+
+
+class Announcer:
+    def __init__(self, database: Database, webhook: WebhookConfig, poll_interval_s: float) -> None:
+        self._database = database
+        self._url = str(webhook.url)
+        self._signer = Webhook(webhook.secret.get_secret_value())
+        self._poll_interval_s = poll_interval_s
+        self._queued = asyncio.Event()
+        database.on_commit.append(self._on_commit)
+
+    async def keep_announcing(self) -> None:
+        import httpx2
+
+        async with httpx2.AsyncClient(timeout=_TIMEOUT_S) as http:
+            while True:
+                with reported("sending webhooks", StorageError):  # What was taken falls due again.
+                    while entries := await take_announcements(self._database, lease_s=_LEASE_S):
+                        await asyncio.gather(*(self._announce(http, entry) for entry in entries))
+                await pause(self._queued, self._poll_interval_s)
+
+    async def _announce(self, http: "httpx2.AsyncClient", entry: OutboxEntry) -> None:
+        problem = await self._post(http, entry)
+        if problem and entry.attempts < _ATTEMPTS_MAX:
+            log.warning("webhook failed", problem=problem, session=entry.session, attempt=entry.attempts)
+            delay_s = min(self._poll_interval_s * 2 ** (entry.attempts - 1), _DELAY_MAX_S)
+            return await postpone_announcement(self._database, entry, delay_s)
+        if problem:
+            log.error("webhook given up", problem=problem, session=entry.session, seq=entry.event.seq)
+        await finish_announcement(self._database, entry)
+
+    async def _post(self, http: "httpx2.AsyncClient", entry: OutboxEntry) -> str:
+        """Return what went wrong, if anything. The URL may hold a secret, so it is never named."""
+        id, now, body = f"msg_{entry.id}", datetime.now(UTC), _body(entry)
+        headers = {
+            "content-type": "application/json",
+            "webhook-id": id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": self._signer.sign(id, now, body),
+        }
+        try:
+            async with (
+                asyncio.timeout(_TIMEOUT_S),
+                http.stream("POST", self._url, content=body, headers=headers) as reply,
+            ):
+                return "" if reply.is_success else f"HTTP {reply.status_code}"
+        except Exception as error:
+            return type(error).__name__
+
+    def _on_commit(self, commit: Commit) -> None:
+        if commit.change.announced:
+            self._queued.set()
+
+
+def _body(entry: OutboxEntry) -> str:
+    event = event_to_json(entry.event)
+    arguments = event.get("arguments")  # Redacted already, by whichever redactor the agent has.
+    data = {
+        "tenant": entry.tenant,
+        "session": entry.session,
+        "agent": entry.agent,
+        "ancestors": entry.ancestors,
+        "event": default_redactor(event) | ({"arguments": arguments} if arguments else {}),
+    }
+    timestamp = datetime.fromtimestamp(entry.event.time, UTC).isoformat()
+    return dump_json({"type": _TYPES[entry.event.type], "timestamp": timestamp, "data": data})
