@@ -6,8 +6,8 @@ import pytest
 
 from perdure.kernel import RefusedError
 from perdure.storage import Database
-from perdure.storage.hosting import is_hosted
-from perdure.storage.listings import counts
+from perdure.storage.queries.hosting import is_hosted
+from perdure.storage.queries.listings import counts
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type, pending

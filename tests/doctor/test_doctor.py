@@ -11,7 +11,7 @@ from perdure.migrations import REVISION
 from perdure.server.doctor import examine
 from perdure.server.migrate import migrate_database
 from perdure.storage import PostgresCheckpointer
-from perdure.storage.listings import get_session
+from perdure.storage.queries.listings import get_session
 from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
 from tests.support.model_server import Call, HttpError
 from tests.support.shop_fixtures import pending
@@ -108,7 +108,7 @@ async def test_migrate_finds_its_database_or_says_how_to_name_one(tmp_path, empt
 async def test_notifications_that_are_not_heard(
     doctor, postgres, storage_database, database_url, model_server, monkeypatch
 ):
-    monkeypatch.setattr("perdure.storage.notifier.PING_TIMEOUT_S", 0.1)
+    monkeypatch.setattr("perdure.storage.replicas.notifier.PING_TIMEOUT_S", 0.1)
     elsewhere = f"{agent_table(model_server)}[server]\nlisten_database = '{postgres.url()}'\n"
 
     assert faults(await doctor(elsewhere, database=database_url)) == {"notifications"}

@@ -11,7 +11,7 @@ from perdure.kernel import ImageBlock, Message, RefusedError, TextBlock
 from perdure.kernel.interfaces.stuck_threads import STUCK_PER_TOOL_MAX
 from perdure.server.sessions.changes import Changes
 from perdure.server.streaming import inbox
-from perdure.storage.notifier import Notice, Notifier
+from perdure.storage.replicas.notifier import Notice, Notifier
 from perdure.v1 import (
     approvals_pb2,
     approvals_pb2_grpc,

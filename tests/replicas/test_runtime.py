@@ -6,8 +6,8 @@ from perdure.server.config import Config
 from perdure.server.sessions.changes import Changes
 from perdure.server.sessions.runtime import Runtime
 from perdure.storage import DatabaseUnavailableError
-from perdure.storage.notifier import Notifier
-from perdure.storage.replica import Replica
+from perdure.storage.replicas.notifier import Notifier
+from perdure.storage.replicas.replica import Replica
 
 
 async def test_a_call_whose_session_changes_hands_is_told_to_try_again(storage_database):

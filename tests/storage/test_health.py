@@ -10,19 +10,13 @@ import pytest
 
 from perdure.kernel import events as e
 from perdure.kernel.types.errors import CheckpointConflictError
-from perdure.storage import (
-    Database,
-    DatabaseUnavailableError,
-    PostgresCheckpointer,
-    StorageError,
-    committer,
-    health,
-    writes,
-)
-from perdure.storage.connections import SILENCE_S
+from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer, StorageError
+from perdure.storage.commits import committer, writes
+from perdure.storage.connection import health
+from perdure.storage.connection.connecting import SILENCE_S
 from perdure.storage.errors import WriteTooLargeError
-from perdure.storage.lost_events import LogWentBackError
-from perdure.storage.replica import Replica
+from perdure.storage.replicas.lost_events import LogWentBackError
+from perdure.storage.replicas.replica import Replica
 from tests.storage.test_pgbouncer import pooled_url, server  # noqa: F401 - Fixtures.
 from tests.support.fault_proxy import FaultProxy
 from tests.support.standby import ReplicatedPostgres

@@ -7,8 +7,8 @@ from perdure.kernel import events as e
 from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost
 from perdure.storage import Database, PostgresCheckpointer
 from perdure.storage.erasure import erase
-from perdure.storage.listings import get_session
-from perdure.storage.replica import Replica
+from perdure.storage.queries.listings import get_session
+from perdure.storage.replicas.replica import Replica
 from tests.support.storage_fixtures import owned_lease, until
 
 AGENTS = ["support"]

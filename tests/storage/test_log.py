@@ -10,10 +10,10 @@ import pytest
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import Message, ToolCall, Usage
 from perdure.storage import Database, PostgresCheckpointer, StorageError
-from perdure.storage.listings import get_session, pending_requests
-from perdure.storage.notifier import Notice, Notifier
-from perdure.storage.outbox import take_announcements
+from perdure.storage.queries.listings import get_session, pending_requests
+from perdure.storage.queries.outbox import take_announcements
 from perdure.storage.reads import read_body, read_kinds, read_rows
+from perdure.storage.replicas.notifier import Notice, Notifier
 from perdure.wire import decode_event
 from tests.support.storage_fixtures import owned_lease, until
 

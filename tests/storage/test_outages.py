@@ -10,8 +10,8 @@ from perdure.kernel import events as e
 from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost
 from perdure.kernel.types.messages import Usage
 from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer
-from perdure.storage.listings import get_session
-from perdure.storage.replica import Replica
+from perdure.storage.queries.listings import get_session
+from perdure.storage.replicas.replica import Replica
 from tests.support.postgres import Postgres, open_folder
 from tests.support.storage_fixtures import ReplyLosingProxy, owned_lease, until
 

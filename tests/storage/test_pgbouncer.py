@@ -11,8 +11,8 @@ import pytest
 
 from perdure.kernel import events as e
 from perdure.storage import Database, check_projections
-from perdure.storage.notifier import Notifier
-from perdure.storage.replica import Replica
+from perdure.storage.replicas.notifier import Notifier
+from perdure.storage.replicas.replica import Replica
 from tests.support.postgres import Postgres
 from tests.support.storage_fixtures import owned_lease, until
 

@@ -10,8 +10,8 @@ from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import Message, Usage
 from perdure.storage import Database, PostgresCheckpointer, check_projections, rebuild_projections
 from perdure.storage.erasure import erase, expired
-from perdure.storage.listings import counts, get_session, list_sessions, pending_requests
-from perdure.storage.outbox import finish_announcement, postpone_announcement, take_announcements
+from perdure.storage.queries.listings import counts, get_session, list_sessions, pending_requests
+from perdure.storage.queries.outbox import finish_announcement, postpone_announcement, take_announcements
 from perdure.wire import decode_event
 
 

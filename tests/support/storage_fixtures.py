@@ -9,7 +9,7 @@ import pytest
 
 from perdure.kernel import events as e
 from perdure.storage import Database
-from perdure.storage.replica import Replica
+from perdure.storage.replicas.replica import Replica
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from perdure.kernel.types.errors import AgentError, RefusedError
 from perdure.server.config import Config
 from perdure.server.observability.failures import reported
 from perdure.storage import Database, DatabaseUnavailableError, StorageError
-from perdure.storage.sign_ins import add_sign_in, find_sign_ins, remove_sign_in
-from perdure.storage.tokens import Token, find_tokens
+from perdure.storage.queries.sign_ins import add_sign_in, find_sign_ins, remove_sign_in
+from perdure.storage.queries.tokens import Token, find_tokens
 
 Role: TypeAlias = Literal["view", "run", "approve", "admin", "replica"]
 ROLES: tuple[Role, ...] = ("view", "run", "approve", "admin")

@@ -39,9 +39,9 @@ from perdure.server.streaming.relay import Relay
 from perdure.server.streaming.viewer_memory import ViewerMemory
 from perdure.server.streaming.webhooks import Announcer
 from perdure.storage import Database
-from perdure.storage.notifier import Notifier
-from perdure.storage.replica import Replica
-from perdure.storage.tokens import relay_secret
+from perdure.storage.queries.tokens import relay_secret
+from perdure.storage.replicas.notifier import Notifier
+from perdure.storage.replicas.replica import Replica
 
 log = structlog.get_logger()
 

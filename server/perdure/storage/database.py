@@ -10,12 +10,19 @@ from weakref import WeakValueDictionary
 
 import asyncpg
 
-from perdure.storage.committer import BatchListener, CommitListener, Committer
-from perdure.storage.connections import SILENCE_S, Connection, Target
+from perdure.storage.commits.committer import BatchListener, CommitListener, Committer
+from perdure.storage.connection.connecting import SILENCE_S, Connection, Target
+from perdure.storage.connection.faults import (
+    DRIVER_ERRORS,
+    asked_too_much,
+    back_off,
+    cause_of,
+    storage_error,
+    will_pass,
+)
+from perdure.storage.connection.health import Health
+from perdure.storage.connection.pool import Pool
 from perdure.storage.errors import SilentConnectionError, StorageError
-from perdure.storage.faults import DRIVER_ERRORS, asked_too_much, back_off, cause_of, storage_error, will_pass
-from perdure.storage.health import Health
-from perdure.storage.pool import Pool
 from perdure.storage.schema import ensure_schema
 
 _T = TypeVar("_T")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from perdure.storage.connections import BRIEF_LOCKS, Connection
+from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 
 _FAMILY = """

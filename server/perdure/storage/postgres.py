@@ -10,10 +10,10 @@ from typing import Self
 
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.types.errors import CheckpointConflictError
+from perdure.storage.commits.writes import Outcome, prepare_write
 from perdure.storage.database import Database
 from perdure.storage.erasure import erase
 from perdure.storage.reads import OF_SESSION, read_events
-from perdure.storage.writes import Outcome, prepare_write
 
 # The lock keeps a snapshot from outliving a session that is being erased, and does not hold up appends.
 _SAVE_SNAPSHOT = """

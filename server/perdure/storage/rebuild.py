@@ -9,10 +9,10 @@ from perdure.kernel.core.fold import apply
 from perdure.kernel.core.state import State
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.types.errors import describe
-from perdure.storage.connections import BRIEF_LOCKS, Connection
+from perdure.storage.commits.projection import Change, project
+from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
-from perdure.storage.projection import Change, project
 from perdure.storage.reads import WHOLE_BODY, decode_all
 
 _PAGE = 1000

@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from perdure.migrations import REVISION
-from perdure.storage.connections import Connection, Target
+from perdure.storage.connection.connecting import Connection, Target
+from perdure.storage.connection.faults import cause_of
 from perdure.storage.errors import StorageError
-from perdure.storage.faults import cause_of
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
 _REVISIONS = "perdure.migrations:"

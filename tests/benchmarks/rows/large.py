@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import asyncpg
 
 from perdure.storage import Database
-from perdure.storage.listings import list_sessions, pending_requests
-from perdure.storage.positions import positions
+from perdure.storage.queries.listings import list_sessions, pending_requests
 from perdure.storage.reads import read_rows
-from perdure.storage.replica import Replica
+from perdure.storage.replicas.positions import positions
+from perdure.storage.replicas.replica import Replica
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.rows.parking import park
 from tests.benchmarks.stage import take_steps

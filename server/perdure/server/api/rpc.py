@@ -27,7 +27,7 @@ from perdure.server.api.checks import check_id, check_sizes, checked_traceparent
 from perdure.server.sessions.hosted import Key
 from perdure.server.streaming.viewers import LostEventsError
 from perdure.storage import DatabaseUnavailableError
-from perdure.storage.health import Health
+from perdure.storage.connection.health import Health
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Code = grpc.StatusCode

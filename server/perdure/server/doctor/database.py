@@ -10,9 +10,9 @@ from perdure.server.doctor.logs import examine_logs
 from perdure.server.doctor.waiting import examine_waiting
 from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.storage import Database, StorageError
-from perdure.storage.connections import Target
-from perdure.storage.inspection import live_replicas, missing_guards, server_settings
-from perdure.storage.notifier import Notifier
+from perdure.storage.connection.connecting import Target
+from perdure.storage.queries.inspection import live_replicas, missing_guards, server_settings
+from perdure.storage.replicas.notifier import Notifier
 
 
 async def examine_database(config: Config, data_dir: Path, *, rebuild: bool) -> AsyncIterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from perdure.server.doctor.findings import Finding, counted, some_of
 from perdure.storage import Database, Difference, check_projections, rebuild_projections
-from perdure.storage.inspection import log_sizes, stopped_sessions
+from perdure.storage.queries.inspection import log_sizes, stopped_sessions
 
 
 async def examine_logs(database: Database, *, rebuild: bool) -> AsyncIterator[Finding]:

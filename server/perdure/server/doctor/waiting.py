@@ -20,7 +20,7 @@ from perdure.server.agents import Agents
 from perdure.server.config import Config
 from perdure.server.doctor.findings import Finding, counted
 from perdure.storage import Database, PostgresCheckpointer, StorageError
-from perdure.storage.inspection import open_sessions
+from perdure.storage.queries.inspection import open_sessions
 from perdure.tools import McpTools
 
 _Outcome: TypeAlias = tuple[Literal["warning", "fault", "skipped"], str]

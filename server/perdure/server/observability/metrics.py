@@ -13,7 +13,7 @@ from perdure.kernel.interfaces import stuck_threads
 from perdure.server.api.services import Backend
 from perdure.server.observability import failures
 from perdure.storage import StorageError
-from perdure.storage.listings import counts
+from perdure.storage.queries.listings import counts
 
 # Those under `cluster` come from the database, so every replica reports the same.
 _GAUGES = {

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from perdure.storage import Database
-from perdure.storage.notifier import Notice, Notifier
-from perdure.storage.writes import Commit
+from perdure.storage.commits.writes import Commit
+from perdure.storage.replicas.notifier import Notice, Notifier
 
 _SESSIONS_NAMED_MAX = 50  # Past this, reading everything again is cheaper than reading each.
 

@@ -14,8 +14,8 @@ from perdure.kernel.core.state import State
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.types.messages import ToolCall, ToolResultBlock
-from perdure.storage.lease import Lease
-from perdure.storage.takeovers import TAKEOVERS_ISOLATED, TAKEOVERS_TRUSTED
+from perdure.storage.commits.takeovers import TAKEOVERS_ISOLATED, TAKEOVERS_TRUSTED
+from perdure.storage.replicas.lease import Lease
 
 EMPTYING_S = 10.0
 """How long a replica waits for its other sessions' tools to end, so that a suspect can run alone."""

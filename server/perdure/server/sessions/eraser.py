@@ -24,8 +24,8 @@ from perdure.server.sessions.runtime import Runtime
 from perdure.server.streaming.feeds import Feeds
 from perdure.storage import StorageError
 from perdure.storage.erasure import erase, expired
-from perdure.storage.notifier import Notice
-from perdure.storage.positions import positions
+from perdure.storage.replicas.notifier import Notice
+from perdure.storage.replicas.positions import positions
 from perdure.tools import Workspace
 
 _SWEEP_INTERVAL_MAX_S = 600.0

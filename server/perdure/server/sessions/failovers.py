@@ -12,7 +12,7 @@ from perdure.server.sessions.changes import pause
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime
 from perdure.storage import StorageError
-from perdure.storage.lost_events import LogWentBackError
+from perdure.storage.replicas.lost_events import LogWentBackError
 
 _CLAIMS_SETTLE_S = 1.0
 _RETRY_S = 1.0

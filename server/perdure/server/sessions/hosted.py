@@ -21,8 +21,8 @@ from perdure.server.observability.failures import reported
 from perdure.server.sessions.crash_loops import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError
 from perdure.storage.erasure import is_orphan
-from perdure.storage.lease import Lease
-from perdure.storage.notifier import Notice
+from perdure.storage.replicas.lease import Lease
+from perdure.storage.replicas.notifier import Notice
 
 if TYPE_CHECKING:
     from perdure.server.sessions.runtime import Runtime

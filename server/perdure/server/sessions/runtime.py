@@ -26,14 +26,14 @@ from perdure.server.sessions.changes import Changes, pause
 from perdure.server.sessions.crash_loops import EMPTYING_S, Suspects
 from perdure.server.sessions.hosted import Hosted, Key
 from perdure.storage import DatabaseUnavailableError, StorageError
+from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 from perdure.storage.errors import WriteTooLargeError
-from perdure.storage.hosting import announce_agents, is_hosted, missing_agent
-from perdure.storage.lease import Lease
-from perdure.storage.notifier import Notice
-from perdure.storage.positions import positions
-from perdure.storage.replica import Replica
-from perdure.storage.takeovers import TAKEOVERS_TRUSTED
-from perdure.storage.tokens import has_other_tenants
+from perdure.storage.queries.hosting import announce_agents, is_hosted, missing_agent
+from perdure.storage.queries.tokens import has_other_tenants
+from perdure.storage.replicas.lease import Lease
+from perdure.storage.replicas.notifier import Notice
+from perdure.storage.replicas.positions import positions
+from perdure.storage.replicas.replica import Replica
 
 _CLAIM_BATCH = 100
 _CLAIM_PAUSE_S = 0.02  # Others' notices prompt a claim at most this often.

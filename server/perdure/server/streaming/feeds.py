@@ -22,11 +22,11 @@ from perdure.server.streaming.relay import Relay
 from perdure.server.streaming.viewer_memory import ViewerMemory
 from perdure.server.streaming.viewers import QUEUE_BYTES_MAX, Item, Viewer
 from perdure.storage import Database, DatabaseUnavailableError, StorageError
-from perdure.storage.notifier import Notice
-from perdure.storage.positions import Position, positions
-from perdure.storage.projection import WITHIN_A_STEP
+from perdure.storage.commits.projection import WITHIN_A_STEP
+from perdure.storage.commits.writes import Commit
 from perdure.storage.reads import read_rows
-from perdure.storage.writes import Commit
+from perdure.storage.replicas.notifier import Notice
+from perdure.storage.replicas.positions import Position, positions
 from perdure.v1 import events_pb2
 
 _RUN_IS_OPEN_AFTER = {"run_start": True, "steer": True, "done": False, "forked": False}

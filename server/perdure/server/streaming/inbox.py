@@ -14,7 +14,7 @@ from perdure.kernel.events import ApprovalResolved, InputResolved
 from perdure.server.sessions.changes import Changes
 from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX
 from perdure.storage import Database
-from perdure.storage.listings import PendingRequest, pending_requests
+from perdure.storage.queries.listings import PendingRequest, pending_requests
 from perdure.storage.reads import read_kinds
 from perdure.v1 import approvals_pb2, events_pb2
 

@@ -9,7 +9,7 @@ from perdure.kernel.log.time_travel import state_at
 from perdure.kernel.types.messages import ImageBlock
 from perdure.kernel.types.text import shorten
 from perdure.storage import Database, PostgresCheckpointer
-from perdure.storage.inputs import read_at, read_inputs, subagent_start, turn_start_before
+from perdure.storage.queries.inputs import read_at, read_inputs, subagent_start, turn_start_before
 from perdure.storage.reads import SEQ_MAX
 
 _TEXT_CHARS_MAX = 2000

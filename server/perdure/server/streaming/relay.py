@@ -13,7 +13,7 @@ from perdure.kernel.interfaces.task_output import TaskOutput
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.storage import StorageError
-from perdure.storage.replica import Replica
+from perdure.storage.replicas.replica import Replica
 from perdure.v1 import relay_pb2, relay_pb2_grpc
 from perdure.wire import delta_from_proto, from_proto
 

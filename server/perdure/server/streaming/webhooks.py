@@ -13,8 +13,13 @@ from perdure.server.config import WebhookConfig
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.storage import Database, StorageError
-from perdure.storage.outbox import OutboxEntry, finish_announcement, postpone_announcement, take_announcements
-from perdure.storage.writes import Commit
+from perdure.storage.commits.writes import Commit
+from perdure.storage.queries.outbox import (
+    OutboxEntry,
+    finish_announcement,
+    postpone_announcement,
+    take_announcements,
+)
 from perdure.wire import event_to_json
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from perdure.server.api.services.base import Service
 from perdure.server.streaming.inbox import size_of, take_batch
 from perdure.server.streaming.streams import Heartbeat
 from perdure.server.streaming.viewer_memory import Account
-from perdure.storage.listings import pending_requests
+from perdure.storage.queries.listings import pending_requests
 from perdure.v1 import approvals_pb2 as pb
 
 

@@ -18,7 +18,7 @@ from perdure.server.streaming.feeds import Feeds
 from perdure.server.streaming.inbox import Inbox
 from perdure.server.streaming.relay import Relay
 from perdure.storage import PostgresCheckpointer
-from perdure.storage.listings import SessionInfo, get_session
+from perdure.storage.queries.listings import SessionInfo, get_session
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from perdure.server.streaming.inputs import inputs_around, queued_inputs
 from perdure.server.streaming.streams import merged
 from perdure.server.streaming.viewers import LostEventsError, Viewer
 from perdure.storage import StorageError
-from perdure.storage.listings import PendingRequest, list_sessions
-from perdure.storage.lost_events import is_kept
+from perdure.storage.queries.listings import PendingRequest, list_sessions
+from perdure.storage.replicas.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
 from perdure.wire import to_proto
 

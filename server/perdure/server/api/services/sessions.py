@@ -17,7 +17,13 @@ from perdure.server.api.services.history import HistoryMethods
 from perdure.server.streaming import frames
 from perdure.server.streaming.streams import Heartbeat, chunks
 from perdure.server.streaming.viewer_memory import Account
-from perdure.storage.listings import PAGE_SIZE_MAX, SessionInfo, SessionStatus, get_session, list_sessions
+from perdure.storage.queries.listings import (
+    PAGE_SIZE_MAX,
+    SessionInfo,
+    SessionStatus,
+    get_session,
+    list_sessions,
+)
 from perdure.storage.reads import read_body, read_rows
 from perdure.v1 import sessions_pb2 as pb
 from perdure.wire import to_proto

@@ -7,7 +7,7 @@ from perdure.server.access import OWNER, ROLES, digest, new_secret
 from perdure.server.api.checks import check_id
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
-from perdure.storage.tokens import Token, add_token, list_tokens, remove_token
+from perdure.storage.queries.tokens import Token, add_token, list_tokens, remove_token
 from perdure.v1 import tokens_pb2 as pb
 from perdure.wire import to_proto
 

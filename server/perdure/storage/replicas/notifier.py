@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
-from perdure.storage.connections import Target
+from perdure.storage.commits.writes import Commit
+from perdure.storage.connection.connecting import Target
+from perdure.storage.connection.faults import back_off
+from perdure.storage.connection.health import tell
+from perdure.storage.connection.pool import SHORTAGE_S, Line
 from perdure.storage.database import Database
-from perdure.storage.faults import back_off
-from perdure.storage.health import tell
-from perdure.storage.pool import SHORTAGE_S, Line
-from perdure.storage.writes import Commit
 
 COALESCE_S = 0.01
 PING_INTERVAL_S = 10.0

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import asyncpg
 
+from perdure.storage.connection.faults import DRIVER_ERRORS, cause_of
+from perdure.storage.connection.url import BAD_URL, DatabaseUrl, Host
 from perdure.storage.errors import DatabaseUnavailableError, StorageError, TooManyConnectionsError
-from perdure.storage.faults import DRIVER_ERRORS, cause_of
-from perdure.storage.url import BAD_URL, DatabaseUrl, Host
 
 _T = TypeVar("_T")
 

@@ -10,12 +10,12 @@ from typing import Self
 
 import asyncpg
 
-from perdure.storage.connections import Connection
+from perdure.storage.commits.takeovers import TAKEOVERS_ISOLATED
+from perdure.storage.connection.connecting import Connection
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
-from perdure.storage.heartbeat import Heartbeat
-from perdure.storage.lease import Lease
-from perdure.storage.takeovers import TAKEOVERS_ISOLATED
+from perdure.storage.replicas.heartbeat import Heartbeat
+from perdure.storage.replicas.lease import Lease
 
 _VERDICT_POLL_S = 0.02
 

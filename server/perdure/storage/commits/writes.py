@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.log.checkpointer import store_events
-from perdure.storage.append_statement import STEP_FIELDS
+from perdure.storage.commits.append_statement import STEP_FIELDS
+from perdure.storage.commits.projection import Change, project
 from perdure.storage.errors import WriteTooLargeError
-from perdure.storage.projection import Change, project
 from perdure.wire import abridge, encode_event
 
 Verdict: TypeAlias = Literal["ok", "conflict", "fenced", "new server"]

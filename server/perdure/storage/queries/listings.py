@@ -8,10 +8,10 @@ import asyncpg
 
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import Usage
+from perdure.storage.commits.projection import as_column
+from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 from perdure.storage.database import Database
-from perdure.storage.hosting import missing_agent, unhosted
-from perdure.storage.projection import as_column
-from perdure.storage.takeovers import TAKEOVERS_TRUSTED
+from perdure.storage.queries.hosting import missing_agent, unhosted
 
 _T = TypeVar("_T")
 SessionStatus: TypeAlias = Literal["idle", "queued", "running", "waiting", "stopping", "stuck"]

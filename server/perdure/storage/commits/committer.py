@@ -18,18 +18,25 @@ from typing import Any, TypeAlias
 import asyncpg
 
 from perdure.kernel.events import Custom, StoredEvent
-from perdure.storage.append_statement import STEP_STATEMENT, append_statement
-from perdure.storage.connections import SILENCE_S, Connection
+from perdure.storage.commits.append_statement import STEP_STATEMENT, append_statement
+from perdure.storage.commits.writes import Commit, Outcome, Write, prepare_write
+from perdure.storage.connection.connecting import SILENCE_S, Connection
+from perdure.storage.connection.faults import (
+    DRIVER_ERRORS,
+    asked_too_much,
+    back_off,
+    cause_of,
+    storage_error,
+    will_pass,
+)
+from perdure.storage.connection.health import tell
+from perdure.storage.connection.pool import Line, Pool
 from perdure.storage.errors import (
     DatabaseUnavailableError,
     SilentConnectionError,
     StorageError,
     WriteTooLargeError,
 )
-from perdure.storage.faults import DRIVER_ERRORS, asked_too_much, back_off, cause_of, storage_error, will_pass
-from perdure.storage.health import tell
-from perdure.storage.pool import Line, Pool
-from perdure.storage.writes import Commit, Outcome, Write, prepare_write
 
 CommitListener: TypeAlias = Callable[[Commit], object]
 BatchListener: TypeAlias = Callable[[int, int, float], object]

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from perdure.storage.connection.faults import is_out_of_reach, storage_error
 from perdure.storage.errors import DatabaseUnavailableError
-from perdure.storage.faults import is_out_of_reach, storage_error
 
 OUTAGE_S = 3.0
 _REPEAT_WARNING_AFTER_S = 30.0

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.types.errors import LeaseLost
-from perdure.storage.lost_events import LogWentBackError, Seen, is_kept, snapshot_end
+from perdure.storage.commits.projection import as_column
+from perdure.storage.commits.writes import Outcome, Write, prepare_write
 from perdure.storage.postgres import PostgresCheckpointer
-from perdure.storage.projection import as_column
-from perdure.storage.writes import Outcome, Write, prepare_write
+from perdure.storage.replicas.lost_events import LogWentBackError, Seen, is_kept, snapshot_end
 
 if TYPE_CHECKING:
-    from perdure.storage.replica import Replica
+    from perdure.storage.replicas.replica import Replica
 
 _OURS = "where (tenant, id, epoch) = ($1, $2, $3)"
 _MARK_ALONE = f"update perdure.sessions set lone_deaths = $4 {_OURS}"

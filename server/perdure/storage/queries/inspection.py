@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncIterator
 
-from perdure.storage.connections import Target
+from perdure.storage.connection.connecting import Target
+from perdure.storage.connection.faults import DRIVER_ERRORS, storage_error
 from perdure.storage.database import Database
-from perdure.storage.faults import DRIVER_ERRORS, storage_error
 
 _MISSING_GUARDS = """
 select guard || ' on perdure.' || guarded

@@ -9,15 +9,15 @@ import time
 
 import asyncpg
 
-from perdure.storage.connections import SILENCE_S, STATEMENT_TIMEOUT_S, Connection, Target
+from perdure.storage.connection.connecting import SILENCE_S, STATEMENT_TIMEOUT_S, Connection, Target
+from perdure.storage.connection.faults import DRIVER_ERRORS, is_out_of_reach
+from perdure.storage.connection.health import Health
 from perdure.storage.errors import (
     SilentConnectionError,
     SlowStatementError,
     StorageError,
     TooManyConnectionsError,
 )
-from perdure.storage.faults import DRIVER_ERRORS, is_out_of_reach
-from perdure.storage.health import Health
 
 _OURS = "usename = session_user and datname = current_database() and pid <> pg_backend_pid()"
 # Behind a pooler the backend is not known, so any that has been at work for long enough may be the one.

@@ -12,11 +12,11 @@ import threading
 import time
 from collections.abc import Callable
 
+from perdure.storage.connection.faults import will_pass
+from perdure.storage.connection.health import OUTAGE_S
+from perdure.storage.connection.pool import Line
+from perdure.storage.connection.watchdog import END_ORPHANS
 from perdure.storage.database import Database
-from perdure.storage.faults import will_pass
-from perdure.storage.health import OUTAGE_S
-from perdure.storage.pool import Line
-from perdure.storage.watchdog import END_ORPHANS
 
 # Nobody could renew while Postgres was down, so after its start everyone gets a lease's time to.
 _EXPIRED = "expires_at < now() and pg_postmaster_start_time() < now() - make_interval(secs => {ttl_s})"

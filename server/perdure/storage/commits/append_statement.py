@@ -10,7 +10,7 @@ whole bytes if any differ. A write's event `seq` is at index `seq + shift`.
 
 import functools
 
-from perdure.storage.takeovers import TAKEOVERS_TRUSTED
+from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 

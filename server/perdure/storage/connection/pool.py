@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator, Callable
 
 import asyncpg
 
-from perdure.storage.connections import SILENCE_S, Connection, Target
+from perdure.storage.connection.connecting import SILENCE_S, Connection, Target
+from perdure.storage.connection.faults import DRIVER_ERRORS, is_out_of_reach
+from perdure.storage.connection.health import Health, tell
+from perdure.storage.connection.watchdog import Watchdog
 from perdure.storage.errors import TooManyConnectionsError
-from perdure.storage.faults import DRIVER_ERRORS, is_out_of_reach
-from perdure.storage.health import Health, tell
-from perdure.storage.watchdog import Watchdog
 
 SHORTAGE_S = 60.0
 """For how long fewer connections are used, once Postgres has refused one."""

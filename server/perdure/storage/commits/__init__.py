@@ -1,0 +1,1 @@
+"""The write path: the events of many sessions, and their projections, in one statement."""

@@ -1,0 +1,1 @@
+"""Reaching Postgres, and knowing whether it is well."""

@@ -1,0 +1,1 @@
+"""What the daemon reads and keeps beside the log."""

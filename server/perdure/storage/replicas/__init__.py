@@ -1,0 +1,1 @@
+"""Many daemons on one database: heartbeats, leases and hints."""
