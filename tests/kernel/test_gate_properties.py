@@ -23,7 +23,7 @@ from perdure.kernel import Approval, Middleware, Rule, Tool, define_tool, permis
 from perdure.kernel.permissions import conditions, gate
 from perdure.kernel.runtime import call_tool
 from perdure.kernel.tools import signatures
-from perdure.tools.mcp_tools import _McpTool
+from perdure.tools.mcp.tools import _McpTool
 from tests.support.kernel import scripted
 
 REQUIRED = inspect.Parameter.empty

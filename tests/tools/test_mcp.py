@@ -12,7 +12,8 @@ import pytest
 
 from perdure.kernel import ImageBlock, create_agent, policy, tool_call
 from perdure.providers import make_provider
-from perdure.tools import McpServer, McpTools, load_mcp_config, mcp_connection, parse_mcp_servers
+from perdure.tools import McpServer, McpTools, load_mcp_config, parse_mcp_servers
+from perdure.tools.mcp import connection as mcp_connection
 from tests.machine.processes import is_running, python_process, until
 from tests.support.model_script import Call
 from tests.tools.helpers import Sleepers, Worker
@@ -111,7 +112,7 @@ async def test_names_that_a_provider_would_reject_still_reach_their_tools(model_
 async def test_a_stdio_server_that_ignores_its_input_dies_with_a_killed_host():
     code = """
         import asyncio
-        from perdure.tools.mcp_connection import McpConnection, McpServer
+        from perdure.tools.mcp.connection import McpConnection, McpServer
         import sys
         asyncio.run(McpConnection("t", McpServer("sh", ("-c", sys.argv[1]))).discover())
     """

@@ -9,8 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from perdure.kernel import ImageBlock, tool_call
-from perdure.tools import McpServer, mcp_connection
-from perdure.tools.mcp_schemas import first_problem
+from perdure.tools import McpServer
+from perdure.tools.mcp import connection as mcp_connection
+from perdure.tools.mcp.schemas import first_problem
 from tests.tools.test_mcp import working
 
 PNG = base64.b64decode(

@@ -10,8 +10,8 @@ from perdure.kernel import Tool
 from perdure.tools.bubblewrap import BubblewrapSandbox
 from perdure.tools.changes import as_events, files_at
 from perdure.tools.files import delete_file, edit_file, read_file, write_file
-from perdure.tools.mcp_config import McpServer, load_mcp_config, parse_mcp_servers
-from perdure.tools.mcp_tools import McpTools
+from perdure.tools.mcp.config import McpServer, load_mcp_config, parse_mcp_servers
+from perdure.tools.mcp.tools import McpTools
 from perdure.tools.permissions import with_builtin_defaults
 from perdure.tools.planning import ask_user, task_list
 from perdure.tools.processes import CommandResult, run_command

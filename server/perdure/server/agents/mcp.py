@@ -8,7 +8,7 @@ from perdure.server.agents.resources import Resources
 from perdure.server.agents.tool_settings import with_settings
 from perdure.server.config import AgentConfig, Config
 from perdure.tools import McpServer, McpTools, load_mcp_config, parse_mcp_servers
-from perdure.tools.mcp_connection import McpConnection
+from perdure.tools.mcp.connection import McpConnection
 
 
 def mcp_servers(config: Config, agent: str) -> dict[str, McpServer]:

@@ -12,8 +12,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from perdure.tools import mcp_dialects
-from perdure.tools.mcp_dialects import UnsupportedError
+from perdure.tools.mcp import dialects as mcp_dialects
+from perdure.tools.mcp.dialects import UnsupportedError
 from perdure.tools.text_files import doubt_about, read_config_text
 
 _STDIO_KEYS = ("command", "args", "env", "cwd")

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from perdure.kernel import Context, Middleware, Tool, ToolContext, ToolError, ToolOutput
 from perdure.kernel.core.notices import outcome_unknown
 from perdure.kernel.types.text import clean_text, dump_json, shorten
-from perdure.tools.mcp_config import McpServer
-from perdure.tools.mcp_connection import McpConnection, cause_of
-from perdure.tools.mcp_http import HttpReplies
-from perdure.tools.mcp_results import output_of
-from perdure.tools.mcp_schemas import first_problem
+from perdure.tools.mcp.config import McpServer
+from perdure.tools.mcp.connection import McpConnection, cause_of
+from perdure.tools.mcp.http_status import HttpReplies
+from perdure.tools.mcp.results import output_of
+from perdure.tools.mcp.schemas import first_problem
 
 if TYPE_CHECKING:
     from mcp.types import Tool as Listed

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 from perdure.kernel import ToolError
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.text import shorten
-from perdure.tools.mcp_config import McpServer
-from perdure.tools.mcp_http import HttpReplies, note_reply
-from perdure.tools.mcp_repair import left_out_of, repair_results
+from perdure.tools.mcp.config import McpServer
+from perdure.tools.mcp.http_status import HttpReplies, note_reply
+from perdure.tools.mcp.repair import left_out_of, repair_results
 from perdure.tools.supervisor import supervised
 
 if TYPE_CHECKING:
