@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure.cli.init import init
+from perdure.cli.commands.init import init
 from perdure.tools import BubblewrapSandbox
 from tests.support.daemon import agent_table, free_port
 from tests.support.model_server import Call, by_turn

@@ -138,7 +138,7 @@ def _usage_mistake(error: CycloptsError) -> str:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    from perdure.cli.output import one_line
+    from perdure.cli.display.output import one_line
 
     print(f"perdure: {one_line(message)}", file=sys.stderr)
     sys.exit(status)

@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter, validators
 
-from perdure.cli.output import note, one_line
+from perdure.cli.display.output import note, one_line
 from perdure.client import Client
 from perdure.kernel.types.text import parse_object
 

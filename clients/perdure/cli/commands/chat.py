@@ -11,15 +11,15 @@ from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
-from perdure.cli.asking import Asker
 from perdure.cli.common import NewId, connect
+from perdure.cli.display.asking import Asker
+from perdure.cli.display.keyboard import InterruptError
+from perdure.cli.display.markdown import MarkdownScreen
+from perdure.cli.display.output import is_interactive, note, paint
+from perdure.cli.display.terminal import tell_above_prompt
+from perdure.cli.display.transcript import Transcript, failure
+from perdure.cli.display.wording import queued_lines
 from perdure.cli.failures import CommandError
-from perdure.cli.keyboard import InterruptError
-from perdure.cli.markdown import MarkdownScreen
-from perdure.cli.output import is_interactive, note, paint
-from perdure.cli.terminal import tell_above_prompt
-from perdure.cli.transcript import Transcript, failure
-from perdure.cli.wording import queued_lines
 from perdure.client import Client, ClientError, Conversation, PendingRequest, RefusedError, Session
 from perdure.client.racing import first_of
 from perdure.kernel import events as e

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from perdure.cli.display.output import note, say
 from perdure.cli.failures import CommandError
-from perdure.cli.output import note, say
 
 _CONFIG = """\
 # Python modules are looked up beside this file.

@@ -2,7 +2,7 @@
 
 from prompt_toolkit.application import get_app_or_none
 
-from perdure.cli.output import paint
+from perdure.cli.display.output import paint
 from perdure.client import reveal
 
 

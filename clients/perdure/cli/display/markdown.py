@@ -6,8 +6,8 @@ from markdown_it import MarkdownIt
 from rich.console import COLOR_SYSTEMS, Console
 from rich.markdown import Markdown
 
-from perdure.cli.output import has_colour
-from perdure.cli.terminal import print_above_prompt, tell_above_prompt
+from perdure.cli.display.output import has_colour
+from perdure.cli.display.terminal import print_above_prompt, tell_above_prompt
 from perdure.client import reveal
 
 _PREVIEW_CHARS_MAX = 4000

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from perdure.cli.output import ago, one_line, span, spent
+from perdure.cli.display.output import ago, one_line, span, spent
 from perdure.client import ClosedRequest, Inputs, PendingRequest, SentInput
 from perdure.kernel import events as e
 from perdure.kernel.types.redaction import default_redactor

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from perdure.cli.common import Json
-from perdure.cli.output import one_line, paint, print_json
+from perdure.cli.display.output import one_line, paint, print_json
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red", "skipped": "dim"}
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter
 
 from perdure.cli.common import Json, JsonObject, Text, confirm, connect
+from perdure.cli.display.output import ago, is_interactive, note, print_json, print_table, say
+from perdure.cli.display.wording import later_lines, request_card, verdict, wanted
 from perdure.cli.failures import CommandError
-from perdure.cli.output import ago, is_interactive, note, print_json, print_table, say
-from perdure.cli.wording import later_lines, request_card, verdict, wanted
 from perdure.client import Client, Inputs, PendingRequest, RefusedError
 from perdure.client.racing import first_of
 from perdure.kernel.events import Always
@@ -178,9 +178,9 @@ async def _stream(client: Client, agent: str, session: str, json: bool) -> None:
 
 
 async def _inbox(agent: str, session: str) -> None:
-    from perdure.cli.asking import Asker
-    from perdure.cli.keyboard import InterruptError
-    from perdure.cli.terminal import tell_above_prompt
+    from perdure.cli.display.asking import Asker
+    from perdure.cli.display.keyboard import InterruptError
+    from perdure.cli.display.terminal import tell_above_prompt
 
     async with connect(tell_above_prompt) as client:
         asker = Asker(client, tell_above_prompt, may_skip=True)

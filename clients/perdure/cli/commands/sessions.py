@@ -7,8 +7,18 @@ from typing import Annotated, Any, Literal
 from cyclopts import App
 
 from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
-from perdure.cli.output import ago, note, one_line, paint, print_fields, print_json, print_table, say, spent
-from perdure.cli.wording import gist, summary
+from perdure.cli.display.output import (
+    ago,
+    note,
+    one_line,
+    paint,
+    print_fields,
+    print_json,
+    print_table,
+    say,
+    spent,
+)
+from perdure.cli.display.wording import gist, summary
 from perdure.client import Session, SessionState
 from perdure.kernel.core.fold import credit_parent
 from perdure.kernel.core.view import Entry

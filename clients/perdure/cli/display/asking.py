@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from prompt_toolkit import PromptSession
 
-from perdure.cli.keyboard import InterruptError, came_with_more, drop_keys_until_quiet
-from perdure.cli.wording import later_lines, request_card, verdict
+from perdure.cli.display.keyboard import InterruptError, came_with_more, drop_keys_until_quiet
+from perdure.cli.display.wording import later_lines, request_card, verdict
 from perdure.client import Client, PendingRequest, RefusedError, SentInput
 from perdure.client.racing import first_of
 from perdure.kernel.events import Always

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from perdure.cli.output import has_colour, one_line, say
+from perdure.cli.display.output import has_colour, one_line, say
 from perdure.client import reveal
 from perdure.evals.definitions import Trial
 from perdure.evals.masking import masked

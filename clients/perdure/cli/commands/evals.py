@@ -14,9 +14,9 @@ from typing import Annotated, TypeAlias
 from cyclopts import App, Parameter
 
 from perdure.cli.common import POSITIVE, Json, SessionId, connect
-from perdure.cli.eval_report import Report
+from perdure.cli.display.eval_report import Report
+from perdure.cli.display.output import note, print_json, print_table, say
 from perdure.cli.failures import CommandError, explain
-from perdure.cli.output import note, print_json, print_table, say
 from perdure.cli.temporary_daemon import TemporaryDaemon, new_folder
 from perdure.client import Client
 from perdure.evals import follow_runs, record_sessions

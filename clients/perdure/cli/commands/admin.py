@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeAlias
 from cyclopts import App, Parameter
 
 from perdure.cli.common import Json, connect
-from perdure.cli.output import ago, note, print_fields, print_json, print_table, say
+from perdure.cli.display.output import ago, note, print_fields, print_json, print_table, say
 
 Tenant: TypeAlias = Annotated[
     str, Parameter(help="Another tenant than yours. It takes the daemon's own token.")

@@ -3,8 +3,8 @@
 import sys
 from typing import Protocol
 
-from perdure.cli.output import note, say
-from perdure.cli.wording import gist, verdict
+from perdure.cli.display.output import note, say
+from perdure.cli.display.wording import gist, verdict
 from perdure.client import reveal
 from perdure.kernel import events as e
 from perdure.kernel.core.fold import credit_parent

@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from perdure.cli.demo_daemon import DemoDaemon, demo_daemon
+from perdure.cli.commands.demo_daemon import DemoDaemon, demo_daemon
+from perdure.cli.display.output import is_interactive, one_line, paint, say, terminal_width
+from perdure.cli.display.transcript import PlainScreen, Transcript, failure
+from perdure.cli.display.wording import request_card, summary
 from perdure.cli.failures import CommandError
-from perdure.cli.output import is_interactive, one_line, paint, say, terminal_width
-from perdure.cli.transcript import PlainScreen, Transcript, failure
-from perdure.cli.wording import request_card, summary
 from perdure.client import Client, EventStream
 from perdure.client.racing import first_of
 from perdure.evals import record_sessions
@@ -121,9 +121,9 @@ async def _answer(client: Client, request: e.ApprovalRequest) -> None:
 
 
 async def _ask_the_user(client: Client) -> None:
-    from perdure.cli.asking import Asker
-    from perdure.cli.keyboard import InterruptError
-    from perdure.cli.terminal import tell_above_prompt
+    from perdure.cli.display.asking import Asker
+    from perdure.cli.display.keyboard import InterruptError
+    from perdure.cli.display.terminal import tell_above_prompt
 
     asker = Asker(client, tell_above_prompt, transcribed=_SESSION)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from perdure.cli.output import say
+from perdure.cli.display.output import say
 
 
 async def migrate(*, config: Path | None = None, database: str | None = None) -> None:

@@ -10,10 +10,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from perdure.cli.common import Json, NewId, Seq, SessionId, Text, connect
+from perdure.cli.display.output import is_interactive, note, print_json, say, spent
+from perdure.cli.display.transcript import PlainScreen, Transcript, failure
+from perdure.cli.display.wording import queued_lines, waiting_line
 from perdure.cli.failures import CommandError
-from perdure.cli.output import is_interactive, note, print_json, say, spent
-from perdure.cli.transcript import PlainScreen, Transcript, failure
-from perdure.cli.wording import queued_lines, waiting_line
 from perdure.client import Client, ClientError, EventStream, IfBusy, PendingRequest, RefusedError, Session
 from perdure.client.racing import first_of
 from perdure.kernel import events as e
@@ -164,7 +164,7 @@ class _RunView:
     def tell(self, text: str, style: str = "dim") -> None:
         self._screen.end_reply()
         if self._asks:
-            from perdure.cli.terminal import tell_above_prompt
+            from perdure.cli.display.terminal import tell_above_prompt
 
             tell_above_prompt(text, style)
         else:
@@ -216,8 +216,8 @@ class _RunView:
 
     async def _follow_and_ask(self, client: Client, stream: EventStream) -> None:
         self._show(first := await anext(stream))  # The run is under way while the prompt's library loads.
-        from perdure.cli.asking import Asker
-        from perdure.cli.keyboard import InterruptError
+        from perdure.cli.display.asking import Asker
+        from perdure.cli.display.keyboard import InterruptError
 
         asker = Asker(client, self.tell, transcribed=stream.session)
         asker.shown(first.seq if isinstance(first, e.Event) else 0)

@@ -5,10 +5,10 @@ from typing import Annotated, TypeAlias
 from cyclopts import App, Parameter
 
 from perdure.cli.common import Json, JsonObject, SessionId, Text, connect
+from perdure.cli.display.output import ago, note, print_json, print_table, say
+from perdure.cli.display.transcript import PlainScreen
+from perdure.cli.display.wording import gist
 from perdure.cli.failures import CommandError
-from perdure.cli.output import ago, note, print_json, print_table, say
-from perdure.cli.transcript import PlainScreen
-from perdure.cli.wording import gist
 from perdure.client import Task
 from perdure.kernel.events import BackgroundCompleted, TaskKind
 

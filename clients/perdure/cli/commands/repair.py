@@ -5,8 +5,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, confirm, connect
+from perdure.cli.display.output import is_interactive, note, one_line, print_json, say
 from perdure.cli.failures import CommandError
-from perdure.cli.output import is_interactive, note, one_line, print_json, say
 
 
 async def fork(

@@ -1,0 +1,1 @@
+"""Printing and prompting in a terminal."""
