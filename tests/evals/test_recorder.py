@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 
 from perdure.evals import EvalError, follow_runs, record_sessions
+from perdure.evals.reports.run_folder import write_run
 from perdure.evals.results import Attempt
-from perdure.evals.run_folder import write_run
 from tests.evals.results import Run
 from tests.support.model_server import Call, HttpError, Thinking
 from tests.support.shop_fixtures import finished, pending

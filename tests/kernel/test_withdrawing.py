@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure.evals.recording import steps_of
+from perdure.evals.replay.recording import steps_of
 from perdure.kernel import Message, RefusedError, SteerController, fold_events, tool_call
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Send, handle

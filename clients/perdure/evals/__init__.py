@@ -1,6 +1,5 @@
 """Evals: any session as niceeval result files, a runner with pass@k, and a session as a regression test."""
 
-from perdure.evals.capture import capture_session
 from perdure.evals.definitions import Experiment, define_eval
 from perdure.evals.diff import Diff
 from perdure.evals.errors import EvalError
@@ -20,6 +19,7 @@ from perdure.evals.matchers import (
     similarity,
 )
 from perdure.evals.recorder import follow_runs, record_sessions
+from perdure.evals.replay.capture import capture_session
 from perdure.evals.results import Assertion
 from perdure.evals.scope import Turn
 

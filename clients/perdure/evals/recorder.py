@@ -9,11 +9,11 @@ from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 
 from perdure.client import Client, RefusedError, Session
-from perdure.evals.artifacts import fingerprint
 from perdure.evals.errors import EvalError
 from perdure.evals.logs import SessionLog, with_children
+from perdure.evals.reports.artifacts import fingerprint
+from perdure.evals.reports.run_folder import DEFAULT_OUT, check_writable, write_run
 from perdure.evals.results import Assertion, Attempt
-from perdure.evals.run_folder import DEFAULT_OUT, check_writable, write_run
 from perdure.kernel.events import Done
 
 _CLOCK_SLACK_S = 60.0

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from perdure.client import Client
 from perdure.evals.definitions import Definition, Experiment, Trial
 from perdure.evals.discovery import where_in
-from perdure.evals.divergence import divergence
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
 from perdure.evals.eval import Eval, Stop, require_awaited
-from perdure.evals.recording import steps_of
+from perdure.evals.replay.divergence import divergence
+from perdure.evals.replay.recording import steps_of
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.workspace import validate
 from perdure.kernel.types.errors import AgentError, describe

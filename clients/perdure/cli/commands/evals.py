@@ -20,11 +20,11 @@ from perdure.cli.failures import CommandError, explain
 from perdure.cli.temporary_daemon import TemporaryDaemon, new_folder
 from perdure.client import Client
 from perdure.evals import follow_runs, record_sessions
-from perdure.evals.capture import capture_session, eval_file_name
 from perdure.evals.discovery import discover, selected
-from perdure.evals.junit import junit_xml
+from perdure.evals.replay.capture import capture_session, eval_file_name
+from perdure.evals.reports.junit import junit_xml
+from perdure.evals.reports.run_folder import DEFAULT_OUT, check_writable, write_run
 from perdure.evals.results import Attempt
-from perdure.evals.run_folder import DEFAULT_OUT, check_writable, write_run
 from perdure.evals.runner import plan_trials, run_trials
 
 app = App(name="eval", help="Record, run and view evals.")

@@ -12,7 +12,7 @@ from rich.text import Text
 from perdure.cli.display.output import has_colour, one_line, say
 from perdure.client import reveal
 from perdure.evals.definitions import Trial
-from perdure.evals.masking import masked
+from perdure.evals.reports.masking import masked
 from perdure.evals.results import VERDICTS, Attempt, Cell, cells, repeats
 
 _MARKS = {

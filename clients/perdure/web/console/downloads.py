@@ -5,8 +5,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from perdure.client import Client
-from perdure.evals.capture import capture_session, eval_file_name
 from perdure.evals.errors import EvalError
+from perdure.evals.replay.capture import capture_session, eval_file_name
 from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
 from perdure.kernel.types.messages import IMAGE_TYPES, ImageBlock
 from perdure.web.forms import number

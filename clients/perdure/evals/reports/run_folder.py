@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from perdure.evals.artifacts import run_files
 from perdure.evals.errors import EvalError
+from perdure.evals.reports.artifacts import run_files
 from perdure.evals.results import Attempt
 from perdure.kernel.types.text import clean_text
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from perdure.client import Client
-from perdure.evals.artifacts import safe_name
 from perdure.evals.errors import EvalError
 from perdure.evals.logs import SessionLog
-from perdure.evals.masking import masked
-from perdure.evals.recording import steps_of
+from perdure.evals.replay.recording import steps_of
+from perdure.evals.reports.artifacts import safe_name
+from perdure.evals.reports.masking import masked
 from perdure.evals.stream import Json, parsed_input, without_withdrawn
 from perdure.kernel import events as e
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from perdure.evals.diff import workspace_diff
 from perdure.evals.logs import SessionLog
-from perdure.evals.masking import masked, with_masked_files
+from perdure.evals.reports.masking import masked, with_masked_files
+from perdure.evals.reports.trace import spans
 from perdure.evals.results import VERDICTS, Assertion, Attempt, Cell, cells, repeats
 from perdure.evals.stream import Json, normalise, observations
-from perdure.evals.trace import spans
 from perdure.kernel.types.messages import NO_USAGE, Usage
 from perdure.kernel.types.text import dump_json
 from perdure.wire import event_to_json

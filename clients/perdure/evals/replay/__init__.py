@@ -1,0 +1,1 @@
+"""A real session as an eval that replays it."""
