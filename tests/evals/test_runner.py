@@ -8,8 +8,7 @@ from xml.etree import ElementTree
 
 import pexpect
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from perdure.evals import similarity
 from tests.evals.results import Run

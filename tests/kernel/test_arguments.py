@@ -6,8 +6,7 @@ from enum import Enum
 from typing import Annotated, Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, StringConstraints
 
 from perdure.kernel import Approval, Rule, Tool, define_tool, policy, tool_call

@@ -3,8 +3,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from perdure.kernel.codecs import extract_json, json_codec, native_codec, react_codec
 from perdure.kernel.types.errors import CodecError

@@ -3,8 +3,7 @@
 import asyncio
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 
 from perdure.kernel import (
     ContextEngine,

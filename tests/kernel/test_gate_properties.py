@@ -14,8 +14,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, given, settings, strategies as st
 from mcp.types import Tool as Listed
 from pydantic import AfterValidator, BaseModel, Field, create_model
 

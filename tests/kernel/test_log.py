@@ -19,6 +19,7 @@ from perdure.kernel import (
     ToolContext,
     UnknownEvent,
     define_tool,
+    events as e,
     fake_provider,
     fold_events,
     legacy_store_adapter,
@@ -28,7 +29,6 @@ from perdure.kernel import (
     store_events,
     tool_call,
 )
-from perdure.kernel import events as e
 from perdure.kernel.log import journal
 from perdure.kernel.log.snapshots import _fold_version, load_state
 from tests.support.kernel import CheckedAgent, crashed_after, forever, results, scripted, texts

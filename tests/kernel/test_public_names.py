@@ -69,9 +69,7 @@ def test_the_kernel_loads_no_server_or_model_library():
 
 def test_the_events_load_without_the_rest():
     loaded = run_python("import perdure.kernel.events, sys; print(*sys.modules)").split()
-    assert [
-        name for name in loaded if name.startswith(("pydantic", "asyncio", "perdure.kernel.library.agent"))
-    ] == []
+    assert [name for name in loaded if name.startswith(("pydantic", "asyncio", "perdure.kernel.core"))] == []
 
 
 def test_no_module_hides_an_export_of_the_same_name():

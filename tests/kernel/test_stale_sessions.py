@@ -9,11 +9,11 @@ from perdure.kernel import (
     RefusedError,
     ToolCall,
     create_agent,
+    events as e,
     fake_provider,
     memory_checkpointer,
     policy,
 )
-from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer, Cancel
 from perdure.kernel.library.local_host import LocalHost, LocalSessions
 from perdure.kernel.runtime.session import Session

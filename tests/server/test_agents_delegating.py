@@ -4,8 +4,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from perdure.kernel import ToolOutput, tool_call
-from perdure.kernel.core.state import Call as OpenCall
-from perdure.kernel.core.state import State
+from perdure.kernel.core.state import Call as OpenCall, State
 from perdure.kernel.events import SubagentCompleted
 from perdure.tools.subagents import subagent_tool
 from tests.support.daemon import agent_table, eventually

@@ -4,8 +4,7 @@ import codecs
 from contextlib import suppress
 
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from perdure.kernel import ToolError
 from perdure.tools.text_edits import edited

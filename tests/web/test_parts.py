@@ -1,7 +1,6 @@
 """What the console and the viewer both draw."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock, Usage

@@ -6,8 +6,7 @@ import httpx2
 import pytest
 from playwright.async_api import expect
 
-from perdure.kernel import Message
-from perdure.kernel import events as e
+from perdure.kernel import Message, events as e
 from perdure.storage import Database, PostgresCheckpointer
 from tests.support.daemon import eventually
 from tests.support.model_server import Call

@@ -70,7 +70,9 @@ def build_app() -> App:
     for position, (title, commands) in enumerate(COMMANDS.items()):
         group = Group(title, sort_key=position)
         for order, (name, target, summary) in enumerate(commands):
-            app.command(f"perdure.cli.commands.{target}", name=name, help=summary, group=group, sort_key=order)
+            app.command(
+                f"perdure.cli.commands.{target}", name=name, help=summary, group=group, sort_key=order
+            )
     for flag in ("--help", "--version"):
         app[flag].group = group
     return app

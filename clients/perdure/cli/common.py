@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 
 from perdure.cli.display.output import note, one_line
 from perdure.client import Client
-from perdure.kernel.types.text import parse_object
+from perdure.kernel.internal import parse_object
 
 
 def _not_an_option(_: object, text: str) -> None:

@@ -1,6 +1,6 @@
 """Which exceptions are the user's to mend, and the line that says how."""
 
-from perdure.kernel.types.errors import AgentError, RefusedError
+from perdure.kernel import AgentError, RefusedError
 from perdure.machine import SetupError
 
 _REMEDIES = {

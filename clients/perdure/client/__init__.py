@@ -38,7 +38,7 @@ from perdure.client.records import (
 )
 from perdure.client.streams import EventStream, OnNested
 from perdure.client.sync import SyncClient
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import RefusedError
 
 __all__ = [
     "AgentInfo",

@@ -11,7 +11,7 @@ from perdure.client.connection import Connection, build
 from perdure.client.link import Link
 from perdure.client.reads import read_event
 from perdure.client.records import ClosedRequest, InboxChange, Page, PendingRequest
-from perdure.kernel.events import Request
+from perdure.kernel import Request
 from perdure.v1 import approvals_pb2
 from perdure.wire import from_proto
 

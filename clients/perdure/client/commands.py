@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from perdure.client.connection import build, command_id_or_new, session_or_new
-from perdure.kernel.events import Always, SteerMode
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import ImageBlock, Input, TextBlock, to_message
+from perdure.kernel import Always, ImageBlock, Input, RefusedError, SteerMode, TextBlock
+from perdure.kernel.internal import to_message
 from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
 from perdure.wire import to_proto
 

@@ -12,8 +12,8 @@ import grpc
 from perdure.client.discovery import Discovery
 from perdure.client.errors import ClientError, UnreachableError, is_transient, translate
 from perdure.client.link import Link, Tls
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.text import clean_text
+from perdure.kernel import RefusedError
+from perdure.kernel.internal import clean_text
 
 CALL_TIMEOUT_S = 60.0
 

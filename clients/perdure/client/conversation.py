@@ -12,8 +12,7 @@ from perdure.client.errors import ClientError, refusal
 from perdure.client.link import Link
 from perdure.client.records import PendingRequest
 from perdure.client.streams import FrameReader, OnNested, whole_of
-from perdure.kernel.events import AgentEvent
-from perdure.kernel.types.messages import Input
+from perdure.kernel import AgentEvent, Input
 from perdure.v1 import approvals_pb2, runs_pb2
 
 _UNREAD_MAX = 10_000

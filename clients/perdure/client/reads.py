@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.client.connection import Connection, build
 from perdure.client.link import Link
-from perdure.kernel.events import StoredEvent
+from perdure.kernel import StoredEvent
 from perdure.v1 import sessions_pb2
 from perdure.wire import decode_event
 

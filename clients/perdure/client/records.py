@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from perdure.kernel.core.view import Entry
-from perdure.kernel.events import Request, StopReason, StoredEvent
-from perdure.kernel.types.messages import NO_USAGE, Usage
-from perdure.kernel.types.model import ToolSpec
+from perdure.kernel import NO_USAGE, Entry, Request, StopReason, StoredEvent, ToolSpec, Usage
 
 _T = TypeVar("_T")
 

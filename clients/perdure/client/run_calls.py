@@ -9,8 +9,7 @@ from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
 from perdure.client.records import Inputs, Receipt, RunResult, SentInput, StartedTask, Task, TaskUpdate
 from perdure.client.streams import EventStream, OnNested, whole_of
-from perdure.kernel.events import Done, TaskKind
-from perdure.kernel.types.messages import Input
+from perdure.kernel import Done, Input, TaskKind
 from perdure.v1 import runs_pb2, tasks_pb2
 from perdure.wire import from_proto
 

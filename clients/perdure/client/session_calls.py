@@ -10,7 +10,7 @@ from perdure.client.connection import Connection, build, command_id_or_new, sess
 from perdure.client.link import Link
 from perdure.client.reads import read_chunks, read_event
 from perdure.client.records import Fork, LogPage, Page, Rewind, Session, SessionChanges, SessionState
-from perdure.kernel.events import StoredEvent
+from perdure.kernel import StoredEvent
 from perdure.v1 import sessions_pb2 as pb
 from perdure.wire import from_proto
 

@@ -8,7 +8,7 @@ from perdure.client.connection import Connection
 from perdure.client.link import Link
 from perdure.client.reads import read_event
 from perdure.client.records import PendingRequest
-from perdure.kernel.events import AgentEvent, Delta
+from perdure.kernel import AgentEvent, Delta
 from perdure.v1 import runs_pb2
 from perdure.wire import delta_from_proto, event_from_proto, from_proto
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack, overload
 
 from perdure.evals.errors import EvalError
-from perdure.kernel.types.model import ToolSpec
+from perdure.kernel import ToolSpec
 
 if TYPE_CHECKING:
     from perdure.evals.eval import Eval

@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass
 
 from perdure.evals.logs import SessionLog
-from perdure.kernel.events import FileChange, Forked, WorkspaceChanged
+from perdure.kernel import FileChange, Forked, WorkspaceChanged
 
 
 @dataclass(frozen=True, slots=True)

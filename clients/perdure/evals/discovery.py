@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from perdure.evals.definitions import Definition, Experiment
 from perdure.evals.errors import EvalError
-from perdure.kernel.types.errors import describe
+from perdure.kernel.internal import describe
 
 _EVAL, _EXPERIMENT = ".eval.py", ".experiment.py"
 _T = TypeVar("_T")

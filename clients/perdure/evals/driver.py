@@ -10,9 +10,8 @@ from perdure.evals.definitions import Trial
 from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
 from perdure.evals.workspace import files_in, put_files
-from perdure.kernel.core.fold import apply
-from perdure.kernel.core.state import State
-from perdure.kernel.events import Delta, StoredEvent
+from perdure.kernel import Delta, State, StoredEvent
+from perdure.kernel.internal import apply
 
 
 class Driver:

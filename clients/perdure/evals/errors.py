@@ -1,6 +1,6 @@
 """What can go wrong with evals."""
 
-from perdure.kernel.types.errors import AgentError
+from perdure.kernel import AgentError
 
 
 class EvalError(AgentError):

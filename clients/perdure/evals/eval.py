@@ -15,9 +15,8 @@ from perdure.evals.matchers import Matcher, Text, contains, fits_partly, label, 
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.scope import Scope, Turn
 from perdure.evals.stream import Json
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import ImageBlock
-from perdure.kernel.window.archive import transcript
+from perdure.kernel import ImageBlock, events as e
+from perdure.kernel.internal import transcript
 
 _Where = Mapping[str, Any] | Text | None
 _P = ParamSpec("_P")

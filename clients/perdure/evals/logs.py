@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from perdure.client import Client, RefusedError
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import NO_USAGE, Usage
+from perdure.kernel import NO_USAGE, Usage, events as e
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from perdure.evals.results import Assertion
-from perdure.kernel.types.errors import describe
-from perdure.kernel.types.text import dump_json, shorten
+from perdure.kernel.internal import describe, dump_json, shorten
 
 Text: TypeAlias = str | re.Pattern[str]
 """Text to find as it is, or a compiled regular expression."""

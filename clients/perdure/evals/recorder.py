@@ -14,7 +14,7 @@ from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.reports.artifacts import fingerprint
 from perdure.evals.reports.run_folder import DEFAULT_OUT, check_writable, write_run
 from perdure.evals.results import Assertion, Attempt
-from perdure.kernel.events import Done
+from perdure.kernel import Done
 
 _CLOCK_SLACK_S = 60.0
 

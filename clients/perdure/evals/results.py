@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Literal, Self, TypeAlias
 
 from perdure.evals.logs import SessionLog
-from perdure.kernel.types.model import ToolSpec
+from perdure.kernel import ToolSpec
 
 Verdict: TypeAlias = Literal["passed", "failed", "scored", "skipped", "errored"]
 VERDICTS: tuple[Verdict, ...] = ("passed", "failed", "scored", "skipped", "errored")

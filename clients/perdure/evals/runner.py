@@ -17,7 +17,8 @@ from perdure.evals.replay.divergence import divergence
 from perdure.evals.replay.recording import steps_of
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.workspace import validate
-from perdure.kernel.types.errors import AgentError, describe
+from perdure.kernel import AgentError
+from perdure.kernel.internal import describe
 
 DEFAULT_TIMEOUT_S = 600.0
 ATTEMPTS_MAX = 100_000

@@ -22,9 +22,8 @@ from perdure.evals.matchers import (
 )
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.stream import TOOL_CLASSES, Json, actions, normalise
-from perdure.kernel.events import Configured, MessageEvent
-from perdure.kernel.types.errors import describe
-from perdure.kernel.types.messages import Usage
+from perdure.kernel import Configured, MessageEvent, Usage
+from perdure.kernel.internal import describe
 
 Status: TypeAlias = Literal["completed", "failed", "rejected", "pending"]
 EventType: TypeAlias = Literal[

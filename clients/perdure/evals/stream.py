@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import Message, ThinkingBlock
-from perdure.kernel.types.text import parse_object
+from perdure.kernel import Message, ThinkingBlock, events as e
+from perdure.kernel.internal import parse_object
 
 Json: TypeAlias = dict[str, Any]
 

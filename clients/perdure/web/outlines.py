@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from perdure.kernel.types.text import shorten
+from perdure.kernel.internal import shorten
 
 _CHARS_MAX = 200
 _PARTS_MAX = 12

@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
-from perdure.kernel.types.text import clean_text, shorten
+from perdure.kernel.internal import clean_text, shorten
 from perdure.web import diffs, text
 from perdure.web.outlines import outline
 from perdure.wire import event_to_json

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from perdure.kernel import events as e
-from perdure.kernel.core.fold import credit_parent
-from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock
-from perdure.kernel.types.text import parse_object, shorten
+from perdure.kernel import ImageBlock, Message, ThinkingBlock, events as e
+from perdure.kernel.internal import credit_parent, parse_object, shorten
 
 _GIST_CHARS_MAX = 160
 _ORIGINS = {"task": "Task report", "notice": "Notice to the model", "summary": "Summary"}

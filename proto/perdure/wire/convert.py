@@ -21,7 +21,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 from google.protobuf.message import Message
 
-from perdure.kernel.types.text import clean_text
+from perdure.kernel.internal import clean_text
 from perdure.wire.hints import allows_none, choices, field_hints, tag_of
 
 _M = TypeVar("_M", bound=Message)

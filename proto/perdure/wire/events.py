@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from perdure.kernel.events import Delta, StoredEvent
+from perdure.kernel import Delta, StoredEvent
 from perdure.v1 import events_pb2
 from perdure.wire.convert import UnknownKindError, reader, to_proto
 

@@ -6,8 +6,8 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.kernel.events import AgentEvent, StoredEvent
-from perdure.kernel.types.text import clean_text
+from perdure.kernel import AgentEvent, StoredEvent
+from perdure.kernel.internal import clean_text
 from perdure.wire.hints import allows_none, choices, field_hints, tag_of
 
 

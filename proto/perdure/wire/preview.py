@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.types.text import dump_json, parse_object, shorten
+from perdure.kernel import StoredEvent
+from perdure.kernel.internal import dump_json, parse_object, shorten
 from perdure.wire.events import encode_event
 
 PREVIEW_BYTES_MAX = 64 * 1024

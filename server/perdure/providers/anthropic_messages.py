@@ -6,21 +6,25 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
-from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
-from perdure.kernel.types.errors import ProviderError
-from perdure.kernel.types.messages import (
+from perdure.kernel import (
     ContentBlock,
+    Delta,
     ImageBlock,
     Message,
+    ModelRequest,
+    ModelResponse,
     OpaqueBlock,
+    ProviderError,
     TextBlock,
+    TextDelta,
     ThinkingBlock,
+    ThinkingDelta,
     ToolCall,
     ToolResultBlock,
+    ToolSpec,
     Usage,
 )
-from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
-from perdure.kernel.types.text import clean_text, dump_json, parse_object
+from perdure.kernel.internal import clean_text, dump_json, parse_object
 from perdure.providers.base import Exchange, SdkProvider, Window
 from perdure.providers.conversation import base64_text, sendable, tool_choice, wire_name
 from perdure.providers.credentials import NO_KEY

@@ -9,11 +9,15 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
-from perdure.kernel.events import Delta
-from perdure.kernel.interfaces.strategies import ModelProvider
-from perdure.kernel.types.errors import AgentError, ProviderError
-from perdure.kernel.types.messages import Message
-from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel import (
+    AgentError,
+    Delta,
+    Message,
+    ModelProvider,
+    ModelRequest,
+    ModelResponse,
+    ProviderError,
+)
 from perdure.providers.address import address_of
 from perdure.providers.conversation import with_real_calls
 from perdure.providers.credentials import check_access, request_headers, secrets_in

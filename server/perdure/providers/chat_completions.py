@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 
-from perdure.kernel.types.messages import (
+from perdure.kernel import (
     ContentBlock,
     ImageBlock,
     Message,
+    ModelRequest,
     OpaqueBlock,
     TextBlock,
     ThinkingBlock,
     ToolCall,
+    ToolSpec,
 )
-from perdure.kernel.types.model import ModelRequest, ToolSpec
-from perdure.kernel.types.text import parse_object
+from perdure.kernel.internal import parse_object
 from perdure.providers.chat_replies import (
     OF_MESSAGE,
     REASONING_FIELDS,

@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
-from perdure.kernel.types.messages import (
+from perdure.kernel import (
     NO_USAGE,
     ContentBlock,
+    Delta,
+    FinishReason,
     Message,
+    ModelResponse,
     OpaqueBlock,
     TextBlock,
+    TextDelta,
     ThinkingBlock,
+    ThinkingDelta,
     ToolCall,
 )
-from perdure.kernel.types.model import FinishReason, ModelResponse
-from perdure.kernel.types.text import clean_text, dump_json, parse_object
+from perdure.kernel.internal import clean_text, dump_json, parse_object
 from perdure.providers.replies import (
     END_OF_STREAM,
     NO_FINISH_REASON,

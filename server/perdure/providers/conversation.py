@@ -8,20 +8,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from perdure.kernel.types.errors import ProviderError
-from perdure.kernel.types.images import image_type_of
-from perdure.kernel.types.messages import (
-    IMAGE_TYPES,
+from perdure.kernel import (
     ContentBlock,
     ImageBlock,
     Message,
+    ModelRequest,
+    ModelResponse,
     OpaqueBlock,
+    ProviderError,
     TextBlock,
     ThinkingBlock,
     ToolCall,
     ToolResultBlock,
 )
-from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel.internal import IMAGE_TYPES, image_type_of
 from perdure.providers.settings import Settings
 from perdure.providers.vendors import Quirks
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from urllib.parse import unquote
 
-from perdure.kernel.types.errors import ProviderError
+from perdure.kernel import ProviderError
 from perdure.providers.address import Address, address_of
 from perdure.providers.failures import Endpoint
 from perdure.providers.replies import Json

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from perdure.kernel.types.errors import CodecError, ProviderError, ProviderFault, RefusedPart
-from perdure.kernel.types.text import shorten
+from perdure.kernel import CodecError, ProviderError, ProviderFault, RefusedPart
+from perdure.kernel.internal import shorten
 
 _QUOTE_CHARS_MAX = 400
 _SECRET_CHARS_MIN = 8  # Anything shorter is a placeholder, and masking it would garble words.

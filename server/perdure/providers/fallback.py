@@ -5,9 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
-from perdure.kernel.events import Delta
-from perdure.kernel.types.errors import ProviderError
-from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel import Delta, ModelRequest, ModelResponse, ProviderError
 from perdure.providers.base import Provider
 from perdure.providers.vendors import CodecName
 

@@ -3,8 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from perdure.kernel.types.errors import ProviderError
-from perdure.kernel.types.model import ModelRequest
+from perdure.kernel import ModelRequest, ProviderError
 from perdure.providers import chat_completions, chat_replies, responses
 from perdure.providers.base import Exchange, SdkProvider
 from perdure.providers.credentials import NO_KEY

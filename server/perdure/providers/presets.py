@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from urllib.parse import quote
 
-from perdure.kernel.types.errors import ProviderError
+from perdure.kernel import ProviderError
 from perdure.machine import SetupError
 from perdure.providers.address import parse_address
 from perdure.providers.base import Window

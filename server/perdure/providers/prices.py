@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from perdure.kernel.types.messages import Usage
+from perdure.kernel import Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider

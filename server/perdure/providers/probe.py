@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from perdure.kernel.interfaces.strategies import ModelProvider
-from perdure.kernel.types.errors import ProviderError
+from perdure.kernel import ModelProvider, ProviderError
 from perdure.machine import SetupError
 from perdure.providers.base import SdkProvider
 from perdure.providers.fallback import WithFallback

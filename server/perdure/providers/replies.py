@@ -7,9 +7,7 @@ import re
 from collections.abc import AsyncGenerator, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from perdure.kernel.events import Delta
-from perdure.kernel.types.messages import Usage
-from perdure.kernel.types.model import FinishReason, ModelResponse
+from perdure.kernel import Delta, FinishReason, ModelResponse, Usage
 
 if TYPE_CHECKING:
     import httpx2

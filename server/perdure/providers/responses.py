@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 
-from perdure.kernel.events import Delta, TextDelta, ThinkingDelta
-from perdure.kernel.types.messages import (
+from perdure.kernel import (
     ContentBlock,
+    Delta,
+    FinishReason,
     ImageBlock,
     Message,
+    ModelRequest,
+    ModelResponse,
     OpaqueBlock,
     TextBlock,
+    TextDelta,
     ThinkingBlock,
+    ThinkingDelta,
     ToolCall,
     ToolResultBlock,
+    ToolSpec,
 )
-from perdure.kernel.types.model import FinishReason, ModelRequest, ModelResponse, ToolSpec
-from perdure.kernel.types.text import clean_text, dump_json, parse_object
+from perdure.kernel.internal import clean_text, dump_json, parse_object
 from perdure.providers.conversation import data_url, output_format, sendable, tool_choice, wire_name
 from perdure.providers.replies import END_OF_STREAM, NO_FINISH_REASON, Json, ReportedError, read_usage
 from perdure.providers.settings import Settings

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.kernel.types.model import ToolSpec
-from perdure.kernel.types.schemas import resolve_reference
-from perdure.kernel.types.text import dump_json
+from perdure.kernel import ToolSpec
+from perdure.kernel.internal import dump_json, resolve_reference
 
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _REFUSED_AT_ROOT = (*_COMBINERS, "$ref", "enum", "const", "not")

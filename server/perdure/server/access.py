@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from perdure.kernel.types.errors import AgentError, RefusedError
+from perdure.kernel import AgentError, RefusedError
 from perdure.server.config import Config
 from perdure.server.observability.failures import reported
 from perdure.storage import Database, DatabaseUnavailableError, StorageError

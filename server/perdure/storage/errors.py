@@ -1,6 +1,6 @@
 """What storage raises. No message holds a password."""
 
-from perdure.kernel.types.errors import AgentError
+from perdure.kernel import AgentError
 
 
 class StorageError(AgentError):

@@ -8,8 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Self
 
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.types.errors import CheckpointConflictError
+from perdure.kernel import CheckpointConflictError, StoredEvent
 from perdure.storage.commits.writes import Outcome, prepare_write
 from perdure.storage.database import Database
 from perdure.storage.erasure import erase

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from google.protobuf.message import DecodeError
 
-from perdure.kernel.events import StoredEvent
+from perdure.kernel import StoredEvent
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
 from perdure.wire import decode_event

@@ -4,11 +4,8 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from perdure.kernel.core.commands import too_new
-from perdure.kernel.core.fold import apply
-from perdure.kernel.core.state import State
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.types.errors import describe
+from perdure.kernel import State, StoredEvent
+from perdure.kernel.internal import apply, describe, too_new
 from perdure.storage.commits.projection import Change, project
 from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database

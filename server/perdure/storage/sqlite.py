@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar
 
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.log.checkpointer import store_events
-from perdure.kernel.types.errors import CheckpointConflictError
+from perdure.kernel import CheckpointConflictError, StoredEvent, store_events
 from perdure.storage.errors import StorageError
 from perdure.storage.reads import decode_all
 from perdure.wire import encode_event

@@ -3,10 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from perdure.kernel.types.messages import Message, TextBlock, ThinkingBlock, ToolCall, ToolResultBlock
-from perdure.kernel.types.model import ModelRequest, ModelResponse
-from perdure.kernel.types.redaction import Redactor
-from perdure.kernel.types.text import dump_json
+from perdure.kernel import (
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Redactor,
+    TextBlock,
+    ThinkingBlock,
+    ToolCall,
+    ToolResultBlock,
+)
+from perdure.kernel.internal import dump_json
 from perdure.telemetry import names
 
 _TEXT_CHARS_MAX = 8_000

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opentelemetry.metrics import Histogram, Meter
 
-from perdure.kernel.types.messages import Usage
+from perdure.kernel import Usage
 from perdure.telemetry import names
 
 Labels = dict[str, str]

@@ -9,13 +9,20 @@ from urllib.parse import urlsplit
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import SpanKind
 
-from perdure.kernel.events import Delta
-from perdure.kernel.interfaces.contexts import Context, ModelCallContext, ToolContext
-from perdure.kernel.interfaces.middleware import Middleware, NextModelCall, NextToolCall
-from perdure.kernel.interfaces.streams import Sink
-from perdure.kernel.tools.functions import ToolOutput, to_output
-from perdure.kernel.types.errors import Park, ProviderError
-from perdure.kernel.types.model import ModelResponse
+from perdure.kernel import (
+    Context,
+    Delta,
+    Middleware,
+    ModelCallContext,
+    ModelResponse,
+    NextModelCall,
+    NextToolCall,
+    ProviderError,
+    Sink,
+    ToolContext,
+    ToolOutput,
+)
+from perdure.kernel.internal import Park, to_output
 from perdure.telemetry import content, names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
 from perdure.telemetry.spans import mark_failed, start_child

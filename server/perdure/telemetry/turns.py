@@ -15,10 +15,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, Tracer
 
-from perdure.kernel import events as e
-from perdure.kernel.core.state import Call, Run, State
-from perdure.kernel.runtime.plan import Plan
-from perdure.kernel.types.messages import NO_USAGE, ToolCall
+from perdure.kernel import NO_USAGE, State, ToolCall, events as e
+from perdure.kernel.internal import Call, Plan, Run
 from perdure.telemetry import names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
 from perdure.telemetry.spans import mark_failed, span_of, start_child, traceparent_of, under

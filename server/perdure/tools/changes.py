@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from perdure.kernel import FileChange, Forked, StoredEvent, ToolError, WorkspaceChanged
-from perdure.kernel.types.text import clean_text
+from perdure.kernel.internal import clean_text
 from perdure.tools.folder import Folder
 
 FILE_BYTES_MAX = 1_000_000

@@ -7,7 +7,7 @@ from typing import Annotated, ParamSpec, TypeVar
 from pydantic import Field
 
 from perdure.kernel import ToolContext, ToolError
-from perdure.kernel.tools.functions import FunctionTool
+from perdure.kernel.internal import FunctionTool
 from perdure.tools.folder import Folder
 from perdure.tools.permissions import PathRules
 from perdure.tools.session_folder import in_thread, lock_for

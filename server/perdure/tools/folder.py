@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from perdure.kernel import FileChange, ToolError
-from perdure.kernel.types.text import clean_text
+from perdure.kernel.internal import clean_text
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

@@ -6,9 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from perdure.kernel import PermissionPolicy, Tool, ToolCall, ToolContext, ToolError, Verdict, compose_policies
-from perdure.kernel.permissions.judging import BUILTIN_RULE, CommandPiece, WatchedCall, judge, judge_commands
-from perdure.kernel.types.schemas import with_defaults
-from perdure.kernel.types.text import dump_json
+from perdure.kernel.internal import (
+    BUILTIN_RULE,
+    CommandPiece,
+    WatchedCall,
+    dump_json,
+    judge,
+    judge_commands,
+    with_defaults,
+)
 
 CHANGING_TOOLS = frozenset({"bash", "write_file", "edit_file", "delete_file"})
 

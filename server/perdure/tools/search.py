@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from perdure.kernel import ToolContext, ToolError
-from perdure.kernel.types.text import clean_text, shorten
+from perdure.kernel.internal import clean_text, shorten
 from perdure.tools.files import OUTPUT_CHARS_MAX, in_folder, read_file, reading_tool
 from perdure.tools.folder import Folder
 from perdure.tools.permissions import PathRules

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perdure.kernel import ToolContext, ToolError, ToolOutput, define_tool
-from perdure.kernel.runtime.background import BackgroundTask
-from perdure.kernel.types.text import shorten
+from perdure.kernel import BackgroundTask, ToolContext, ToolError, ToolOutput, define_tool
+from perdure.kernel.internal import shorten
 from perdure.tools.processes import OUTPUT_CHARS_MAX, run_command
 from perdure.tools.workspace import workspace_path
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.kernel.types.text import clean_text, shorten
+from perdure.kernel.internal import clean_text, shorten
 from perdure.tools.text_files import doubt_about, is_binary, read_config_text
 
 FILE_BYTES_MAX = 256_000

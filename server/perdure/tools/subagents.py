@@ -4,8 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.kernel import Tool, ToolContext, ToolError, ToolOutput, define_tool
-from perdure.kernel.events import SubagentCompleted
+from perdure.kernel import SubagentCompleted, Tool, ToolContext, ToolError, ToolOutput, define_tool
 
 _LABEL_CHARS_MAX = 80
 

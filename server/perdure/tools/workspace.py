@@ -15,8 +15,7 @@ from perdure.kernel import (
     ToolError,
     ToolOutput,
 )
-from perdure.kernel.runtime.effect import Effect
-from perdure.kernel.types.errors import describe
+from perdure.kernel.internal import Effect, describe
 from perdure.machine import cache_dir
 from perdure.tools.changes import Index, as_events, files_at
 from perdure.tools.session_folder import ReadLog, SessionFolder, in_thread

@@ -12,7 +12,7 @@ from perdure.cli.display.wording import later_lines, request_card, verdict, want
 from perdure.cli.failures import CommandError
 from perdure.client import Client, Inputs, PendingRequest, RefusedError
 from perdure.client.racing import first_of
-from perdure.kernel.events import Always
+from perdure.kernel import Always
 from perdure.wire import event_to_json
 
 RequestId: TypeAlias = Annotated[str, Parameter(help="The request's id, as `perdure approvals` lists it.")]

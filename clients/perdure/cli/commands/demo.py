@@ -17,7 +17,7 @@ from perdure.client import Client, EventStream
 from perdure.client.racing import first_of
 from perdure.evals import record_sessions
 from perdure.kernel import events as e
-from perdure.kernel.types.text import shorten
+from perdure.kernel.internal import shorten
 
 _SESSION = "tour"
 _PROMPT = "Write a file named hello.txt with the content: Still here."

@@ -20,9 +20,8 @@ from perdure.cli.display.output import (
 )
 from perdure.cli.display.wording import gist, summary
 from perdure.client import Session, SessionState
-from perdure.kernel.core.fold import credit_parent
-from perdure.kernel.core.view import Entry
-from perdure.kernel.events import MessageEvent, SessionCreated
+from perdure.kernel import Entry, MessageEvent, SessionCreated
+from perdure.kernel.internal import credit_parent
 from perdure.wire import event_to_json
 
 _TABLE_ROWS = 50

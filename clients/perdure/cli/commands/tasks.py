@@ -10,7 +10,7 @@ from perdure.cli.display.transcript import PlainScreen
 from perdure.cli.display.wording import gist
 from perdure.cli.failures import CommandError
 from perdure.client import Task
-from perdure.kernel.events import BackgroundCompleted, TaskKind
+from perdure.kernel import BackgroundCompleted, TaskKind
 
 TaskId: TypeAlias = Annotated[str, Parameter(help="The task's id.")]
 

@@ -13,7 +13,7 @@ from perdure.cli.display.keyboard import InterruptError, came_with_more, drop_ke
 from perdure.cli.display.wording import later_lines, request_card, verdict
 from perdure.client import Client, PendingRequest, RefusedError, SentInput
 from perdure.client.racing import first_of
-from perdure.kernel.events import Always
+from perdure.kernel import Always
 
 # For this long after someone else closed a request, the next line may still be an answer to that one.
 _LATE_ANSWER_S = 30.0

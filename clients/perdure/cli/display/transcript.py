@@ -6,9 +6,8 @@ from typing import Protocol
 from perdure.cli.display.output import note, say
 from perdure.cli.display.wording import gist, verdict
 from perdure.client import reveal
-from perdure.kernel import events as e
-from perdure.kernel.core.fold import credit_parent
-from perdure.kernel.types.messages import ImageBlock, Message
+from perdure.kernel import ImageBlock, Message, events as e
+from perdure.kernel.internal import credit_parent
 
 
 class Screen(Protocol):

@@ -7,9 +7,8 @@ from typing import Any
 
 from perdure.cli.display.output import ago, one_line, span, spent
 from perdure.client import ClosedRequest, Inputs, PendingRequest, SentInput
-from perdure.kernel import events as e
-from perdure.kernel.types.redaction import default_redactor
-from perdure.kernel.types.text import shorten
+from perdure.kernel import default_redactor, events as e
+from perdure.kernel.internal import shorten
 from perdure.wire import event_to_json
 
 _GIST_CHARS = 160

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from perdure.evals.stream import Json
-from perdure.kernel.types.text import shorten
+from perdure.kernel.internal import shorten
 
 _MOMENTS_BEFORE = 3
 _LINES_MAX = 30

@@ -4,8 +4,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 
 from perdure.evals.stream import Json, parsed_input, without_withdrawn
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import ContentBlock, ImageBlock, Message
+from perdure.kernel import ContentBlock, ImageBlock, Message, events as e
 
 
 def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:

@@ -14,8 +14,8 @@ from perdure.evals.reports.masking import masked, with_masked_files
 from perdure.evals.reports.trace import spans
 from perdure.evals.results import VERDICTS, Assertion, Attempt, Cell, cells, repeats
 from perdure.evals.stream import Json, normalise, observations
-from perdure.kernel.types.messages import NO_USAGE, Usage
-from perdure.kernel.types.text import dump_json
+from perdure.kernel import NO_USAGE, Usage
+from perdure.kernel.internal import dump_json
 from perdure.wire import event_to_json
 
 _NAME_CHARS_MAX = 80

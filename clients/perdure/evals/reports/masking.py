@@ -4,9 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from perdure.kernel.events import StoredEvent, WorkspaceChanged
-from perdure.kernel.types.redaction import default_redactor
-from perdure.kernel.types.text import dump_json
+from perdure.kernel import StoredEvent, WorkspaceChanged, default_redactor
+from perdure.kernel.internal import dump_json
 
 
 def masked(value: Any) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from perdure.evals.errors import EvalError
 from perdure.evals.reports.artifacts import run_files
 from perdure.evals.results import Attempt
-from perdure.kernel.types.text import clean_text
+from perdure.kernel.internal import clean_text
 
 DEFAULT_OUT = Path(".niceeval")
 

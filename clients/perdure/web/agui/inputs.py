@@ -8,8 +8,8 @@ from ag_ui import core as ag
 from pydantic import ValidationError
 
 from perdure.client import RefusedError
-from perdure.kernel.types.messages import ImageBlock, Message, TextBlock
-from perdure.kernel.types.text import clean_text, shorten
+from perdure.kernel import ImageBlock, Message, TextBlock
+from perdure.kernel.internal import clean_text, shorten
 
 BODY_BYTES_MAX = 32_000_000
 RESUME_ENTRIES_MAX = 1000

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic.alias_generators import to_camel
 
 from perdure.client import Client, PendingRequest, reveal
-from perdure.kernel.events import ApprovalRequest, MatchedRule
+from perdure.kernel import ApprovalRequest, MatchedRule
 from perdure.web.agui.inputs import invalid
 
 # An interrupt's id also says how far its run had streamed, so that any replica can carry on from there.

@@ -10,8 +10,7 @@ from typing import Literal, TypeAlias
 
 from ag_ui import core as ag
 
-from perdure.kernel.events import ToolResult
-from perdure.kernel.types.messages import ToolCall
+from perdure.kernel import ToolCall, ToolResult
 
 Events: TypeAlias = Iterator[ag.BaseEvent]
 Role: TypeAlias = Literal["user", "assistant", "reasoning"]

@@ -4,8 +4,7 @@ import re
 
 from ag_ui import core as ag
 
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import Message, ThinkingBlock, Usage
+from perdure.kernel import Message, ThinkingBlock, Usage, events as e
 from perdure.web.agui.inputs import command_id_of
 from perdure.web.agui.transcript import Events, Transcript
 

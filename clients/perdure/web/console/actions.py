@@ -6,8 +6,8 @@ from typing import TypeAlias, cast
 from starlette.exceptions import HTTPException
 
 from perdure.client import Client, IfBusy, RefusedError
-from perdure.kernel.events import Always
-from perdure.kernel.types.text import parse_object
+from perdure.kernel import Always
+from perdure.kernel.internal import parse_object
 from perdure.web.console.cards import input_ids, text_digest
 from perdure.web.console.live import Person
 from perdure.web.forms import number

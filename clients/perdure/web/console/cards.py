@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from perdure.client import Client, Inputs, PendingRequest, RefusedError, SentInput
-from perdure.kernel import events as e
-from perdure.kernel.types.redaction import MASK, default_redactor
-from perdure.kernel.types.text import shorten
+from perdure.kernel import default_redactor, events as e
+from perdure.kernel.internal import MASK, shorten
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import read_between
 from perdure.web.diffs import Diff, compare

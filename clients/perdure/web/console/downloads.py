@@ -7,8 +7,8 @@ from starlette.responses import Response
 from perdure.client import Client
 from perdure.evals.errors import EvalError
 from perdure.evals.replay.capture import capture_session, eval_file_name
-from perdure.kernel.events import MessageEvent, Steer, StoredEvent, ToolResult
-from perdure.kernel.types.messages import IMAGE_TYPES, ImageBlock
+from perdure.kernel import ImageBlock, MessageEvent, Steer, StoredEvent, ToolResult
+from perdure.kernel.internal import IMAGE_TYPES
 from perdure.web.forms import number
 from perdure.web.text import as_json
 from perdure.wire import event_to_json

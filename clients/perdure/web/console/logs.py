@@ -1,7 +1,7 @@
 """Reading a bounded stretch of a log, so that a long session costs no more to show than a short one."""
 
 from perdure.client import Client
-from perdure.kernel.events import RunStart, StoredEvent, TurnEnd
+from perdure.kernel import RunStart, StoredEvent, TurnEnd
 
 WINDOW_EVENTS = 400
 

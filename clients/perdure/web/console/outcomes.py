@@ -4,9 +4,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from perdure.client import Client, reveal
-from perdure.kernel import events as e
-from perdure.kernel.types.redaction import default_redactor
-from perdure.kernel.types.text import shorten
+from perdure.kernel import default_redactor, events as e
+from perdure.kernel.internal import shorten
 from perdure.web.forms import number
 from perdure.web.transcript import resolution
 

@@ -7,12 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.kernel import Agent, Middleware, PermissionPolicy, RefusedError, Sandbox, Tool, compose_policies
-from perdure.kernel.permissions.policies import tools_named_by
-from perdure.kernel.runtime.plan import Plan
-from perdure.kernel.runtime.retries import Retry
-from perdure.kernel.tools.functions import to_tool
-from perdure.kernel.tools.sandbox import NoopSandbox
-from perdure.kernel.types.errors import describe
+from perdure.kernel.internal import NoopSandbox, Plan, Retry, describe, to_tool, tools_named_by
 from perdure.server.agents.mcp import HostedMcpTools, mcp_servers
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules

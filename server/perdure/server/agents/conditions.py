@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from perdure.kernel.permissions.conditions import compile_condition, same_json
-from perdure.kernel.types.schemas import resolve_reference
-from perdure.kernel.types.text import dump_json
+from perdure.kernel.internal import compile_condition, dump_json, resolve_reference, same_json
 from perdure.server.config import did_you_mean
 
 _TYPES: dict[str, tuple[str, object]] = {  # How to name each, and one of its values.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from perdure.kernel.types.errors import describe
+from perdure.kernel.internal import describe
 from perdure.server.agents.resources import closer_of
 from perdure.server.config import Config, did_you_mean
 

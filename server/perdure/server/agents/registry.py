@@ -10,7 +10,7 @@ from typing import Any, Self
 import structlog
 
 from perdure.kernel import Agent, Middleware, RefusedError, State, ToolSpec, compose_policies, to_tool_spec
-from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.internal import Plan
 from perdure.machine import SetupError
 from perdure.providers import Provider
 from perdure.server.agents.assembly import HostedAgent, Site

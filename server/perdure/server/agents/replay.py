@@ -12,15 +12,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from perdure.kernel import Agent, Middleware, Tool, native_codec
-from perdure.kernel import events as e
-from perdure.kernel.core.commands import Cancel
-from perdure.kernel.interfaces.contexts import Context, ModelCallContext, ToolContext, TurnContext
-from perdure.kernel.interfaces.middleware import NextModelCall, NextToolCall, hooks
-from perdure.kernel.tools.functions import ToolOutput, declared, to_tool
-from perdure.kernel.types.errors import AgentError, ToolError
-from perdure.kernel.types.messages import Message
-from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel import (
+    Agent,
+    AgentError,
+    Context,
+    Message,
+    Middleware,
+    ModelCallContext,
+    ModelRequest,
+    ModelResponse,
+    NextModelCall,
+    NextToolCall,
+    Tool,
+    ToolContext,
+    ToolError,
+    ToolOutput,
+    TurnContext,
+    events as e,
+    native_codec,
+)
+from perdure.kernel.internal import Cancel, declared, hooks, to_tool
 from perdure.server.agents.replay_recording import (
     EndStep,
     ModelStep,

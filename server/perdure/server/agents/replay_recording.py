@@ -5,11 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Discriminator, Tag, ValidationError
 
-from perdure.kernel.events import BackgroundStatus, ToolStatus
-from perdure.kernel.permissions.conditions import same_json
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import ImageBlock, Message, ToolCall
-from perdure.kernel.types.text import dump_json
+from perdure.kernel import BackgroundStatus, ImageBlock, Message, RefusedError, ToolCall, ToolStatus
+from perdure.kernel.internal import dump_json, same_json
 
 
 class _Part(BaseModel):

@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 
 import structlog
 
-from perdure.kernel.core.state import State
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.interfaces.calling import call_without_blocking
-from perdure.kernel.interfaces.middleware import Middleware, Observer
+from perdure.kernel import Middleware, Observer, State, StoredEvent
+from perdure.kernel.internal import call_without_blocking
 
 _T = TypeVar("_T")
 _log = structlog.get_logger()

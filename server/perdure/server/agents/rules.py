@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import structlog
 
 from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, policy
-from perdure.kernel.permissions.judging import judge
+from perdure.kernel.internal import judge
 from perdure.server.agents.conditions import never_met
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.mistakes import not_among

@@ -6,9 +6,7 @@ The mark is in the log, so it holds on a replica that lacks the agent, and after
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from perdure.kernel.core.state import State
-from perdure.kernel.events import ApprovalRequest, StoredEvent
-from perdure.kernel.interfaces.middleware import Middleware, Observer
+from perdure.kernel import ApprovalRequest, Middleware, Observer, State, StoredEvent
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from perdure.kernel import Agent, Middleware, State
-from perdure.kernel.types.errors import AgentError
-from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel import Agent, AgentError, Middleware, ModelRequest, ModelResponse, State
 
 
 class UnusableAgent(AgentError):

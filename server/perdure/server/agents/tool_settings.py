@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from perdure.kernel import Tool, ToolContext
-from perdure.kernel.tools.functions import declared
+from perdure.kernel.internal import declared
 from perdure.server.config import AgentConfig
 from perdure.tools import BUILTIN_TOOLS
 

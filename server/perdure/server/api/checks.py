@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast, get_args
 
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import IMAGE_TYPES
-from perdure.kernel.types.text import JSON_DEPTH_MAX, parse_object, shorten
+from perdure.kernel import RefusedError
+from perdure.kernel.internal import IMAGE_TYPES, JSON_DEPTH_MAX, parse_object, shorten
 from perdure.server.config import LimitsConfig
 
 _T = TypeVar("_T")

@@ -19,8 +19,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 
-from perdure.kernel.types.errors import RefusalCode, RefusedError
-from perdure.kernel.types.text import shorten
+from perdure.kernel import RefusalCode, RefusedError
+from perdure.kernel.internal import shorten
 from perdure.machine import SetupError
 from perdure.server.access import Access, Caller, Role, UnauthenticatedError
 from perdure.server.api.checks import check_id, check_sizes, checked_traceparent

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from perdure.kernel.events import Permission
+from perdure.kernel import Permission
 from perdure.server.config.mistakes import did_you_mean
 from perdure.server.config.values import (
     Amount,

@@ -5,9 +5,19 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from perdure.kernel import Agent, ModelProvider, RunResult, Tool, ToolCallCodec, define_tool, retry
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import NO_USAGE, OpaqueBlock, ThinkingBlock
+from perdure.kernel import (
+    NO_USAGE,
+    Agent,
+    ModelProvider,
+    OpaqueBlock,
+    RunResult,
+    ThinkingBlock,
+    Tool,
+    ToolCallCodec,
+    define_tool,
+    events as e,
+    retry,
+)
 from perdure.server.doctor.findings import Finding
 
 _RUN_TIMEOUT_S = 600.0

@@ -5,16 +5,18 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from perdure.kernel import RefusedError, State, Tool
-from perdure.kernel.core.state import Call
-from perdure.kernel.events import ApprovalRequest, InputRequest
-from perdure.kernel.log.snapshots import load_state
-from perdure.kernel.permissions.approvals import is_always_allowed
-from perdure.kernel.permissions.gate import denial
-from perdure.kernel.permissions.judging import judge_prepared
-from perdure.kernel.runtime.plan import Plan
-from perdure.kernel.tools.prepared import fingerprint, prepare
-from perdure.kernel.types.errors import describe
+from perdure.kernel import ApprovalRequest, InputRequest, RefusedError, State, Tool
+from perdure.kernel.internal import (
+    Call,
+    Plan,
+    denial,
+    describe,
+    fingerprint,
+    is_always_allowed,
+    judge_prepared,
+    load_state,
+    prepare,
+)
 from perdure.machine import SetupError
 from perdure.server.agents import Agents
 from perdure.server.config import Config

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import structlog
 
-from perdure.kernel.types.errors import describe
+from perdure.kernel.internal import describe
 from perdure.storage import DatabaseUnavailableError
 
 _LOG_GAP_S = 60.0

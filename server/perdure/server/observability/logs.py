@@ -7,7 +7,7 @@ from collections.abc import Callable
 import structlog
 from structlog.typing import EventDict, Processor
 
-from perdure.kernel.types.redaction import default_redactor
+from perdure.kernel import default_redactor
 
 _CHATTY_LIBRARIES = (
     "alembic",

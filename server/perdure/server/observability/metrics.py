@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
-from perdure.kernel.interfaces import stuck_threads
+from perdure.kernel.internal import stuck_threads
 from perdure.server.api.services import Backend
 from perdure.server.observability import failures
 from perdure.storage import StorageError

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from perdure.kernel.interfaces.middleware import Middleware
+from perdure.kernel import Middleware
 from perdure.machine import SetupError
 from perdure.server.config import ServerConfig
 

@@ -10,10 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from perdure.kernel.core.state import State
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.messages import ToolCall, ToolResultBlock
+from perdure.kernel import State, StoredEvent, ToolCall, ToolResultBlock
+from perdure.kernel.internal import Session
 from perdure.storage.commits.takeovers import TAKEOVERS_ISOLATED, TAKEOVERS_TRUSTED
 from perdure.storage.replicas.lease import Lease
 

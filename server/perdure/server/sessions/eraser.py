@@ -13,9 +13,8 @@ from pathlib import Path
 
 import structlog
 
-from perdure.kernel.core.commands import Log
-from perdure.kernel.events import SubagentCompleted
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import RefusedError, SubagentCompleted
+from perdure.kernel.internal import Log
 from perdure.machine import make_folder
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.changes import pause

@@ -4,9 +4,8 @@ import asyncio
 
 import structlog
 
-from perdure.kernel.core.commands import Log
-from perdure.kernel.events import Diagnostic
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import Diagnostic, RefusedError
+from perdure.kernel.internal import Log
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.server.sessions.hosted import Key

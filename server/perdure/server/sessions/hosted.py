@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import structlog
 
-from perdure.kernel.core.commands import Cancel, Log, SessionCommand
-from perdure.kernel.core.decide import wake_time
-from perdure.kernel.core.state import State
-from perdure.kernel.events import Delta, ErrorEvent, StoredEvent
-from perdure.kernel.runtime.host import Host
-from perdure.kernel.runtime.plan import Plan
-from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.errors import LeaseLost, RefusedError, describe
+from perdure.kernel import Delta, ErrorEvent, RefusedError, State, StoredEvent
+from perdure.kernel.internal import (
+    Cancel,
+    Host,
+    LeaseLost,
+    Log,
+    Plan,
+    Session,
+    SessionCommand,
+    describe,
+    wake_time,
+)
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.crash_loops import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError

@@ -12,11 +12,8 @@ from typing import Any
 
 import structlog
 
-from perdure.kernel.core.commands import Answer, Cancel, Log, Send, SessionCommand
-from perdure.kernel.core.state import State
-from perdure.kernel.events import Delta, Diagnostic, SessionCreated
-from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost, RefusedError
+from perdure.kernel import CheckpointConflictError, Delta, Diagnostic, RefusedError, SessionCreated, State
+from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, Session, SessionCommand
 from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents
 from perdure.server.config import Config

@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from perdure.kernel.events import Delta
-from perdure.kernel.runtime.partial import PartialReply
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import Delta, RefusedError
+from perdure.kernel.internal import PartialReply
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.server.sessions.hosted import Key

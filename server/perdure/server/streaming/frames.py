@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from perdure.kernel.events import Delta
+from perdure.kernel import Delta
 from perdure.v1 import runs_pb2
 from perdure.wire import delta_to_proto
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from perdure.kernel.events import ApprovalResolved, InputResolved
+from perdure.kernel import ApprovalResolved, InputResolved
 from perdure.server.sessions.changes import Changes
 from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX
 from perdure.storage import Database

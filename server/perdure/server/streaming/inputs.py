@@ -3,11 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from perdure.kernel import events as e
-from perdure.kernel.core.fold import DELEGATION_ID
-from perdure.kernel.log.time_travel import state_at
-from perdure.kernel.types.messages import ImageBlock
-from perdure.kernel.types.text import shorten
+from perdure.kernel import ImageBlock, events as e
+from perdure.kernel.internal import DELEGATION_ID, shorten, state_at
 from perdure.storage import Database, PostgresCheckpointer
 from perdure.storage.queries.inputs import read_at, read_inputs, subagent_start, turn_start_before
 from perdure.storage.reads import SEQ_MAX

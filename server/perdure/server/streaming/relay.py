@@ -8,8 +8,7 @@ from pathlib import Path
 import grpc
 import structlog
 
-from perdure.kernel.events import Delta
-from perdure.kernel.interfaces.task_output import TaskOutput
+from perdure.kernel import Delta, TaskOutput
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.storage import StorageError

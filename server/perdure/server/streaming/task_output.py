@@ -6,8 +6,8 @@ import secrets
 from collections.abc import AsyncGenerator
 from weakref import WeakKeyDictionary
 
-from perdure.kernel.interfaces.task_output import OutputRing, TaskOutput
-from perdure.kernel.runtime.session import Session
+from perdure.kernel import TaskOutput
+from perdure.kernel.internal import OutputRing, Session
 
 _MESSAGE_CHARS_MAX = 200_000  # A message's worth, even at four bytes a character.
 

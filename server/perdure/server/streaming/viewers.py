@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, NamedTuple
 
-from perdure.kernel.events import Delta
-from perdure.kernel.types.errors import AgentError
+from perdure.kernel import AgentError, Delta
 from perdure.server.streaming import frames
 from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX, SMALL_FRAME_BYTES, Account, ViewerMemory
 from perdure.storage.reads import read_rows

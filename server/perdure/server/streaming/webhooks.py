@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import structlog
 from standardwebhooks import Webhook
 
-from perdure.kernel.types.redaction import default_redactor
-from perdure.kernel.types.text import dump_json
+from perdure.kernel import default_redactor
+from perdure.kernel.internal import dump_json
 from perdure.server.config import WebhookConfig
 from perdure.server.observability.failures import reported
 from perdure.server.sessions.changes import pause

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 import asyncpg
 
-from perdure.kernel.events import Custom, StoredEvent
+from perdure.kernel import Custom, StoredEvent
 from perdure.storage.commits.append_statement import STEP_STATEMENT, append_statement
 from perdure.storage.commits.writes import Commit, Outcome, Write, prepare_write
 from perdure.storage.connection.connecting import SILENCE_S, Connection

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.kernel import events as e
-from perdure.kernel.types.messages import Usage
-from perdure.kernel.types.text import clean_text, shorten
+from perdure.kernel import Usage, events as e
+from perdure.kernel.internal import clean_text, shorten
 
 TITLE_CHARS_MAX = 120
 

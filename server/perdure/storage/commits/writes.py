@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.log.checkpointer import store_events
+from perdure.kernel import StoredEvent, store_events
 from perdure.storage.commits.append_statement import STEP_FIELDS
 from perdure.storage.commits.projection import Change, project
 from perdure.storage.errors import WriteTooLargeError

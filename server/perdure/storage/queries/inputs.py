@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from perdure.kernel.events import StoredEvent
+from perdure.kernel import StoredEvent
 from perdure.storage.database import Database
 from perdure.storage.reads import OF_SESSION, SEQ_MAX, decode_all
 from perdure.v1 import events_pb2

@@ -6,8 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import asyncpg
 
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import Usage
+from perdure.kernel import RefusedError, Usage
 from perdure.storage.commits.projection import as_column
 from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 from perdure.storage.database import Database

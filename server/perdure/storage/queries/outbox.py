@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from perdure.kernel.events import StoredEvent
+from perdure.kernel import StoredEvent
 from perdure.storage.database import Database
 from perdure.wire import decode_event
 

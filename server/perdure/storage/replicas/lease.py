@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.types.errors import LeaseLost
+from perdure.kernel import StoredEvent
+from perdure.kernel.internal import LeaseLost
 from perdure.storage.commits.projection import as_column
 from perdure.storage.commits.writes import Outcome, Write, prepare_write
 from perdure.storage.postgres import PostgresCheckpointer

@@ -6,7 +6,7 @@ that has taken its seq.
 
 from typing import NamedTuple
 
-from perdure.kernel.types.errors import LeaseLost
+from perdure.kernel.internal import LeaseLost
 from perdure.storage.database import Database
 from perdure.storage.errors import DatabaseUnavailableError
 from perdure.storage.reads import OF_SESSION, SEQ_MAX

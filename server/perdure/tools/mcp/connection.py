@@ -13,8 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from perdure.kernel import ToolError
-from perdure.kernel.types.errors import describe
-from perdure.kernel.types.text import shorten
+from perdure.kernel.internal import describe, shorten
 from perdure.tools.mcp.config import McpServer
 from perdure.tools.mcp.http_status import HttpReplies, note_reply
 from perdure.tools.mcp.repair import left_out_of, repair_results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel.types.text import dump_json, shorten
+from perdure.kernel.internal import dump_json, shorten
 
 if TYPE_CHECKING:
     from mcp.types import ListToolsResult

@@ -7,8 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 from perdure.kernel import ImageBlock, ToolOutput
-from perdure.kernel.types.images import image_type_of
-from perdure.kernel.types.text import dump_json
+from perdure.kernel.internal import dump_json, image_type_of
 from perdure.tools.text_files import doubt_about, encoding_of, is_binary
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel.types.text import shorten
+from perdure.kernel.internal import shorten
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError

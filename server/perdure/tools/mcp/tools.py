@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure.kernel import Context, Middleware, Tool, ToolContext, ToolError, ToolOutput
-from perdure.kernel.core.notices import outcome_unknown
-from perdure.kernel.types.text import clean_text, dump_json, shorten
+from perdure.kernel.internal import clean_text, dump_json, outcome_unknown, shorten
 from perdure.tools.mcp.config import McpServer
 from perdure.tools.mcp.connection import McpConnection, cause_of
 from perdure.tools.mcp.http_status import HttpReplies

@@ -4,9 +4,8 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator
 
-from perdure.kernel.core.commands import Answer
-from perdure.kernel.events import Always, ApprovalRequest, InputRequest, Request
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import Always, ApprovalRequest, InputRequest, RefusedError, Request
+from perdure.kernel.internal import Answer
 from perdure.server.agents.second_person import lineage
 from perdure.server.api.checks import check_caps, check_id, checked_json, one_of
 from perdure.server.api.rpc import Call, rpc

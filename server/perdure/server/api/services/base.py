@@ -4,9 +4,8 @@ import hashlib
 import secrets
 from dataclasses import dataclass
 
-from perdure.kernel.core.commands import Log
-from perdure.kernel.events import SessionCreated
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import RefusedError, SessionCreated
+from perdure.kernel.internal import Log
 from perdure.server.access import Access
 from perdure.server.agents.tenants import serves
 from perdure.server.api.rpc import Call

@@ -5,23 +5,24 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from perdure.kernel.core.commands import Log
-from perdure.kernel.core.state import State
-from perdure.kernel.events import WorkspaceChanged
-from perdure.kernel.interfaces.strategies import Command
-from perdure.kernel.interfaces.streams import read_stream
-from perdure.kernel.log.time_travel import state_at
-from perdure.kernel.tools.sandbox import NoopSandbox
-from perdure.kernel.types.errors import CodecError, ProviderError, RefusedError, ToolError
-from perdure.kernel.types.messages import Message
-from perdure.kernel.types.model import ModelRequest
+from perdure.kernel import (
+    CodecError,
+    Command,
+    Message,
+    ModelRequest,
+    ProviderError,
+    RefusedError,
+    State,
+    ToolError,
+    WorkspaceChanged,
+)
+from perdure.kernel.internal import Log, NoopSandbox, read_stream, state_at
 from perdure.server.agents.replay_recording import parse_recording
 from perdure.server.api.checks import checked_json
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.tools import run_command
-from perdure.v1 import evals_pb2 as pb
-from perdure.v1 import events_pb2
+from perdure.v1 import evals_pb2 as pb, events_pb2
 from perdure.wire import to_proto
 
 _COMMAND_TIMEOUT_S, _COMMAND_TIMEOUT_MAX_S = 120.0, 3_600.0

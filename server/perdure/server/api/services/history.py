@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
-from perdure.kernel.core.commands import Log
-from perdure.kernel.core.state import State
-from perdure.kernel.events import CompactionRequested, Hidden, Reconfigured, StoredEvent
-from perdure.kernel.log.time_travel import fork_session, rewind_command
-from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedError, State, StoredEvent
+from perdure.kernel.internal import Log, Session, fork_session, rewind_command
 from perdure.server.api.checks import check_caps
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service, key_or_new

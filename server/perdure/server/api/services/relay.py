@@ -7,8 +7,7 @@ from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.streaming.streams import merged
 from perdure.server.streaming.task_output import local_output
-from perdure.v1 import relay_pb2 as pb
-from perdure.v1 import runs_pb2
+from perdure.v1 import relay_pb2 as pb, runs_pb2
 from perdure.wire import to_proto
 
 

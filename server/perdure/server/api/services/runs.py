@@ -8,10 +8,8 @@ from typing import Literal
 
 import structlog
 
-from perdure.kernel.core.commands import Cancel, Send, Withdraw
-from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import ContentBlock, ImageBlock, Message, TextBlock
+from perdure.kernel import ContentBlock, ImageBlock, Message, RefusedError, TextBlock
+from perdure.kernel.internal import Cancel, Send, Session, Withdraw
 from perdure.server.api.checks import check_sizes, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService

@@ -6,11 +6,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
 
-from perdure.kernel.core.view import Entry
-from perdure.kernel.events import StoredEvent
-from perdure.kernel.log.time_travel import state_at
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import Usage
+from perdure.kernel import Entry, RefusedError, StoredEvent, Usage
+from perdure.kernel.internal import state_at
 from perdure.server.api.checks import one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.history import HistoryMethods

@@ -4,13 +4,8 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from perdure.kernel.core.commands import Cancel, Log
-from perdure.kernel.events import BackgroundCompleted, BackgroundStarted, Forked, TaskKind
-from perdure.kernel.interfaces.task_output import TaskOutput
-from perdure.kernel.runtime.background import check_room
-from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.text import dump_json, shorten
+from perdure.kernel import BackgroundCompleted, BackgroundStarted, Forked, RefusedError, TaskKind, TaskOutput
+from perdure.kernel.internal import Cancel, Log, Session, check_room, dump_json, shorten
 from perdure.server.api.checks import checked_json, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service, key_or_new

@@ -2,7 +2,7 @@
 
 import time
 
-from perdure.kernel.types.errors import RefusedError
+from perdure.kernel import RefusedError
 from perdure.server.access import OWNER, ROLES, digest, new_secret
 from perdure.server.api.checks import check_id
 from perdure.server.api.rpc import Call, rpc

@@ -1,0 +1,204 @@
+"""Every name that `perdure.kernel` exports."""
+
+from .codecs import json_codec as json_codec, native_codec as native_codec, react_codec as react_codec
+from .core.fold import fold_events as fold_events
+from .core.notices import (
+    BackgroundCompletion as BackgroundCompletion,
+    background_completion_message as background_completion_message,
+)
+from .core.state import State as State
+from .core.view import Entry as Entry, Splice as Splice
+from .events import (
+    AgentEvent as AgentEvent,
+    Always as Always,
+    ApprovalRequest as ApprovalRequest,
+    ApprovalResolved as ApprovalResolved,
+    BackgroundCompleted as BackgroundCompleted,
+    BackgroundStarted as BackgroundStarted,
+    BackgroundStatus as BackgroundStatus,
+    CancelRequested as CancelRequested,
+    Compaction as Compaction,
+    CompactionRequested as CompactionRequested,
+    Configured as Configured,
+    ContextStatus as ContextStatus,
+    Custom as Custom,
+    Delta as Delta,
+    Diagnostic as Diagnostic,
+    Done as Done,
+    ErrorEvent as ErrorEvent,
+    Event as Event,
+    FileChange as FileChange,
+    Forked as Forked,
+    Hidden as Hidden,
+    InputRequest as InputRequest,
+    InputResolved as InputResolved,
+    MatchedRule as MatchedRule,
+    MessageEvent as MessageEvent,
+    ModelCallEnd as ModelCallEnd,
+    ModelCallStart as ModelCallStart,
+    ParentNotified as ParentNotified,
+    Permission as Permission,
+    PermissionDecision as PermissionDecision,
+    Reconfigured as Reconfigured,
+    Repair as Repair,
+    Request as Request,
+    Rewound as Rewound,
+    RunStart as RunStart,
+    RunStopping as RunStopping,
+    SessionCreated as SessionCreated,
+    Steer as Steer,
+    SteerMode as SteerMode,
+    StopReason as StopReason,
+    StoredEvent as StoredEvent,
+    SubagentCompleted as SubagentCompleted,
+    SubagentStarted as SubagentStarted,
+    TaskKind as TaskKind,
+    TextDelta as TextDelta,
+    ThinkingDelta as ThinkingDelta,
+    ToolCallStart as ToolCallStart,
+    ToolResult as ToolResult,
+    ToolStatus as ToolStatus,
+    ToolUse as ToolUse,
+    TurnEnd as TurnEnd,
+    TurnStart as TurnStart,
+    UnknownEvent as UnknownEvent,
+    WorkspaceChanged as WorkspaceChanged,
+)
+from .interfaces.contexts import (
+    CompactionContext as CompactionContext,
+    Context as Context,
+    ModelCallContext as ModelCallContext,
+    ToolContext as ToolContext,
+    TurnContext as TurnContext,
+)
+from .interfaces.middleware import (
+    Middleware as Middleware,
+    NextModelCall as NextModelCall,
+    NextToolCall as NextToolCall,
+    Observer as Observer,
+    compose_model_call as compose_model_call,
+    compose_tool_call as compose_tool_call,
+    run_lifecycle as run_lifecycle,
+)
+from .interfaces.strategies import (
+    Approval as Approval,
+    ApprovalHandler as ApprovalHandler,
+    Checkpointer as Checkpointer,
+    Command as Command,
+    Compactor as Compactor,
+    InputHandler as InputHandler,
+    ModelProvider as ModelProvider,
+    PermissionPolicy as PermissionPolicy,
+    Sandbox as Sandbox,
+    SnapshotCache as SnapshotCache,
+    Store as Store,
+    Tool as Tool,
+    ToolCallCodec as ToolCallCodec,
+    Verdict as Verdict,
+)
+from .interfaces.streams import Sink as Sink
+from .interfaces.task_output import TaskOutput as TaskOutput
+from .library.agent import (
+    Agent as Agent,
+    RunResult as RunResult,
+    create_agent as create_agent,
+    create_background_tasks as create_background_tasks,
+)
+from .library.steering import SteerController as SteerController
+from .log.checkpointer import memory_checkpointer as memory_checkpointer, store_events as store_events
+from .log.stores import legacy_store_adapter as legacy_store_adapter, memory_store as memory_store
+from .permissions.gate import permission as permission
+from .permissions.policies import (
+    Rule as Rule,
+    compose_policies as compose_policies,
+    policy as policy,
+    strict_policy as strict_policy,
+)
+from .runtime.background import (
+    BackgroundRunResult as BackgroundRunResult,
+    BackgroundTask as BackgroundTask,
+    BackgroundTasks as BackgroundTasks,
+)
+from .runtime.retries import retry as retry
+from .testing.checkpointer_suite import (
+    CheckpointerCase as CheckpointerCase,
+    checkpointer_conformance as checkpointer_conformance,
+)
+from .testing.fake import fake_provider as fake_provider, tool_call as tool_call
+from .testing.provider_suite import (
+    ProviderCase as ProviderCase,
+    ProviderScript as ProviderScript,
+    provider_conformance as provider_conformance,
+)
+from .tools.functions import (
+    ToolOutput as ToolOutput,
+    define_tool as define_tool,
+    to_tool_spec as to_tool_spec,
+)
+from .tools.sandbox import noop_sandbox as noop_sandbox
+from .types.errors import (
+    AbortError as AbortError,
+    AgentError as AgentError,
+    CheckpointConflictError as CheckpointConflictError,
+    CodecError as CodecError,
+    ContextOverflowError as ContextOverflowError,
+    IncompleteAnswerError as IncompleteAnswerError,
+    InvalidLogError as InvalidLogError,
+    MaxTurnsError as MaxTurnsError,
+    ProviderError as ProviderError,
+    ProviderFault as ProviderFault,
+    RefusalCode as RefusalCode,
+    RefusedError as RefusedError,
+    RefusedPart as RefusedPart,
+    ToolError as ToolError,
+)
+from .types.messages import (
+    NO_USAGE as NO_USAGE,
+    ContentBlock as ContentBlock,
+    ImageBlock as ImageBlock,
+    Input as Input,
+    Message as Message,
+    OpaqueBlock as OpaqueBlock,
+    TextBlock as TextBlock,
+    ThinkingBlock as ThinkingBlock,
+    ToolCall as ToolCall,
+    ToolResultBlock as ToolResultBlock,
+    Usage as Usage,
+    text_block as text_block,
+)
+from .types.model import (
+    FinishReason as FinishReason,
+    ModelRequest as ModelRequest,
+    ModelResponse as ModelResponse,
+    ToolSpec as ToolSpec,
+)
+from .types.redaction import Redactor as Redactor, default_redactor as default_redactor
+from .types.tokens import estimate_tokens as estimate_tokens
+from .window.archive import (
+    Archiver as Archiver,
+    SpillStore as SpillStore,
+    memory_spill_store as memory_spill_store,
+)
+from .window.compacting import compaction as compaction
+from .window.compactors import (
+    default_compactor as default_compactor,
+    llm_compactor as llm_compactor,
+    reactive_compaction as reactive_compaction,
+    token_budget_compactor as token_budget_compactor,
+)
+from .window.engine import ContextEngine as ContextEngine, create_context_engine as create_context_engine
+from .window.passes import (
+    Pass as Pass,
+    micro_pass as micro_pass,
+    reactive_trim as reactive_trim,
+    run_pipeline as run_pipeline,
+    snip_pass as snip_pass,
+    tool_result_budget_pass as tool_result_budget_pass,
+)
+from .window.planner import ContextPlan as ContextPlan, Planner as Planner, PlanningRequest as PlanningRequest
+from .window.projection import (
+    ContextView as ContextView,
+    Segment as Segment,
+    project_context as project_context,
+)
+from .window.turns import split_turns as split_turns

@@ -1,0 +1,66 @@
+"""All that perdure's other packages may use of the kernel, beyond its public names and `events`."""
+
+from .core.commands import (
+    Answer as Answer,
+    Cancel as Cancel,
+    Log as Log,
+    Send as Send,
+    SessionCommand as SessionCommand,
+    Withdraw as Withdraw,
+    too_new as too_new,
+)
+from .core.decide import wake_time as wake_time
+from .core.fold import DELEGATION_ID as DELEGATION_ID, apply as apply, credit_parent as credit_parent
+from .core.notices import outcome_unknown as outcome_unknown
+from .core.state import Call as Call, Run as Run
+from .interfaces import stuck_threads as stuck_threads
+from .interfaces.calling import call_without_blocking as call_without_blocking
+from .interfaces.middleware import hooks as hooks
+from .interfaces.streams import read_stream as read_stream
+from .interfaces.task_output import OutputRing as OutputRing
+from .log.snapshots import load_state as load_state
+from .log.time_travel import (
+    fork_session as fork_session,
+    rewind_command as rewind_command,
+    state_at as state_at,
+)
+from .permissions.approvals import is_always_allowed as is_always_allowed
+from .permissions.conditions import compile_condition as compile_condition, same_json as same_json
+from .permissions.gate import denial as denial
+from .permissions.judging import (
+    BUILTIN_RULE as BUILTIN_RULE,
+    CommandPiece as CommandPiece,
+    WatchedCall as WatchedCall,
+    judge as judge,
+    judge_commands as judge_commands,
+    judge_prepared as judge_prepared,
+)
+from .permissions.policies import tools_named_by as tools_named_by
+from .runtime.background import check_room as check_room
+from .runtime.effect import Effect as Effect
+from .runtime.host import Host as Host
+from .runtime.partial import PartialReply as PartialReply
+from .runtime.plan import Plan as Plan
+from .runtime.retries import Retry as Retry
+from .runtime.session import Session as Session
+from .tools.functions import (
+    FunctionTool as FunctionTool,
+    declared as declared,
+    to_output as to_output,
+    to_tool as to_tool,
+)
+from .tools.prepared import fingerprint as fingerprint, prepare as prepare
+from .tools.sandbox import NoopSandbox as NoopSandbox
+from .types.errors import LeaseLost as LeaseLost, Park as Park, describe as describe
+from .types.images import image_type_of as image_type_of
+from .types.messages import IMAGE_TYPES as IMAGE_TYPES, to_message as to_message
+from .types.redaction import MASK as MASK
+from .types.schemas import resolve_reference as resolve_reference, with_defaults as with_defaults
+from .types.text import (
+    JSON_DEPTH_MAX as JSON_DEPTH_MAX,
+    clean_text as clean_text,
+    dump_json as dump_json,
+    parse_object as parse_object,
+    shorten as shorten,
+)
+from .window.archive import transcript as transcript
