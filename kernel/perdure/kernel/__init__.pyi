@@ -7,7 +7,6 @@ from .core.notices import (
     background_completion_message as background_completion_message,
 )
 from .core.state import State as State
-from .core.view import Entry as Entry, Splice as Splice
 from .events import (
     AgentEvent as AgentEvent,
     Always as Always,
@@ -174,6 +173,7 @@ from .types.model import (
 )
 from .types.redaction import Redactor as Redactor, default_redactor as default_redactor
 from .types.tokens import estimate_tokens as estimate_tokens
+from .types.view import Entry as Entry, Splice as Splice
 from .window.archive import (
     Archiver as Archiver,
     SpillStore as SpillStore,

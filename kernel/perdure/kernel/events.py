@@ -7,11 +7,11 @@ mirrors these classes field for field. Fields are only ever added.
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from perdure.kernel.core.view import Origin, Splice
 from perdure.kernel.types.frozen import frozen
 from perdure.kernel.types.messages import NO_USAGE, ImageBlock, Message, Usage
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.text import parse_object
+from perdure.kernel.types.view import Origin, Splice
 
 StopReason: TypeAlias = Literal["stop", "aborted", "max_turns", "error"]
 SteerMode: TypeAlias = Literal["steer", "follow_up", "interrupt"]

@@ -7,10 +7,10 @@ from perdure.kernel import events as e
 from perdure.kernel.core.fold import credit_parent
 from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES
 from perdure.kernel.core.state import State
-from perdure.kernel.core.view import View, changes_between
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import ImageBlock, Message, TextBlock
 from perdure.kernel.types.text import clean_text, parse_object
+from perdure.kernel.types.view import View, changes_between
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

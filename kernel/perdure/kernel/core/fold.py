@@ -23,11 +23,11 @@ from perdure.kernel.core.notices import (
     told_to_model,
 )
 from perdure.kernel.core.state import Call, Queued, Run, Shown, State, Task, Turn
-from perdure.kernel.core.view import INPUT_ORIGINS, ORIGIN_OF_ROLE, Entry
 from perdure.kernel.types.errors import InvalidLogError
 from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock, Usage
 from perdure.kernel.types.text import parse_object
 from perdure.kernel.types.tokens import estimate_tokens
+from perdure.kernel.types.view import INPUT_ORIGINS, ORIGIN_OF_ROLE, Entry
 
 REMEMBERED_MAX = 10_000
 """How many command ids, closed requests and withdrawn inputs a session remembers, of each."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from perdure.kernel.core.view import Entry, View
 from perdure.kernel.events import (
     ApprovalResolved,
     BackgroundStarted,
@@ -19,6 +18,7 @@ from perdure.kernel.events import (
     ToolResult,
 )
 from perdure.kernel.types.messages import NO_USAGE, ToolCall, Usage
+from perdure.kernel.types.view import Entry, View
 
 
 @dataclass(frozen=True, slots=True)

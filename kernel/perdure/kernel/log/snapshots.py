@@ -11,11 +11,11 @@ import sys
 from typing import Any
 
 from perdure.kernel import events
-from perdure.kernel.core import fold, notices, state, view
+from perdure.kernel.core import fold, notices, state
 from perdure.kernel.core.state import State
 from perdure.kernel.interfaces.strategies import Checkpointer, SnapshotCache
 from perdure.kernel.log.checkpointer import read_page, reads_pages
-from perdure.kernel.types import frozen, messages, model, tokens
+from perdure.kernel.types import frozen, messages, model, tokens, view
 
 _FIRST_PAGE_EVENTS = 50  # A session that is new or shorter than this opens with one read.
 _PAGE_EVENTS = 5_000

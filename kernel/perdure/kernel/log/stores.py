@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from perdure.kernel.core.fold import apply
-from perdure.kernel.core.view import ORIGIN_OF_ROLE, Entry, Splice
 from perdure.kernel.events import Compaction, StoredEvent, TurnEnd
 from perdure.kernel.interfaces.strategies import Store
 from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.log.snapshots import load_state
 from perdure.kernel.types.messages import Message
+from perdure.kernel.types.view import ORIGIN_OF_ROLE, Entry, Splice
 
 _SAVE_AFTER = frozenset({"turn_end", "done", "compaction", "rewound", "forked", "hidden"})
 

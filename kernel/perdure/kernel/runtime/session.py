@@ -11,7 +11,6 @@ from perdure.kernel.core.commands import too_new
 from perdure.kernel.core.decide import Job, Situation, next_events, wake_time, wanted_jobs
 from perdure.kernel.core.limits import CANCEL_GRACE_S
 from perdure.kernel.core.state import State
-from perdure.kernel.core.view import View
 from perdure.kernel.events import ErrorEvent, StoredEvent
 from perdure.kernel.interfaces.middleware import Observer, observers
 from perdure.kernel.interfaces.strategies import Checkpointer
@@ -25,6 +24,7 @@ from perdure.kernel.runtime.jobs import JOBS, UNLOGGED_JOBS
 from perdure.kernel.runtime.partial import PartialReply
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.types.errors import AbortError, Park, RefusedError, Superseded, describe
+from perdure.kernel.types.view import View
 
 _T = TypeVar("_T")
 

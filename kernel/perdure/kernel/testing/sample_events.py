@@ -1,7 +1,6 @@
 """An event of every type, with every field set, for testing whatever stores or carries events."""
 
 from perdure.kernel import events as e
-from perdure.kernel.core.view import Entry, Splice
 from perdure.kernel.types.messages import (
     ImageBlock,
     Message,
@@ -12,6 +11,7 @@ from perdure.kernel.types.messages import (
     Usage,
 )
 from perdure.kernel.types.model import ToolSpec
+from perdure.kernel.types.view import Entry, Splice
 
 AWKWARD_TEXTS = (
     "",

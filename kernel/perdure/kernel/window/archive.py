@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from perdure.kernel.core.view import ORIGIN_OF_ROLE, Entry, Origin
 from perdure.kernel.types.messages import ImageBlock, Message, TextBlock, ToolCall, ToolResultBlock
 from perdure.kernel.types.text import shorten
 from perdure.kernel.types.tokens import estimate_tokens
+from perdure.kernel.types.view import ORIGIN_OF_ROLE, Entry, Origin
 
 MARKER_TOKENS = 40
 """About the most that a marker or a short preview takes."""

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from perdure.kernel.core.view import Entry, changes_between
 from perdure.kernel.events import Compaction, ContextStatus, Diagnostic
 from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext, TurnContext
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
@@ -14,6 +13,7 @@ from perdure.kernel.types.errors import AgentError, ContextOverflowError, Provid
 from perdure.kernel.types.messages import NO_USAGE, Message
 from perdure.kernel.types.model import ModelResponse
 from perdure.kernel.types.text import dump_json
+from perdure.kernel.types.view import Entry, changes_between
 from perdure.kernel.window.archive import Archiver, bare_entry, seq_range
 from perdure.kernel.window.reading import read_spilled_tool
 from perdure.kernel.window.turns import broken_pair, messages_of, size

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from perdure.kernel.core.view import Entry
 from perdure.kernel.events import Diagnostic
 from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
@@ -14,6 +13,7 @@ from perdure.kernel.types.errors import AgentError, describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse
 from perdure.kernel.types.tokens import estimate_tokens
+from perdure.kernel.types.view import Entry
 from perdure.kernel.window.archive import (
     MARKER_TOKENS,
     Archiver,

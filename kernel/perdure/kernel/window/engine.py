@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from perdure.kernel.core.view import Entry
 from perdure.kernel.events import Diagnostic
 from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext, TurnContext
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
@@ -13,6 +12,7 @@ from perdure.kernel.interfaces.strategies import ModelProvider, Tool
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse
+from perdure.kernel.types.view import Entry
 from perdure.kernel.window.archive import Archiver
 from perdure.kernel.window.compacting import (
     Draft,

@@ -12,13 +12,13 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from perdure.kernel.core.view import Entry, View, changes_between
 from perdure.kernel.events import Compaction
 from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.strategies import Compactor
 from perdure.kernel.types.errors import AgentError, ContextOverflowError, ProviderError
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel.types.view import Entry, View, changes_between
 from perdure.kernel.window.compacting import compact
 from perdure.kernel.window.history_edits import (
     alternating,

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from perdure.kernel.core.view import Entry
 from perdure.kernel.types.messages import Message
+from perdure.kernel.types.view import Entry
 from perdure.kernel.window.archive import (
     LONG_PREVIEW_CHARS,
     MARKER_TOKENS,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from perdure.kernel.core.view import Entry
 from perdure.kernel.types.messages import Message
+from perdure.kernel.types.view import Entry
 from perdure.kernel.window.archive import (
     LONG_PREVIEW_CHARS,
     SpillStore,

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from perdure.kernel.core.fold import fold_events
-from perdure.kernel.core.view import Entry
 from perdure.kernel.events import StoredEvent
 from perdure.kernel.types.messages import Message
+from perdure.kernel.types.view import Entry
 from perdure.kernel.window.archive import seq_range
 from perdure.kernel.window.turns import inputs, messages_of, size, turn_ranges
 

@@ -5,7 +5,6 @@ import re
 from bisect import bisect_right
 
 from perdure.kernel import events as e
-from perdure.kernel.core.view import HIDDEN
 from perdure.kernel.interfaces.contexts import ToolContext
 from perdure.kernel.interfaces.strategies import Tool
 from perdure.kernel.tools.functions import ToolOutput, define_tool
@@ -13,6 +12,7 @@ from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.messages import Message, ToolResultBlock
 from perdure.kernel.types.text import shorten
 from perdure.kernel.types.tokens import estimate_tokens
+from perdure.kernel.types.view import HIDDEN
 from perdure.kernel.window.archive import resolved, text_of
 from perdure.kernel.window.room import Room
 from perdure.kernel.window.turns import pinned_facts, size

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
-from perdure.kernel.core.view import INPUT_ORIGINS, Entry
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.tokens import estimate_tokens
+from perdure.kernel.types.view import INPUT_ORIGINS, Entry
 
 _CONSTRAINT = re.compile(r"\b(must|never|always|only|avoid|remember|do not|don['’]t)\b", re.IGNORECASE)
 
