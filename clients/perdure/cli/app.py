@@ -70,9 +70,8 @@ def build_app() -> App:
     for position, (title, commands) in enumerate(COMMANDS.items()):
         group = Group(title, sort_key=position)
         for order, (name, target, summary) in enumerate(commands):
-            app.command(
-                f"perdure.cli.commands.{target}", name=name, help=summary, group=group, sort_key=order
-            )
+            package = "perdure.cli" if target.startswith("app:") else "perdure.cli.commands"
+            app.command(f"{package}.{target}", name=name, help=summary, group=group, sort_key=order)
     for flag in ("--help", "--version"):
         app[flag].group = group
     return app
