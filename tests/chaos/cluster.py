@@ -13,7 +13,7 @@ import grpc
 
 from perdure.client import Client, UnreachableError
 from tests.chaos.history import Recovery
-from tests.replicas.pair import until_ready
+from tests.server.replicas.pair import until_ready
 from tests.support.daemon import TOKEN, Daemon
 from tests.support.fault_proxy import FaultProxy
 from tests.support.standby import ReplicatedPostgres

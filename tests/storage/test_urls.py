@@ -11,7 +11,7 @@ from perdure.kernel import events as e
 from perdure.server.embedded.host import choose_user
 from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer, StorageError
 from perdure.storage.connection.connecting import Target
-from tests.access.certificates import Authority
+from tests.server.access.certificates import Authority
 from tests.support.fault_proxy import FaultProxy
 from tests.support.postgres import Postgres, open_folder
 

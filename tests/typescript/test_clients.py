@@ -9,7 +9,7 @@ import json
 import pytest
 
 from tests.client.proxy import Proxy
-from tests.replicas.test_relay import write_certificate
+from tests.server.replicas.test_relay import write_certificate
 from tests.support.daemon import eventually, free_port
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, Thinking
 from tests.support.shop_fixtures import finished, of_type

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.replicas.outages import play
+from tests.server.replicas.outages import play
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
