@@ -1,37 +1,16 @@
-"""What an eval's or an experiment's file declares, and the attempts that follow from it."""
+"""What an eval's or an experiment's file declares."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 from perdure.evals.errors import EvalError
-from perdure.kernel import ToolSpec
+from perdure.evals.eval import Eval
+from perdure.evals.trials import Definition
 
-if TYPE_CHECKING:
-    from perdure.evals.eval import Eval
-
-_Function: TypeAlias = Callable[["Eval"], Awaitable[None]]
-
-
-@dataclass(frozen=True, slots=True)
-class Definition:
-    """An eval as `define_eval` makes it. Discovery gives it its `id`, its `file` and that file's `source`."""
-
-    function: _Function
-    description: str = ""
-    agent: str = ""
-    model: str = ""
-    judge: str = ""
-    tags: Sequence[str] = ()
-    timeout_s: float | None = None
-    workspace: Path | None = None
-    tests: Path | None = None
-    test_command: str = ""
-    id: str = ""
-    file: str = ""
-    source: str = field(default="", repr=False)
+_Function: TypeAlias = Callable[[Eval], Awaitable[None]]
 
 
 class _Options(TypedDict, total=False):
@@ -94,22 +73,6 @@ class Experiment:
             object.__setattr__(self, name, _names(getattr(self, name)))
         if not (isinstance(self.runs, int) and self.runs >= 1):
             raise EvalError(f"runs must be a whole number, 1 or more, not {self.runs!r}")
-
-
-@dataclass(frozen=True, slots=True)
-class Trial:
-    """One attempt that is still to be made. With no `model`, the agent has its own, which is `label`."""
-
-    definition: Definition
-    agent: str
-    model: str
-    label: str
-    number: int
-    experiment: str
-    judge: str
-    live: bool
-    timeout_s: float
-    tools: Sequence[ToolSpec] = ()  # Those of all the daemon's agents.
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:

@@ -10,8 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
-from perdure.evals.definitions import Definition, Experiment
+from perdure.evals.definitions import Experiment
 from perdure.evals.errors import EvalError
+from perdure.evals.trials import Definition
 from perdure.kernel.internal import describe
 
 _EVAL, _EXPERIMENT = ".eval.py", ".experiment.py"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from perdure.client import Client, PendingRequest
 from perdure.client.racing import first_of
-from perdure.evals.definitions import Trial
 from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
+from perdure.evals.trials import Trial
 from perdure.evals.workspace import files_in, put_files
 from perdure.kernel import Delta, State, StoredEvent
 from perdure.kernel.internal import apply

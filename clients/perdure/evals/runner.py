@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from perdure.client import Client
-from perdure.evals.definitions import Definition, Experiment, Trial
+from perdure.client.racing import first_of
+from perdure.evals.definitions import Experiment
 from perdure.evals.discovery import where_in
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
@@ -16,6 +17,7 @@ from perdure.evals.eval import Eval, Stop, require_awaited
 from perdure.evals.replay.divergence import divergence
 from perdure.evals.replay.recording import steps_of
 from perdure.evals.results import Assertion, Attempt
+from perdure.evals.trials import Definition, Trial
 from perdure.evals.workspace import validate
 from perdure.kernel import AgentError
 from perdure.kernel.internal import describe
@@ -110,19 +112,23 @@ def _new_attempt(trial: Trial) -> Attempt:
 
 
 async def _make_attempt(driver: Driver, attempt: Attempt, stop: asyncio.Event) -> None:
-    trial = driver.trial
-    racing = [asyncio.create_task(_play(driver, attempt)), asyncio.create_task(stop.wait())]
-    ended, _ = await asyncio.wait(racing, timeout=trial.timeout_s, return_when=asyncio.FIRST_COMPLETED)
-    for task in racing:
-        task.cancel()
-    await asyncio.wait(racing, timeout=_CLOSING_TIMEOUT_S)
+    timeout_s = driver.trial.timeout_s
+    endings = (
+        _play(driver, attempt),
+        stop.wait(),
+        asyncio.sleep(timeout_s, f"timed out after {timeout_s:g} s"),
+    )
+    try:
+        ending = await first_of(*endings, grace_s=_CLOSING_TIMEOUT_S)
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        ending = "something that the eval was waiting for was cancelled"
     attempt.duration_s = time.time() - attempt.started_at
-    if not ended:
-        attempt.error = f"timed out after {trial.timeout_s:g} s"
-    elif racing[0] not in ended:
+    if isinstance(ending, str):
+        attempt.error = ending
+    elif ending:
         attempt.skip_reason = "interrupted"
-    elif racing[0].cancelled():
-        attempt.error = "something that the eval was waiting for was cancelled"
     if driver.is_open:
         await _close(driver, attempt)
     attempt.file = os.path.relpath(attempt.file)

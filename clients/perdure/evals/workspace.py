@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from perdure.client import Client
-from perdure.evals.definitions import Definition
 from perdure.evals.errors import EvalError
 from perdure.evals.reports.artifacts import json_text, o11y
 from perdure.evals.results import Assertion, Attempt
+from perdure.evals.trials import Definition
 
 _LEFT_OUT = frozenset({".git", ".venv", "__pycache__", ".pytest_cache", "node_modules"})
 _BATCH_BYTES = 4_000_000

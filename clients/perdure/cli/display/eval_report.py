@@ -11,9 +11,9 @@ from rich.text import Text
 
 from perdure.cli.display.output import has_colour, one_line, say
 from perdure.client import reveal
-from perdure.evals.definitions import Trial
 from perdure.evals.reports.masking import masked
 from perdure.evals.results import VERDICTS, Attempt, Cell, cells, repeats
+from perdure.evals.trials import Trial
 
 _MARKS = {
     "passed": ("✓", "green"),

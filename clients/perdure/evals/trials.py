@@ -1,0 +1,43 @@
+"""An eval as the runner holds it, and one attempt at it that is still to be made."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perdure.kernel import ToolSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    """An eval as `define_eval` makes it. Discovery gives it its `id`, its `file` and that file's `source`."""
+
+    function: Callable[[Any], Awaitable[None]]
+    description: str = ""
+    agent: str = ""
+    model: str = ""
+    judge: str = ""
+    tags: Sequence[str] = ()
+    timeout_s: float | None = None
+    workspace: Path | None = None
+    tests: Path | None = None
+    test_command: str = ""
+    id: str = ""
+    file: str = ""
+    source: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One attempt that is still to be made. With no `model`, the agent has its own, which is `label`."""
+
+    definition: Definition
+    agent: str
+    model: str
+    label: str
+    number: int
+    experiment: str
+    judge: str
+    live: bool
+    timeout_s: float
+    tools: Sequence[ToolSpec] = ()  # Those of all the daemon's agents.
