@@ -7,10 +7,10 @@ from datetime import datetime
 from perdure.client import PendingRequest
 from perdure.kernel.events import ApprovalRequest
 from perdure.web.agui.interrupts import to_interrupt
-from tests.agui.ui import cancelled, resolved
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import finished, pending
+from tests.web.agui.ui import cancelled, resolved
 
 SUCCESS = {"type": "success"}
 

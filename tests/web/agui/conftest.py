@@ -2,7 +2,7 @@ import httpx2
 import pytest
 
 from perdure.web.console import running_console
-from tests.agui.ui import Ui
+from tests.web.agui.ui import Ui
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ import base64
 import json
 
 from perdure.web.agui import endpoint
-from tests.agui.ui import Ui
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, Thinking
 from tests.support.shop_fixtures import finished, of_type
+from tests.web.agui.ui import Ui
 
 
 def is_text(event):
