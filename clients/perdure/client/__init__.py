@@ -38,6 +38,7 @@ from perdure.client.records import (
 )
 from perdure.client.streams import EventStream, OnNested
 from perdure.client.sync import SyncClient
+from perdure.client.transcript import Transcript
 from perdure.kernel import RefusedError
 
 __all__ = [
@@ -75,6 +76,7 @@ __all__ = [
     "Task",
     "TaskUpdate",
     "Token",
+    "Transcript",
     "UnauthenticatedError",
     "UnreachableError",
     "reveal",

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from perdure.client import Client, RefusedError
-from perdure.kernel import NO_USAGE, Usage, events as e
+from perdure.client import Client, RefusedError, Transcript
+from perdure.kernel import Usage, events as e
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +36,7 @@ class SessionLog:
     @property
     def usage(self) -> Usage:
         """What was spent, with summaries and finished subagents. A fork does not pay for its source."""
-        total = NO_USAGE
-        for event in self.events:
-            if isinstance(event, e.ModelCallEnd | e.Compaction | e.SubagentCompleted):
-                total += event.usage
-            elif isinstance(event, e.Forked):
-                total = NO_USAGE
-        return total
+        return Transcript(self.events).usage
 
     @property
     def done(self) -> e.Done | None:

@@ -22,7 +22,7 @@ from perdure.evals.matchers import (
 )
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.stream import TOOL_CLASSES, Json, actions, normalise
-from perdure.kernel import Configured, MessageEvent, Usage
+from perdure.kernel import Configured, Usage
 from perdure.kernel.internal import describe
 
 Status: TypeAlias = Literal["completed", "failed", "rejected", "pending"]
@@ -194,8 +194,7 @@ class Scope:
         return self._holds(name, assertion.passed, detail)
 
     def _said(self) -> list[str]:
-        messages = [it for it in self.log.events if isinstance(it, MessageEvent) and it.origin == "model"]
-        return [it.message.text for it in messages if it.message.text]
+        return [it["text"] for it in self.events if it.get("role") == "assistant"]
 
     def _calls(self, name: str, input: Mapping[str, Any] | None, status: Status | None) -> list[Json]:
         _known([status] if status else [], Status, "status")

@@ -1,11 +1,12 @@
-"""Stored events as niceeval's normalised stream, which is what assertions query."""
+"""A transcript as niceeval's normalised stream, which is what assertions query."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from perdure.kernel import Message, ThinkingBlock, events as e
+from perdure.client import transcript as t
+from perdure.kernel import events as e
 from perdure.kernel.internal import parse_object
 
 Json: TypeAlias = dict[str, Any]
@@ -30,26 +31,13 @@ _EXIT_CODE = re.compile(r"\[exit code (-?\d{1,9})\]")
 def normalise(events: Sequence[e.StoredEvent], places: Mapping[int, Json] | None = None) -> list[Json]:
     """The stream for some of one session's events.
 
-    A call that moved to the background is one action, whose result is its task's. `places` holds, by `seq`,
-    where in an eval's source a person's message came from.
+    `places` holds, by `seq`, where in an eval's source a person's message came from. What was hidden or
+    rewound did happen, so it stays.
     """
-    tasks = [event for event in events if isinstance(event, e.BackgroundStarted) and event.tool]
-    moved = {task.id: task.call_id for task in tasks if task.id == f"task-{task.call_id}"}
-    tools = {task.id: task.tool for task in tasks}
-    answered_later = set(moved.values())
     stream: list[Json] = []
-    for event in without_withdrawn(events):
-        match event:
-            case e.ToolResult() if event.call_id not in answered_later:
-                stream.append(_result(event.call_id, event.name, event.content, event.status))
-            case e.BackgroundStarted() if event.tool and event.id not in moved:
-                stream.append(_called(event.id, event.tool, event.arguments))
-            case e.BackgroundCompleted() if event.id in tools:
-                call_id = moved.get(event.id, event.id)
-                stream.append(_result(call_id, tools[event.id], event.content, event.status))
-            case _:
-                place = {"loc": places[event.seq]} if places and event.seq in places else {}
-                stream += [it | place if it.get("role") == "user" else it for it in _translate(event)]
+    for entry in t.Transcript(events):
+        place = {"loc": places[entry.event.seq]} if places and entry.event.seq in places else {}
+        stream += [it | place if it.get("role") == "user" else it for it in _translate(entry)]
     return stream
 
 
@@ -101,51 +89,39 @@ def observations(stream: Sequence[Json]) -> Json:
     }
 
 
-def without_withdrawn(events: Sequence[e.StoredEvent]) -> list[e.StoredEvent]:
-    """The events, less any input that was taken back before the model read it."""
-    withdrawn = {event.target_seq for event in events if isinstance(event, e.Hidden) and event.withdrawn}
-    return [event for event in events if event.seq not in withdrawn]
-
-
-def _translate(event: e.StoredEvent) -> Iterator[Json]:
-    match event:
-        case e.MessageEvent(origin="user" | "agent" | "model") | e.Steer():
-            yield from _said(event.message)
-        case e.ToolUse():
-            yield _called(event.call_id, event.name, event.arguments)
-        case e.ApprovalRequest():
-            yield _request(event, event.reason or f"Allow {event.tool}?", ("approve", "deny"))
-        case e.InputRequest():
-            yield _request(event, event.prompt, event.options)
-        case e.ApprovalResolved(decision="allow" | "deny") | e.InputResolved(decision="allow" | "deny"):
-            yield {"type": "message", "role": "user", "text": _answer(event)}
-        case e.SubagentStarted():
-            yield {"type": "subagent.called", "callId": event.session, "name": event.agent}
-        case e.SubagentCompleted():
-            status = "completed" if event.reason == "stop" else "failed"
-            yield {
-                "type": "subagent.completed",
-                "callId": event.session,
-                "output": event.text,
-                "status": status,
-            }
-        case e.ErrorEvent():
-            yield {"type": "error", "message": event.message}
-        case e.Compaction():
-            yield {"type": "compaction", "reason": event.reason}
-
-
-def _said(message: Message) -> Iterator[Json]:
-    for block in message.content:
-        if isinstance(block, ThinkingBlock) and block.text:
-            yield {"type": "thinking", "text": block.text}
-    if message.text or message.role == "user":
-        yield {"type": "message", "role": message.role, "text": message.text}
-
-
-def _called(call_id: str, name: str, arguments: str) -> Json:
-    kind, given = TOOL_CLASSES.get(name, "unknown"), parsed_input(arguments)
-    return {"type": "action.called", "callId": call_id, "name": name, "input": given, "tool": kind}
+def _translate(entry: t.Entry) -> Iterator[Json]:
+    """A call that moved to the background is one action, whose result is its task's."""
+    match entry:
+        case t.Said(origin="user" | "agent" | "model") if entry.standing != "withdrawn":
+            yield from ({"type": "thinking", "text": text} for text in entry.thinking)
+            if entry.message.text or entry.origin == "user":
+                role = "user" if entry.origin == "user" else "assistant"
+                yield {"type": "message", "role": role, "text": entry.message.text}
+        case t.Task() if entry.continues or not entry.name:
+            pass
+        case t.Call(name=name):
+            kind, given = TOOL_CLASSES.get(name, "unknown"), parsed_input(entry.arguments)
+            yield {"type": "action.called", "callId": entry.id, "name": name, "input": given, "tool": kind}
+        case t.Result(call=call) if call.name and not call.moved:
+            call_id = call.continues if isinstance(call, t.Task) and call.continues else call.id
+            yield _result(call_id, call.name, entry.content, entry.status)
+        case t.Request(event=e.ApprovalRequest() as asked):
+            yield _request(asked, asked.reason or f"Allow {asked.tool}?", ("approve", "deny"))
+        case t.Request(event=e.InputRequest() as asked):
+            yield _request(asked, asked.prompt, asked.options)
+        case t.Answer() if entry.event.decision == "allow":
+            yield {"type": "message", "role": "user", "text": entry.text or "approve"}
+        case t.Answer() if entry.event.decision == "deny":
+            yield {"type": "message", "role": "user", "text": "deny" + (entry.text and f": {entry.text}")}
+        case t.Note(e.SubagentStarted() as started):
+            yield {"type": "subagent.called", "callId": started.session, "name": started.agent}
+        case t.Note(e.SubagentCompleted(session=session, text=text, reason=reason)):
+            status = "completed" if reason == "stop" else "failed"
+            yield {"type": "subagent.completed", "callId": session, "output": text, "status": status}
+        case t.Note(e.ErrorEvent(message=message)):
+            yield {"type": "error", "message": message}
+        case t.Note(e.Compaction(reason=cause)):
+            yield {"type": "compaction", "reason": cause}
 
 
 def _result(call_id: str, name: str, content: str, status: str) -> Json:
@@ -166,13 +142,6 @@ def _request(event: e.Request, prompt: str, options: Sequence[str]) -> Json:
     if options:
         request["options"] = [{"id": option, "label": option} for option in options]
     return {"type": "input.requested", "request": request}
-
-
-def _answer(event: e.Resolved) -> str:
-    text = event.reason if isinstance(event, e.ApprovalResolved) else event.text
-    if event.decision == "deny":
-        return f"deny: {text}" if text else "deny"
-    return text or "approve"
 
 
 def _ending(call: Json) -> Json:

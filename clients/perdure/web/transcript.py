@@ -1,16 +1,16 @@
-"""A conversation as a person reads it. The console and the eval viewer both draw these items."""
+"""A transcript in the words of a page. The console and the eval viewer both draw these items."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from perdure.kernel import ImageBlock, Message, ThinkingBlock, events as e
-from perdure.kernel.internal import credit_parent, parse_object, shorten
+from perdure.client import transcript as t
+from perdure.kernel import events as e
+from perdure.kernel.internal import parse_object, shorten
 
 _GIST_CHARS_MAX = 160
 _ORIGINS = {"task": "Task report", "notice": "Notice to the model", "summary": "Summary"}
-_STEERS = {"steer": "steer", "follow_up": "follow-up", "interrupt": "interrupt"}
 _RESOLUTIONS = {"allow": "Approved", "deny": "Denied", "expired": "Expired", "withdrawn": "Withdrawn"}
 _ENDINGS = {"aborted": "The run was cancelled.", "max_turns": "The run used all its turns."}
 
@@ -63,7 +63,6 @@ class Call(_Item):
     images: int = 0
     remarks: tuple[str, ...] = ()
     child: str = ""
-    started_at: float = 0.0
     duration_s: float | None = None
 
     @property
@@ -85,75 +84,18 @@ class Call(_Item):
 Item: TypeAlias = Said | Aside | Note | Call
 
 
-def transcript(events: Sequence[e.StoredEvent], created: e.SessionCreated | None = None) -> list[Item]:
-    """The items for any stretch of a log. A call takes the place of the first event that names it.
-
-    `created` stands in for the log's first event, if the stretch begins after it.
-    """
-    items: list[Item] = []
-    calls: dict[str, int] = {}
-    withdrawn = {event.target_seq for event in events if isinstance(event, e.Hidden) and event.withdrawn}
-    for event in events:
-        created = event if isinstance(event, e.SessionCreated) else created
-        event = credit_parent(event, created) if isinstance(event, e.MessageEvent) else event
-        if isinstance(event, e.Steer) and event.seq in withdrawn:
-            items.append(_placed(_from_user(event.message, event.by, "withdrawn"), event))
-            continue
-        if isinstance(event, e.ToolUse) or (isinstance(event, e.ToolResult) and event.call_id not in calls):
-            calls[event.call_id] = len(items)
-            items.append(_placed(Call(event.name, getattr(event, "arguments", "{}")), event))
-        place = calls.get(getattr(event, "call_id", ""))
-        if place is not None and isinstance(call := items[place], Call) and (later := _updated(call, event)):
-            items[place] = later
-        else:
-            if isinstance(event, e.ErrorEvent) and items and _says(items[-1], event.message):
-                items.pop()  # The model call's failure, which the run's now repeats.
-            items += [_placed(item, event) for item in _items_of(event)]
-    unseen = _unseen(events)
-    return [
-        replace(item, unseen=True) if {item.seq, getattr(item, "result_seq", 0)} & unseen else item
-        for item in items
-    ]
-
-
-def _says(item: Item, text: str) -> bool:
-    return isinstance(item, Note) and item.tone == "warn" and item.text.endswith(text)
-
-
-def _placed(item: Item, event: e.StoredEvent) -> Item:
-    return replace(item, seq=event.seq, time=event.time, cut=bool(event.full_bytes))
-
-
-def _updated(call: Call, event: e.StoredEvent) -> Call | None:
-    def remarked(remark: str, **changes: Any) -> Call:
-        return replace(call, remarks=(*call.remarks, remark), **changes)
-
-    match event:
-        case e.PermissionDecision(dry_run=True, decision="ask" | "deny"):
-            return remarked(f"Dry run: the policy would {event.decision}")
-        case e.ApprovalRequest():
-            return replace(call, status="waiting")
-        case e.InputRequest():
-            return remarked(f"Asked: {event.prompt}", status="waiting")
-        case e.ApprovalResolved():
-            return remarked(resolution(event), status="pending", arguments=event.arguments or call.arguments)
-        case e.InputResolved():
-            return remarked(resolution(event), status="pending")
-        case e.ToolCallStart():
-            return replace(call, status="running", started_at=call.started_at or event.time)
-        case e.SubagentStarted():
-            return replace(call, child=event.session)
-        case e.ToolResult():
-            return replace(
-                call,
-                status=event.status,
-                result=event.content,
-                result_seq=event.seq,
-                images=len(event.images),
-                cut=call.cut or bool(event.full_bytes),
-                duration_s=event.time - call.started_at if call.started_at else None,
-            )
-    return None
+def items(entries: Iterable[t.Entry]) -> list[Item]:
+    """A call is one item, with its requests, answers and result."""
+    found: list[Item] = []
+    for entry in entries:
+        event, last = entry.event, found[-1] if found else None
+        if isinstance(event, e.ErrorEvent) and isinstance(last, Note) and last.text.endswith(event.message):
+            found.pop()  # The model call's failure, which the run's now repeats.
+        for item in _items_of(entry):
+            unseen = item.unseen or entry.standing in ("hidden", "rewound")
+            cut = item.cut or bool(event.full_bytes)
+            found.append(replace(item, seq=event.seq, time=event.time, cut=cut, unseen=unseen))
+    return found
 
 
 def resolution(event: e.Resolved) -> str:
@@ -171,33 +113,62 @@ def _by(event: e.CommandEvent) -> str:
     return f" by {event.by}" if event.by else ""
 
 
-def _items_of(event: e.StoredEvent) -> Iterator[Item]:
-    match event:
-        case e.MessageEvent(origin="user"):
-            yield _from_user(event.message, event.by)
-        case e.MessageEvent(origin="agent"):
-            yield Said("agent", event.message.text, event.by or "its parent", "written by the parent agent")
-        case e.Steer():
-            yield _from_user(event.message, event.by, _STEERS.get(event.mode, event.mode))
-        case e.MessageEvent(origin="model"):
-            blocks = event.message.content
-            if thinking := "\n\n".join(b.text for b in blocks if isinstance(b, ThinkingBlock) and b.text):
-                yield Aside("Thinking", thinking)
-            if event.message.text.strip():
-                yield Said("assistant", event.message.text, tag="interrupted" if event.interrupted else "")
-        case e.MessageEvent():
-            yield Aside(_ORIGINS.get(event.origin, event.origin), event.message.text)
-        case e.BackgroundCompleted():
-            yield Aside(f"Task {event.status}: {event.label}", event.content)
-        case e.Repair():
-            yield Aside("The model was asked to mend its reply", event.problem)
-        case _:
-            if note := _note_of(event):
-                yield note
+def _items_of(entry: t.Entry) -> Iterator[Item]:
+    match entry:
+        case t.Said(origin="user"):
+            tag = "withdrawn" if entry.standing == "withdrawn" else entry.mode.replace("_", "-")
+            yield Said("user", entry.message.text, entry.by, tag, len(entry.images))
+        case t.Said(origin="agent"):
+            yield Said("agent", entry.message.text, entry.by or "its parent", "written by the parent agent")
+        case t.Said(origin="model"):
+            if entry.thinking:
+                yield Aside("Thinking", "\n\n".join(entry.thinking))
+            if entry.message.text.strip():
+                yield Said("assistant", entry.message.text, tag="interrupted" if entry.interrupted else "")
+        case t.Said():
+            yield Aside(_ORIGINS.get(entry.origin, entry.origin), entry.message.text)
+        case t.Task(e.CommandEvent() as started):
+            yield Note(f"Background task started{_by(started)}: {entry.label}")
+        case t.Result(call=t.Task() as task):
+            yield Aside(f"Task {entry.status}: {task.label}", entry.content)
+        case t.Call() as call:
+            yield _call(call)
+        case t.Result(event, call) if call.event is event:  # The call was made before this page.
+            yield _call(call)
+        case t.Request(event, None | t.Task()):
+            yield Note(
+                f"Asked: {event.prompt}"
+                if isinstance(event, e.InputRequest)
+                else f"{event.tool} asked for approval"
+            )
+        case t.Answer(event, call=None | t.Task()):
+            yield Note(resolution(event))
+        case t.Note(e.Repair(problem=problem)):
+            yield Aside("The model was asked to mend its reply", problem)
+        case t.Note(call=None | t.Task()) if note := _note_of(entry.event):
+            yield note
 
 
-def _from_user(message: Message, by: str, tag: str = "") -> Said:
-    return Said("user", message.text, by, tag, sum(isinstance(b, ImageBlock) for b in message.content))
+def _call(call: t.Call) -> Call:
+    remarks = []
+    if call.verdict and call.verdict.dry_run and call.verdict.decision != "allow":
+        remarks.append(f"Dry run: the policy would {call.verdict.decision}")
+    for request in call.requests:
+        remarks += [f"Asked: {request.event.prompt}"] if isinstance(request.event, e.InputRequest) else []
+        remarks += [resolution(request.answer.event)] if request.answer else []
+    child = call.subagent.session if call.subagent else ""
+    shown = Call(call.name, call.arguments, call.status, remarks=tuple(remarks), child=child)
+    if not (result := call.result):
+        return shown
+    return replace(
+        shown,
+        result=result.content,
+        result_seq=result.event.seq,
+        images=len(result.images),
+        duration_s=result.event.time - call.attempts[0].event.time if call.attempts else None,
+        cut=bool(result.event.full_bytes),
+        unseen=result.standing != "current",
+    )
 
 
 def _note_of(event: e.StoredEvent) -> Note | None:
@@ -211,14 +182,6 @@ def _note_of(event: e.StoredEvent) -> Note | None:
         case e.CancelRequested():
             what = f"Stop of {event.task_id}" if event.task_id else "Stop"
             return Note(f"{what} requested{_by(event)}" + (f": {event.reason}" if event.reason else ""))
-        case e.ApprovalRequest():
-            return Note(f"{event.tool} asked for approval")
-        case e.InputRequest():
-            return Note(f"Asked: {event.prompt}")
-        case e.ApprovalResolved() | e.InputResolved():
-            return Note(resolution(event))
-        case e.BackgroundStarted():
-            return Note(f"Background task started{_by(event)}: {event.label}")
         case e.SubagentStarted():
             return Note(f"Handed work to {event.agent} in", session=event.session)
         case e.Forked():
@@ -242,17 +205,3 @@ def _note_of(event: e.StoredEvent) -> Note | None:
         case e.UnknownEvent():
             return Note("An event from a newer version of perdure", "warn")
     return None
-
-
-def _unseen(events: Sequence[e.StoredEvent]) -> set[int]:
-    """Walks backwards, because a rewind also undoes the rewinds that it goes back over."""
-    unseen: set[int] = set()
-    seen_up_to = events[-1].seq if events else 0
-    for event in reversed(events):
-        if event.seq > seen_up_to:
-            unseen.add(event.seq)
-        elif isinstance(event, e.Rewound):
-            seen_up_to = event.to_seq
-        if isinstance(event, e.Hidden):
-            unseen.add(event.target_seq)
-    return unseen

@@ -1,8 +1,9 @@
 """Where the time went, as bars on a shared scale."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
+from perdure.client import transcript as t
 from perdure.kernel import events as e
 
 _BAR_PERCENT_MIN = 0.5
@@ -45,57 +46,41 @@ class Waterfall:
         ]
 
 
-def turns(events: Sequence[e.StoredEvent]) -> list[Waterfall]:
-    """A waterfall for each turn that starts in `events`, from the times in the log."""
-    starts = [index for index, event in enumerate(events) if isinstance(event, e.TurnStart)]
-    runs = {index: event.run for index, event in enumerate(events) if isinstance(event, e.RunStart)}
-    found = []
-    for start, end in zip(starts, [*starts[1:], len(events)], strict=False):
-        opening = events[start]
-        if isinstance(opening, e.TurnStart) and (spans := _spans(events[start:end])):
-            run = max((run for index, run in runs.items() if index < start), default=0)
+def turns(transcript: Iterable[t.Entry]) -> Iterator[Waterfall]:
+    """A waterfall for each turn that starts in the transcript, from the times in the log."""
+    entries, run = sorted(transcript, key=lambda entry: entry.event.seq), 0
+    for index, opening in enumerate(entry.event for entry in entries):
+        run = opening.run if isinstance(opening, e.RunStart) else run
+        if isinstance(opening, e.TurnStart) and (spans := tuple(_spans(entries[index:]))):
             title = f"Run {run}, turn {opening.turn}" if run > 1 else f"Turn {opening.turn}"
-            found.append(Waterfall(title, spans, opening.seq))
-    return found
+            yield Waterfall(title, spans, opening.seq)
 
 
-def _spans(turn: Sequence[e.StoredEvent]) -> tuple[Span, ...]:
-    spans: list[Span] = []
-    running: dict[str, int] = {}
-    names: dict[str, str] = {}
-    delegated: set[str] = set()  # These calls start again when their subagent is done.
-
-    def begin(key: str, name: str, kind: str, time: float) -> None:
-        end(key, time, failed=kind == "model")  # A model call that never ended was lost in a crash.
-        running[key] = len(spans)
-        spans.append(Span(name, kind, time, time, open=True))
-
-    def end(key: str, time: float, failed: bool = False) -> None:
-        if (index := running.pop(key, None)) is not None:
-            spans[index] = replace(spans[index], end_s=time, failed=failed, open=False)
-
-    for event in turn:
-        match event:
-            case e.ModelCallStart():
-                begin("", "model" + f", attempt {event.attempt}" * (event.attempt > 1), "model", event.time)
-            case e.ModelCallEnd():
-                end("", event.time, bool(event.error))
-            case e.ToolUse():
-                names[event.call_id] = event.name
-            case e.ToolCallStart() if event.call_id in names and event.call_id not in delegated:
-                begin(event.call_id, names[event.call_id], "tool", event.time)
-            case e.SubagentStarted() if (index := running.get(event.call_id)) is not None:
-                spans[index] = replace(spans[index], name=f"subagent {event.agent}", kind="agent")
-                delegated.add(event.call_id)
-            case e.ToolResult():
-                end(event.call_id, event.time, event.is_error)
-            case e.ApprovalRequest() | e.InputRequest():
-                end(event.call_id or event.id, event.time)
-                begin(event.id, f"waiting on {event.tool}" if event.tool else "waiting", "wait", event.time)
-            case e.ApprovalResolved() | e.InputResolved():
-                end(event.id, event.time)
-            case e.TurnEnd() | e.Done():
-                for key in list(running):
-                    end(key, event.time)
-                break
-    return tuple(replace(span, end_s=turn[-1].time) if span.open else span for span in spans)
+def _spans(rest: Sequence[t.Entry]) -> Iterator[Span]:
+    last = next((it for it in rest if isinstance(it.event, e.TurnEnd | e.Done | e.Forked)), None)
+    turn = rest[: rest.index(last) + 1] if last else rest
+    for index, entry in enumerate(turn):
+        end: e.Event | None
+        match entry:
+            case t.ModelCall(e.ModelCallStart(attempt=attempt)):
+                name, kind = "model" + f", attempt {attempt}" * (attempt > 1), "model"
+                again = (it.event for it in turn[index + 1 :] if isinstance(it, t.ModelCall))
+                end = entry.end or next(again, None)  # One that never ended was lost in a crash.
+                failed = bool(entry.end.error if entry.end else end)
+            case t.Attempt(call=call) if call.reply:
+                name, kind = (
+                    (f"subagent {call.subagent.agent}", "agent") if call.subagent else (call.name, "tool")
+                )
+                later = [
+                    it.event
+                    for it in (*call.requests, *call.attempts, call.result)
+                    if it and it.event.seq > entry.event.seq
+                ]
+                end = min(later, key=lambda it: it.seq, default=None)
+                failed = isinstance(end, e.ToolResult) and end.is_error
+            case t.Request(asked):
+                name, kind = f"waiting on {asked.tool}" if asked.tool else "waiting", "wait"
+                end, failed = entry.answer.event if entry.answer else None, False
+            case _:
+                continue
+        yield Span(name, kind, entry.event.time, (end or turn[-1].event).time, failed, open=not (end or last))

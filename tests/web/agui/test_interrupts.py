@@ -44,6 +44,7 @@ async def test_an_edited_approval_runs_the_call_once(shop, client, chat):
     assert (await ui.run(answer))["outcome"] == SUCCESS
     assert ui.shown[2:] == [("tool", "refunded 30"), ("assistant", "Refunded.")]
     assert shop.journal(ui.thread) == ["refund 30 0"]
+    assert '"amount":30' in ui.messages[1]["toolCalls"][0]["function"]["arguments"].replace(" ", "")
 
 
 async def test_an_interrupt_that_is_left_out_stays_open(shop, client, chat):

@@ -7,7 +7,7 @@ import json
 from perdure.web.agui import endpoint
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, Thinking
-from tests.support.shop_fixtures import finished, of_type
+from tests.support.shop_fixtures import finished, of_type, pending
 from tests.web.agui.ui import Ui
 
 
@@ -103,6 +103,36 @@ async def test_other_frontends_steer_and_cancel_and_a_failure_is_an_error(client
 
     end = await chat(HttpError(400, "No such model.")).run()
     assert (end["type"], end["code"]) == ("RUN_ERROR", "error") and "No such model." in end["message"]
+
+
+async def test_a_thread_is_shown_as_the_model_saw_it(shop, client, http):
+    task = shop.script("Checked.")
+    calls = Call("refund", {"amount": 1}), Call("subagent", {"agent": "helper", "prompt": task})
+    thread = shop.script(*calls, "Done.", "Regretted.")
+    await client.start(thread, session=thread)
+    [request] = await pending(client, thread)
+    await client.steer(thread, "Hurry.")
+    await client.withdraw(thread, await client.steer(thread, "Never mind."))
+    await client.approve(request.id)
+    kept = (await finished(client, thread))[-1].seq
+    await client.send("A mistake.", session=thread)
+    await client.rewind(thread, kept)
+    [child] = await client.sessions(parent=thread)
+
+    ui, child_ui = Ui(http, thread), Ui(http, child.id)
+    await ui.run()
+    await child_ui.run()
+
+    assert [text for _, text in ui.shown[1:]] == [
+        ["refund"],
+        "refunded 1",
+        "Hurry.",
+        ["subagent"],
+        "Checked.",
+        "Done.",
+    ]
+    assert child_ui.shown == [("assistant", task), ("assistant", "Checked.")]
+    assert child_ui.events[1]["name"] == "default"
 
 
 async def test_bad_input_is_refused_in_one_line(client, chat, http, monkeypatch):

@@ -17,7 +17,7 @@ from perdure.cli.display.keyboard import InterruptError
 from perdure.cli.display.markdown import MarkdownScreen
 from perdure.cli.display.output import is_interactive, note, paint
 from perdure.cli.display.terminal import tell_above_prompt
-from perdure.cli.display.transcript import Transcript, failure
+from perdure.cli.display.transcript import Narrator, failure
 from perdure.cli.display.wording import queued_lines
 from perdure.cli.failures import CommandError
 from perdure.client import Client, ClientError, Conversation, PendingRequest, RefusedError, Session
@@ -113,9 +113,9 @@ class _Chat:
             self._screen.end_reply()
 
     async def _show_events(self) -> None:
-        transcript = Transcript(self._screen)
+        narrator = Narrator(self._screen)
         async for event in self._talk:
-            transcript.show(event)
+            narrator.show(event)
             if isinstance(event, e.Event):
                 self.started = True
                 self._asker.shown(event.seq)

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from perdure.cli.commands.demo_daemon import DemoDaemon, demo_daemon
 from perdure.cli.display.output import is_interactive, one_line, paint, say, terminal_width
-from perdure.cli.display.transcript import PlainScreen, Transcript, failure
+from perdure.cli.display.transcript import Narrator, PlainScreen, failure
 from perdure.cli.display.wording import request_card, summary
 from perdure.cli.failures import CommandError
 from perdure.client import Client, EventStream
@@ -72,11 +72,11 @@ class _Viewer:
     def __init__(self, stream: EventStream) -> None:
         self.seen: list[e.StoredEvent] = []
         self._stream = stream
-        self._transcript = Transcript(PlainScreen(replies_only=False))
+        self._narrator = Narrator(PlainScreen(replies_only=False))
 
     async def until_it_waits_or_ends(self) -> e.ApprovalRequest | e.Done:
         async for event in self._stream:
-            self._transcript.show(event)
+            self._narrator.show(event)
             if not isinstance(event, e.Delta):
                 self.seen.append(event)
             if isinstance(event, e.Done) and (why := failure(event)):

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from perdure.cli.common import Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.display.output import is_interactive, note, print_json, say, spent
-from perdure.cli.display.transcript import PlainScreen, Transcript, failure
+from perdure.cli.display.transcript import Narrator, PlainScreen, failure
 from perdure.cli.display.wording import queued_lines, waiting_line
 from perdure.cli.failures import CommandError
 from perdure.client import Client, ClientError, EventStream, IfBusy, PendingRequest, RefusedError, Session
@@ -157,7 +157,7 @@ class _RunView:
         self._json = json
         self._asks = asks
         self._screen = PlainScreen(replies_only=replies_only or json)
-        self._transcript = Transcript(self._screen, own_command=own_command)
+        self._narrator = Narrator(self._screen, own_command=own_command)
         self._nested_seen: set[str] = set()
         self._quiet = True
 
@@ -204,7 +204,7 @@ class _RunView:
     def _show(self, event: e.AgentEvent) -> None:
         self._quiet = False
         if not self._json:
-            self._transcript.show(event)
+            self._narrator.show(event)
         elif isinstance(event, e.Event):
             print_json(event_to_json(event))
         if isinstance(event, e.Request) and not self._asks:

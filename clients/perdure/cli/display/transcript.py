@@ -1,13 +1,14 @@
-"""A session's events as a conversation that a person can follow."""
+"""A session's transcript on a terminal."""
 
 import sys
 from typing import Protocol
 
 from perdure.cli.display.output import note, say
 from perdure.cli.display.wording import gist, verdict
-from perdure.client import reveal
-from perdure.kernel import ImageBlock, Message, events as e
-from perdure.kernel.internal import credit_parent
+from perdure.client import reveal, transcript as t
+from perdure.kernel import events as e
+
+_ENTRIES_KEPT = 1000
 
 
 class Screen(Protocol):
@@ -45,48 +46,45 @@ class PlainScreen:
         self._tell(text, style)
 
 
-class Transcript:
+class Narrator:
     """Shows events in turn. `own_command` is an input that the user has no need to see again."""
 
     def __init__(self, screen: Screen, *, own_command: str | None = None) -> None:
         self._screen = screen
         self._own_command = own_command
+        self._transcript = t.Transcript(keep=_ENTRIES_KEPT)
         self._streams = sys.stdout.isatty()  # A pipe could not take back the text of a failed attempt.
-        self._streamed: list[str] = []
-        self._model_error = ""
-        self._created: e.SessionCreated | None = None
+        self._streamed = ""
 
     def show(self, event: e.AgentEvent) -> None:
-        event = credit_parent(event, self._created) if isinstance(event, e.MessageEvent) else event
-        match event:
-            case e.SessionCreated():
-                self._created = event
-            case e.TextDelta() if self._streams:
-                self._streamed.append(event.text)
-                self._screen.write(event.text)
-            case e.ModelCallStart():
-                if self._model_error or self._streamed:
-                    cause = gist(self._model_error) or "its reply was cut off"
-                    self._screen.line(f"↻ Calling the model again: {cause}", "yellow")
-                self._streamed, self._model_error = [], ""
-            case e.ModelCallEnd():
-                self._model_error = event.error
-            case e.MessageEvent(origin="model"):
-                self._finish_reply(event.message.text)
-            case e.MessageEvent(origin="agent"):
-                self._screen.line(_said(f"{event.by} (parent agent)".lstrip(), event.message))
-            case e.MessageEvent(origin="user") | e.Steer():
-                if event.command_id != self._own_command:
-                    queued = f" (queued as #{event.seq})" if isinstance(event, e.Steer) else ""
-                    self._screen.line(_said((event.by or "user") + queued, event.message), "cyan")
-            case e.Done():
-                self._screen.end_reply()
-                self._streamed, self._model_error = [], ""
-            case e.Event() if activity := _activity(event):
-                self._screen.line(*activity)
+        for entry in self._transcript.add(event):
+            match entry:
+                case t.ModelCall(status="open") if self._streams:
+                    self._screen.write(entry.text[len(self._streamed) :])
+                    self._streamed = entry.text
+                case t.ModelCall(status="dropped"):
+                    error = entry.end.error if entry.end else ""
+                    if self._transcript.model_call and (error or self._streamed):
+                        cause = gist(error) or "its reply was cut off"
+                        self._screen.line(f"↻ Calling the model again: {cause}", "yellow")
+                    self._screen.end_reply()
+                    self._streamed = ""
+                case t.Said(standing="current") if entry.mode:
+                    self._screen.line(f"The model is given message #{entry.event.seq}.", "dim")
+                case _ if entry.event is not event:
+                    pass
+                case t.Said(origin="model"):
+                    self._finish_reply(entry.message.text)
+                case t.Said(origin="agent"):
+                    self._screen.line(_said(f"{entry.by} (parent agent)".lstrip(), entry))
+                case t.Said(e.CommandEvent(command_id=id), origin="user") if id != self._own_command:
+                    queued = f" (queued as #{entry.event.seq})" if entry.mode else ""
+                    self._screen.line(_said((entry.by or "user") + queued, entry), "cyan")
+                case _ if activity := _activity(entry):
+                    self._screen.line(*activity)
 
     def _finish_reply(self, text: str) -> None:
-        streamed, self._streamed = "".join(self._streamed).lstrip(), []
+        streamed, self._streamed = self._streamed.lstrip(), ""
         if text.lstrip().startswith(streamed):
             self._screen.write(text.lstrip()[len(streamed) :] if streamed else text)
         elif text.strip() != streamed.rstrip():  # A middleware or a codec changed what was streamed.
@@ -105,25 +103,32 @@ def failure(done: e.Done) -> str:
     return reasons.get(done.reason, f"failed: {done.error.rstrip('.')}")
 
 
-def _said(by: str, message: Message) -> str:
-    images = [" [image]" for block in message.content if isinstance(block, ImageBlock)]
-    return f"{by} › " + reveal(message.text, prose=True).replace("\n", "\n  ") + "".join(images)
+def _said(by: str, said: t.Said) -> str:
+    text = reveal(said.message.text, prose=True).replace("\n", "\n  ")
+    return f"{by} › {text}" + " [image]" * len(said.images)
 
 
-def _activity(event: e.Event) -> tuple[str, str] | None:
-    match event:
-        case e.ToolUse():
-            return f"→ {gist(f'{event.name} {event.arguments}')}", "dim"
-        case e.ToolResult() if event.is_error:
-            return f"← {gist(f'{event.name} {event.status}: {event.content}')}", "red"
-        case e.ToolResult():
-            return f"← {gist(event.content) or '(no output)'}", "dim"
-        case e.ApprovalResolved() | e.InputResolved():
-            return f"{event.id} was {verdict(event)}.", "green" if event.decision == "allow" else "yellow"
-        case e.BackgroundStarted():
-            return gist(f"Task {event.id} started: {event.label}"), "dim"
-        case e.BackgroundCompleted():
-            return gist(f"Task {event.id} {event.status}: {event.content}"), "dim"
+def _activity(entry: t.Entry) -> tuple[str, str] | None:
+    match entry:
+        case t.Task():
+            return gist(f"Task {entry.id} started: {entry.label}"), "dim"
+        case t.Call():
+            return f"→ {gist(f'{entry.name} {entry.asked}')}", "dim"
+        case t.Attempt() if entry.number > 1:
+            return gist(f"↻ Running {entry.call.name} again, attempt {entry.number}."), "yellow"
+        case t.Result(call=t.Task() as task):
+            return gist(f"Task {task.id} {entry.status}: {entry.content}"), "dim"
+        case t.Result(status="completed"):
+            return f"← {gist(entry.content) or '(no output)'}", "dim"
+        case t.Result():
+            return f"← {gist(f'{entry.call.name} {entry.status}: {entry.content}')}", "red"
+        case t.Answer(answer):
+            edit = f" It runs with {gist(entry.edit)}" if entry.edit else ""
+            return (
+                f"{answer.id} was {verdict(answer)}.{edit}",
+                "green" if answer.decision == "allow" else "yellow",
+            )
+    match event := entry.event:
         case e.SubagentStarted():
             return f"Subagent {event.agent} started in {event.session}.", "dim"
         case e.CancelRequested() if not event.task_id:

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from perdure.client import Client
+from perdure.client import Client, transcript as t
 from perdure.evals.errors import EvalError
 from perdure.evals.logs import SessionLog
-from perdure.evals.replay.recording import steps_of
+from perdure.evals.replay.recording import as_they_came, steps_of
 from perdure.evals.reports.artifacts import safe_name
 from perdure.evals.reports.masking import masked
-from perdure.evals.stream import Json, parsed_input, without_withdrawn
+from perdure.evals.stream import Json, parsed_input
 from perdure.kernel import events as e
 
 _WIDTH = 100
@@ -61,9 +61,7 @@ def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool 
         more_imports="from perdure.kernel import ImageBlock\n" * has_images,
         agent=_literal(log.agent),
         description=_literal(f"Replays session {session}"),
-        actions="\n".join(
-            f"    await t.{action}" for action in _actions(without_withdrawn(events), iter(inputs), hide)
-        ),
+        actions="\n".join(f"    await t.{action}" for action in _actions(events, iter(inputs), hide)),
         assertions="\n".join(f"    t.{assertion}" for assertion in _assertions(steps, log.done)),
         recording=_literal(steps),
     )
@@ -89,28 +87,24 @@ def _actions(
     events: Sequence[e.StoredEvent], inputs: Iterator[Json], hide: Callable[[Any], Any]
 ) -> Iterator[str]:
     """What people did, in order. Steers are in the recording, which knows just when they came."""
-    calls: list[str] = []
-    pending: dict[str, e.Request] = {}
+    pending: list[t.Request] = []
     interrupted = withdrawn = False
-    for event in events:
-        match event:
-            case e.MessageEvent(origin="user" | "agent"):
+    for entry in as_they_came(events):
+        match entry:
+            case t.Said(origin="user" | "agent", mode=""):
                 yield _send(next(inputs))
-            case e.MessageEvent(origin="model"):
-                calls = [call.id for call in event.message.tool_calls]
-            case e.ApprovalRequest() | e.InputRequest(kind="question") if event.call_id in calls:
-                pending[event.id] = event
-            case e.ApprovalResolved() | e.InputResolved() if event.id in pending:
-                request = pending[event.id]
-                rivals = [it for it in pending.values() if it.tool == request.tool]
-                del pending[event.id]
-                if event.decision == "withdrawn":
+            case t.Request(e.ApprovalRequest() | e.InputRequest(kind="question"), t.Call(reply=t.Said())):
+                pending.append(entry)
+            case t.Answer(event=answer, request=t.Request() as request) if request in pending:
+                rivals = [it for it in pending if it.event.tool == request.event.tool]
+                pending.remove(request)
+                if answer.decision == "withdrawn":
                     withdrawn = True
                 else:
-                    yield _answer(request, event, hide, by_input=len(rivals) > 1)
-            case e.Steer(mode="interrupt"):
+                    yield _answer(request.event, answer, hide, by_input=len(rivals) > 1)
+            case t.Said(mode="interrupt"):
                 interrupted = True
-            case e.Done():
+            case t.Note(e.Done()):
                 if withdrawn:
                     yield "cancel()"
                 if interrupted:

@@ -3,8 +3,9 @@
 from base64 import b64encode
 from collections.abc import Sequence
 
-from perdure.evals.stream import Json, parsed_input, without_withdrawn
-from perdure.kernel import ContentBlock, ImageBlock, Message, events as e
+from perdure.client import transcript as t
+from perdure.evals.stream import Json, parsed_input
+from perdure.kernel import ImageBlock, events as e
 
 
 def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
@@ -12,33 +13,24 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
     steps: list[Json] = []
     arrived: list[Json] = []
     interrupts: list[Json] = []
-    calls: dict[str, Json] = {}
-    for event in without_withdrawn(events):
-        match event:
-            case e.MessageEvent(origin="user" | "agent"):
-                steps.append(_said("user", event.message))
-            case e.MessageEvent(origin="model", interrupted=False):
-                made = event.message.tool_calls
-                calls = {call.id: {"tool": call.name, "input": parsed_input(call.arguments)} for call in made}
-                steps.append({"model": event.message.text} | ({"calls": [*calls.values()]} if calls else {}))
-            case e.ApprovalRequest() if event.call_id in calls:
-                calls[event.call_id]["approval"] = True
-            case e.InputRequest(kind="question") if event.call_id in calls:
-                options = {"options": [*event.options]} if event.options else {}
-                calls[event.call_id].setdefault("questions", []).append({"prompt": event.prompt, **options})
-            case e.ToolResult() if event.call_id in calls:
-                calls[event.call_id] |= _outcome(event.status, event.content) | _images(event.images)
-            case e.Steer(mode="interrupt"):
-                interrupts.append(_said("user", event.message))
-            case e.Steer():
-                mode = {"mode": event.mode} if event.mode == "follow_up" else {}
-                arrived.append(_said("steer", event.message) | mode)
-            case e.BackgroundCompleted():
-                arrived.append({"task": event.label, "id": event.id, **_outcome(event.status, event.content)})
-            case e.ModelCallStart(attempt=1):
+    for entry in as_they_came(events):
+        match entry:
+            case t.Said(mode="interrupt"):
+                interrupts.append(_said("user", entry))
+            case t.Said(mode="steer" | "follow_up" as mode):
+                arrived.append(_said("steer", entry) | ({"mode": mode} if mode == "follow_up" else {}))
+            case t.Said(origin="user" | "agent"):
+                steps.append(_said("user", entry))
+            case t.Said(origin="model", interrupted=False):
+                steps.append({"model": entry.message.text})
+            case t.Call(reply=t.Said(interrupted=False)):
+                steps[-1].setdefault("calls", []).append(_call(entry))
+            case t.Result(call=t.Task() as task):
+                arrived.append({"task": task.label, "id": task.id, **_outcome(entry)})
+            case t.ModelCall(e.ModelCallStart(attempt=1)):
                 steps += arrived
                 arrived = []
-            case e.Done():
+            case t.Note(e.Done() as event):
                 # After the final answer a run can only have been waiting, which a replay does not.
                 answered = steps and "model" in steps[-1] and "calls" not in steps[-1]
                 if event.reason != "stop" and not answered:
@@ -49,15 +41,32 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
     return steps
 
 
-def _said(kind: str, message: Message) -> Json:
-    return {kind: message.text} | _images(message.content)
+def as_they_came(events: Sequence[e.StoredEvent]) -> list[t.Entry]:
+    """A replay must send each input when it arrived, not when it was read."""
+    entries = [entry for entry in t.Transcript(events) if entry.standing != "withdrawn"]
+    return sorted(entries, key=lambda entry: entry.event.seq)
 
 
-def _outcome(status: str, result: str) -> Json:
-    return ({} if status == "completed" else {"status": status}) | {"result": result}
+def _call(call: t.Call) -> Json:
+    step: Json = {"tool": call.name, "input": parsed_input(call.asked)}
+    for asked in (request.event for request in call.requests):
+        if isinstance(asked, e.ApprovalRequest):
+            step["approval"] = True
+        elif asked.kind == "question":
+            options = {"options": [*asked.options]} if asked.options else {}
+            step.setdefault("questions", []).append({"prompt": asked.prompt, **options})
+    return step | (_outcome(call.result) if call.result else {})
 
 
-def _images(blocks: Sequence[ContentBlock]) -> Json:
-    images = [block for block in blocks if isinstance(block, ImageBlock)]
+def _said(kind: str, said: t.Said) -> Json:
+    return {kind: said.message.text} | _images(said.images)
+
+
+def _outcome(result: t.Result) -> Json:
+    status = {} if result.status == "completed" else {"status": result.status}
+    return status | {"result": result.content} | _images(result.images)
+
+
+def _images(images: Sequence[ImageBlock]) -> Json:
     encoded = [{"media_type": it.media_type, "base64": b64encode(it.data).decode()} for it in images]
     return {"images": encoded} if encoded else {}

@@ -100,7 +100,7 @@ class Run:
                     sent_at = time.monotonic()
                     yield batch
                 may_be_waiting |= isinstance(item, e.Request)
-                if item or self._translation.model_is_writing or not (may_be_waiting or stream.nested):
+                if item or self._translation.transcript.model_call or not (may_be_waiting or stream.nested):
                     continue
                 pending = await self._client.approvals(session=self._session)
                 may_be_waiting = bool(pending)
@@ -136,22 +136,22 @@ class Run:
 
     async def _interrupt(self, request: PendingRequest) -> ag.Interrupt:
         is_own = request.session == self._session
-        call_is_shown = is_own and self._translation.transcript.has_call(request.event.call_id)
+        call_is_shown = is_own and self._translation.messages.has_call(request.event.call_id)
         return to_interrupt(
             await self._client.whole_request(request), self.cursor, call_is_shown=call_is_shown
         )
 
     def _ending(self, last: ag.RunFinishedEvent | ag.RunErrorEvent) -> list[ag.BaseEvent]:
-        if spent := self._translation.usage:
+        if (spent := self._translation.transcript.usage).total_tokens:
             last.usage = [
                 ag.TokenUsage(
-                    input_tokens=sum(usage.input_tokens for usage in spent),
-                    output_tokens=sum(usage.output_tokens for usage in spent),
-                    cached_input_tokens=sum(usage.cache_read_tokens for usage in spent),
-                    cache_write_input_tokens=sum(usage.cache_write_tokens for usage in spent),
+                    input_tokens=spent.input_tokens,
+                    output_tokens=spent.output_tokens,
+                    cached_input_tokens=spent.cache_read_tokens,
+                    cache_write_input_tokens=spent.cache_write_tokens,
                 )
             ]
-        return [*self._translation.transcript.close(), last]
+        return [*self._translation.messages.close(), last]
 
 
 async def _with_pauses(stream: EventStream) -> AsyncGenerator[e.AgentEvent | None, None]:

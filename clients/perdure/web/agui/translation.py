@@ -1,12 +1,15 @@
-"""A session's events as AG-UI's."""
+"""A session's transcript as AG-UI's events."""
 
 import re
 
 from ag_ui import core as ag
 
-from perdure.kernel import Message, ThinkingBlock, Usage, events as e
+from perdure.client import transcript as t
+from perdure.kernel import events as e
 from perdure.web.agui.inputs import command_id_of
-from perdure.web.agui.transcript import Events, Transcript
+from perdure.web.agui.messages import Events, Messages
+
+_ENTRIES_KEPT = 100_000
 
 
 def seq_of(message: ag.Message, session: str) -> int | None:
@@ -16,73 +19,68 @@ def seq_of(message: ag.Message, session: str) -> int | None:
 
 
 class Translation:
-    """One AG-UI run's reading of the log. `usage` and `done` are as of the last event translated."""
+    """One AG-UI run's rendering of the transcript. `done` is as of the last event translated."""
 
     def __init__(self, given: ag.RunAgentInput) -> None:
-        self.transcript = Transcript(given.messages)
-        self.usage: list[Usage] = []
+        self.transcript = t.Transcript(keep=_ENTRIES_KEPT)
+        self.messages = Messages(given.messages)
         self.done: e.Done | None = None
         self._session = given.thread_id
         self._own_inputs = {
-            command_id_of(each) for each in given.messages if isinstance(each, ag.UserMessage)
+            command_id_of(it): it.id for it in given.messages if isinstance(it, ag.UserMessage)
         }
-        self._call_seq = 0  # The attempt under way. Its deltas and its message share an id made from this.
-
-    @property
-    def model_is_writing(self) -> bool:
-        return bool(self._call_seq)
 
     def translate(self, event: e.AgentEvent) -> Events:
-        match event:
-            case e.TextDelta():
-                self._call_seq = event.call_seq
-                yield from self.transcript.write(
-                    self._id(event.call_seq), "assistant", event.text, event.offset
-                )
-            case e.ThinkingDelta():
-                self._call_seq = event.call_seq
-                id = self._id(event.call_seq, "-reasoning")
-                yield from self.transcript.write(id, "reasoning", event.text, event.offset)
-            case e.ModelCallStart():
-                yield from self._drop_attempt()
-                self._call_seq = event.seq
-            case e.TurnEnd() | e.Forked():
-                yield from self._drop_attempt()
-            case e.MessageEvent(origin="model"):
-                yield from self._reply(self._call_seq or event.seq, event.message)
-                self._call_seq = 0
-            case e.MessageEvent(origin="user" | "agent") | e.Steer() if (
-                event.command_id not in self._own_inputs
-            ):
-                yield from self.transcript.write(self._id(event.seq), "user", event.message.text)
-                yield from self.transcript.close()
-            case e.ToolResult():
-                yield from self.transcript.result(self._id(event.seq), event)
-            case e.ApprovalResolved() | e.InputResolved():
-                value = {"requestId": event.id, "decision": event.decision, "by": event.by}
+        gone: list[str] = []
+        for entry in self.transcript.add(event):
+            id = self._id(entry)
+            if entry.standing in ("current", "queued") and getattr(entry, "status", "") != "dropped":
+                yield from self._show(id, entry)
+            elif not isinstance(entry, t.Call):  # It goes with its reply.
+                gone += id, f"{id}-reasoning"
+        if gone:
+            yield from self.messages.retract(*gone)
+
+    def _show(self, id: str, entry: t.Entry) -> Events:
+        match entry:
+            case t.ModelCall(status="open"):
+                yield from self.messages.write(f"{id}-reasoning", "reasoning", entry.thinking)
+                yield from self.messages.write(id, "assistant", entry.text)
+            case t.Said(origin="model"):
+                if (thinking := "".join(entry.thinking)).startswith(self.messages.text_of(f"{id}-reasoning")):
+                    yield from self.messages.write(f"{id}-reasoning", "reasoning", thinking)
+                if not entry.message.text.startswith(self.messages.text_of(id)):
+                    yield from self.messages.retract(id)  # A codec or a middleware rewrote it.
+                yield from self.messages.write(id, "assistant", entry.message.text)
+                yield from self.messages.close()
+            case t.Said(origin="agent"):
+                yield from self.messages.write(id, "assistant", entry.message.text, name=entry.by)
+                yield from self.messages.close()
+            case t.Said(origin="user"):
+                if id not in self._own_inputs.values():
+                    yield from self.messages.write(id, "user", entry.message.text)
+                    yield from self.messages.close()
+                if entry.mode and entry.standing == "current":
+                    yield from self.messages.move_to_end(id)
+            case t.Call(reply=t.Said() as reply):
+                yield from self.messages.call(self._id(reply), entry)
+            case t.Result(call=call) if not isinstance(call, t.Task):
+                yield from self.messages.result(id, entry)
+            case t.Answer(answer):
+                value = {"requestId": answer.id, "decision": answer.decision, "by": answer.by}
                 yield ag.CustomEvent(name="perdure.resolved", value=value)
-            case e.ModelCallEnd() | e.Compaction() | e.SubagentCompleted():
-                self.usage.append(event.usage)
-            case e.Done():
-                self.done = event
+                if entry.edit:
+                    yield from self.messages.edit(answer.call_id, entry.edit)
+            case t.Note(e.Hidden(withdrawn=True, target_seq=seq)):  # It may be from before this run's stream.
+                yield from self.messages.retract(f"{self._session}#{seq}")
+            case t.Note(e.Done() as done):
+                self.done = done
+                for unread in self.transcript.queued:
+                    yield from self.messages.move_to_end(self._id(unread))
 
-    def _reply(self, seq: int, message: Message) -> Events:
-        id, reasoning_id = self._id(seq), self._id(seq, "-reasoning")
-        thinking = "".join([block.text for block in message.content if isinstance(block, ThinkingBlock)])
-        if thinking.startswith(self.transcript.text_of(reasoning_id)):
-            yield from self.transcript.write(reasoning_id, "reasoning", thinking)
-        if not message.text.startswith(self.transcript.text_of(id)):  # A codec or a middleware rewrote it.
-            yield from self.transcript.retract(id)
-        yield from self.transcript.write(id, "assistant", message.text)
-        yield from self.transcript.close()
-        for call in message.tool_calls:
-            yield from self.transcript.call(id, call)
-
-    def _drop_attempt(self) -> Events:
-        """Take back the text of an attempt that ended with no message."""
-        if seq := self._call_seq:
-            self._call_seq = 0
-            yield from self.transcript.retract(self._id(seq), self._id(seq, "-reasoning"))
-
-    def _id(self, seq: int, suffix: str = "") -> str:
-        return f"{self._session}#{seq}{suffix}"
+    def _id(self, entry: t.Entry) -> str:
+        """A reply has the id of its model call, which its deltas already know."""
+        event = ((isinstance(entry, t.Said) and entry.model_call) or entry).event
+        if isinstance(entry, t.Result) and isinstance(event, e.Forked):  # One event closes several calls.
+            return f"{self._session}#{event.seq}-{entry.call.id}"
+        return self._own_inputs.get(getattr(event, "command_id", ""), f"{self._session}#{event.seq}")

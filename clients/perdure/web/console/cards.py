@@ -1,21 +1,20 @@
 """A pending request, with all that a person needs in order to answer it."""
 
 import asyncio
-import codecs
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.client import Client, Inputs, PendingRequest, RefusedError, SentInput
+from perdure.client import Client, Inputs, PendingRequest, RefusedError, SentInput, Transcript
 from perdure.kernel import default_redactor, events as e
 from perdure.kernel.internal import MASK, shorten
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import read_between
 from perdure.web.diffs import Diff, compare
 from perdure.web.text import as_json, exact
-from perdure.web.transcript import Said, transcript
+from perdure.web.transcript import Said, items
 
 _CONTEXT_EVENTS = 80
 _CONTEXT_MESSAGES = 3
@@ -142,12 +141,9 @@ async def _read_card(client: Client, request: PendingRequest, inputs: Inputs) ->
     session = await client.session(request.session)
     seq = request.event.seq
     events = await read_between(client, request.session, max(seq - _CONTEXT_EVENTS, 0), seq)
-    recent = transcript(events, e.SessionCreated(request.agent, request.ancestors))
-    # Input that came during the turn is shown apart, or has been withdrawn.
-    turn_seq = max((event.seq for event in events if isinstance(event, e.TurnStart)), default=0)
-    unread = {event.seq for event in events if isinstance(event, e.Steer) and event.seq > turn_seq}
-    unread |= {sent.seq for sent in inputs.later if sent.session == request.session}
-    said = [item for item in recent if isinstance(item, Said) and not item.unseen and item.seq not in unread]
+    recent = Transcript(events, created=e.SessionCreated(request.agent, request.ancestors))
+    read = items(entry for entry in recent if entry.standing == "current")  # What is queued is shown apart.
+    said = [item for item in read if isinstance(item, Said)]
     above = [Said("user", sent.text, sent.by) for sent in inputs.earlier if sent.session != request.session]
     before = tuple(
         Said(it.role, shorten(default_redactor(it.text), _CONTEXT_CHARS_MAX), it.by)
@@ -177,7 +173,9 @@ def _edit_diff(path: str, recorded: str | None, old: str, new: str) -> Diff:
 
 def _write_diff(path: str, recorded: str | None, new: str) -> Diff:
     if recorded is None:
-        return compare(path, "", new, "The log has no earlier version. If the file exists, its text is lost.")
+        return compare(
+            path, "", new, "The log has no earlier version in UTF-8. If the file exists, its text is lost."
+        )
     if "\r" not in new:  # The tool keeps a file's own line ends.
         recorded = recorded.replace("\r\n", "\n")
     return compare(path, recorded, new, "Compared with the last version in the log.")
@@ -199,9 +197,8 @@ async def _last_recorded(client: Client, session: str, path: str, seq: int) -> s
 def _text_of(change: e.FileChange) -> str | None:
     if change.deleted or change.link_target or not change.recorded:
         return None
-    is_wide = change.content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = change.content.decode("utf-16" if is_wide else "utf-8-sig")
+        text = change.content.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None
     return str(default_redactor(text))  # As the arguments that it is compared with are.

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from starlette.exceptions import HTTPException
 
-from perdure.client import SentInput, Session, Task
+from perdure.client import SentInput, Session, Task, Transcript
 from perdure.kernel import events as e
 from perdure.web.console.cards import Cards
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import WINDOW_EVENTS, as_window, read_window
 from perdure.web.forms import number
-from perdure.web.transcript import Aside, Said, transcript
+from perdure.web.transcript import Aside, Said, items
 from perdure.web.waterfall import turns
 
 VIEWS = {"": "Conversation", "timing": "Timing", "log": "Log"}
@@ -41,14 +41,12 @@ class SessionPage(LivePage):
             raise HTTPException(404, "A session has no such view.")
         self._cards = Cards(self)
         self._outputs: dict[str, str] = {}
-        self._drafts: dict[str, str] = {}
         await self._refresh()
         at, head = query.get("at", ""), self.session.head
         self.at = head if at == "last" else min(number(at, "at"), head)
         self.unrestored = number(query.get("unrestored", ""), "unrestored")
-        self.events = await read_window(self.client, self.id, self.at or self.session.head)
+        self._show(await read_window(self.client, self.id, self.at or self.session.head))
         self._queued = [] if self.at else await self.client.queued(self.id)
-        self._queued_then: set[int] = set()
         self.asked_by = await self._read_inputs_above()
         self.sent_after = await self._read_inputs_after() if self.at else []
         self._then = await self._session_then() if self.at else None
@@ -68,12 +66,13 @@ class SessionPage(LivePage):
         self._follow_tasks(tasks)
         async with self.client.watch(self.id, self.events[-1].seq if self.events else 0) as stream:
             async for event in stream:
-                if isinstance(event, e.Delta):
-                    self._drafts[event.type] = self._drafts.get(event.type, "")[: event.offset] + event.text
-                else:
-                    if isinstance(event, e.Steer) or (self._queued and isinstance(event, _DEQUEUING)):
-                        self._queued = await self.client.queued(self.id)
-                    self._add(event)
+                if isinstance(event, e.Steer) or (self._queued and isinstance(event, _DEQUEUING)):
+                    self._queued = await self.client.queued(self.id)
+                self._transcript.add(event)
+                if not isinstance(event, e.Delta):
+                    self.events.append(event)
+                    if len(self.events) > 2 * WINDOW_EVENTS and not self._transcript.model_call:
+                        self._show(as_window(self.events))
                     stale.set()
                 if isinstance(event, e.BackgroundStarted | e.BackgroundCompleted):
                     self._tasks = await self._read_tasks()
@@ -117,7 +116,6 @@ class SessionPage(LivePage):
     async def _session_then(self) -> Session:
         """As it stood at event `at`. It has no model if none is named among the events that were read."""
         state = await self.client.state(self.id, self.at)
-        self._queued_then = {entry.seq for entry in state.queued}
         models = [it.model for it in self.events if isinstance(it, e.Configured | e.Reconfigured)]
         endings = [it.reason for it in self.events if isinstance(it, e.Done)]
         return replace(
@@ -133,16 +131,20 @@ class SessionPage(LivePage):
     def _conversation(self) -> Iterator[Part]:
         agent, per_event = self._shown.agent, Counter[int]()
         queued = {sent.seq for sent in self._queued}
-        for item in transcript(self.events, e.SessionCreated(agent, self.session.ancestors)):
+        unread = {entry.event.seq for entry in self._transcript.queued if self.at}
+        for item in items(self._transcript):
             if item.seq in queued:
                 continue
-            if isinstance(item, Said) and item.seq in self._queued_then:
+            if isinstance(item, Said) and item.seq in unread:
                 item = replace(item, tag="waiting; the model reads it if you go on from here")
             per_event[item.seq] += 1
             yield self.part(
                 f"item-{item.seq}-{per_event[item.seq]}", "parts.html", item.macro, item, agent, self.id
             )
-        thinking, text = self._drafts.get("thinking_delta"), self._drafts.get("text_delta")
+        draft = self._transcript.model_call
+        thinking, text = (
+            (draft.thinking, draft.text) if draft and not (draft.end and draft.end.error) else ("", "")
+        )
         if thinking:
             yield self.part("draft-thinking", "parts.html", "aside", Aside("Thinking…", thinking), agent, "")
         if text:
@@ -153,7 +155,7 @@ class SessionPage(LivePage):
             yield self.part("queued-run", _PARTS, "queued_run")
 
     def _timing(self) -> Iterator[Part]:
-        for turn in turns(self.events):
+        for turn in turns(self._transcript):
             yield self.part(f"turn-{turn.seq}", "parts.html", "waterfall", turn, self.id)
 
     def _log(self) -> Iterator[Part]:
@@ -175,14 +177,9 @@ class SessionPage(LivePage):
                     tokens, window = event.tokens, event.window
         return tokens, window
 
-    def _add(self, event: e.StoredEvent) -> None:
-        self.events.append(event)
-        if len(self.events) > 2 * WINDOW_EVENTS:
-            self.events = as_window(self.events)
-        is_reply = isinstance(event, e.MessageEvent) and event.origin == "model"
-        has_failed = isinstance(event, e.ModelCallEnd) and event.error
-        if is_reply or has_failed or isinstance(event, e.ModelCallStart | e.Repair | e.TurnEnd | e.Done):
-            self._drafts.clear()
+    def _show(self, events: list[e.StoredEvent]) -> None:
+        self.events = events
+        self._transcript = Transcript(events, created=e.SessionCreated("", self.session.ancestors))
 
     async def _refresh(self) -> None:
         self.session = await self.client.session(self.id)

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from ag_ui import core as ag
 
-from perdure.kernel import ToolCall, ToolResult
+from perdure.client.transcript import Call, Result
 
 Events: TypeAlias = Iterator[ag.BaseEvent]
 Role: TypeAlias = Literal["user", "assistant", "reasoning"]
@@ -18,7 +18,7 @@ Role: TypeAlias = Literal["user", "assistant", "reasoning"]
 _Written: TypeAlias = ag.UserMessage | ag.AssistantMessage | ag.ReasoningMessage
 
 
-class Transcript:
+class Messages:
     def __init__(self, messages: Sequence[ag.Message]) -> None:
         self._messages = {message.id: message for message in messages}
         self._calls = {
@@ -28,6 +28,7 @@ class Transcript:
             for call in message.tool_calls or ()
         }
         self._open: _Written | None = None
+        self._last_given = messages[-1].id if messages else ""
 
     def has_call(self, call_id: str) -> bool:
         return call_id in self._calls
@@ -36,12 +37,12 @@ class Transcript:
         content = self._messages[id].content if id in self._messages else None
         return content if isinstance(content, str) else ""
 
-    def write(self, id: str, role: Role, text: str, offset: int = 0) -> Events:
-        """Put `text` at `offset` of a message, which stays open for more."""
+    def write(self, id: str, role: Role, text: str, name: str | None = None) -> Events:
+        """Send what the UI lacks of `text`. The message stays open for more."""
         held = self.text_of(id)
-        if offset > len(held) or not (new := text[len(held) - offset :]):
+        if not (new := text[len(held) :]):
             return
-        message = self._message(id, role)
+        message = self._message(id, role, name)
         if message is not self._open:
             yield from self.close()
             self._open = message
@@ -49,7 +50,7 @@ class Transcript:
                 yield ag.ReasoningStartEvent(message_id=id)
                 yield ag.ReasoningMessageStartEvent(message_id=id, role=role)
             else:
-                yield ag.TextMessageStartEvent(message_id=id, role=role)
+                yield ag.TextMessageStartEvent(message_id=id, role=role, name=name)
         message.content = held + new
         kind = ag.ReasoningMessageContentEvent if role == "reasoning" else ag.TextMessageContentEvent
         yield kind(message_id=id, delta=new)
@@ -65,12 +66,27 @@ class Transcript:
     def retract(self, *ids: str) -> Events:
         """Only a snapshot can take back what was sent."""
         yield from self.close()
-        if [self._messages.pop(id) for id in ids if id in self._messages]:
-            yield ag.MessagesSnapshotEvent(
-                messages=[each.model_copy(deep=True) for each in self._messages.values()]
-            )
+        if gone := [self._messages.pop(id) for id in ids if id in self._messages]:
+            for call in (call for it in gone for call in getattr(it, "tool_calls", None) or ()):
+                self._calls.pop(call.id, None)
+            yield from self._snapshot()
 
-    def call(self, id: str, call: ToolCall) -> Events:
+    def move_to_end(self, id: str) -> Events:
+        """While nothing is new, this is a part of the log that the UI already has in order."""
+        if (
+            id in self._messages
+            and id != (last := next(reversed(self._messages)))
+            and last != self._last_given
+        ):
+            self._messages[id] = self._messages.pop(id)
+            yield from self._snapshot()
+
+    def edit(self, call_id: str, arguments: str) -> Events:
+        if (held := self._calls.get(call_id)) and held.function.arguments != arguments:
+            held.function.arguments = arguments
+            yield from self._snapshot()
+
+    def call(self, id: str, call: Call) -> Events:
         if (held := self._calls.get(call.id)) and held.function.arguments:
             return
         function = ag.FunctionCall(name=call.name, arguments=call.arguments)
@@ -83,7 +99,7 @@ class Transcript:
         yield ag.ToolCallArgsEvent(tool_call_id=call.id, delta=call.arguments)
         yield ag.ToolCallEndEvent(tool_call_id=call.id)
 
-    def result(self, id: str, result: ToolResult) -> Events:
+    def result(self, id: str, result: Result) -> Events:
         if id in self._messages:
             return
         images = [
@@ -94,18 +110,24 @@ class Transcript:
         ]
         message = self._messages[id] = ag.ToolMessage(
             id=id,
-            tool_call_id=result.call_id,
+            tool_call_id=result.call.id,
             content=[ag.TextPart(text=result.content), *images] if images else result.content,
             metadata={"status": result.status},
         )
         yield ag.ToolCallResultEvent(
-            message_id=id, tool_call_id=result.call_id, content=message.content, metadata=message.metadata
+            message_id=id, tool_call_id=result.call.id, content=message.content, metadata=message.metadata
         )
 
-    def _message(self, id: str, role: Role) -> _Written:
+    def _snapshot(self) -> Events:
+        yield from self.close()
+        yield ag.MessagesSnapshotEvent(messages=[it.model_copy(deep=True) for it in self._messages.values()])
+
+    def _message(self, id: str, role: Role, name: str | None = None) -> _Written:
         message = self._messages.get(id)
         if not isinstance(message, _Written) or message.role != role:
             message = self._messages[id] = _CLASSES[role](id=id, content="")
+            if name and isinstance(message, ag.AssistantMessage):
+                message.name = name
         return message
 
 

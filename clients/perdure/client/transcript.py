@@ -1,0 +1,333 @@
+"""A session's log as a conversation, in the order in which the model saw it. Every frontend renders this.
+
+It is pure, and takes any stretch of a log. What began before the stretch has as much as later events tell.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from perdure.kernel import NO_USAGE, ImageBlock, Message, ThinkingBlock, events as e
+from perdure.kernel.internal import credit_parent, outcome_unknown
+
+Standing: TypeAlias = Literal["current", "queued", "withdrawn", "hidden", "rewound"]
+
+
+@dataclass(eq=False)
+class Entry:
+    """One thing that happened, at `event`. Its `standing` says whether the model's view holds it."""
+
+    event: e.StoredEvent
+    standing: Standing = field(default="current", kw_only=True)
+
+
+@dataclass(eq=False)
+class Note(Entry):
+    """An event that speaks for itself, such as a compaction or the end of a run."""
+
+    call: "Call | None" = None
+
+
+@dataclass(eq=False)
+class ModelCall(Entry):
+    """One attempt to call the model. `text` and `thinking` are what it has streamed."""
+
+    text: str = ""
+    thinking: str = ""
+    end: e.ModelCallEnd | None = None
+    status: Literal["open", "replied", "dropped"] = "open"
+
+
+@dataclass(eq=False)
+class Said(Entry):
+    """A message. A subagent's prompt has the origin "agent", and is `by` the parent agent."""
+
+    message: Message
+    origin: str
+    by: str = ""
+    mode: str = ""  # If it came while a run was open: "steer", "follow_up" or "interrupt".
+    interrupted: bool = False
+    model_call: ModelCall | None = None
+
+    @property
+    def images(self) -> list[ImageBlock]:
+        return [it for it in self.message.content if isinstance(it, ImageBlock)]
+
+    @property
+    def thinking(self) -> list[str]:
+        return [it.text for it in self.message.content if isinstance(it, ThinkingBlock) and it.text]
+
+
+@dataclass(eq=False)
+class Call(Entry):
+    """A tool call. `asked` is the model's arguments, and `arguments` is what stands after any edit."""
+
+    id: str
+    name: str
+    asked: str
+    arguments: str
+    reply: Said | None = None
+    status: str = "pending"  # Then "waiting" or "running", and at last that of its result.
+    verdict: e.PermissionDecision | None = None
+    requests: list["Request"] = field(default_factory=list, repr=False)
+    attempts: list["Attempt"] = field(default_factory=list, repr=False)
+    result: "Result | None" = field(default=None, repr=False)
+    subagent: e.SubagentStarted | None = None
+    moved: bool = False  # It went on as a task, which has the real result.
+
+
+@dataclass(eq=False)
+class Task(Call):
+    """A background task. `continues` is the id of the call that it carries on, if it is one that moved."""
+
+    label: str = ""
+    continues: str = ""
+
+
+@dataclass(eq=False)
+class Attempt(Entry):
+    """A tool started. Only a call's last attempt has a result: the outcome of any other is unknown."""
+
+    event: e.ToolCallStart
+    call: Call
+    number: int
+
+
+@dataclass(eq=False)
+class Result(Entry):
+    call: Call
+    content: str
+    status: str
+    images: tuple[ImageBlock, ...] = ()
+
+
+@dataclass(eq=False)
+class Request(Entry):
+    """An approval or a question that was put to people."""
+
+    event: e.Request
+    call: Call | None
+    answer: "Answer | None" = field(default=None, repr=False)
+
+
+@dataclass(eq=False)
+class Answer(Entry):
+    """How a request was closed. Its event has the decision, its author and any edit."""
+
+    event: e.Resolved
+    request: Request | None
+    call: Call | None
+
+    @property
+    def text(self) -> str:
+        return self.event.reason if isinstance(self.event, e.ApprovalResolved) else self.event.text
+
+    @property
+    def edit(self) -> str:
+        return self.event.arguments if isinstance(self.event, e.ApprovalResolved) else ""
+
+
+class Transcript:
+    """Iterate it for `entries`, and then for what is `queued` until the model next reads.
+
+    `created` stands in for the log's first event, if the stretch lacks it. `keep` bounds `entries`.
+    """
+
+    def __init__(
+        self,
+        events: Iterable[e.AgentEvent] = (),
+        *,
+        created: e.SessionCreated | None = None,
+        keep: int | None = None,
+    ) -> None:
+        self.entries: deque[Entry] = deque(maxlen=keep)
+        self.queued: list[Entry] = []
+        self.model_call: ModelCall | None = None  # The one under way.
+        self.usage = NO_USAGE  # With summaries and finished subagents. A fork does not pay for its source.
+        self._created = created
+        self._reply: Said | None = None
+        self._needs_reply = True
+        self._calls: dict[str, Call] = {}
+        self._parked: set[str] = set()  # These calls start again only to take the answer they waited for.
+        self._requests: dict[str, Request] = {}
+        self._retractions: deque[e.Rewound | e.Hidden] = deque(maxlen=keep)
+        for event in events:
+            self.add(event)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter((*self.entries, *self.queued))
+
+    def add(self, event: e.AgentEvent) -> list[Entry]:
+        """Take the next event or delta, and return the entries that are new or have a new standing.
+
+        A new entry has this `event`. A `ModelCall` also comes again as it grows, and if it is dropped.
+        """
+        if not isinstance(event, e.Delta):
+            return [*self._close(event), *self._deliver(event), *self._place(event), *self._retract(event)]
+        if not (self.model_call and self.model_call.event.seq == event.call_seq):
+            self.model_call = ModelCall(e.ModelCallStart(seq=event.call_seq))
+        part = "text" if isinstance(event, e.TextDelta) else "thinking"
+        if event.offset <= len(held := getattr(self.model_call, part)):
+            setattr(self.model_call, part, held[: event.offset] + event.text)
+        return [self.model_call]
+
+    def _close(self, event: e.StoredEvent) -> Iterator[Entry]:
+        if self.model_call and isinstance(event, e.ModelCallStart | e.TurnEnd | e.Done | e.Forked):
+            self.model_call.status = "dropped"
+            yield self.model_call
+            self.model_call = None
+        if isinstance(event, e.Forked):
+            self._requests.clear()
+            self.usage = NO_USAGE
+            for call in list(self._calls.values()):
+                started = call.attempts and call.id not in self._parked
+                text = (
+                    outcome_unknown("the session was forked")
+                    if started
+                    else "Cancelled: the session was forked."
+                )
+                self.entries.append(
+                    result := self._end(event, call, text, "unknown" if started else "cancelled")
+                )
+                yield result
+
+    def _deliver(self, event: e.StoredEvent) -> list[Entry]:
+        """What is queued joins the conversation at the same events as in the kernel's fold."""
+        match event:
+            case e.Hidden():
+                due = [it for it in self.queued if it.event.seq == event.target_seq]
+            case e.TurnStart() | e.ModelCallStart(attempt=1) if (
+                self._needs_reply or event.type != "turn_start"
+            ):
+                due = [it for it in self.queued if not (isinstance(it, Said) and it.mode == "follow_up")]
+            case e.TurnStart() | e.RunStart() | e.Forked() | e.Rewound():
+                due = self.queued
+            case _:
+                return []
+        self.queued = [it for it in self.queued if it not in due]
+        self.entries += due
+        self._needs_reply |= bool(due) and not isinstance(event, e.Hidden)
+        for entry in due:
+            entry.standing = "current"
+        return [] if isinstance(event, e.Hidden) else due
+
+    def _place(self, event: e.StoredEvent) -> list[Entry]:
+        if not (entry := self._read(event)):
+            return []
+        if isinstance(event, e.Steer | e.BackgroundCompleted):
+            entry.standing = "queued"
+        (self.queued if entry.standing == "queued" else self.entries).append(entry)
+        return [entry]
+
+    def _read(self, event: e.StoredEvent) -> Entry | None:
+        call = self._calls.get(getattr(event, "call_id", ""))
+        if isinstance(event, e.ModelCallEnd | e.Compaction | e.SubagentCompleted):
+            self.usage += event.usage
+        match event:
+            case e.SessionCreated():
+                self._created = event
+            case e.ModelCallStart():
+                self.model_call = ModelCall(event)
+                return self.model_call
+            case e.ModelCallEnd() if self.model_call:
+                self.model_call.end = event
+            case e.MessageEvent():
+                return self._said(event)
+            case e.Steer():
+                return Said(event, event.message, "user", event.by, event.mode)
+            case e.Repair():
+                self._needs_reply = True
+            case e.ToolUse():
+                call = Call(event, event.call_id, event.name, event.arguments, event.arguments, self._reply)
+                return self._calls.setdefault(call.id, call)
+            case e.BackgroundStarted():
+                task = Task(event, event.id, event.tool, event.arguments, event.arguments, label=event.label)
+                task.continues = event.call_id if event.tool and event.id == f"task-{event.call_id}" else ""
+                if call and task.continues:
+                    call.moved = True
+                return self._calls.setdefault(task.id, task)
+            case e.PermissionDecision() if call:
+                call.verdict = event
+                return None
+            case e.ToolCallStart() if call:
+                return self._start(event, call)
+            case e.SubagentStarted() if call:
+                call.subagent = event
+                self._parked.add(call.id)
+            case e.ApprovalRequest() | e.InputRequest():
+                return self._ask(event, call)
+            case e.ApprovalResolved() | e.InputResolved():
+                return self._answer(event, call)
+            case e.ToolResult():
+                call = call or Call(event, event.call_id, event.name, "", "")
+                return self._end(event, call, event.content, event.status, event.images)
+            case e.BackgroundCompleted():
+                call = self._calls.get(event.id) or Task(event, event.id, "", "", "", label=event.label)
+                return self._end(event, call, event.content, event.status)
+        return Note(event, call)
+
+    def _said(self, event: e.MessageEvent) -> Said:
+        credited = credit_parent(event, self._created)
+        said = Said(event, event.message, credited.origin, credited.by, interrupted=event.interrupted)
+        if said.origin == "model":
+            self._reply, self._needs_reply = said, bool(event.message.tool_calls)
+            said.model_call, self.model_call = self.model_call, None
+            if said.model_call:
+                said.model_call.status = "replied"
+        self._needs_reply |= said.origin in ("user", "agent")
+        return said
+
+    def _start(self, event: e.ToolCallStart, call: Call) -> Attempt | None:
+        call.status = "running"
+        if call.id in self._parked:
+            self._parked.remove(call.id)
+            return None
+        call.attempts.append(Attempt(event, call, len(call.attempts) + 1))
+        return call.attempts[-1]
+
+    def _ask(self, event: e.Request, call: Call | None) -> Request:
+        request = self._requests[event.id] = Request(event, call)
+        if call:
+            call.requests.append(request)
+            call.status = "waiting"
+            is_question = isinstance(event, e.InputRequest) and event.kind == "question"
+            if is_question and call.attempts and call.attempts[-1].event.retry_safe:
+                self._parked.add(call.id)
+        return request
+
+    def _answer(self, event: e.Resolved, call: Call | None) -> Answer:
+        answer = Answer(event, self._requests.pop(event.id, None), call)
+        if answer.request:
+            answer.request.answer = answer
+        if call:
+            call.status, call.arguments = "pending", answer.edit or call.arguments
+        return answer
+
+    def _end(
+        self, event: e.StoredEvent, call: Call, content: str, status: str, images: tuple[ImageBlock, ...] = ()
+    ) -> Result:
+        self._calls.pop(call.id, None)
+        self._parked.discard(call.id)
+        call.result, call.status = Result(event, call, content, status, images), status
+        return call.result
+
+    def _retract(self, event: e.StoredEvent) -> Iterator[Entry]:
+        """Walks backwards, because a rewind also undoes the rewinds and hides that it goes back over."""
+        if not isinstance(event, e.Rewound | e.Hidden):
+            return
+        self._retractions.append(event)
+        rewound: list[range] = []
+        taken: dict[int, Standing] = {}
+        for each in reversed(self._retractions):
+            stands = not rewound or each.seq < rewound[-1].start
+            if isinstance(each, e.Hidden) and (stands or each.withdrawn):
+                taken[each.target_seq] = "withdrawn" if each.withdrawn else "hidden"
+            elif isinstance(each, e.Rewound) and stands:
+                rewound.append(range(each.to_seq + 1, each.seq))
+        for entry in self.entries:
+            seq = entry.reply.event.seq if isinstance(entry, Call) and entry.reply else entry.event.seq
+            standing = taken.get(seq) or ("rewound" if any(seq in gone for gone in rewound) else "current")
+            if entry.standing != standing:
+                entry.standing = standing
+                yield entry
