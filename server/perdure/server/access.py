@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from perdure.kernel import AgentError, RefusedError
 from perdure.server.config import Config
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.queries.sign_ins import add_sign_in, find_sign_ins, remove_sign_in
 from perdure.storage.queries.tokens import Token, find_tokens

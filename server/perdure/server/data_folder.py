@@ -11,7 +11,7 @@ import structlog
 
 from perdure.machine import SetupError
 from perdure.server.access import new_secret
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 
 _FULL_BELOW_BYTES = 1_000_000
 _SPACE_POLL_S = 2.0

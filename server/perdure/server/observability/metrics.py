@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
 from perdure.kernel.internal import stuck_threads
+from perdure.server import failures
 from perdure.server.api.services import Backend
-from perdure.server.observability import failures
 from perdure.storage import StorageError
 from perdure.storage.queries.listings import counts
 

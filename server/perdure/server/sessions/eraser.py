@@ -16,7 +16,7 @@ import structlog
 from perdure.kernel import RefusedError, SubagentCompleted
 from perdure.kernel.internal import Log
 from perdure.machine import make_folder
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime

@@ -6,7 +6,7 @@ import structlog
 
 from perdure.kernel import Diagnostic, RefusedError
 from perdure.kernel.internal import Log
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime

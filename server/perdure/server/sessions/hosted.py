@@ -21,7 +21,7 @@ from perdure.kernel.internal import (
     describe,
     wake_time,
 )
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.crash_loops import Progress
 from perdure.storage import DatabaseUnavailableError, StorageError
 from perdure.storage.erasure import is_orphan

@@ -17,7 +17,7 @@ from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, Sessio
 from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents
 from perdure.server.config import Config
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions import shares
 from perdure.server.sessions.changes import Changes, pause
 from perdure.server.sessions.crash_loops import EMPTYING_S, Suspects

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from perdure.kernel import Delta, RefusedError
 from perdure.kernel.internal import PartialReply
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime

@@ -9,7 +9,7 @@ import grpc
 import structlog
 
 from perdure.kernel import Delta, TaskOutput
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.storage import StorageError
 from perdure.storage.replicas.replica import Replica

@@ -8,7 +8,7 @@ a single event. Once a tenant has used up its share, its large events wait, and 
 import asyncio
 from collections import Counter
 
-from perdure.server.observability.failures import warn_now_and_then
+from perdure.server.failures import warn_now_and_then
 
 FRAME_BYTES_MAX = 1_000_000
 SMALL_FRAME_BYTES = 16_000  # Any stream may hold this much, uncounted.

@@ -10,7 +10,7 @@ from standardwebhooks import Webhook
 from perdure.kernel import default_redactor
 from perdure.kernel.internal import dump_json
 from perdure.server.config import WebhookConfig
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.changes import pause
 from perdure.storage import Database, StorageError
 from perdure.storage.commits.writes import Commit

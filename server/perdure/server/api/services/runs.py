@@ -11,15 +11,15 @@ import structlog
 from perdure.kernel import ContentBlock, ImageBlock, Message, RefusedError, TextBlock
 from perdure.kernel.internal import Cancel, Send, Session, Withdraw
 from perdure.server.api.checks import check_sizes, one_of
+from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Service, key_or_new
-from perdure.server.observability.failures import reported
+from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import no_such_session
 from perdure.server.streaming import frames
 from perdure.server.streaming.inbox import take_batch
-from perdure.server.streaming.inputs import inputs_around, queued_inputs
 from perdure.server.streaming.streams import merged
 from perdure.server.streaming.viewers import LostEventsError, Viewer
 from perdure.storage import StorageError
