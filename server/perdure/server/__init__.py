@@ -1,4 +1,8 @@
-"""The daemon. `daemon.py` puts its parts together, and is the place to start reading."""
+"""The daemon. `daemon.py` puts its parts together, and is the place to start reading.
+
+From the bottom up: `config`, `hints` and `failures`; `access`; `agents`, `embedded` and `data_folder`;
+`sessions`; `streaming`; `api`; `observability`; `daemon`, `doctor` and `migrate`. Imports only point down.
+"""
 
 import os
 

@@ -1,14 +1,14 @@
 """`perdure serve`: start each part, run until a signal, then hand over and stop.
 
-A command travels: rpc -> services -> runtime -> hosted (the kernel's session) -> storage.lease ->
-storage.committer -> Postgres. Its events come back: committer -> feeds -> viewers. To another replica they
-go: committer -> storage.notifier -> changes -> feeds, which reads them from Postgres.
+A command travels: api.rpc -> api.services -> sessions.runtime -> the kernel's session -> storage's lease
+and committer -> Postgres. Its events come back: committer -> streaming.feeds -> viewers. To another replica
+they go: committer -> notifier -> sessions.changes -> feeds, which reads them from Postgres.
 """
 
 import asyncio
 import gc
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ import uvloop
 from pydantic import SecretStr
 
 from perdure import machine
+from perdure.client.racing import first_of
 from perdure.machine import DataFolderLock, SetupError
 from perdure.server.access import Access
 from perdure.server.agents import Agents
@@ -30,6 +31,7 @@ from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.server.observability.logs import configure_logging
 from perdure.server.observability.telemetry import Telemetry, start_telemetry
 from perdure.server.sessions.changes import Changes
+from perdure.server.sessions.claims import Claimer
 from perdure.server.sessions.eraser import Eraser
 from perdure.server.sessions.failovers import Failovers
 from perdure.server.sessions.runtime import Runtime
@@ -96,9 +98,10 @@ async def _serve(
             await stack.enter_async_context(frontend(Serving(listener.local_address, secret, config)))
         gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
         log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
-        await _run_until(
+        database, poll_s = backend.runtime.replica.database, config.server.poll_interval_s
+        await first_of(  # A chore that fails takes the daemon down, which is safer than half working.
             _drain_when(stopping, backend),
-            backend.runtime.keep_claiming(),
+            Claimer(backend.runtime).keep_claiming(),
             Failovers(backend.runtime).keep_checking(),
             backend.feeds.keep_fresh(),
             backend.access.keep_checking(),
@@ -106,7 +109,7 @@ async def _serve(
             folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
             _keep_reloading(reload_asked, read_config, backend),
-            _keep_announcing(config, backend),
+            *([Announcer(database, config.webhook, poll_s).keep_announcing()] if config.webhook else []),
         )
         backend.access.end_all_streams()
         await listener.stop()
@@ -148,7 +151,7 @@ async def _start_backend(
         Inbox(database, changes, settings.poll_interval_s),
         relay,
         Access(database, secret, shared_secret, config),
-        Eraser(runtime, feeds, folder.path, settings.retention_days),
+        Eraser(runtime, feeds.close, folder.path, settings.retention_days),
         folder,
     )
 
@@ -157,23 +160,11 @@ def _revealed(secret: SecretStr | None) -> str | None:
     return secret.get_secret_value() if secret else None
 
 
-async def _run_until(last: Coroutine[Any, Any, None], *chores: Coroutine[Any, Any, None]) -> None:
-    """A chore that fails takes the daemon down, which is safe, rather than leave it half working."""
-    async with asyncio.TaskGroup() as group:
-        running = [group.create_task(chore) for chore in chores]
-        await last
-        for task in running:
-            task.cancel()
-
-
 async def _drain_when(stopping: asyncio.Event, backend: Backend) -> None:
     await stopping.wait()
     stopping.clear()
     log.info("draining; signal again to stop at once", sessions=backend.runtime.owned)
-    racing = [asyncio.create_task(backend.runtime.drain()), asyncio.create_task(stopping.wait())]
-    await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
-    for task in racing:
-        task.cancel()
+    await first_of(backend.runtime.drain(), stopping.wait())
 
 
 async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config], backend: Backend) -> None:
@@ -188,9 +179,3 @@ async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config
             backend.access.config = backend.access.config.model_copy(update={"limits": config.limits})
             backend.feeds.memory.bytes_max = config.limits.viewer_bytes
             log.info("reloaded", agents=list(backend.runtime.agents.names))
-
-
-async def _keep_announcing(config: Config, backend: Backend) -> None:
-    if config.webhook:
-        database = backend.runtime.replica.database
-        await Announcer(database, config.webhook, config.server.poll_interval_s).keep_announcing()

@@ -1,4 +1,8 @@
-"""Where logs are kept: Postgres, with the leases and projections that daemons need, or one SQLite file."""
+"""Where logs are kept: Postgres, with the leases and projections that daemons need, or one SQLite file.
+
+From the bottom up: `errors`; `connection`; `commits` and `schema`; `database`; `reads` and `erasure`;
+`postgres` and `sqlite`; `replicas`, `queries` and `rebuild`. Imports only point down.
+"""
 
 from perdure.storage.database import Database
 from perdure.storage.errors import DatabaseUnavailableError, StorageError

@@ -17,8 +17,8 @@ from perdure.storage.connection.faults import (
     asked_too_much,
     back_off,
     cause_of,
+    is_transient,
     storage_error,
-    will_pass,
 )
 from perdure.storage.connection.health import Health
 from perdure.storage.connection.pool import Pool
@@ -101,7 +101,7 @@ class Database:
                     connection.silence_s = SILENCE_S * 2 ** min(silences, 5)  # The link may only be slow.
                     result = await work(connection)
             except Exception as error:
-                if not will_pass(error):
+                if not is_transient(error):
                     if isinstance(error, asyncpg.PostgresError | asyncpg.InterfaceError):
                         self.health.note("reads", error)
                         raise storage_error(error, self.target) from error

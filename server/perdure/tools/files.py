@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, ParamSpec, TypeVar
+from typing import Annotated
 
 from pydantic import Field
 
-from perdure.kernel import ToolContext, ToolError
-from perdure.kernel.internal import FunctionTool
+from perdure.kernel import ToolContext, ToolError, define_tool
 from perdure.tools.folder import Folder
 from perdure.tools.permissions import PathRules
 from perdure.tools.session_folder import in_thread, lock_for
@@ -20,16 +19,8 @@ OUTPUT_CHARS_MAX = 30_000
 _LINE_CHARS_MAX = 2_000
 _EDITED_BYTES_MAX = 16_000_000
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
-
-def reading_tool(function: Callable[_P, _R]) -> FunctionTool[_P, _R]:
-    return FunctionTool(function, retry_safe=True, paths="path")
-
-
-def _changing_tool(function: Callable[_P, _R]) -> FunctionTool[_P, _R]:
-    return FunctionTool(function, paths="path")
+reading_tool = define_tool(retry_safe=True, paths="path")
+_changing_tool = define_tool(paths="path")
 
 
 @reading_tool

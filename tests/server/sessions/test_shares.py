@@ -112,8 +112,8 @@ def test_whoever_has_no_place_gets_a_free_one_and_nobody_takes_them_all(capacity
 
 def test_places_that_all_come_free_at_once_are_shared_evenly():
     held = Counter(a=0, b=9)
-    while (offer := shares.offer(held, 100 - held.total(), 100)).places:
+    while (offer := shares.offer(held, 100 - held.total(), 100)).slots:
         if not (takers := [tenant for tenant in held if tenant not in offer.barred]):
             break
-        held[min(takers, key=held.get)] += offer.places
+        held[min(takers, key=held.get)] += offer.slots
     assert min(held.values()) >= 44 and held.total() >= 94

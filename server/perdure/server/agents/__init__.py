@@ -1,4 +1,4 @@
-"""Turns the config's tables into kernel agents, and finds the one that runs a session."""
+"""Makes kernel agents of the config's tables, and finds a session's. It may import `access` and below."""
 
 from perdure.server.agents.registry import AgentInfo, Agents
 

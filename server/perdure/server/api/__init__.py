@@ -1,1 +1,1 @@
-"""The gRPC server: its port, the one door that every call comes through, and the services."""
+"""The gRPC server: `listener`, then `rpc`'s checks, then `services`. It may import `streaming` and below."""

@@ -1,13 +1,13 @@
 """What people have written to a session, so that whoever approves a call can read it first."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from perdure.kernel import ImageBlock, events as e
 from perdure.kernel.internal import DELEGATION_ID, shorten, state_at
 from perdure.storage import Database, PostgresCheckpointer
 from perdure.storage.queries.inputs import read_at, read_inputs, subagent_start, turn_start_before
 from perdure.storage.reads import SEQ_MAX
+from perdure.v1.runs_pb2 import ListInputsResponse, SentInput
 
 _TEXT_CHARS_MAX = 2000
 _EARLIER_MAX = 3
@@ -15,39 +15,21 @@ _LATER_MAX = 20
 _EVENTS_MAX = 300  # A full queue, its withdrawals and more.
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
-    session: str
-    seq: int
-    time: float
-    by: str
-    text: str
-    cut: bool
-    images: int
-    mode: str
-    queued: bool
-
-
-@dataclass(frozen=True, slots=True)
-class InputsAround:
-    earlier: list[Input]
-    later: list[Input]
-    has_more: bool
-
-
-async def queued_inputs(database: Database, tenant: str, session: str) -> list[Input]:
+async def queued_inputs(database: Database, tenant: str, session: str) -> list[SentInput]:
     state = await state_at(PostgresCheckpointer(database, tenant), session)
     seqs = {entry.seq for entry in state.queued_input}
     return _inputs(session, await read_at(database, tenant, session, seqs), left_out=(), queued=True)
 
 
-async def inputs_around(database: Database, tenant: str, lineage: Sequence[str], seq: int) -> InputsAround:
+async def inputs_around(
+    database: Database, tenant: str, lineage: Sequence[str], seq: int
+) -> ListInputsResponse:
     """Split people's input by whether it had been read when event `seq` of the last session was decided.
 
     `lineage` has the root first. In a session above, what counts is the turn that handed the work down.
     """
-    earlier: list[Input] = []
-    later: list[Input] = []
+    earlier: list[SentInput] = []
+    later: list[SentInput] = []
     has_more = False
     for index, session in enumerate(lineage):
         place = database, tenant, session
@@ -66,31 +48,32 @@ async def inputs_around(database: Database, tenant: str, lineage: Sequence[str],
         has_more |= len(after) == _EVENTS_MAX
     earlier.sort(key=_order)
     later.sort(key=_order)
-    return InputsAround(earlier[-_EARLIER_MAX:], later[-_LATER_MAX:], has_more or len(later) > _LATER_MAX)
+    has_more |= len(later) > _LATER_MAX
+    return ListInputsResponse(earlier=earlier[-_EARLIER_MAX:], later=later[-_LATER_MAX:], has_more=has_more)
 
 
 def _is_prompt(event: e.StoredEvent) -> bool:
     return isinstance(event, e.MessageEvent) and event.command_id == DELEGATION_ID
 
 
-def _order(input: Input) -> tuple[float, int]:
+def _order(input: SentInput) -> tuple[float, int]:
     return input.time, input.seq
 
 
 def _inputs(
     session: str, events: Sequence[e.StoredEvent], left_out: Collection[int], *, queued: bool = False
-) -> list[Input]:
+) -> list[SentInput]:
     return [
-        Input(
-            session,
-            event.seq,
-            event.time,
-            event.by,
-            shorten(event.message.text, _TEXT_CHARS_MAX),
-            bool(event.full_bytes) or len(event.message.text) > _TEXT_CHARS_MAX,
-            sum(isinstance(block, ImageBlock) for block in event.message.content),
-            event.mode if isinstance(event, e.Steer) else "",
-            queued,
+        SentInput(
+            session=session,
+            seq=event.seq,
+            time=event.time,
+            by=event.by,
+            text=shorten(event.message.text, _TEXT_CHARS_MAX),
+            cut=bool(event.full_bytes) or len(event.message.text) > _TEXT_CHARS_MAX,
+            images=sum(isinstance(block, ImageBlock) for block in event.message.content),
+            mode=event.mode if isinstance(event, e.Steer) else "",
+            queued=queued,
         )
         for event in events
         if isinstance(event, e.Steer) or (isinstance(event, e.MessageEvent) and event.origin == "user")

@@ -78,7 +78,7 @@ class Listener:
         replica, statuses = backend.runtime.replica, health_pb2.HealthCheckResponse
         was_ready = None
         while True:
-            ready = replica.database.healthy and replica.valid and not backend.runtime.draining
+            ready = replica.database.healthy and replica.valid and not backend.runtime.slots.draining
             for name in ("", *(each.full_name for each in SERVICES)) if ready != was_ready else ():
                 await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
             was_ready = ready

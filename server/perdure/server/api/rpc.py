@@ -106,22 +106,20 @@ def _method_handler(
             check_sizes(request, access.config.limits)
         return Call(caller, _traceparent(metadata))
 
-    async def unary(request: Any, context: Any) -> Any:
+    async def serve(request: Any, context: Any) -> Any:
         try:
-            async with _errors_as_status(context), health.guard(), asyncio.timeout(timeout_s):
-                return await handle(request, await admit(request, context))
+            return await (stream if method.server_streaming else unary)(request, context)
         except grpc.aio.AbortError as abort:
+            # gRPC keeps it in a reference cycle, where its frames would keep a large request in memory.
             del request
-            raise _without_frames(abort) from None
+            abort.__context__ = None
+            raise abort.with_traceback(None) from None
+
+    async def unary(request: Any, context: Any) -> Any:
+        async with _errors_as_status(context), health.guard(), asyncio.timeout(timeout_s):
+            return await handle(request, await admit(request, context))
 
     async def stream(request: Any, context: Any) -> None:
-        try:
-            await respond(request, context)
-        except grpc.aio.AbortError as abort:
-            del request
-            raise _without_frames(abort) from None
-
-    async def respond(request: Any, context: Any) -> None:
         async with _errors_as_status(context), health.guard():
             call = await admit(request, context)
             async with _counted(call.caller, access), contextlib.aclosing(handle(request, call)) as responses:
@@ -130,24 +128,11 @@ def _method_handler(
                     await write(response)
                     write = context.write
 
-    make: Any = grpc.unary_unary_rpc_method_handler
-    if method.server_streaming:
-        make = (
-            grpc.stream_stream_rpc_method_handler
-            if method.client_streaming
-            else grpc.unary_stream_rpc_method_handler
-        )
-    parse = message_factory.GetMessageClass(method.input_type).FromString
-    handler: grpc.RpcMethodHandler[Any, Any] = make(
-        stream if method.server_streaming else unary, parse, _serialize
+    takes, gives = ("stream" if it else "unary" for it in (method.client_streaming, method.server_streaming))
+    make: Callable[..., grpc.RpcMethodHandler[Any, Any]] = getattr(
+        grpc, f"{takes}_{gives}_rpc_method_handler"
     )
-    return handler
-
-
-def _without_frames(abort: grpc.aio.AbortError) -> BaseException:
-    """gRPC keeps it in a reference cycle, where its frames would keep a large refused request in memory."""
-    abort.__context__ = None
-    return abort.with_traceback(None)
+    return make(serve, message_factory.GetMessageClass(method.input_type).FromString, _serialize)
 
 
 async def _write_first(context: Any, response: Any) -> None:

@@ -1,4 +1,4 @@
-"""`perdure.toml`: what it may hold, and how it is read."""
+"""`perdure.toml`: what it may hold, and how it is read. It imports nothing else of the daemon."""
 
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, SandboxConfig
 from perdure.server.config.loading import load_config

@@ -1,1 +1,1 @@
-"""What the daemon reports of itself: logs, metrics and traces."""
+"""What the daemon reports of itself: logs, metrics and traces. It may import `api` and below."""

@@ -1,25 +1,19 @@
 """Whether the daemon reports anything, and where to. With nowhere to report, none of it is even imported."""
 
-from __future__ import annotations
-
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from perdure.kernel import Middleware
 from perdure.machine import SetupError
+from perdure.server.api.services import Backend
 from perdure.server.config import ServerConfig
-
-if TYPE_CHECKING:
-    from perdure.server.api.services import Backend
 
 _PROTOCOLS = ("http/protobuf", "grpc")
 
 
-@dataclass(frozen=True)
-class Destinations:
+class Destinations(NamedTuple):
     """The OTLP protocol of each signal, and the address for Prometheus to scrape. Empty means off."""
 
     traces: str = ""
@@ -27,30 +21,22 @@ class Destinations:
     prometheus: str = ""
 
 
-class Telemetry:
-    """What the daemon needs of telemetry. This one is off."""
+class Telemetry(NamedTuple):
+    """`watch` reports on the daemon itself, and is called on its event loop."""
 
     middleware: Sequence[Middleware] = ()
-
-    def watch(self, backend: Backend) -> None:
-        """Report on the daemon itself. Called on its event loop."""
-
-    def stop(self) -> None:
-        """Send what is left, if that can be done quickly."""
+    watch: Callable[[Backend], None] = lambda backend: None
 
 
 @contextlib.contextmanager
 def start_telemetry(settings: ServerConfig) -> Iterator[Telemetry]:
-    destinations = find_destinations(settings)
-    telemetry = Telemetry()
-    if destinations != Destinations():
-        from perdure.server.observability.telemetry_sdk import Exporting
+    if not any(destinations := find_destinations(settings)):
+        yield Telemetry()
+        return
+    from perdure.server.observability.telemetry_sdk import Exporting
 
-        telemetry = Exporting(destinations)
-    try:
-        yield telemetry
-    finally:
-        telemetry.stop()
+    with contextlib.closing(Exporting(*destinations)) as exporting:
+        yield Telemetry(exporting.middleware, exporting.watch)
 
 
 def find_destinations(settings: ServerConfig) -> Destinations:

@@ -19,27 +19,28 @@ from perdure.machine import SetupError
 from perdure.server.api.services import Backend
 from perdure.server.observability import logs
 from perdure.server.observability.metrics import DaemonMetrics
-from perdure.server.observability.telemetry import Destinations, Telemetry
 from perdure.telemetry import Tracing, current_span_context
 
 _FLUSH_S = 1.0
 _QUEUE_SPANS = 16_384  # The SDK's default holds less than half a second of a busy daemon.
 
 
-class Exporting(Telemetry):
+class Exporting:
     """Its providers become the global ones, so spans that a tool makes hang under the tool's call."""
 
-    def __init__(self, destinations: Destinations) -> None:
+    def __init__(self, traces: str, otlp_metrics: str, prometheus: str) -> None:
         logging.getLogger("opentelemetry.util.re").setLevel(logging.ERROR)  # It quotes a malformed header.
         self._providers: list[TracerProvider | MeterProvider] = []
-        self._measuring = bool(destinations.metrics or destinations.prometheus)
+        self._measuring = bool(otlp_metrics or prometheus)
         try:
             resource = _resource()
-            if destinations.traces:
-                trace.set_tracer_provider(tracing := _tracer_provider(destinations.traces, resource))
+            if traces:
+                trace.set_tracer_provider(tracing := _tracer_provider(traces, resource))
                 self._providers.append(tracing)
             if self._measuring:
-                measuring = MeterProvider(_readers(destinations), resource, shutdown_on_exit=False)
+                measuring = MeterProvider(
+                    _readers(otlp_metrics, prometheus), resource, shutdown_on_exit=False
+                )
                 metrics.set_meter_provider(measuring)
                 self._providers.append(measuring)
         except SetupError:
@@ -54,7 +55,7 @@ class Exporting(Telemetry):
         if self._measuring:
             DaemonMetrics(metrics.get_meter("perdure"), backend)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """The SDK would retry a dead collector for half a minute, so its threads are left behind."""
         threads = [threading.Thread(target=provider.shutdown, daemon=True) for provider in self._providers]
         deadline = time.monotonic() + _FLUSH_S
@@ -80,13 +81,13 @@ def _tracer_provider(protocol: str, resource: Resource) -> TracerProvider:
     return provider
 
 
-def _readers(destinations: Destinations) -> list[MetricReader]:
+def _readers(otlp_metrics: str, prometheus: str) -> list[MetricReader]:
     readers: list[MetricReader] = []
-    if destinations.metrics:
-        exporter = _otlp(destinations.metrics, "metric").OTLPMetricExporter()
+    if otlp_metrics:
+        exporter = _otlp(otlp_metrics, "metric").OTLPMetricExporter()
         readers.append(PeriodicExportingMetricReader(exporter))
-    if destinations.prometheus:
-        readers.append(_serve_prometheus(destinations.prometheus))
+    if prometheus:
+        readers.append(_serve_prometheus(prometheus))
     return readers
 
 

@@ -2,41 +2,29 @@
 
 Every session on a daemon counts its death as a takeover, until the session makes progress. As the count
 rises, sessions are resumed further apart: some at a time, then one at a time beside the replica's other
-work, then alone on the replica. Only a death there condemns a session.
+work, then alone on the replica. Only a death there gets a session stopped.
 """
 
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from perdure.kernel import State, StoredEvent, ToolCall, ToolResultBlock
 from perdure.kernel.internal import Session
 from perdure.storage.commits.takeovers import TAKEOVERS_ISOLATED, TAKEOVERS_TRUSTED
 from perdure.storage.replicas.lease import Lease
 
-EMPTYING_S = 10.0
-"""How long a replica waits for its other sessions' tools to end, so that a suspect can run alone."""
-
 _GROUP_TAKEOVERS = TAKEOVERS_TRUSTED + 1
 _GROUP_SIZE = 16
-_TRIAL_S = 10.0  # So that one long tool does not keep the others waiting.
-_TRIAL_GROWTH = 3  # For each death after an isolation that proved too short.
-_TRIAL_S_MAX = 600.0
+_PROBE_S = 10.0  # So that one long tool does not keep the others waiting.
+_PROBE_GROWTH = 3  # For each death after an isolation that proved too short.
+_PROBE_S_MAX = 600.0
 _ISOLATION_GAP_S = 60.0  # After one that ran out of time, so that a replica mostly serves everyone.
 _FORGIVEN_AFTER_S = 600.0
 
 
-class Vacancy(NamedTuple):
-    """How many suspects may be claimed, and the takeovers that they may then have."""
-
-    places: int
-    takeovers_min: int
-    takeovers_max: int | None
-
-
-class Suspects:
-    """The suspects that this replica is trying. A trial ends with progress, a release or time."""
+class CrashLoopDetector:
+    """The sessions that this replica is probing. A probe ends with progress, a release or time."""
 
     def __init__(self) -> None:
         self.isolated: Lease | None = None  # While there is one, the replica runs nothing else.
@@ -44,27 +32,27 @@ class Suspects:
         self._may_isolate_at = 0.0
 
     @property
-    def on_trial(self) -> bool:
+    def is_probing(self) -> bool:
         return bool(self._until)
 
     def add(self, lease: Lease) -> None:
         if lease.takeovers > TAKEOVERS_TRUSTED:
-            self._until[lease] = time.monotonic() + _TRIAL_S
+            self._until[lease] = time.monotonic() + _PROBE_S
         if lease.takeovers >= TAKEOVERS_ISOLATED and time.monotonic() >= self._may_isolate_at:
             self.isolated, self._until[lease] = lease, math.inf
 
     async def begin_isolation(self, lease: Lease, *, alone: bool) -> None:
         """Start the clock on the `isolated` session. If it is not `alone`, it is tried beside the others."""
-        trial_s = _TRIAL_S
+        probe_s = _PROBE_S
         if alone:
             await lease.mark_alone()
-            trial_s = min(trial_s * _TRIAL_GROWTH ** (lease.takeovers - TAKEOVERS_ISOLATED), _TRIAL_S_MAX)
+            probe_s = min(probe_s * _PROBE_GROWTH ** (lease.takeovers - TAKEOVERS_ISOLATED), _PROBE_S_MAX)
         else:
             self._give_up_isolating()
         if lease in self._until:
-            self._until[lease] = time.monotonic() + trial_s
+            self._until[lease] = time.monotonic() + probe_s
 
-    async def end_trials(self) -> None:
+    async def end_probes(self) -> None:
         for lease, end in list(self._until.items()):
             if lease.takeovers and lease.epoch is not None:
                 if time.monotonic() < end:
@@ -76,12 +64,12 @@ class Suspects:
             if lease is self.isolated:
                 self.isolated = None
 
-    def vacancies(self) -> Iterator[Vacancy]:
-        """The likeliest culprit comes first. Claim between items."""
+    def free_slots(self) -> Iterator[tuple[int, int, int | None]]:
+        """How many to claim, and their least and most takeovers. The most come first. Claim between items."""
         if not self._until:
-            yield Vacancy(1, _GROUP_TAKEOVERS + 1, None)
+            yield 1, _GROUP_TAKEOVERS + 1, None
         if all(lease.takeovers <= _GROUP_TAKEOVERS for lease in self._until):
-            yield Vacancy(_GROUP_SIZE - len(self._until), _GROUP_TAKEOVERS, _GROUP_TAKEOVERS)
+            yield _GROUP_SIZE - len(self._until), _GROUP_TAKEOVERS, _GROUP_TAKEOVERS
 
     def _give_up_isolating(self) -> None:
         self.isolated, self._may_isolate_at = None, time.monotonic() + _ISOLATION_GAP_S

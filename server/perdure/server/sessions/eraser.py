@@ -4,11 +4,11 @@ Rows go in one transaction, and files afterwards. Meanwhile a note in the data f
 so that the files go even if the daemon dies between the two.
 """
 
-import asyncio
 import contextlib
 import json
 import secrets
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 import structlog
@@ -17,10 +17,9 @@ from perdure.kernel import RefusedError, SubagentCompleted
 from perdure.kernel.internal import Log
 from perdure.machine import make_folder
 from perdure.server.failures import reported
-from perdure.server.sessions.changes import pause
+from perdure.server.hints import Hints
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime
-from perdure.server.streaming.feeds import Feeds
 from perdure.storage import StorageError
 from perdure.storage.erasure import erase, expired
 from perdure.storage.replicas.notifier import Notice
@@ -34,17 +33,23 @@ log = structlog.get_logger()
 
 
 class Eraser:
-    def __init__(self, runtime: Runtime, feeds: Feeds, data_dir: Path, retention_days: float | None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        on_erased: Callable[[Key], object],
+        data_dir: Path,
+        retention_days: float | None,
+    ) -> None:
         self._runtime = runtime
         self._database = runtime.replica.database
-        self._feeds = feeds
+        self._on_erased = on_erased
         self._workspaces = Workspace(data_dir / "workspaces")
         self._notes = make_folder(data_dir / "erasing")
         self._unfinished = list(self._notes.iterdir())
         self._age_s = retention_days * _DAY_S if retention_days else None
         self._erased_elsewhere: deque[Key] = deque(maxlen=10_000)
-        self._heard = asyncio.Event()
-        runtime.erase = self.erase
+        self._heard = Hints[None](min(_SWEEP_INTERVAL_MAX_S, self._age_s or _SWEEP_INTERVAL_MAX_S))
+        runtime.driver.erase = self.erase
         runtime.changes.listen_to_others(self._on_notice)
 
     async def erase(self, key: Key, parent: str = "", *, age_s: float | None = None) -> list[str]:
@@ -63,7 +68,7 @@ class Eraser:
             erased = await erase(self._database, tenant, session, age_s=age_s, before=write_note)
             for each in erased:
                 self._runtime.abandon((tenant, each), "the session was deleted")
-                self._feeds.close((tenant, each))
+                self._on_erased((tenant, each))
                 self._runtime.changes.announce(
                     Notice(tenant, each, 0, requests_changed=True, listing_changed=True)
                 )
@@ -77,8 +82,8 @@ class Eraser:
 
     async def keep_sweeping(self) -> None:
         """Erase what is past the retention age, and the workspaces that erased sessions left here."""
-        interval_s = min(_SWEEP_INTERVAL_MAX_S, self._age_s or _SWEEP_INTERVAL_MAX_S)
         while True:
+            await self._heard.take()
             with reported("erasing", StorageError, OSError):
                 while self._erased_elsewhere:
                     await self._remove_orphans([self._erased_elsewhere.popleft()])
@@ -92,7 +97,6 @@ class Eraser:
                     for key in old:  # Input may have reached one since, so its age is checked again.
                         if erased := await self.erase(key, age_s=self._age_s):
                             log.info("session expired", tenant=key[0], sessions=erased)
-            await pause(self._heard, interval_s)
 
     async def _remove_orphans(self, keys: list[Key]) -> None:
         """Spare a session that exists: its erasure was rolled back, or its id is in use again."""
@@ -112,7 +116,7 @@ class Eraser:
     def _on_notice(self, notice: Notice | None) -> None:
         if notice and notice.head == 0:
             self._erased_elsewhere.append((notice.tenant, notice.session))
-            self._heard.set()
+            self._heard.add()
 
 
 def _read_note(note: Path) -> list[Key]:

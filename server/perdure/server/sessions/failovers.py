@@ -7,14 +7,14 @@ import structlog
 from perdure.kernel import Diagnostic, RefusedError
 from perdure.kernel.internal import Log
 from perdure.server.failures import reported
-from perdure.server.sessions.changes import pause
+from perdure.server.hints import Hints
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime
 from perdure.storage import StorageError
 from perdure.storage.replicas.lost_events import LogWentBackError
 
 _CLAIMS_SETTLE_S = 1.0
-_RETRY_S = 1.0
+_RETRY_S, _POLL_S = 1.0, 3600.0
 
 log = structlog.get_logger()
 
@@ -25,14 +25,14 @@ class Failovers:
         self._health = runtime.replica.database.health
         self._checked = self._health.server_changes
         self._unrecorded: dict[Key, int] = {}  # The last event that each session is known to have lost.
-        self._news = asyncio.Event()
-        self._health.on_new_server.append(self._news.set)
+        self._news = Hints[None](_POLL_S)
+        self._health.on_new_server.append(self._news.wake)
         runtime.replica.on_lost_events = self._on_lost_events
 
     async def keep_checking(self) -> None:
         while True:
             has_work = self._unrecorded or self._checked != self._health.server_changes
-            await pause(self._news, _RETRY_S if has_work else 3600)
+            await self._news.take(_RETRY_S if has_work else _POLL_S)
             with reported("checking for lost commits", StorageError):
                 if (server_changes := self._health.server_changes) != self._checked:
                     await self._check_open_sessions()
@@ -54,12 +54,12 @@ class Failovers:
         epochs = await self._runtime.replica.owned_epochs()
         await asyncio.sleep(_CLAIMS_SETTLE_S)  # The reply to a claim among them may still be on its way.
         held = {hosted.lease.epoch for hosted in self._runtime.open_sessions}
-        self._runtime.replica.disown_epochs(epochs - held)
+        self._runtime.replica.disown(*(epochs - held))
 
     def _on_lost_events(self, tenant: str, session: str, seq: int) -> None:
         log.error("the database has lost events", tenant=tenant, session=session, last_seq_lost=seq)
         self._unrecorded[tenant, session] = seq
-        self._news.set()
+        self._news.wake()
 
     async def _record_losses(self) -> None:
         for key, seq in list(self._unrecorded.items()):

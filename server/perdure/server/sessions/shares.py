@@ -1,7 +1,7 @@
 """Each tenant's share of the sessions that a replica runs at once.
 
-A tenant may take a place while it holds fewer than nine times as many as are free. So one busy tenant
-gets nine tenths of the places, several busy tenants tend to equal shares, and some are left for the
+A tenant may take a slot while it holds fewer than nine times as many as are free. So one busy tenant
+gets nine tenths of the slots, several busy tenants tend to equal shares, and some are left for the
 next to come. Network switches share their buffers in this way, as "dynamic thresholds".
 """
 
@@ -9,28 +9,28 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_HELD_PER_FREE_PLACE = 9
+_HELD_PER_FREE_SLOT = 9
 _ROUNDS_MIN = 4
 
 
 class Offer(NamedTuple):
-    """Places that can go to any tenants but the `barred`. Those in `served` come last, in that order."""
+    """Slots that can go to any tenants but the `barred`. Those in `served` come last, in that order."""
 
-    places: int
+    slots: int
     barred: list[str]
     served: list[str]
 
 
 def share_of(held: int, free: int, capacity: int) -> int:
-    """How many of the `free` places a tenant that has `held` may take."""
-    ratio = max(min(_HELD_PER_FREE_PLACE, capacity - 1), 1)  # A small replica keeps one place free too.
+    """How many of the `free` slots a tenant that has `held` may take."""
+    ratio = max(min(_HELD_PER_FREE_SLOT, capacity - 1), 1)  # A small replica keeps one slot free too.
     return max(math.ceil((ratio * free - held) / (ratio + 1)), 0)
 
 
 def offer(held: Mapping[str, int], free: int, capacity: int) -> Offer:
     shares = {tenant: share_of(count, free, capacity) for tenant, count in held.items() if count}
     served = sorted((tenant for tenant, share in shares.items() if share), key=held.__getitem__)
-    # One tenant may take a whole offer, so when many places come free at once they are dealt in rounds.
+    # One tenant may take a whole offer, so when many slots come free at once they are dealt in rounds.
     round_size = math.ceil(free / _ROUNDS_MIN)
-    places = min([round_size, share_of(0, free, capacity), *(shares[tenant] for tenant in served)])
-    return Offer(places, [tenant for tenant, share in shares.items() if not share], served)
+    slots = min([round_size, share_of(0, free, capacity), *(shares[tenant] for tenant in served)])
+    return Offer(slots, [tenant for tenant, share in shares.items() if not share], served)

@@ -1,1 +1,1 @@
-"""From commits to whoever watches: viewers, the inbox, other replicas and webhooks."""
+"""From commits to viewers, the inbox, other replicas and webhooks. It may import `sessions` and below."""

@@ -120,7 +120,7 @@ class Inbox:
     def __init__(self, database: Database, changes: Changes, poll_interval_s: float) -> None:
         self._database = database
         self._changes = changes
-        self._poll_interval_s = poll_interval_s
+        self._poll_s = poll_interval_s
         self._readings: dict[_Filter, _Reading] = {}
 
     async def watch(
@@ -145,15 +145,14 @@ class Inbox:
 
     async def _keep_reading(self, reading: _Reading, wanted: _Filter) -> None:
         (tenant, agent, session), loop = wanted, asyncio.get_running_loop()
-        stale: set[str] | None = None
-        poll_at = 0.0
-        with self._changes.collect(tenant, lambda notice: notice.requests_changed) as changed:
-            reading.read_everything = lambda: changed.add(None)
+        with self._changes.collect(tenant, lambda notice: notice.requests_changed, self._poll_s) as changed:
+            reading.read_everything = changed.add
             while True:
+                stale = await changed.take()
                 started, newcomers = loop.time(), set(reading.newcomers)
                 if stale is None or session or newcomers:
                     stale, found = None, await self._read(tenant, agent, session)
-                    poll_at = loop.time() + max(self._poll_interval_s, (loop.time() - started) / _POLL_SHARE)
+                    changed.poll_interval_s = max(self._poll_s, (loop.time() - started) / _POLL_SHARE)
                 else:
                     found = {}
                     for each in stale:
@@ -162,7 +161,6 @@ class Inbox:
                 del found
                 closed = [await self._closed(tenant, each.id, each.session, each.seq) for each in gone]
                 reading.tell(InboxChange(opened, closed), newcomers)
-                stale = await changed.take(poll_at)
 
     async def _read(self, tenant: str, agent: str, session: str) -> dict[str, PendingRequest]:
         found: dict[str, PendingRequest] = {}

@@ -1,21 +1,25 @@
-"""One viewer's place in a session. It never holds up a run: when it is slow it rereads the log."""
+"""A session's feed, and each viewer's place in it. A slow viewer rereads the log, and holds up no run."""
 
 from __future__ import annotations
 
 import asyncio
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import AsyncGenerator, Sequence
+from typing import NamedTuple
 
-from perdure.kernel import AgentError, Delta
+from perdure.kernel import AgentError, Delta, RefusedError
+from perdure.kernel.internal import PartialReply
+from perdure.server.sessions.hosted import Key
 from perdure.server.streaming import frames
 from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX, SMALL_FRAME_BYTES, Account, ViewerMemory
+from perdure.storage import Database, DatabaseUnavailableError
+from perdure.storage.commits.projection import WITHIN_A_STEP
 from perdure.storage.reads import read_rows
+from perdure.storage.replicas.positions import Position
 
-if TYPE_CHECKING:
-    from perdure.server.streaming.feeds import Feed
-
+RUN_IS_OPEN_AFTER = {"run_start": True, "steer": True, "done": False, "forked": False}
+_ROUTINE = WITHIN_A_STEP | {"message"}
 QUEUE_BYTES_MAX = FRAME_BYTES_MAX
 _ITEM_OVERHEAD_BYTES = 100
 _PAGE_BYTES_PER_EVENT = 500  # Postgres measures each event that is asked for, so a small page asks for few.
@@ -44,6 +48,73 @@ class Item(NamedTuple):
         return Item(head, head, frames.delta_part(delta), False, delta)
 
 
+class Feed:
+    def __init__(self, key: Key, database: Database) -> None:
+        self.key = key
+        self.database = database
+        self.viewers: set[Viewer] = set()
+        self.head = 0  # Always the end of a commit, and `run_open` is as of it.
+        self.run_open = False
+        self.deleted = False
+        self.interrupted = False  # What it has shown may not be in the log, which its viewers must check.
+        self.incarnation: int | None = None
+        self.subagents_seen = asyncio.Event()
+        self.partial = PartialReply()
+        self._last_call_end = 0
+
+    def text_so_far(self) -> list[Delta]:
+        return self.partial.so_far() if self._last_call_end < self.partial.call_seq <= self.head else []
+
+    def add_events(self, after_seq: int, rows: Sequence[bytes], kinds: Sequence[str]) -> None:
+        shown_text = self.partial.call_seq <= self.head
+        for seq, kind in enumerate(kinds, after_seq + 1):
+            self.run_open = RUN_IS_OPEN_AFTER.get(kind, self.run_open)
+            if kind == "model_call_end":
+                self._last_call_end = seq
+            elif kind == "subagent_started":
+                self.subagents_seen.set()
+        self.head = after_seq + len(rows)
+        self._show(Item(after_seq, self.head, frames.events_part(rows), _ROUTINE.issuperset(kinds)))
+        for delta in () if shown_text else self.text_so_far():
+            self._show(Item.of_delta(self.head, delta))
+
+    def skip_to(self, position: Position) -> None:
+        """Move on without the events between, which viewers then read for themselves."""
+        self.head, self.run_open = position.head, position.run_open
+        if self.partial.call_seq < self.head and not self.run_open:
+            self.partial = PartialReply()
+        for viewer in self.viewers:
+            viewer.fall_behind()
+
+    def add_delta(self, delta: Delta) -> None:
+        """Show what is new in a delta, but never before its call's start or after its end."""
+        if delta.call_seq > self.partial.call_seq:
+            self.partial = PartialReply(delta.call_seq)
+        known = self.partial.lengths[type(delta)]
+        if delta.call_seq != self.partial.call_seq or not 0 <= known - delta.offset < len(delta.text):
+            return
+        new = self.partial.add(type(delta), delta.text[known - delta.offset :])
+        if self._last_call_end < delta.call_seq <= self.head:
+            self._show(Item.of_delta(self.head, new))
+
+    def check_open(self) -> None:
+        if self.interrupted:
+            raise DatabaseUnavailableError(
+                "the database restarted or failed over; reconnect from your cursor"
+            )
+        if self.deleted:
+            raise RefusedError("not_found", f"session {self.key[1]!r} was deleted")
+
+    def close(self, *, interrupted: bool = False) -> None:
+        self.deleted, self.interrupted = not interrupted, interrupted
+        for viewer in self.viewers:
+            viewer.wake()
+
+    def _show(self, item: Item) -> None:
+        for viewer in self.viewers:
+            viewer.put(item)
+
+
 class Viewer:
     def __init__(self, feed: Feed, memory: ViewerMemory | None = None) -> None:
         self.feed = feed
@@ -55,7 +126,7 @@ class Viewer:
         self._account = Account(memory or ViewerMemory(sys.maxsize), feed.key[0])
         self._next_bytes = 0  # Of a page that was dropped for lack of room.
         self._behind = False
-        self._aside: dict[str, bytes] = {}
+        self._latest: dict[str, bytes] = {}
         self._gathering = False  # It sent events a moment ago, so routine ones need not wake it.
         self._woken = False
         self._alarm = asyncio.Event()
@@ -71,9 +142,9 @@ class Viewer:
         if not (item.routine and self._gathering):
             self.wake()
 
-    def put_aside(self, name: str, part: bytes) -> None:
+    def put_latest(self, name: str, part: bytes) -> None:
         """Queue something that stands apart from the log, in place of the last of its name."""
-        self._aside[name] = part
+        self._latest[name] = part
         self.wake()
 
     def fall_behind(self) -> None:
@@ -97,7 +168,7 @@ class Viewer:
         if not self._queue or self._queue[0].after_seq != cursor:
             self.fall_behind()
         while True:
-            self.cursor, all_sent = cursor, not (self._queue or self._aside)
+            self.cursor, all_sent = cursor, not (self._queue or self._latest)
             part = b""  # The last one has been sent.
             self._hold(0)
             feed.check_open()
@@ -117,13 +188,13 @@ class Viewer:
                 self._gathering = False
             elif self._queue:
                 cursor, part = self._take(cursor)
-                self._gathering = cursor != self.cursor and not (self._queue or self._aside)
+                self._gathering = cursor != self.cursor and not (self._queue or self._latest)
                 self._woken = False
                 if part:
                     self._hold(len(part))
                     yield part
-            elif self._aside:
-                yield self._aside.popitem()[1]
+            elif self._latest:
+                yield self._latest.popitem()[1]
             elif not await self._sleep(heartbeat_s):
                 yield b""
 

@@ -11,7 +11,7 @@ from perdure.kernel import default_redactor
 from perdure.kernel.internal import dump_json
 from perdure.server.config import WebhookConfig
 from perdure.server.failures import reported
-from perdure.server.sessions.changes import pause
+from perdure.server.hints import Hints
 from perdure.storage import Database, StorageError
 from perdure.storage.commits.writes import Commit
 from perdure.storage.queries.outbox import (
@@ -43,8 +43,7 @@ class Announcer:
         self._database = database
         self._url = str(webhook.url)
         self._signer = Webhook(webhook.secret.get_secret_value())
-        self._poll_interval_s = poll_interval_s
-        self._queued = asyncio.Event()
+        self._queued = Hints[None](poll_interval_s)
         database.on_commit.append(self._on_commit)
 
     async def keep_announcing(self) -> None:
@@ -52,16 +51,16 @@ class Announcer:
 
         async with httpx2.AsyncClient(timeout=_TIMEOUT_S) as http:
             while True:
+                await self._queued.take()
                 with reported("sending webhooks", StorageError):  # What was taken falls due again.
                     while entries := await take_announcements(self._database, lease_s=_LEASE_S):
                         await asyncio.gather(*(self._announce(http, entry) for entry in entries))
-                await pause(self._queued, self._poll_interval_s)
 
     async def _announce(self, http: "httpx2.AsyncClient", entry: OutboxEntry) -> None:
         problem = await self._post(http, entry)
         if problem and entry.attempts < _ATTEMPTS_MAX:
             log.warning("webhook failed", problem=problem, session=entry.session, attempt=entry.attempts)
-            delay_s = min(self._poll_interval_s * 2 ** (entry.attempts - 1), _DELAY_MAX_S)
+            delay_s = min(self._queued.poll_interval_s * 2 ** (entry.attempts - 1), _DELAY_MAX_S)
             return await postpone_announcement(self._database, entry, delay_s)
         if problem:
             log.error("webhook given up", problem=problem, session=entry.session, seq=entry.event.seq)
@@ -87,7 +86,7 @@ class Announcer:
 
     def _on_commit(self, commit: Commit) -> None:
         if commit.change.announced:
-            self._queued.set()
+            self._queued.wake()
 
 
 def _body(entry: OutboxEntry) -> str:

@@ -1,1 +1,1 @@
-"""The write path: the events of many sessions, and their projections, in one statement."""
+"""The write path: many sessions' events and projections in one statement. It may import `connection`."""

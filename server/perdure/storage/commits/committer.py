@@ -26,8 +26,8 @@ from perdure.storage.connection.faults import (
     asked_too_much,
     back_off,
     cause_of,
+    is_transient,
     storage_error,
-    will_pass,
 )
 from perdure.storage.connection.health import tell
 from perdure.storage.connection.pool import Line, Pool
@@ -74,7 +74,7 @@ class _Queue:
 
 
 class Committer:
-    """Carries every write of one process to the database, through any fault that passes."""
+    """Carries every write of one process to the database, through any transient fault."""
 
     def __init__(self, pool: Pool, patience_s: float | None) -> None:
         self.on_commit: list[CommitListener] = []
@@ -231,8 +231,8 @@ class Committer:
         asyncio.get_running_loop().call_later(min(0.001 * write.times_busy, 0.1), self._enqueue, write)
 
     async def _recover(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
-        passing, too_much = will_pass(error), asked_too_much(error)
-        rolled_back = not passing or (too_much and isinstance(error, asyncpg.PostgresError))
+        transient, too_much = is_transient(error), asked_too_much(error)
+        rolled_back = not transient or (too_much and isinstance(error, asyncpg.PostgresError))
         for write in batch:
             write.unclear |= not rolled_back
             write.times_silent += isinstance(error, SilentConnectionError)
@@ -240,7 +240,7 @@ class Committer:
         hung_up = queue is self._apart and isinstance(
             error, asyncpg.PostgresConnectionError | ConnectionError
         )
-        if not passing or ((too_much or hung_up) and await self._takes_other_writes(batch)):
+        if not transient or ((too_much or hung_up) and await self._takes_other_writes(batch)):
             self._health.note(queue.job, error)
             self._health.worked(queue.job)
             return self._single_out(queue, batch, error)
@@ -288,7 +288,7 @@ class Committer:
             for write in sorted(batch, key=lambda write: -write.size_bytes):
                 write.alone = True
                 queue.writes.appendleft(write)
-        elif not will_pass(error):
+        elif not is_transient(error):
             _fail(write, storage_error(error, self._pool.target))
         elif (strikes := write.strikes + 1) < _STRIKES_MAX:
             write.strikes = strikes

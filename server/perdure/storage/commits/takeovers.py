@@ -1,4 +1,4 @@
-"""How many takeovers, with no progress between, make a session a suspect in the deaths of its daemons."""
+"""How many takeovers, with no progress between, suggest that a session is crashing its daemons."""
 
 TAKEOVERS_TRUSTED = 2
 """A session with more waits for its turn to be tried, and no command claims it."""

@@ -1,1 +1,1 @@
-"""Reaching Postgres, and knowing whether it is well."""
+"""Reaching Postgres, and knowing whether it is well. Of storage, it imports only `errors`."""

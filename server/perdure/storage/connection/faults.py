@@ -1,4 +1,4 @@
-"""Telling a fault that will pass from one that won't, and naming it."""
+"""Telling a transient fault from a lasting one, and naming it."""
 
 import asyncio
 import random
@@ -11,15 +11,15 @@ from perdure.storage.errors import DatabaseUnavailableError, SlowStatementError,
 DRIVER_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 # Lost connection, rollback, lack of resources, shutdown, failed I/O; a read-only standby; timeouts.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "55P03", "25P03")
+_TRANSIENT_STATES = ("08", "40", "53", "57", "58", "25006", "55P03", "25P03")
 _NO_PRIMARY_STATES = ("08", "57P", "25006")
 _TOO_MUCH_STATES = ("57014", "53200", "53400")  # statement_timeout, memory, temp_file_limit.
 
 
-def will_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same statement may work if it is tried again."""
     if isinstance(error, asyncpg.PostgresError):
-        return str(error.sqlstate).startswith(_PASSING_STATES)
+        return str(error.sqlstate).startswith(_TRANSIENT_STATES)
     lost = (OSError, DatabaseUnavailableError, asyncpg.InterfaceError, asyncpg.InternalClientError)
     return isinstance(error, lost) and not isinstance(error, ValueError)
 
@@ -28,7 +28,7 @@ def is_out_of_reach(error: BaseException) -> bool:
     """Whether the fault is in the way to the primary, and not in what the primary said."""
     if isinstance(error, asyncpg.PostgresError):
         return str(error.sqlstate).startswith(_NO_PRIMARY_STATES)
-    return will_pass(error) and not isinstance(error, SlowStatementError)
+    return is_transient(error) and not isinstance(error, SlowStatementError)
 
 
 def asked_too_much(error: BaseException) -> bool:
@@ -40,7 +40,7 @@ def storage_error(error: Exception, target: object) -> StorageError:
     """The error to give a caller for one of the driver's."""
     if isinstance(error, StorageError):
         return error
-    if will_pass(error):
+    if is_transient(error):
         return DatabaseUnavailableError(f"the database at {target} is not available: {cause_of(error)}")
     return StorageError(f"the database at {target} refused a statement: {cause_of(error)}")
 

@@ -1,1 +1,1 @@
-"""What the daemon reads and keeps beside the log."""
+"""What the daemon reads and keeps beside the log. It may import `reads` and below."""

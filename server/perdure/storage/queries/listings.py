@@ -22,7 +22,7 @@ _MICROSECOND = timedelta(microseconds=1)
 _STOPPED = "problem <> '' and status <> 'idle'"
 _UNHOSTED = f"""wake_at <= now() and problem = ''
     and (owner is null or owner <> all(array(select id from perdure.replicas))) and {unhosted("agent")}"""
-# A session whose owner has just died is about to be taken over, unless it is a suspect and waits its turn.
+# A session whose owner has just died is about to be taken over, unless it may be in a crash loop, and waits.
 _STATUS = f"""
 case when {_STOPPED} or {_UNHOSTED} then 'stuck'
     when status = 'running' and wake_at <= now() and (owner is null
@@ -244,18 +244,7 @@ def _read_token(token: str, numbers: int) -> list[Any]:
 def _session_info(row: asyncpg.Record) -> SessionInfo:
     tokens = [row[f"{kind}_tokens"] for kind in ("input", "output", "cache_read", "cache_write")]
     cost_usd = None if row["cost_nanousd"] is None else row["cost_nanousd"] / 1e9
-    same = (
-        "tenant",
-        "id",
-        "agent",
-        "model",
-        "title",
-        "status",
-        "stop_reason",
-        "runs",
-        "parent",
-        "head",
-    )
+    same = ("tenant", "id", "agent", "model", "title", "status", "stop_reason", "runs", "parent", "head")
     return SessionInfo(
         **{name: row[name] for name in same},
         problem=row["problem"] or (missing_agent(row["agent"]) if row["status"] == "stuck" else ""),

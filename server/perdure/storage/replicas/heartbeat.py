@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from perdure.storage.connection.faults import will_pass
+from perdure.storage.connection.faults import is_transient
 from perdure.storage.connection.health import OUTAGE_S
 from perdure.storage.connection.pool import Line
 from perdure.storage.connection.watchdog import END_ORPHANS
@@ -113,7 +113,7 @@ class Heartbeat:
         try:
             ended = await line.fetch(END_ORPHANS) if self._may_end_orphans else []
         except Exception as error:
-            if will_pass(error):
+            if is_transient(error):
                 raise
             self._may_end_orphans = False
             _log.warning("This replica cannot end backends that a partition leaves in mid-commit: %s", error)

@@ -1,7 +1,7 @@
 """One session's log as a replica sees it: owned and fenced, or open to commands."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from perdure.kernel import StoredEvent
 from perdure.kernel.internal import LeaseLost
@@ -9,9 +9,7 @@ from perdure.storage.commits.projection import as_column
 from perdure.storage.commits.writes import Outcome, Write, prepare_write
 from perdure.storage.postgres import PostgresCheckpointer
 from perdure.storage.replicas.lost_events import LogWentBackError, Seen, is_kept, snapshot_end
-
-if TYPE_CHECKING:
-    from perdure.storage.replicas.replica import Replica
+from perdure.storage.replicas.membership import Membership
 
 _OURS = "where (tenant, id, epoch) = ($1, $2, $3)"
 _MARK_ALONE = f"update perdure.sessions set lone_deaths = $4 {_OURS}"
@@ -37,7 +35,7 @@ class Lease(PostgresCheckpointer):
 
     def __init__(
         self,
-        replica: "Replica",
+        replica: Membership,
         tenant: str,
         session: str,
         epoch: int | None = None,

@@ -1,1 +1,1 @@
-"""Tools from MCP servers."""
+"""Tools from MCP servers. `tools` is the middleware, over one `connection` for each server."""

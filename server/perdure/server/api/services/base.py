@@ -2,17 +2,18 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from perdure.kernel import RefusedError, SessionCreated
-from perdure.kernel.internal import Log
+from perdure.kernel.internal import Log, SessionCommand
 from perdure.server.access import Access
 from perdure.server.agents.tenants import serves
 from perdure.server.api.rpc import Call
 from perdure.server.data_folder import DataFolder
 from perdure.server.sessions.eraser import Eraser
 from perdure.server.sessions.hosted import Key
-from perdure.server.sessions.runtime import Runtime, no_such_session
+from perdure.server.sessions.runtime import Check, Runtime, no_such_session
 from perdure.server.streaming.feeds import Feeds
 from perdure.server.streaming.inbox import Inbox
 from perdure.server.streaming.relay import Relay
@@ -48,6 +49,11 @@ class Service:
 
     def log_of(self, call: Call) -> PostgresCheckpointer:
         return PostgresCheckpointer(self.database, call.tenant)
+
+    async def submit(self, request: Any, call: Call, command: SessionCommand, check: Check = None) -> int:
+        """Commit a command to the request's `session`, under its `command_id` and the caller's name."""
+        command = replace(command, id=call.command_id(request.command_id), by=call.by)
+        return await self.runtime.submit(call.key(request.session), command, check)
 
     async def existing(self, key: Key) -> SessionInfo:
         if info := await get_session(self.database, *key):

@@ -1,8 +1,6 @@
 """The half of SessionService that changes a session: time travel, repair and deletion."""
 
-from collections.abc import Sequence
-
-from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedError, State, StoredEvent
+from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedError, State
 from perdure.kernel.internal import Log, Session, fork_session, rewind_command
 from perdure.server.api.checks import check_caps
 from perdure.server.api.rpc import Call, rpc
@@ -23,11 +21,7 @@ class HistoryMethods(Service):
         workspace = await self._workspace_to_restore(source) if request.restore_files else None
         log, command_id = self.log_of(call), call.command_id(request.command_id)
         head = await fork_session(log, source[1], request.at_seq, into[1], command_id=command_id, by=call.by)
-        unrecorded = (
-            await self._restore(workspace, into, await log.read(into[1]), head, head, call)
-            if workspace
-            else []
-        )
+        unrecorded = await self._restore(workspace, into, head, head, call) if workspace else []
         return pb.ForkResponse(session=into[1], unrecorded_files=unrecorded)
 
     @rpc("run", timeout_s=_COPY_TIMEOUT_S)
@@ -40,24 +34,17 @@ class HistoryMethods(Service):
             log, key[1], request.to_seq, expected_head=head, command_id=command_id, by=call.by
         )
         seq = await self.runtime.submit(key, command)
-        unrecorded = (
-            await self._restore(workspace, key, await log.read(key[1]), request.to_seq, seq, call)
-            if workspace
-            else []
-        )
+        unrecorded = await self._restore(workspace, key, request.to_seq, seq, call) if workspace else []
         return pb.RewindResponse(seq=seq, unrecorded_files=unrecorded)
 
     @rpc("run")
     async def hide(self, request: pb.HideRequest, call: Call) -> pb.HideResponse:
-        command = Log(Hidden(request.seq), id=call.command_id(request.command_id), by=call.by)
-        return pb.HideResponse(seq=await self.runtime.submit(call.key(request.session), command))
+        return pb.HideResponse(seq=await self.submit(request, call, Log(Hidden(request.seq))))
 
     @rpc("run")
     async def compact(self, request: pb.CompactRequest, call: Call) -> pb.CompactResponse:
-        command = Log(
-            CompactionRequested(request.instructions), id=call.command_id(request.command_id), by=call.by
-        )
-        return pb.CompactResponse(seq=await self.runtime.submit(call.key(request.session), command))
+        command = Log(CompactionRequested(request.instructions))
+        return pb.CompactResponse(seq=await self.submit(request, call, command))
 
     @rpc("view")  # Which other role it takes depends on what is being changed.
     async def reconfigure(self, request: pb.ReconfigureRequest, call: Call) -> pb.ReconfigureResponse:
@@ -75,15 +62,13 @@ class HistoryMethods(Service):
             self.agents.model(request.model)
         self.require_agent(call, request.agent)
         event = Reconfigured(request.agent and self.agents.resolve(request.agent), request.model, **caps)
-        command = Log(event, id=call.command_id(request.command_id), by=call.by)
 
         def check_usable(session: Session) -> None:
             agent = event.agent or session.state.agent
             if (event.agent or event.model) and agent in self.agents.names:
                 self.agents.agent_for(State(created=session.state.created, agent=agent, model=event.model))
 
-        seq = await self.runtime.submit(call.key(request.session), command, check_usable)
-        return pb.ReconfigureResponse(seq=seq)
+        return pb.ReconfigureResponse(seq=await self.submit(request, call, Log(event), check_usable))
 
     @rpc("admin", timeout_s=_COPY_TIMEOUT_S)
     async def delete_session(self, request: pb.DeleteSessionRequest, call: Call) -> pb.DeleteSessionResponse:
@@ -101,15 +86,10 @@ class HistoryMethods(Service):
         return workspace
 
     async def _restore(
-        self,
-        workspace: Workspace,
-        key: Key,
-        events: Sequence[StoredEvent],
-        to_seq: int,
-        command_seq: int,
-        call: Call,
+        self, workspace: Workspace, key: Key, to_seq: int, command_seq: int, call: Call
     ) -> list[str]:
         """Put the files back as they were at `to_seq`, and log that, so that any replica sees the same."""
+        events = await self.log_of(call).read(key[1])
         if any(event.type == "run_start" for event in events[command_seq:]):
             return []  # A late retry must not undo the work done since.
         unrecorded = await workspace.restore(*key, events[:to_seq])

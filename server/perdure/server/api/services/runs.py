@@ -26,7 +26,6 @@ from perdure.storage import StorageError
 from perdure.storage.queries.listings import PendingRequest, list_sessions
 from perdure.storage.replicas.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
-from perdure.wire import to_proto
 
 _IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]
 
@@ -61,37 +60,30 @@ class RunService(Service):
 
     @rpc("run")
     async def steer(self, request: pb.SteerRequest, call: Call) -> pb.SteerResponse:
-        message, command_id = Message.user(request.text), call.command_id(request.command_id)
-        command = Send(message, "steer", call.traceparent, id=command_id, by=call.by)
-        seq = await self.runtime.submit(
-            call.key(request.session), command, lambda session: self.require_agent(call, session.state.agent)
-        )
+        command = Send(Message.user(request.text), "steer", call.traceparent)
+        seq = await self.submit(request, call, command, lambda it: self.require_agent(call, it.state.agent))
         return pb.SteerResponse(seq=seq)
 
     @rpc("run")
     async def cancel(self, request: pb.CancelRequest, call: Call) -> pb.CancelResponse:
-        command_id = call.command_id(request.command_id)
-        command = Cancel(reason=request.reason, withdraw=request.withdraw, id=command_id, by=call.by)
-        return pb.CancelResponse(seq=await self.runtime.submit(call.key(request.session), command))
+        command = Cancel(reason=request.reason, withdraw=request.withdraw)
+        return pb.CancelResponse(seq=await self.submit(request, call, command))
 
     @rpc("run")
     async def withdraw(self, request: pb.WithdrawRequest, call: Call) -> pb.WithdrawResponse:
         seq = request.seq if request.HasField("seq") else None
-        command = Withdraw(seq, id=call.command_id(request.command_id), by=call.by)
-        return pb.WithdrawResponse(seq=await self.runtime.submit(call.key(request.session), command))
+        return pb.WithdrawResponse(seq=await self.submit(request, call, Withdraw(seq)))
 
     @rpc("view")
     async def list_queued(self, request: pb.ListQueuedRequest, call: Call) -> pb.ListQueuedResponse:
         key = call.key(request.session)
         await self.existing(key)
-        inputs = await queued_inputs(self.database, *key)
-        return pb.ListQueuedResponse(inputs=[to_proto(each, pb.SentInput) for each in inputs])
+        return pb.ListQueuedResponse(inputs=await queued_inputs(self.database, *key))
 
     @rpc("view")
     async def list_inputs(self, request: pb.ListInputsRequest, call: Call) -> pb.ListInputsResponse:
         info = await self.existing(call.key(request.session))
-        around = await inputs_around(self.database, call.tenant, [*info.ancestors, info.id], request.seq)
-        return to_proto(around, pb.ListInputsResponse)
+        return await inputs_around(self.database, call.tenant, [*info.ancestors, info.id], request.seq)
 
     @rpc("view")
     async def watch(self, request: pb.WatchRequest, call: Call) -> AsyncGenerator[bytes, None]:
@@ -197,7 +189,7 @@ class RunService(Service):
                         if list(pending) != shown:
                             shown = list(pending)
                             nested = pb.NestedRequests(requests=take_batch(deque(pending.values())))
-                            viewer.put_aside("nested", frames.nested_part(nested))
+                            viewer.put_latest("nested", frames.nested_part(nested))
             await asyncio.sleep(self.poll_interval_s)
 
     async def _has_subagents(self, tenant: str, session: str) -> bool:

@@ -1,6 +1,5 @@
 """SessionService: listing and reading sessions. `history` has the half that changes them."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -75,23 +74,23 @@ class SessionService(HistoryMethods):
     async def watch_sessions(
         self, request: pb.WatchSessionsRequest, call: Call
     ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
-        loop, heartbeat = asyncio.get_running_loop(), Heartbeat(self.heartbeat_s)
+        heartbeat = Heartbeat(self.heartbeat_s)
         since = first = (
             _checked_time(request.active_after) if request.HasField("active_after") else time.time()
         )
         sent: dict[str, tuple[float, str, str]] = {}
-        poll_at = 0.0
 
         def news(sessions: list[SessionInfo]) -> list[pb.Session]:
             fresh = [s for s in sessions if sent.get(s.id) != (s.active_at, s.status, s.problem)]
             sent.update((s.id, (s.active_at, s.status, s.problem)) for s in fresh)
             return [to_proto(session, pb.Session) for session in fresh]
 
-        with self.runtime.changes.collect(call.tenant, lambda notice: notice.listing_changed) as changed:
+        changes, poll_s = self.runtime.changes, self.poll_interval_s
+        with changes.collect(call.tenant, lambda notice: notice.listing_changed, poll_s) as changed:
             heartbeat.should_send(True)
             yield pb.WatchSessionsResponse()
             while True:
-                if (stale := await changed.take(poll_at)) is not None:
+                if (stale := await changed.take()) is not None:
                     found = {id: await get_session(self.database, call.tenant, id) for id in stale}
                     deleted = [id for id, info in found.items() if info is None]
                     if (fresh := news([info for info in found.values() if info])) or deleted:
@@ -109,7 +108,7 @@ class SessionService(HistoryMethods):
                     )
                     if heartbeat.should_send(fresh := news(page)):
                         yield pb.WatchSessionsResponse(changed=fresh)
-                since, poll_at = max(first, began - _LATE_COMMIT_S), loop.time() + self.poll_interval_s
+                since = max(first, began - _LATE_COMMIT_S)
                 for id in [id for id, (active_at, _, _) in sent.items() if active_at < since]:
                     del sent[id]
 

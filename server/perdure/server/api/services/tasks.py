@@ -23,10 +23,8 @@ _KINDS = (BackgroundStarted.type, BackgroundCompleted.type, Forked.type)
 class TaskService(Service):
     @rpc("run")
     async def start_task(self, request: pb.StartTaskRequest, call: Call) -> pb.StartTaskResponse:
-        key, command_id = (
-            key_or_new(call, request.session, request.command_id),
-            call.command_id(request.command_id),
-        )
+        key = key_or_new(call, request.session, request.command_id)
+        command_id = call.command_id(request.command_id)
         if not request.tool:
             raise RefusedError("invalid", "name the tool that the task is to run")
         task_id = f"task-{hashlib.sha256(command_id.encode()).hexdigest()[:10]}"
@@ -82,8 +80,7 @@ class TaskService(Service):
     async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
         if not request.task_id:
             raise RefusedError("invalid", "name the task to cancel")
-        command = Cancel(request.task_id, id=call.command_id(request.command_id), by=call.by)
-        return pb.CancelTaskResponse(seq=await self.runtime.submit(call.key(request.session), command))
+        return pb.CancelTaskResponse(seq=await self.submit(request, call, Cancel(request.task_id)))
 
     async def _read_tasks(self, key: Key, tasks: dict[str, pb.Task], after_seq: int) -> int:
         """Update `tasks` from the log after `after_seq`, and return how far it was read."""
@@ -113,14 +110,14 @@ class TaskService(Service):
         self, key: Key, tasks: dict[str, pb.Task], task: pb.Task, seen: int
     ) -> AsyncGenerator[None, None]:
         """Yields at each look at the log, so that the stream can send its heartbeats."""
-        loop, poll_s = asyncio.get_running_loop(), self.poll_interval_s
-        with self.runtime.changes.collect(key[0], lambda notice: notice.session == key[1]) as changed:
+        changes, poll_s = self.runtime.changes, self.poll_interval_s
+        with changes.collect(key[0], lambda notice: notice.session == key[1], poll_s) as changed:
             while True:
+                await changed.take()
                 seen = await self._read_tasks(key, tasks, seen)
                 if task.status != "running":
                     return
                 yield None
-                await changed.take(loop.time() + poll_s)
 
     async def _output(self, key: Key, task: pb.Task, cursor: int) -> AsyncGenerator[TaskOutput, None]:
         while True:
