@@ -2,7 +2,9 @@
 
 import json
 
-from perdure.kernel.codecs import json_codec, native_codec, react_codec
+from perdure.kernel.codecs.json_protocol import json_codec
+from perdure.kernel.codecs.native import native_codec
+from perdure.kernel.codecs.react import react_codec
 from perdure.kernel.codecs.replies import problem_with
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.messages import Message, ToolCall

@@ -3,7 +3,7 @@
 import json
 import zlib
 
-from perdure.kernel.codecs import extract_json
+from perdure.kernel.codecs.lenient import extract_json
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.text import JSON_DEPTH_MAX, clean_text
 

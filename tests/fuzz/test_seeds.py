@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from perdure.kernel.codecs import json_codec
+from perdure.kernel.codecs.json_protocol import json_codec
 from perdure.kernel.permissions.shell_syntax import Reading
 from tests.fuzz import codecs, shell
 from tests.fuzz.run import TARGETS, text_of

@@ -5,7 +5,10 @@ import jsonschema
 import pydantic
 import pytest
 
-from perdure.kernel.codecs import extract_json, json_codec, native_codec, react_codec
+from perdure.kernel.codecs.json_protocol import json_codec
+from perdure.kernel.codecs.lenient import extract_json
+from perdure.kernel.codecs.native import native_codec
+from perdure.kernel.codecs.react import react_codec
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.messages import (
     ImageBlock,

@@ -5,7 +5,10 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from perdure.kernel.codecs import extract_json, json_codec, native_codec, react_codec
+from perdure.kernel.codecs.json_protocol import json_codec
+from perdure.kernel.codecs.lenient import extract_json
+from perdure.kernel.codecs.native import native_codec
+from perdure.kernel.codecs.react import react_codec
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.messages import Message, ToolCall, ToolResultBlock
 from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec

@@ -34,7 +34,7 @@ from perdure.kernel import (
     strict_policy,
     tool_call,
 )
-from perdure.kernel.tools.prepared import fingerprint
+from perdure.kernel.interfaces.tool import fingerprint
 from tests.support.kernel import scripted
 
 Lower = Annotated[str, AfterValidator(str.lower)]

@@ -4,10 +4,19 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel import Approval, RefusedError, define_tool, fold_events, permission, policy, tool_call
-from perdure.kernel.core.commands import Answer, handle
+from perdure.kernel import (
+    Approval,
+    RefusedError,
+    RunStart,
+    define_tool,
+    fold_events,
+    permission,
+    policy,
+    tool_call,
+)
+from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.fold import apply
-from perdure.kernel.core.state import State
+from perdure.kernel.core.handle import handle
 from perdure.kernel.events import InputRequest, Reconfigured
 from tests.support.kernel import forever, scripted
 
@@ -89,7 +98,7 @@ async def test_the_agents_deadline_binds_a_gate_in_its_middleware():
 
 
 def test_it_takes_a_second_person_to_have_a_call_run_again():
-    state = State(started_by="ann", requests={"s.1": InputRequest("s.1", "Was it paid?", "unknown_outcome")})
+    state = fold_events([RunStart(1, by="ann"), InputRequest("s.1", "Was it paid?", "unknown_outcome")])
     again = Answer("s.1", True, second_person=True, by="ann")
     with pytest.raises(RefusedError, match="someone else must approve"):
         handle(state, again)

@@ -27,7 +27,7 @@ async def behind(events):
     """A session that was opened before `events` were logged, while a read for someone else is under way."""
     log, rules = memory_checkpointer(), policy(ask="refund")
     host = LocalHost(
-        LocalSessions(create_agent(fake_provider([]), tools=[refund], policy=rules, checkpointer=log))
+        LocalSessions(lambda: log, create_agent(fake_provider([]), tools=[refund], policy=rules).plan)
     )
     session = host.session = await Session.open("s", log, host)
     await log.append("s", events, 0)

@@ -3,8 +3,9 @@
 import pytest
 
 from perdure.kernel import Message, Middleware, RefusedError, State, SteerController, tool_call
-from perdure.kernel.core.commands import Send, handle
+from perdure.kernel.core.commands import Send
 from perdure.kernel.core.fold import apply
+from perdure.kernel.core.handle import handle
 from tests.support.kernel import scripted, texts
 
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from perdure.kernel import Approval, ToolContext, define_tool, policy, tool_call
-from perdure.kernel.tools.prepared import fingerprint
+from perdure.kernel.interfaces.tool import fingerprint
 from tests.support.kernel import crashed_after, scripted
 
 REFUND = tool_call("refund", amount=500)

@@ -4,7 +4,8 @@ import pytest
 
 from perdure.evals.replay.recording import steps_of
 from perdure.kernel import Message, RefusedError, SteerController, events as e, fold_events, tool_call
-from perdure.kernel.core.commands import Send, handle
+from perdure.kernel.core.commands import Send
+from perdure.kernel.core.handle import handle
 from perdure.kernel.core.state import State
 from tests.support.kernel import forever, scripted, texts
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from perdure.kernel import CheckpointConflictError, RefusedError, memory_checkpointer
-from perdure.kernel.core.decide import wake_time
+from perdure.kernel.core.waits import wake_time
 from perdure.kernel.runtime.host import Host
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.types.errors import LeaseLost

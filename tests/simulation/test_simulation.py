@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel.core import decide, fold
+from perdure.kernel.core import fold, state
 from perdure.kernel.core.commands import Cancel
+from perdure.kernel.core.waits.question import QuestionKind
 from perdure.kernel.log.journal import Journal
 from perdure.kernel.permissions import gate
 from perdure.kernel.runtime import call_model, subagents
@@ -71,7 +72,7 @@ def acknowledge_before_the_commit(patch):
 
 
 def forget_command_ids(patch):
-    patch(fold, "REMEMBERED_MAX", 0)
+    patch(state, "REMEMBERED_MAX", 0)
 
 
 def drop_follow_ups(patch):
@@ -86,7 +87,7 @@ def drop_follow_ups(patch):
 
 def start_before_the_commit(patch):
     async def begin(self):
-        self.grounded = True
+        self.start_committed = True
 
     patch(Effect, "begin", begin)
 
@@ -95,7 +96,7 @@ def repeat_interrupted_calls(patch):
     call_tool = JOBS["call_tool"]
 
     async def forgetful(effect):
-        effect.session.state.calls[effect.job.key].started = False
+        effect.session.state.calls[effect.job.key].phase = "ready"
         await call_tool(effect)
 
     patch(JOBS, "call_tool", forgetful)
@@ -122,8 +123,12 @@ def take_any_approval_for_this_one(patch):
 def keep_decisions_after_a_lost_race(patch):
     record = Journal.record
 
-    def stubborn(self, event, *, fact):
-        record(self, event, fact=fact or event.type in ("turn_end", "turn_start", "tool_call_start"))
+    def stubborn(self, event, *, keep_on_conflict):
+        record(
+            self,
+            event,
+            keep_on_conflict=keep_on_conflict or event.type in ("turn_end", "turn_start", "tool_call_start"),
+        )
 
     patch(Journal, "record", stubborn)
 
@@ -144,7 +149,7 @@ def release_without_comparing_the_head(patch):
 
 
 def leave_abandoned_questions_open(patch):
-    patch(decide, "_is_moot", lambda *_: False)
+    patch(QuestionKind, "due", lambda *_: None)
 
 
 def stop_a_child_that_has_yet_to_start(patch):

@@ -1,6 +1,8 @@
 """Every name that `perdure.kernel` exports."""
 
-from .codecs import json_codec as json_codec, native_codec as native_codec, react_codec as react_codec
+from .codecs.json_protocol import json_codec as json_codec
+from .codecs.native import native_codec as native_codec
+from .codecs.react import react_codec as react_codec
 from .core.fold import fold_events as fold_events
 from .core.notices import (
     BackgroundCompletion as BackgroundCompletion,
@@ -63,11 +65,16 @@ from .events import (
     UnknownEvent as UnknownEvent,
     WorkspaceChanged as WorkspaceChanged,
 )
+from .interfaces.background import (
+    BackgroundRunResult as BackgroundRunResult,
+    BackgroundTask as BackgroundTask,
+    BackgroundTasks as BackgroundTasks,
+)
 from .interfaces.contexts import (
     CompactionContext as CompactionContext,
+    Compactor as Compactor,
     Context as Context,
     ModelCallContext as ModelCallContext,
-    ToolContext as ToolContext,
     TurnContext as TurnContext,
 )
 from .interfaces.middleware import (
@@ -84,19 +91,18 @@ from .interfaces.strategies import (
     ApprovalHandler as ApprovalHandler,
     Checkpointer as Checkpointer,
     Command as Command,
-    Compactor as Compactor,
     InputHandler as InputHandler,
     ModelProvider as ModelProvider,
     PermissionPolicy as PermissionPolicy,
     Sandbox as Sandbox,
     SnapshotCache as SnapshotCache,
     Store as Store,
-    Tool as Tool,
     ToolCallCodec as ToolCallCodec,
     Verdict as Verdict,
 )
 from .interfaces.streams import Sink as Sink
 from .interfaces.task_output import TaskOutput as TaskOutput
+from .interfaces.tool import Tool as Tool, ToolContext as ToolContext, ToolOutput as ToolOutput
 from .library.agent import (
     Agent as Agent,
     RunResult as RunResult,
@@ -113,11 +119,6 @@ from .permissions.policies import (
     policy as policy,
     strict_policy as strict_policy,
 )
-from .runtime.background import (
-    BackgroundRunResult as BackgroundRunResult,
-    BackgroundTask as BackgroundTask,
-    BackgroundTasks as BackgroundTasks,
-)
 from .runtime.retries import retry as retry
 from .testing.checkpointer_suite import (
     CheckpointerCase as CheckpointerCase,
@@ -129,11 +130,7 @@ from .testing.provider_suite import (
     ProviderScript as ProviderScript,
     provider_conformance as provider_conformance,
 )
-from .tools.functions import (
-    ToolOutput as ToolOutput,
-    define_tool as define_tool,
-    to_tool_spec as to_tool_spec,
-)
+from .tools.functions import define_tool as define_tool, to_tool_spec as to_tool_spec
 from .tools.sandbox import noop_sandbox as noop_sandbox
 from .types.errors import (
     AbortError as AbortError,

@@ -7,17 +7,21 @@ from .core.commands import (
     Send as Send,
     SessionCommand as SessionCommand,
     Withdraw as Withdraw,
-    too_new as too_new,
 )
-from .core.decide import wake_time as wake_time
 from .core.fold import DELEGATION_ID as DELEGATION_ID, apply as apply, credit_parent as credit_parent
+from .core.handle import too_new as too_new
 from .core.notices import outcome_unknown as outcome_unknown
-from .core.state import Call as Call, Run as Run
+from .core.state import Call as Call, Run as Run, Wait as Wait
+from .core.waits import wake_time as wake_time
+from .core.waits.approval import denial_of as denial_of
+from .core.waits.unknown_outcome import settlement_of as settlement_of
 from .interfaces import stuck_threads as stuck_threads
 from .interfaces.calling import call_without_blocking as call_without_blocking
+from .interfaces.handle import Parts as Parts
 from .interfaces.middleware import hooks as hooks
 from .interfaces.streams import read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing
+from .interfaces.tool import declared as declared, fingerprint as fingerprint
 from .log.snapshots import load_state as load_state
 from .log.time_travel import (
     fork_session as fork_session,
@@ -25,7 +29,7 @@ from .log.time_travel import (
     state_at as state_at,
 )
 from .permissions.approvals import is_always_allowed as is_always_allowed
-from .permissions.conditions import compile_condition as compile_condition, same_json as same_json
+from .permissions.conditions import compile_condition as compile_condition
 from .permissions.gate import denial as denial
 from .permissions.judging import (
     BUILTIN_RULE as BUILTIN_RULE,
@@ -36,20 +40,14 @@ from .permissions.judging import (
     judge_prepared as judge_prepared,
 )
 from .permissions.policies import tools_named_by as tools_named_by
-from .runtime.background import check_room as check_room
-from .runtime.effect import Effect as Effect
 from .runtime.host import Host as Host
 from .runtime.partial import PartialReply as PartialReply
 from .runtime.plan import Plan as Plan
 from .runtime.retries import Retry as Retry
 from .runtime.session import Session as Session
-from .tools.functions import (
-    FunctionTool as FunctionTool,
-    declared as declared,
-    to_output as to_output,
-    to_tool as to_tool,
-)
-from .tools.prepared import fingerprint as fingerprint, prepare as prepare
+from .runtime.tasks import check_room as check_room
+from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
+from .tools.prepared import prepare as prepare
 from .tools.sandbox import NoopSandbox as NoopSandbox
 from .types.errors import LeaseLost as LeaseLost, Park as Park, describe as describe
 from .types.images import image_type_of as image_type_of
@@ -61,6 +59,7 @@ from .types.text import (
     clean_text as clean_text,
     dump_json as dump_json,
     parse_object as parse_object,
+    same_json as same_json,
     shorten as shorten,
 )
 from .window.archive import transcript as transcript

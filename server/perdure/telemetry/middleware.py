@@ -100,8 +100,8 @@ class Tracing(Middleware):
             return await next()
         parent, call = turns.context(ctx.state), ctx.state.calls[ctx.call_id]
         turns.meet(ctx.plan, ctx.tenant)
-        if call.waited_on and not call.started:
-            turns.show_wait(ctx.state, call.waited_on, parent)
+        if call.wait and not call.started:
+            turns.show_wait(ctx.state, call.wait, parent)
         name = ctx.call.name
         span = start_child(self._tracer, f"execute_tool {name}", parent, turns.tool_attributes(ctx.call))
         capturing = self._capture_content and span.is_recording()
@@ -128,7 +128,7 @@ class Tracing(Middleware):
             context.detach(token)
 
     def _turns_of(self, ctx: Context) -> Turns | None:
-        for observer in ctx.effect.session.observers:
+        for observer in ctx.effect.observers:
             if isinstance(observer, Turns) and observer.instruments is self._instruments:
                 return observer
         return None

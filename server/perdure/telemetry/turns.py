@@ -16,7 +16,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, Tracer
 
 from perdure.kernel import NO_USAGE, State, ToolCall, events as e
-from perdure.kernel.internal import Call, Plan, Run
+from perdure.kernel.internal import Call, Parts, Run, Wait
 from perdure.telemetry import names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
 from perdure.telemetry.spans import mark_failed, span_of, start_child, traceparent_of, under
@@ -37,7 +37,7 @@ class Turns:
         self.instruments = instruments
         self._tracer = tracer
         self._caller = trace.get_current_span()  # A library's caller. The daemon drives in an empty context.
-        self._plan: Plan | None = None
+        self._plan: Parts | None = None
         self._met: Span | None = None
         self._agent = "agent"
         self._state: State | None = None
@@ -51,7 +51,7 @@ class Turns:
 
     # For the middleware
 
-    def meet(self, plan: Plan, tenant: str) -> None:
+    def meet(self, plan: Parts, tenant: str) -> None:
         """Learn what events do not say: the model, and the name of an agent that is not hosted."""
         if self._met is self.latest and self._plan is plan:
             return
@@ -74,17 +74,17 @@ class Turns:
             self._traceparent = state.turn_traceparent
         return self._context
 
-    def show_wait(self, state: State, cause: e.Request | e.SubagentStarted, parent: Context) -> None:
+    def show_wait(self, state: State, wait: Wait, parent: Context) -> None:
+        cause = wait.payload
         attributes: dict[str, Any] = {names.CONVERSATION: self.session_id, names.CALL_ID: cause.call_id}
         if isinstance(cause, e.SubagentStarted):
-            kind, attributes[names.WAIT_SESSION] = "subagent", cause.session
+            attributes[names.WAIT_SESSION] = cause.session
         else:
-            kind = cause.kind if isinstance(cause, e.InputRequest) else "approval"
             decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
             attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
             if isinstance(cause, e.ApprovalRequest):
                 attributes[names.WAIT_RULES] = ", ".join(rule.id for rule in cause.rules) or cause.rule
-        self._draw(f"wait {kind}", parent, attributes, cause.time, time.time())
+        self._draw(f"wait {wait.kind}", parent, attributes, cause.time, time.time())
 
     def tool_attributes(self, call: ToolCall) -> dict[str, Any]:
         return {
@@ -152,8 +152,8 @@ class Turns:
         self._close()
         self._open(state, run, number, span_of(run.traceparent) if run.traceparent else self._caller)
         self._traceparent = traceparent_of(self.latest)
-        if run.waited_on:
-            self.show_wait(state, run.waited_on, self._context)
+        if run.wait:
+            self.show_wait(state, run.wait, self._context)
 
     def _open(self, state: State, run: Run, turn: int, parent: Span, resumed: bool = False) -> None:
         self._agent = state.agent or self._agent
@@ -201,10 +201,10 @@ class Turns:
         if result.call_id in self.traced_calls:
             return self.traced_calls.remove(result.call_id)
         parent, attributes = self.context(state), self.tool_attributes(call.call)
-        if call.waited_on and (call.settlement or not call.started):
-            self.show_wait(state, call.waited_on, parent)
+        if call.wait and (not call.started or (call.wait.kind == "unknown_outcome" and call.wait.result)):
+            self.show_wait(state, call.wait, parent)
         span = start_child(self._tracer, f"execute_tool {attributes[names.TOOL]}", parent, attributes)
-        known = call.started or call.waited_on or (self._plan and result.name in self._plan.tools)
+        known = call.started or call.wait or (self._plan and result.name in self._plan.tools)
         self.end_tool(span, result.name if known else names.OTHER, result.status, 0.0)
 
     def _show_compaction(self, state: State, event: e.Compaction) -> None:
@@ -252,7 +252,7 @@ def _is_working(state: State) -> bool:
     """Whether a turn is open, and has something to do but wait."""
     if not (state.run and (turn := state.run.turn)):
         return False
-    if not (turn.replied and (state.requests or state.children)):
+    if not (turn.replied and state.waits):
         return True
     open_calls = [call for id in turn.call_ids if not (call := state.calls[id]).result]
     return not open_calls or not all(call.waits_for for call in open_calls)

@@ -29,7 +29,7 @@ def subagent_tool(agents: Mapping[str, str], *, max_depth: int = 3, max_count: i
         if not prompt.strip():
             raise ToolError("The prompt is empty. Say what the subagent should do.")
         # The call runs again once its child has reported, and that child has been counted by then.
-        if not ctx.state.calls[ctx.call_id].child_result:
+        if not ctx.state.calls[ctx.call_id].closed("subagent"):
             _check_limits(ctx, max_depth, max_count)
         if background and not ctx.in_background:
             task = ctx.move_to_background(" ".join(f"{agent}: {prompt}".split())[:_LABEL_CHARS_MAX])

@@ -15,7 +15,7 @@ from perdure.kernel import (
     ToolError,
     ToolOutput,
 )
-from perdure.kernel.internal import Effect, describe
+from perdure.kernel.internal import describe
 from perdure.machine import cache_dir
 from perdure.tools.changes import Index, as_events, files_at
 from perdure.tools.session_folder import ReadLog, SessionFolder, in_thread
@@ -54,7 +54,7 @@ class Workspace(Middleware):
             raise ValueError(
                 f"{given} contains {self.root}, where sessions' files are kept: move one of them"
             )
-        self._changing: set[Effect] = set()
+        self._changing: set[object] = set()  # The jobs of the calls that may have changed files.
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
         try:

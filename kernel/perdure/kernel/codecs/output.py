@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from perdure.kernel.codecs import extract_json
+from perdure.kernel.codecs.lenient import extract_json
 from perdure.kernel.codecs.replies import rewrite
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.messages import Message

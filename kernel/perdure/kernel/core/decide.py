@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from perdure.kernel import events as e
-from perdure.kernel.core.budget import budget_request, over_budget
+from perdure.kernel.core import waits
 from perdure.kernel.core.limits import Limits
 from perdure.kernel.core.notices import closing_result
 from perdure.kernel.core.state import Call, Run, State, Turn
+from perdure.kernel.core.waits.budget import budget_request, over_budget
 
 JobKind = Literal[
     "call_model", "call_tool", "run_task", "compact", "wrap_up", "ask", "start_child", "stop_child", "report"
@@ -39,17 +40,15 @@ class Situation:
 
 def next_events(state: State, at: Situation) -> list[e.StoredEvent]:
     """The bookkeeping that is due: turns and runs beginning and ending, deadlines, cancellations."""
-    for request in state.requests.values():
-        if request.deadline is not None and request.deadline <= at.now:
-            return [_close(request, "expired")]
-        if _is_moot(state, at, request):
-            return [_close(request, "withdrawn")]
+    for wait in state.waits.values():
+        if closing := waits.due(state, wait, at.now, Job("call_tool", wait.call_id) in at.running):
+            return [closing]
     for task in state.tasks.values():
         call = state.calls.get(task.start.id)
         if task.cancelling and _has_stopped(state, at, task.start.id):
             content = closing_result(call, "the task was cancelled").content if call else "Cancelled."
             ended = e.BackgroundCompleted(task.start.id, task.start.label, content, "cancelled")
-            return [*_withdraw(state, task.start.id), ended]
+            return [*waits.withdraw(state, task.start.id), ended]
     if state.run is None:
         waker = next((queued for queued in state.queue if queued.wakes), None)
         return [e.RunStart(state.runs + 1, by=waker.by or state.started_by)] if waker else []
@@ -75,21 +74,19 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
     for task_id, task in state.tasks.items():
         if not task.cancelling and (not task.start.tool or _can_run(state.calls[task_id], at)):
             yield Job("call_tool" if task.start.tool else "run_task", task_id)
-    for request in state.requests.values():
-        if request.type in at.limits.handled_requests:
-            yield Job("ask", request.id)
-            if at.limits.asks_one_at_a_time:
-                break
-    for child in state.children.values():
-        if call := state.calls.get(child.call_id):
-            yield Job("stop_child" if _is_unwanted(state, call) else "start_child", child.session)
+    if state.waits:
+        yield from _jobs_for_waits(state, at.limits)
     if state.owes_parent and state.last_done and state.idle:
         yield Job("report")
 
 
-def wake_time(state: State) -> float | None:
-    """When a waiting session next has something to do unasked."""
-    return min((r.deadline for r in state.requests.values() if r.deadline is not None), default=None)
+def _jobs_for_waits(state: State, limits: Limits) -> Iterator[Job]:
+    handled = [request for request in state.requests.values() if request.type in limits.handled_requests]
+    for request in handled[: 1 if limits.asks_one_at_a_time else None]:
+        yield Job("ask", request.id)
+    for child in state.children.values():
+        if call := state.calls.get(child.call_id):
+            yield Job("stop_child" if _is_unwanted(state, call) else "start_child", child.session)
 
 
 def _end_turn(state: State, at: Situation, run: Run, turn: Turn) -> list[e.StoredEvent]:
@@ -101,7 +98,7 @@ def _end_turn(state: State, at: Situation, run: Run, turn: Turn) -> list[e.Store
     cause = "the run was cancelled" if run.aborting else "the run failed"
     closing: list[e.StoredEvent] = []
     for call in open_calls:
-        closing += [*_withdraw(state, call.call.id), closing_result(call, cause)]
+        closing += [*waits.withdraw(state, call.call.id), closing_result(call, cause)]
     return [*closing, e.TurnEnd(turn.number)]
 
 
@@ -116,7 +113,7 @@ def _between_turns(state: State, at: Situation, run: Run) -> list[e.StoredEvent]
     ]
     if reason is None and joinable and run.turns >= at.limits.max_turns:
         reason = "max_turns"
-    if withdrawn := _withdraw(state, call_id=""):
+    if withdrawn := waits.withdraw(state, call_id=""):
         return withdrawn
     if joinable and reason in ("error", "max_turns"):  # No turn is left in which to read their results.
         return [e.CancelRequested(id, f"its run ended with {reason}") for id in joinable]
@@ -137,8 +134,8 @@ def outcome(run: Run, reason: e.StopReason) -> e.Done:
 
 def _start_turn(state: State, at: Situation, run: Run) -> list[e.StoredEvent]:
     if not over_budget(state, at.limits):
-        return [*_withdraw(state, call_id=""), e.TurnStart(run.turns + 1)]
-    if any(not request.call_id for request in state.requests.values()):
+        return [*waits.withdraw(state, call_id=""), e.TurnStart(run.turns + 1)]
+    if any(not wait.call_id for wait in state.waits.values()):
         return []
     return [budget_request(state, at.limits, at.new_request_id())]
 
@@ -149,16 +146,6 @@ def _model_job(run: Run) -> Job:
 
 def _can_run(call: Call, at: Situation) -> bool:
     return call.result is None and (not call.waits_for or Job("call_tool", call.call.id) in at.running)
-
-
-def _is_moot(state: State, at: Situation, request: e.Request) -> bool:
-    """Whether this is a question that its tool has stopped waiting for, or was waiting for in memory."""
-    if not isinstance(request, e.InputRequest) or request.kind != "question":
-        return False
-    call = state.calls.get(request.call_id)
-    if call is None or call.result or call.waits_for != request.id:
-        return True
-    return call.started and Job("call_tool", request.call_id) not in at.running
 
 
 def _is_unwanted(state: State, call: Call) -> bool:
@@ -174,14 +161,3 @@ def _has_stopped(state: State, at: Situation, key: str) -> bool:
     return (
         not call or call.waits_for not in state.children or Job("stop_child", call.waits_for) in at.finished
     )
-
-
-def _withdraw(state: State, call_id: str) -> list[e.StoredEvent]:
-    """Close the requests of one call or, with no id, of the run itself."""
-    return [_close(request, "withdrawn") for request in state.requests.values() if request.call_id == call_id]
-
-
-def _close(request: e.Request, decision: e.Resolution) -> e.Resolved:
-    if isinstance(request, e.ApprovalRequest):
-        return e.ApprovalResolved(request.id, request.call_id, decision)
-    return e.InputResolved(request.id, decision, call_id=request.call_id)

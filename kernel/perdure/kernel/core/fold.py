@@ -9,35 +9,30 @@ Nothing here reads a clock, draws a number or does I/O, and a step's events cost
 long the log is. `decide` reads the state and says what happens next.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar, assert_never
 
 from perdure.kernel import events as e
+from perdure.kernel.core import waits
 from perdure.kernel.core.notices import (
     BackgroundCompletion,
     background_completion_message,
     closing_result,
     told_to_model,
 )
-from perdure.kernel.core.state import Call, Queued, Run, Shown, State, Task, Turn
+from perdure.kernel.core.state import Call, Queued, Run, Shown, State, Task, Turn, remember
+from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.types.errors import InvalidLogError
-from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock, Usage
+from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock
 from perdure.kernel.types.text import parse_object
 from perdure.kernel.types.tokens import estimate_tokens
 from perdure.kernel.types.view import INPUT_ORIGINS, ORIGIN_OF_ROLE, Entry
-
-REMEMBERED_MAX = 10_000
-"""How many command ids, closed requests and withdrawn inputs a session remembers, of each."""
 
 DELEGATION_ID = "delegate"
 """The id of the command with which a parent starts a subagent."""
 
 _OUR_CALL_ID = re.compile(r"call[0-9]{5,12}")
-_K = TypeVar("_K")
-_T = TypeVar("_T")
 
 
 def fold_events(events: Iterable[e.StoredEvent], up_to: int | None = None) -> State:
@@ -61,11 +56,6 @@ def fold_events(events: Iterable[e.StoredEvent], up_to: int | None = None) -> St
     return state
 
 
-def call_digest(call: ToolCall) -> str:
-    """Names one exact call, whatever its id."""
-    return hashlib.sha256(f"{call.name}\0{call.arguments}".encode()).hexdigest()[:32]
-
-
 def credit_parent(event: e.MessageEvent, created: e.SessionCreated | None) -> e.MessageEvent:
     """Put a subagent's prompt under its parent agent's name. Any other message is returned as it is.
 
@@ -80,14 +70,14 @@ def apply(state: State, event: e.StoredEvent) -> None:
     """Advance `state` by one event, in place."""
     state.seq += 1
     if isinstance(event, e.CommandEvent) and event.command_id and event.command_id not in state.commands:
-        _remember(state.commands, event.command_id, state.seq)
+        remember(state.commands, event.command_id, state.seq)
     # Matching on the tag, with a step's own events first, is the quickest form that mypy can check.
     match event.type:
         case "tool_use" | "permission_decision" | "context_status" | "diagnostic" | "workspace_changed":
             pass
         case "turn_start":
             run = _run(state)
-            run.turns, run.turn, run.waited_on = event.turn, Turn(event.turn), None
+            run.turns, run.turn, run.wait = event.turn, Turn(event.turn), None
             state.turn_traceparent = event.traceparent
             _deliver(state, follow_ups=not run.needs_reply)
         case "model_call_start":
@@ -95,16 +85,17 @@ def apply(state: State, event: e.StoredEvent) -> None:
             if event.attempt == 1:  # A later attempt repeats the request exactly.
                 _deliver(state, follow_ups=False)
         case "model_call_end":
-            _spend(state, event.usage)
+            state.spend(event.usage)
             if event.estimated_tokens and event.usage.input_tokens:
                 state.view.calibrate(event.estimated_tokens, event.usage.input_tokens)
         case "message":
             _add_message(state, credit_parent(event, state.created))
         case "tool_call_start":
             call = state.calls[event.call_id]
-            call.started, call.retry_safe = True, event.retry_safe
+            call.phase, call.retry_safe = "started", event.retry_safe
         case "tool_result":
-            state.calls[event.call_id].result = event
+            call = state.calls[event.call_id]
+            call.phase, call.result = "done", event
         case "turn_end":
             _end_turn(state, "the turn ended")
         case "run_start":
@@ -135,26 +126,10 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.tasks[event.task_id].cancelling = True
             else:
                 _cancel_everything(state)
-        case "approval_request" | "input_request":
-            _open_request(state, event)
-        case "approval_resolved":
-            _resolve_approval(state, event)
-        case "input_resolved":
-            _resolve_input(state, event)
         case "background_started":
             _start_task(state, event)
         case "background_completed":
             _complete_task(state, event)
-        case "subagent_started":
-            state.children[event.session] = event
-            state.children_started += 1
-            call = state.calls[event.call_id]
-            call.waits_for, call.waited_on, call.started = event.session, event, False
-        case "subagent_completed":
-            del state.children[event.session]
-            _spend(state, event.usage)
-            if waiting := state.calls.get(event.call_id):
-                waiting.waits_for, waiting.child_result = "", event
         case "parent_notified":
             state.owes_parent = False
         case "compaction_requested":
@@ -167,7 +142,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.queue.clear()
                 state.always_allowed = []  # What the approver saw may have been taken back.
                 return
-            _spend(state, event.usage)
+            state.spend(event.usage)
             if state.seq == 1:  # A conversation from a `Store`, whose call ids must not be given out again.
                 ids = [call.id for message in state.view.messages for call in message.tool_calls]
                 state.calls_made = max((int(id[4:]) for id in ids if _OUR_CALL_ID.fullmatch(id)), default=0)
@@ -177,7 +152,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.view.hide(event.target_seq)
             state.queue = [queued for queued in state.queue if queued.entry.seq != event.target_seq]
             if event.withdrawn:
-                _remember(state.withdrawn, event.target_seq, event.by)
+                remember(state.withdrawn, event.target_seq, event.by)
         case "session_created":
             state.created, state.agent, state.owes_parent = event, event.agent, bool(event.ancestors)
             state.model = event.model
@@ -200,7 +175,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             if not event.informational and not state.unknown_seq:
                 state.unknown_seq = state.seq
         case _:
-            assert_never(event)
+            waits.apply(state, event)
 
 
 def come_to_rest(state: State, cause: str) -> None:
@@ -212,7 +187,7 @@ def come_to_rest(state: State, cause: str) -> None:
         state.queue.append(Queued(Entry(background_completion_message(ended), "task", task.start.seq)))
     _deliver(state, follow_ups=True)
     state.run = state.compaction_request = None
-    state.calls, state.requests, state.tasks, state.children = {}, {}, {}, {}
+    state.calls, state.waits, state.tasks = {}, {}, {}
 
 
 def _add_message(state: State, event: e.MessageEvent) -> None:
@@ -268,58 +243,6 @@ def _cancel_everything(state: State) -> None:
     state.compaction_request = None
 
 
-def _open_request(state: State, request: e.Request) -> None:
-    state.requests[request.id] = request
-    if call := state.calls.get(request.call_id):
-        call.waits_for, call.waited_on = request.id, request
-        if isinstance(request, e.InputRequest) and request.kind == "question":
-            call.started &= not call.retry_safe  # It has stepped aside.
-            call.questioned = Shown(request.arguments, request.fingerprint) if request.arguments else None
-    elif state.run:
-        state.run.waited_on = request
-
-
-def _close_request(state: State, event: e.Resolved) -> tuple[e.Request, Call | None]:
-    _remember(state.resolved, event.id, (event.decision, event.by))
-    call = state.calls.get(event.call_id)
-    if call and call.waits_for == event.id:
-        call.waits_for = ""
-    return state.requests.pop(event.id), call
-
-
-def _resolve_approval(state: State, event: e.ApprovalResolved) -> None:
-    request, call = _close_request(state, event)
-    if call is None or not isinstance(request, e.ApprovalRequest):
-        return
-    if event.decision != "allow":
-        call.denial = event
-        return
-    digest = request.digest
-    if event.arguments:
-        call.call, call.edited, call.approvals = replace(call.call, arguments=event.arguments), True, []
-        digest = call_digest(call.call)
-    # An edit has no digest: it is checked against what the tool would get when the call is next prepared.
-    covered = "" if event.shown and request.fingerprint else digest
-    call.approvals.append(Shown(request.arguments, request.fingerprint, covered, event.shown))
-    call.times_approved += 1
-    if event.always:
-        allowed = request.tool if event.always == "tool" else digest
-        state.always_allowed.append(allowed)
-        state.always_for[allowed] = request.fingerprint
-
-
-def _resolve_input(state: State, event: e.InputResolved) -> None:
-    request, call = _close_request(state, event)
-    if call is None or not isinstance(request, e.InputRequest) or event.decision == "withdrawn":
-        return
-    if request.kind == "question":
-        call.answers.append((request, event))
-    elif event.decision == "allow" and not event.text:
-        call.started = False  # A person has chosen to run it again.
-    else:
-        call.settlement = event
-
-
 def _start_task(state: State, event: e.BackgroundStarted) -> None:
     state.tasks[event.id] = Task(event, cancelling=_is_cancelled(state, event.call_id))
     if event.tool:
@@ -364,18 +287,6 @@ def _reconfigure(state: State, event: e.Reconfigured) -> None:
         state.max_tokens = event.max_tokens
     if event.max_cost_usd is not None:
         state.max_cost_usd = event.max_cost_usd
-
-
-def _spend(state: State, usage: Usage) -> None:
-    state.usage += usage
-    if state.run:
-        state.run.usage += usage
-
-
-def _remember(memory: dict[_K, _T], key: _K, value: _T) -> None:
-    memory[key] = value
-    if len(memory) > REMEMBERED_MAX:
-        del memory[next(iter(memory))]
 
 
 def _run(state: State) -> Run:

@@ -1,24 +1,17 @@
-"""What a session's log amounts to. Only `fold.apply` changes it."""
+"""What a session's log amounts to. Only `fold.apply`, and what it calls, changes it."""
 
 from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
-from perdure.kernel.events import (
-    ApprovalResolved,
-    BackgroundStarted,
-    CompactionRequested,
-    Done,
-    ErrorEvent,
-    InputRequest,
-    InputResolved,
-    Request,
-    SessionCreated,
-    StopReason,
-    SubagentCompleted,
-    SubagentStarted,
-    ToolResult,
-)
+from perdure.kernel import events as e
 from perdure.kernel.types.messages import NO_USAGE, ToolCall, Usage
 from perdure.kernel.types.view import Entry, View
+
+REMEMBERED_MAX = 10_000
+"""How many command ids, closed requests and withdrawn inputs a session remembers, of each."""
+
+_K = TypeVar("_K")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,25 +24,55 @@ class Shown:
     edit: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Resolvers:
+    """Which people may resolve a wait."""
+
+    second_person: bool = False  # Whoever started the work may not allow it.
+
+
+@dataclass(slots=True)
+class Wait:
+    """Something that a call waits for or, with no `call_id`, that holds up the run. See `core.waits`."""
+
+    id: str
+    call_id: str
+    kind: str
+    payload: e.WaitOpened
+    deadline: float | None = None
+    resolvers: Resolvers | None = None  # No person may, if there are none.
+    result: e.WaitClosed | None = None
+
+
 @dataclass(slots=True)
 class Call:
-    """A tool call that is part of the open turn or of a running task."""
+    """A tool call that is part of the open turn or of a running task.
+
+    It has `started` while its body may have had an effect that the log does not know the end of. A call that
+    is `parked` has unwound to wait, and like one that is `ready` it is safe to run from its top.
+    """
 
     call: ToolCall  # With an approver's edits.
     asked_at: float
+    phase: Literal["ready", "started", "parked", "done"] = "ready"
     edited: bool = False
-    started: bool = False  # Its body may have had an effect, and has not stepped aside to wait.
     retry_safe: bool = False
-    waits_for: str = ""  # The id of a request or of a child session.
     approvals: list[Shown] = field(default_factory=list)  # Since the last edit.
-    times_approved: int = 0
-    questioned: Shown | None = None  # What it had been given when it parked on a question.
-    denial: ApprovalResolved | None = None
-    answers: list[tuple[InputRequest, InputResolved]] = field(default_factory=list)
-    settlement: InputResolved | None = None
-    child_result: SubagentCompleted | None = None
-    result: ToolResult | None = None
-    waited_on: Request | SubagentStarted | None = None  # The last thing that it waited for.
+    wait: Wait | None = None  # Its latest, which may have closed.
+    results: dict[str, Wait] = field(default_factory=dict)  # Its closed waits, by id, oldest first.
+    result: e.ToolResult | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.phase == "started"
+
+    @property
+    def waits_for(self) -> str:
+        """The id of its open wait, if it has one."""
+        return self.wait.id if self.wait and not self.wait.result else ""
+
+    def closed(self, kind: str) -> list[Wait]:
+        return [wait for wait in self.results.values() if wait.kind == kind]
 
 
 @dataclass(slots=True)
@@ -72,12 +95,12 @@ class Run:
     usage: Usage = NO_USAGE
     aborting: bool = False
     cancelled: bool = False  # Aborting along with its tasks, which an interrupt leaves running.
-    error: ErrorEvent | None = None
-    stopping: StopReason | None = None
-    waited_on: Request | None = None  # A request that has held up the next turn.
+    error: e.ErrorEvent | None = None
+    stopping: e.StopReason | None = None
+    wait: Wait | None = None  # What has held up the next turn.
 
     @property
-    def ending(self) -> StopReason | None:
+    def ending(self) -> e.StopReason | None:
         """Why the run will take no more turns, once that is settled."""
         return self.stopping or ("aborted" if self.aborting else "error" if self.error else None)
 
@@ -94,7 +117,7 @@ class Queued:
 
 @dataclass(slots=True)
 class Task:
-    start: BackgroundStarted
+    start: e.BackgroundStarted
     cancelling: bool = False
 
 
@@ -107,7 +130,7 @@ class State:
     """
 
     seq: int = 0
-    created: SessionCreated | None = None
+    created: e.SessionCreated | None = None
     agent: str = ""
     model: str = ""  # Set when it overrides the agent's, as are the two caps.
     max_tokens: int | None = None
@@ -118,22 +141,21 @@ class State:
     view: View = field(default_factory=View)
     queue: list[Queued] = field(default_factory=list)
     withdrawn: dict[int, str] = field(default_factory=dict)  # An input's event to who took it back.
-    compaction_request: CompactionRequested | None = None
+    compaction_request: e.CompactionRequested | None = None
 
     run: Run | None = None
     runs: int = 0
     started_by: str = ""  # Who started the current or last run.
-    last_done: Done | None = None
+    last_done: e.Done | None = None
     usage: Usage = NO_USAGE
     turn_traceparent: str = ""
 
     calls: dict[str, Call] = field(default_factory=dict)
     calls_made: int = 0
-    requests: dict[str, Request] = field(default_factory=dict)
+    waits: dict[str, Wait] = field(default_factory=dict)  # The open ones, by id.
     always_allowed: list[str] = field(default_factory=list)  # Tool names and call digests.
     always_for: dict[str, str] = field(default_factory=dict)  # The tool's fingerprint, for each of those.
     tasks: dict[str, Task] = field(default_factory=dict)
-    children: dict[str, SubagentStarted] = field(default_factory=dict)  # Those yet to report.
     children_started: int = 0
     owes_parent: bool = False
 
@@ -147,6 +169,27 @@ class State:
         return self.run is None and not self.tasks
 
     @property
+    def requests(self) -> dict[str, e.Request]:
+        """What waits for a person, by id."""
+        return {id: wait.payload for id, wait in self.waits.items() if isinstance(wait.payload, e.Request)}
+
+    @property
+    def children(self) -> dict[str, e.SubagentStarted]:
+        """The subagents that have yet to report, by session."""
+        return {id: it.payload for id, it in self.waits.items() if isinstance(it.payload, e.SubagentStarted)}
+
+    @property
     def queued_input(self) -> list[Entry]:
         """What people have sent that the model has not been given yet, oldest first."""
         return [queued.entry for queued in self.queue if queued.entry.origin == "user"]
+
+    def spend(self, usage: Usage) -> None:
+        self.usage += usage
+        if self.run:
+            self.run.usage += usage
+
+
+def remember(memory: dict[_K, _T], key: _K, value: _T) -> None:
+    memory[key] = value
+    if len(memory) > REMEMBERED_MAX:
+        del memory[next(iter(memory))]

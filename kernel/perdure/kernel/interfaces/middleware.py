@@ -1,20 +1,15 @@
 """The onion: layers around each model call and each tool call, and hooks around a run."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from perdure.kernel.core.state import State
 from perdure.kernel.events import Done, StoredEvent
 from perdure.kernel.interfaces.calling import accepts
-from perdure.kernel.interfaces.strategies import Tool
-from perdure.kernel.tools.functions import ToolOutput
+from perdure.kernel.interfaces.contexts import Context, ModelCallContext, TurnContext
+from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput
 from perdure.kernel.types.model import ModelResponse
-
-if TYPE_CHECKING:
-    from perdure.kernel.interfaces.contexts import Context, ModelCallContext, ToolContext, TurnContext
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
@@ -26,10 +21,10 @@ class _Next(Protocol[_C, _R]):
     def __call__(self, ctx: _C | None = None, /) -> Awaitable[_R]: ...
 
 
-NextModelCall: TypeAlias = _Next["ModelCallContext", ModelResponse]
+NextModelCall: TypeAlias = _Next[ModelCallContext, ModelResponse]
 """The rest of the onion. Call it with no argument, or with a changed context."""
 
-NextToolCall: TypeAlias = _Next["ToolContext", ToolOutput]
+NextToolCall: TypeAlias = _Next[ToolContext, ToolOutput]
 """The rest of the onion. Call it with no argument, or with a changed context."""
 
 

@@ -1,7 +1,7 @@
 """The nine roles that an agent is assembled from, and the log that it writes to.
 
 Each is a `Protocol`: any object of the right shape will do. Assign a new one to a live agent and
-it takes effect at the next turn.
+it takes effect at the next turn. `Tool` and `Compactor` stand beside the contexts that they are given.
 """
 
 from __future__ import annotations
@@ -10,15 +10,12 @@ import builtins
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from perdure.kernel.events import Always, ApprovalRequest, Delta, InputRequest, Permission, StoredEvent
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.messages import Message, ToolCall
 from perdure.kernel.types.model import ModelRequest, ModelResponse
-
-if TYPE_CHECKING:
-    from perdure.kernel.interfaces.contexts import CompactionContext, ToolContext
 
 
 @runtime_checkable
@@ -61,48 +58,6 @@ class ToolCallCodec(Protocol):
 
     def repair_prompt(self, error: CodecError) -> str:
         """Tell the model what was wrong with `error.output`, which it will not otherwise see again."""
-
-
-@runtime_checkable
-class Tool(Protocol):
-    """Something that a model can call. `define_tool` makes one from a typed function.
-
-    After a crash, a started call is run again only if the tool is `retry_safe`. Otherwise its outcome
-    is unknown: the model is told so or, with `ask_if_unknown`, a person is asked to settle it.
-
-    It may also have `version`, `paths` and `commands`, as `define_tool` describes.
-    """
-
-    name: str
-    description: str
-    parameters: Mapping[str, Any]
-    timeout_s: float | None = 600.0
-    retry_safe: bool = False
-    ask_if_unknown: bool = False
-
-    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
-        """Return the input as the tool will use it, or raise `ToolError`.
-
-        With the schema's defaults added, that is what a policy judges, an approver sees and `execute` gets.
-        A tool that wraps another returns what that one's `validate` does.
-        """
-        return input
-
-    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
-        """Do the work. Return text, a `ToolOutput`, or anything that JSON can hold.
-
-        An exception becomes an error result, and the run goes on.
-        """
-
-
-class Compactor(Protocol):
-    """Shrinks the model's view of a conversation. It is consulted before each model call."""
-
-    async def compact(self, messages: Sequence[Message], ctx: CompactionContext) -> Sequence[Message]:
-        """Return the messages to keep from now on; `messages` itself to change nothing.
-
-        Every call must keep its result. Only the difference is logged. An exception ends the run.
-        """
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,46 +2,30 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field, fields
 from operator import attrgetter, is_
-from typing import Any, Generic, overload
+from typing import Any, Generic, TypeVar, overload
 
-from typing_extensions import TypeVar
-
-from perdure.kernel.codecs import native_codec
-from perdure.kernel.core.commands import Cancel, Log, Send, SessionCommand, Withdraw, checked_input
+from perdure.kernel.core.commands import Cancel, Log, Send, SessionCommand, Withdraw
+from perdure.kernel.core.handle import checked_input
 from perdure.kernel.core.state import State
 from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
-from perdure.kernel.interfaces.middleware import Middleware
+from perdure.kernel.interfaces.background import BackgroundTasks
 from perdure.kernel.interfaces.strategies import (
-    ApprovalHandler,
     Checkpointer,
-    Compactor,
-    InputHandler,
-    ModelProvider,
-    PermissionPolicy,
-    Sandbox,
-    Store,
-    Tool,
-    ToolCallCodec,
 )
 from perdure.kernel.library.local_host import Feed, LocalHost, LocalSessions
 from perdure.kernel.library.steering import SteerController
-from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.log.stores import StoreAdapter
 from perdure.kernel.log.time_travel import fork_session, rewind_command, state_at
-from perdure.kernel.runtime.background import BackgroundTasks
-from perdure.kernel.runtime.parts import check_parts
+from perdure.kernel.runtime.parts import AgentParts, OutputT, check_parts
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.testing.fake import FakeProvider
-from perdure.kernel.tools.sandbox import NoopSandbox
 from perdure.kernel.types.errors import AbortError, AgentError, MaxTurnsError, RefusedError
 from perdure.kernel.types.messages import Input, Message, Usage, to_message
-from perdure.kernel.window.engine import ContextEngine
 
-OutputT = TypeVar("OutputT", default=None)
 _T = TypeVar("_T")
 
 
@@ -58,44 +42,16 @@ class RunResult(Generic[OutputT]):
 
 
 @dataclass(eq=False)
-class Agent(Generic[OutputT]):
+class Agent(AgentParts[OutputT]):
     """A model with tools, in a loop whose every step is logged.
 
     Any field can be assigned on a live agent: it takes effect at the next turn, and the conversation
-    carries on. Methods work on the session `session_id` unless they are given another.
+    carries on. `AgentParts` lists the fields. Methods work on the session `session_id` unless they are
+    given another.
     """
 
-    model: ModelProvider
-    _: KW_ONLY
-    system: str = ""
-    tools: Sequence[Tool | Callable[..., Any]] = field(default_factory=list)
-    middleware: Sequence[Middleware] = field(default_factory=list)
-    output: type[OutputT] | None = None
-    codec: ToolCallCodec = field(default_factory=native_codec)
-    compactor: Compactor | None = field(default_factory=ContextEngine)
-    """Keeps the conversation within the model's window. `None` turns that off."""
-    policy: PermissionPolicy | None = None
-    approval_handler: ApprovalHandler | None = None
-    input_handler: InputHandler | None = None
-    sandbox: Sandbox = field(default_factory=NoopSandbox)
-    checkpointer: Checkpointer = field(default_factory=MemoryCheckpointer)
-    store: Store | None = None
-    """Takes the place of `checkpointer`, through `legacy_store_adapter`."""
-
-    name: str = "agent"
-    session_id: str = field(default_factory=lambda: secrets.token_hex(6))
-    max_turns: int = 50
-    max_parallel_tools: int = 10
-    max_repairs: int = 2
-    max_tokens: int | None = None
-    """A session that has used this many tokens, or `max_cost_usd`, pauses and asks for more."""
-    max_cost_usd: float | None = None
-    max_tasks: int = 32
-    task_timeout_s: float | None = 86_400.0
-    approval_deadline_s: float | None = None
-
     def __post_init__(self) -> None:
-        self._sessions = LocalSessions(self)
+        self._sessions = LocalSessions(lambda: self.log, self.plan)
         self._adapter: StoreAdapter | None = None
         self._planned: tuple[tuple[object, ...], Plan] | None = None
         self.plan()  # So that a mistake shows now, not in the first run.
@@ -263,10 +219,10 @@ def create_background_tasks(*, max_tasks: int = 32, timeout_s: float | None = No
     Call it inside an event loop. `spawn` refuses more than `max_tasks` at once.
     """
     agent = Agent(FakeProvider([]), max_tasks=max_tasks, task_timeout_s=timeout_s)
-    host = LocalHost(LocalSessions(agent))
+    host = LocalHost(agent._sessions)
     host.session = Session(agent.session_id, agent.log, host, State())
     host.session.drive()
-    return BackgroundTasks(host.session)
+    return BackgroundTasks(host.session.tasks)
 
 
 async def _follow_run(

@@ -7,8 +7,8 @@ import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
 
 from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
@@ -19,9 +19,6 @@ from perdure.kernel.runtime.host import Host
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.types.messages import Message
-
-if TYPE_CHECKING:
-    from perdure.kernel.library.agent import Agent
 
 _FEED_EVENTS_MAX = 10_000
 
@@ -81,9 +78,8 @@ class LocalHost(Host):
         self._sessions = sessions
 
     def plan_for(self, state: State) -> Plan:
-        agent = self._sessions.agent
         self.session.journal.next_log = self._sessions.log
-        return agent.plan(output=self.output)
+        return self._sessions.plan(output=self.output)
 
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         if self.feed:
@@ -102,8 +98,8 @@ class LocalHost(Host):
 class LocalSessions:
     """An agent's open sessions. One stays open while it has a caller or a background task."""
 
-    def __init__(self, agent: Agent[Any]) -> None:
-        self.agent = agent
+    def __init__(self, log: Callable[[], Checkpointer], plan: Callable[..., Plan]) -> None:
+        self._current_log, self.plan = log, plan
         self.handler_lock = threading.Lock()
         self._open: dict[str, LocalHost] = {}
         self._closers: set[asyncio.Task[None]] = set()
@@ -111,7 +107,7 @@ class LocalSessions:
 
     @property
     def log(self) -> Checkpointer:
-        current = self.agent.log
+        current = self._current_log()
         if not self._logs or self._logs[-1] is not current:
             self._logs = [*(log for log in self._logs if log is not current), current]
         return current

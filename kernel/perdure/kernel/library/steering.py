@@ -2,7 +2,8 @@
 
 import threading
 
-from perdure.kernel.core.commands import Cancel, Send, SessionCommand, checked_input
+from perdure.kernel.core.commands import Cancel, Send, SessionCommand
+from perdure.kernel.core.handle import checked_input
 from perdure.kernel.core.limits import QUEUED_INPUTS_MAX
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.types.errors import RefusedError
@@ -47,8 +48,8 @@ class SteerController:
             session = self._session
             if session is None:
                 return self._hold(command)
-        if not session.in_own_thread:  # The run may have ended by the time that its thread gets to this.
-            session.on_loop(lambda: self._post(command))
+        if not session.thread.is_current:  # The run may have ended by the time that its thread gets to this.
+            session.thread.call(lambda: self._post(command))
         elif refusal := session.commands.post(command).refusal:
             raise refusal
 

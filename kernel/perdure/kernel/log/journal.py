@@ -3,8 +3,8 @@
 Recorded events change the state at once, so that a model's message, the verdict on its call and the
 call's start can share one commit. Nothing is shown, acknowledged or started before it is committed.
 
-If a command from elsewhere gets into the log first, the state is folded again. Facts (what a model
-said, what a tool returned) are recorded on top of it. Everything else was a decision made on a
+If a command from elsewhere gets into the log first, the state is folded again. What has happened (what a
+model said, what a tool returned) is recorded on top of it. Everything else was a decision made on a
 state that never was, and is dropped to be made again.
 """
 
@@ -63,7 +63,7 @@ class Journal:
     def settled(self) -> bool:
         return not self._pending
 
-    def record(self, event: StoredEvent, *, fact: bool) -> None:
+    def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None:
         if event.seq:
             event = replace(event)
         # The event is new and nobody else holds it yet; a copy would double the cost of a step.
@@ -74,7 +74,7 @@ class Journal:
         except Exception as error:
             self.fail(error)  # The state may be half changed.
             raise
-        self._pending.append((event, fact))
+        self._pending.append((event, keep_on_conflict))
         if self._linger is None:
             self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self.flush)
 
@@ -94,7 +94,7 @@ class Journal:
         return await self._wait(passed)
 
     async def commit(self) -> None:
-        """Wait until every fact recorded so far is in the log."""
+        """Wait until every event that is kept on a conflict is in the log."""
         while not await self.barrier():
             pass
 
@@ -179,9 +179,9 @@ class Journal:
             apply(self.state, event)
         self.head = self.state.seq
         ours, self._pending = self._pending, []
-        for event, fact in ours:
-            if fact:
-                self.record(event, fact=True)
+        for event, keep in ours:
+            if keep:
+                self.record(event, keep_on_conflict=True)
         lost, self._barriers = self._barriers, []
         self._listener.on_overtaken(theirs, dropped=bool(ours))
         _resolve([future for _, future in lost], False)

@@ -3,23 +3,21 @@
 import dataclasses
 import functools
 import hashlib
-import inspect
 import io
 import logging
 import pickle
 import sys
+from pathlib import Path
 from typing import Any
 
-from perdure.kernel import events
-from perdure.kernel.core import fold, notices, state
+from perdure.kernel.core import fold
 from perdure.kernel.core.state import State
 from perdure.kernel.interfaces.strategies import Checkpointer, SnapshotCache
 from perdure.kernel.log.checkpointer import read_page, reads_pages
-from perdure.kernel.types import frozen, messages, model, tokens, view
 
 _FIRST_PAGE_EVENTS = 50  # A session that is new or shorter than this opens with one read.
 _PAGE_EVENTS = 5_000
-_FOLD_MODULES = {m.__name__: m for m in (events, fold, frozen, messages, model, notices, state, tokens, view)}
+_FOLD_PACKAGES = ("types", "events", "core")
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +70,9 @@ async def _load_snapshot(log: Checkpointer, session: str) -> State | None:
 def _fold_version() -> str:
     """Changes with the fold's code, so that nobody has to remember to retire old snapshots."""
     digest = hashlib.sha256()
-    for module in _FOLD_MODULES.values():
-        with open(inspect.getfile(module), "rb") as source:
-            digest.update(source.read())
+    for package in _FOLD_PACKAGES:
+        for source in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
@@ -82,7 +80,8 @@ class _StateUnpickler(pickle.Unpickler):
     """Builds the kernel's dataclasses and nothing else, so stored bytes cannot run code."""
 
     def find_class(self, module_name: str, name: str) -> Any:
-        found = vars(_FOLD_MODULES[module_name]).get(name) if module_name in _FOLD_MODULES else None
+        is_ours = module_name.startswith(tuple(f"perdure.kernel.{package}." for package in _FOLD_PACKAGES))
+        found = getattr(sys.modules.get(module_name), name, None) if is_ours else None
         if not dataclasses.is_dataclass(found):
             raise pickle.UnpicklingError(f"{module_name}.{name} has no place in a snapshot")
         return found

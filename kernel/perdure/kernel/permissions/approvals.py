@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from perdure.kernel.core.fold import call_digest
 from perdure.kernel.core.state import Call, Shown, State
-from perdure.kernel.permissions.conditions import same_json
+from perdure.kernel.core.waits.approval import call_digest
+from perdure.kernel.interfaces.tool import PreparedCall, fingerprint
 from perdure.kernel.tools.arguments import as_shown, completed, same_but_for_spelling
-from perdure.kernel.tools.prepared import PreparedCall, fingerprint
+from perdure.kernel.tools.prepared import with_input
 from perdure.kernel.types.redaction import Redactor
-from perdure.kernel.types.text import parse_object
+from perdure.kernel.types.text import parse_object, same_json
 
 
 def as_approved(
@@ -41,8 +41,8 @@ def as_seen(call: Call, prepared: PreparedCall, shown: Shown, redact: Redactor) 
         return prepared if same_but_for_spelling(parse_object(shown.edit), masked, seen) else None
     logged = call.call.input
     rewritten = {key for key in sent.keys() | logged.keys() if not same_json(sent.get(key), logged.get(key))}
-    restored = prepared.with_input(
-        as_shown(input, masked, {key: seen[key] for key in seen.keys() - rewritten})
+    restored = with_input(
+        prepared, as_shown(input, masked, {key: seen[key] for key in seen.keys() - rewritten})
     )
     if call_digest(restored.call) == shown.digest:
         return restored

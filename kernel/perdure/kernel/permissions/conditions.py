@@ -8,6 +8,8 @@ from fnmatch import translate
 from itertools import product
 from typing import Any, TypeAlias
 
+from perdure.kernel.types.text import json_type, same_json
+
 Condition: TypeAlias = Callable[[Any], list[bool | None]]
 """Tests a value, or each item of a list. `None` is the result for one that cannot be compared."""
 
@@ -35,17 +37,6 @@ def compile_globs(globs: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-def same_json(left: Any, right: Any) -> bool:
-    """Compare as JSON does: 1 equals 1.0, but not `true`."""
-    if _kind(left) is not _kind(right):
-        return False
-    if isinstance(left, Mapping):
-        return left.keys() == right.keys() and all(same_json(left[key], right[key]) for key in left)
-    if isinstance(left, list | tuple):
-        return len(left) == len(right) and all(map(same_json, left, right))
-    return bool(left == right)
-
-
 def _compile_all(operators: object, path: str, negated: bool) -> _Test:
     if not isinstance(operators, Mapping) or not operators:
         raise ValueError(f"{path!r} needs a condition such as {{'equals': ...}}, not {operators!r}")
@@ -68,7 +59,7 @@ def _compile_operator(name: str, operand: Any, path: str, negated: bool) -> _Tes
         return False if value is None and not negated else None
 
     def on(kind: type, test: Callable[[Any], object]) -> _Test:
-        return lambda item, _: bool(test(item)) if _kind(item) is kind else otherwise(item)
+        return lambda item, _: bool(test(item)) if json_type(item) is kind else otherwise(item)
 
     match name:
         case "regex":
@@ -84,17 +75,17 @@ def _compile_operator(name: str, operand: Any, path: str, negated: bool) -> _Tes
             require(isinstance(operand, str), "text")
             return on(str, lambda text: text.startswith(operand))
         case "contains":
-            require(_kind(operand) is not None, "a JSON value")
+            require(json_type(operand) is not None, "a JSON value")
             return lambda _, whole: otherwise(whole) if whole is None else _contains(whole, operand, negated)
         case "equals":
-            require(_kind(operand) is not None, "a JSON value")
+            require(json_type(operand) is not None, "a JSON value")
             return _one_of([operand], otherwise)
         case "in":
             is_list = isinstance(operand, list | tuple | set | frozenset)
-            require(is_list and None not in map(_kind, operand), "a list of JSON values")
+            require(is_list and None not in map(json_type, operand), "a list of JSON values")
             return _one_of(list(operand), otherwise)
         case "gt" | "gte" | "lt" | "lte":
-            require(_kind(operand) is float and abs(operand) < math.inf, "a number")
+            require(json_type(operand) is float and abs(operand) < math.inf, "a number")
             compare = _COMPARISONS[name]
             return on(float, lambda number: compare(number, operand))
         case "not":
@@ -104,13 +95,13 @@ def _compile_operator(name: str, operand: Any, path: str, negated: bool) -> _Tes
 
 
 def _one_of(options: list[object], otherwise: Callable[[object], bool | None]) -> _Test:
-    kinds = {_kind(option) for option in options if option is not None}
+    kinds = {json_type(option) for option in options if option is not None}
 
     def test(item: object, whole: object) -> bool | None:
         value = whole if list in kinds else item
         if any(same_json(value, option) for option in options):
             return True
-        return False if not kinds or _kind(value) in kinds else otherwise(value)
+        return False if not kinds or json_type(value) in kinds else otherwise(value)
 
     return test
 
@@ -130,8 +121,8 @@ def _contains(value: object, part: object, negated: bool) -> bool | None:
 def _tests_whole_lists(operators: Mapping[str, Any]) -> bool:
     return all(
         name == "contains"
-        or (name == "equals" and _kind(operand) is list)
-        or (name == "in" and list in map(_kind, operand))
+        or (name == "equals" and json_type(operand) is list)
+        or (name == "in" and list in map(json_type, operand))
         or (name == "not" and _tests_whole_lists(operand))
         for name, operand in operators.items()
     )
@@ -143,19 +134,3 @@ def _items(value: object) -> Iterator[object]:
             yield from _items(item)
     else:
         yield value
-
-
-def _kind(value: object) -> type | None:
-    """The JSON type of `value`, with `float` for any number, or `None` if it has none."""
-    match value:
-        case None | bool():
-            return type(value)
-        case int() | float():
-            return float
-        case str():
-            return str
-        case list() | tuple():
-            return list
-        case Mapping():
-            return dict
-    return None

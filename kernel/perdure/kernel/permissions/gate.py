@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NoReturn
 
-from perdure.kernel.core.fold import call_digest
+from perdure.kernel.core.waits.approval import call_digest
+from perdure.kernel.core.waits.question import shown_with_question
 from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecision
-from perdure.kernel.interfaces.contexts import ToolContext
+from perdure.kernel.interfaces.handle import Gate
 from perdure.kernel.interfaces.middleware import Middleware, NextToolCall
 from perdure.kernel.interfaces.strategies import ApprovalHandler, PermissionPolicy, Verdict
-from perdure.kernel.interfaces.waiting import park_on
+from perdure.kernel.interfaces.tool import PreparedCall, ToolContext, ToolOutput, fingerprint
 from perdure.kernel.permissions.approvals import as_approved, as_seen, is_always_allowed, why_asked_again
-from perdure.kernel.permissions.conditions import same_json
 from perdure.kernel.permissions.judging import judge_for, judge_prepared
 from perdure.kernel.permissions.policies import strictest
-from perdure.kernel.tools.functions import Parsed, ToolOutput
-from perdure.kernel.tools.prepared import PreparedCall, fingerprint
+from perdure.kernel.tools.functions import Parsed
+from perdure.kernel.tools.prepared import revised
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.redaction import Redactor, default_redactor
-from perdure.kernel.types.text import dump_json, parse_object, shorten
+from perdure.kernel.types.text import dump_json, parse_object, same_json, shorten
 
 _PREAMBLE_CHARS_MAX = 4_000
 _APPROVALS_MAX = 5
@@ -49,7 +49,7 @@ class PermissionGate(Middleware):
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
         """Guard the layers below as well, since one of them may do the tool's work itself."""
-        ctx = ctx.with_prepared(ctx.prepared.revised(ctx.tool, ctx.call))
+        ctx = ctx.with_prepared(revised(ctx.prepared, ctx.tool, ctx.call))
         verdict, approved = await judge_prepared(self.policy, ctx.prepared), None
         if verdict.decision == "ask" and not self.dry_run and (approved := _as_approved(ctx, self)):
             if approved.call != ctx.call:
@@ -66,13 +66,14 @@ permission = PermissionGate
 
 async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
     """The stage between all middleware and the tool. Return the context to run it with, or a refusal."""
-    prepared, call = ctx.prepared.revised(ctx.tool, ctx.call), ctx.state.calls[ctx.effect.job.key]
+    prepared = revised(ctx.prepared, ctx.tool, ctx.call)
+    call = ctx.state.calls[prepared.call.id]
     ctx, approved = ctx.with_prepared(prepared), None
     if call.approvals:
         approved = _as_approved(ctx)
         prepared = approved or prepared
-    elif call.questioned and call.questioned.fingerprint == fingerprint(prepared.tool):
-        prepared = as_seen(call, prepared, call.questioned, ctx.plan.redactor) or prepared
+    elif (questioned := shown_with_question(call)) and questioned.fingerprint == fingerprint(prepared.tool):
+        prepared = as_seen(call, prepared, questioned, ctx.plan.redactor) or prepared
     ctx = ctx.with_prepared(prepared)
     gates = [gate for gate, passed in ctx.effect.passed_gates.values() if not _is_same(passed, prepared)]
     gates += [ctx.plan.last_gate] if ctx.plan.last_gate else []
@@ -97,7 +98,7 @@ async def check_reparsed(ctx: ToolContext, given: dict[str, Any], reparsed: Pars
         if verdict.decision == "deny":
             _record(ctx, gate, verdict)
             return ToolOutput(denial(verdict), "denied")
-        was_approved = ctx.state.calls[ctx.effect.job.key].approvals
+        was_approved = ctx.state.calls[ctx.prepared.call.id].approvals
         visible = [key for key in reparsed.differences_from(judged) if key in changes]
         needs_a_person = verdict.decision == "ask" and not is_always_allowed(ctx.state, ctx.prepared)
         if (was_approved and visible) or (needs_a_person and not was_approved):
@@ -115,7 +116,7 @@ def denial(verdict: Verdict) -> str:
 
 
 async def _enforce(
-    ctx: ToolContext, verdicts: Sequence[tuple[PermissionGate, Verdict]], *, is_approved: bool
+    ctx: ToolContext, verdicts: Sequence[tuple[Gate, Verdict]], *, is_approved: bool
 ) -> ToolOutput | None:
     """Log the verdicts. Return a refusal if one denies, and park if one asks."""
     asking = []
@@ -135,9 +136,7 @@ async def _enforce(
     return None
 
 
-async def _ask(
-    ctx: ToolContext, gate: PermissionGate | None, asking: Sequence[tuple[PermissionGate, Verdict]]
-) -> NoReturn:
+async def _ask(ctx: ToolContext, gate: Gate | None, asking: Sequence[tuple[Gate, Verdict]]) -> NoReturn:
     # One approval satisfies every gate, so the approver is shown the rules of all.
     verdicts = [verdict for _, verdict in asking]
     for other in _gates(ctx):
@@ -145,7 +144,7 @@ async def _ask(
             verdicts.append(await judge_prepared(other.policy, ctx.prepared))
     verdict = strictest([each for each in verdicts if each.decision == "ask"] or [Verdict("ask")])
     call = ctx.state.calls[ctx.call_id]
-    if call.times_approved >= _APPROVALS_MAX:
+    if len(call.closed("approval")) >= _APPROVALS_MAX:
         raise ToolError(
             f"This call was approved {_APPROVALS_MAX} times, and had changed each time, so it did not run. "
             "Middleware must change a call in the same way on every pass."
@@ -155,7 +154,7 @@ async def _ask(
     said = ctx.state.run.text if ctx.state.run and not ctx.in_background else ""
     rules = [MatchedRule(each.rule, redact(each.reason)) for each in (verdict, *verdict.others)]
     request = ApprovalRequest(
-        id="",
+        id=ctx.effect.new_request_id(),
         call_id=ctx.call_id,
         tool=ctx.call.name,
         arguments=dump_json(redact(ctx.call.input)),
@@ -163,27 +162,28 @@ async def _ask(
         rule=rules[0].id,
         reason=rules[0].reason,
         preamble=shorten(redact(said), _PREAMBLE_CHARS_MAX),
-        deadline=None if deadline_s is None else ctx.effect.session.host.now() + deadline_s,
+        deadline=None if deadline_s is None else ctx.effect.now() + deadline_s,
+        second_person=ctx.effect.needs_second_person(),
         fingerprint=fingerprint(ctx.tool),
         rules=tuple(rule for rule in rules if rule.id or rule.reason),
         note=why_asked_again(ctx.state, call, ctx.prepared),
     )
-    park_on(ctx.effect, request)
+    ctx.effect.park(request)
 
 
-def _record(ctx: ToolContext, gate: PermissionGate, verdict: Verdict) -> None:
+def _record(ctx: ToolContext, gate: Gate, verdict: Verdict) -> None:
     reason = gate.redactor(verdict.reason) if verdict.reason else ""
     ctx.effect.record(PermissionDecision(ctx.call_id, verdict.decision, verdict.rule, reason, gate.dry_run))
 
 
-def _as_approved(ctx: ToolContext, layer: PermissionGate | None = None) -> PreparedCall | None:
+def _as_approved(ctx: ToolContext, layer: Gate | None = None) -> PreparedCall | None:
     """Only the latest approval says what may run. A layer is also passed by one given at that layer."""
     call, gates = ctx.state.calls[ctx.call_id], filter(None, [layer, *_gates(ctx)])
     redactors = [*(gate.redactor for gate in gates), ctx.plan.redactor]
     return as_approved(call, call.approvals if layer else call.approvals[-1:], ctx.prepared, redactors)
 
 
-def _gates(ctx: ToolContext) -> list[PermissionGate]:
+def _gates(ctx: ToolContext) -> list[Gate]:
     """The agent's gates, and any that this call has passed inside another layer."""
     gates = [*(gate for gate, _ in ctx.effect.passed_gates.values()), *ctx.plan.gates]
     return list({id(gate): gate for gate in gates if not gate.dry_run}.values())

@@ -4,12 +4,11 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import replace
 
-from perdure.kernel.interfaces.strategies import PermissionPolicy, Tool, Verdict
+from perdure.kernel.interfaces.strategies import PermissionPolicy, Verdict
+from perdure.kernel.interfaces.tool import PreparedCall, Tool, declared
 from perdure.kernel.permissions.policies import strictest
 from perdure.kernel.permissions.shell_syntax import read_command
 from perdure.kernel.tools.arguments import before_validators
-from perdure.kernel.tools.functions import declared
-from perdure.kernel.tools.prepared import PreparedCall
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import ToolCall
 from perdure.kernel.types.text import dump_json

@@ -7,7 +7,7 @@ from dataclasses import replace
 from perdure.kernel import events as e
 from perdure.kernel.codecs.lenient import CUT_OFF
 from perdure.kernel.codecs.replies import problem_with
-from perdure.kernel.core.budget import capped_by_cost_alone
+from perdure.kernel.core.waits.budget import capped_by_cost_alone
 from perdure.kernel.interfaces.contexts import ModelCallContext, TurnContext
 from perdure.kernel.interfaces.middleware import bad_return, compose, run_lifecycle
 from perdure.kernel.interfaces.streams import read_stream
@@ -58,7 +58,7 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
     ctx = TurnContext(effect, plan)
     if prepare := getattr(plan.model, "prepare", None):
         await prepare()
-    specs = await configure(ctx)
+    specs = await configure(ctx, plan)
     if attempts.logged == 0:  # Otherwise the hooks' work is in the log, and the request must not change.
         seq = session.state.seq
         if ctx.turn == 1:
@@ -66,13 +66,13 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
         for hook in plan.before_model:
             await hook(ctx)
         if session.state.seq != seq:
-            specs = await configure(ctx)
+            specs = await configure(ctx, plan)
     try:
         response = await attempts.ask(ctx, specs)
     except (ProviderError, ContextOverflowError) as refusal:
 
         async def ask_again() -> ModelResponse:
-            return await attempts.ask(ctx, await configure(ctx))
+            return await attempts.ask(ctx, await configure(ctx, plan))
 
         response = await repair_history(ctx, refusal, ask_again)
     if not (problem := _incomplete(response, plan)):
@@ -124,7 +124,7 @@ class _Attempts:
 
     async def ask(self, ctx: TurnContext, specs: tuple[ToolSpec, ...]) -> ModelResponse:
         """Send the conversation through the onion."""
-        plan = ctx.plan
+        plan = self._effect.plan
         await self.start()
         self._repairs = Repairs.of(ctx)
         messages = self._repairs.messages_of(ctx.state.view)
@@ -185,7 +185,11 @@ class _Attempts:
         )
         if response.warning:
             ctx.warn(response.warning, "odd_reply")
-        if usage.cost_usd is None and ctx.turn == 1 and capped_by_cost_alone(ctx.state, ctx.plan.limits):
+        if (
+            usage.cost_usd is None
+            and ctx.turn == 1
+            and capped_by_cost_alone(ctx.state, self._effect.plan.limits)
+        ):
             ctx.warn(
                 f"max_cost_usd does not count calls of {model}, whose price is unknown. Set max_tokens too.",
                 "cost_unknown",

@@ -3,19 +3,22 @@
 import asyncio
 import inspect
 from dataclasses import replace
+from functools import partial
 
 from perdure.kernel import events as e
 from perdure.kernel.core.limits import RESULT_CHARS_KEPT, RESULT_CHARS_MAX
 from perdure.kernel.core.notices import outcome_unknown, refusal_of
 from perdure.kernel.core.state import Call
-from perdure.kernel.interfaces.contexts import Context, ToolContext
+from perdure.kernel.core.waits.approval import denial_of
+from perdure.kernel.core.waits.question import shown_with_question
+from perdure.kernel.core.waits.unknown_outcome import settlement_of
+from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.middleware import bad_return, compose
-from perdure.kernel.interfaces.strategies import Tool
-from perdure.kernel.interfaces.waiting import park_on
+from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, fingerprint
 from perdure.kernel.permissions.gate import authorise
 from perdure.kernel.runtime.effect import Effect
-from perdure.kernel.tools.functions import ToolOutput, to_output
-from perdure.kernel.tools.prepared import fingerprint, prepare
+from perdure.kernel.tools.functions import to_output
+from perdure.kernel.tools.prepared import input_for_tool, prepare, with_input
 from perdure.kernel.types.errors import ToolError, describe
 from perdure.kernel.types.text import clean_text, dump_json
 
@@ -23,31 +26,33 @@ _TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed"
 
 
 async def call_tool(effect: Effect) -> None:
-    session, ctx = effect.session, Context(effect, effect.plan)
-    call = session.state.calls[effect.job.key]
+    ctx = Context(effect, effect.plan)
+    call = effect.state.calls[effect.job.key]
     name, tool, was_started = call.call.name, None, call.started
     try:
         tool = await effect.plan.find_tool(ctx, name)
-        output = _settled(call, tool) or await _run(ctx, call, tool)
+        output = _settled(call, tool) or await _run(effect, call, tool)
     except (Exception, asyncio.CancelledError) as error:
         effect.reraise_cancellation(error)
         output = ToolOutput(describe(error), "failed")
     if effect.closed:
         return effect.report_late(output.content)
-    call = session.state.calls[effect.job.key]
-    if was_started and not effect.grounded and output.status in ("denied", "failed"):
+    call = effect.state.calls[effect.job.key]
+    if was_started and not effect.start_committed and output.status in ("denied", "failed"):
         output = ToolOutput(f"{_INTERRUPTED} It could not be run again: {output.content}", "unknown")
     if (
         output.status == "unknown"
         and tool
         and tool.ask_if_unknown
-        and not (call.settlement or effect.cancelled)
+        and not (settlement_of(call) or effect.cancelled)
     ):
-        seen = call.approvals[-1] if call.approvals else call.questioned
+        seen = call.approvals[-1] if call.approvals else shown_with_question(call)
         shown = (seen.edit or seen.arguments) if seen else dump_json(effect.plan.redactor(call.call.input))
         prompt = f"{output.content} Record its real result, or have it run again."
-        request = e.InputRequest("", prompt, "unknown_outcome", (), call.call.id, name, shown)
-        park_on(effect, replace(request, fingerprint=fingerprint(tool)))
+        request = e.InputRequest(
+            effect.new_request_id(), prompt, "unknown_outcome", (), call.call.id, name, shown
+        )
+        effect.park(replace(request, fingerprint=fingerprint(tool)))
     effect.record(_closing_event(ctx, call, output))
 
 
@@ -56,53 +61,53 @@ _INTERRUPTED = outcome_unknown("the process stopped")
 
 def _settled(call: Call, tool: Tool | None) -> ToolOutput | None:
     """The result of a call that must not run, going by its history."""
-    if call.settlement and call.settlement.decision == "allow":
-        return ToolOutput(
-            f"[The call was interrupted. A person recorded its result.]\n{call.settlement.text}"
-        )
-    if call.settlement:
-        return ToolOutput(f"{_INTERRUPTED} {call.settlement.text}".strip(), "unknown")
+    if not (call.wait or call.started):
+        return None
+    if (settlement := settlement_of(call)) and settlement.decision == "allow":
+        return ToolOutput(f"[The call was interrupted. A person recorded its result.]\n{settlement.text}")
+    if settlement:
+        return ToolOutput(f"{_INTERRUPTED} {settlement.text}".strip(), "unknown")
     if call.started and not (call.retry_safe and tool and tool.retry_safe):
         return ToolOutput(_INTERRUPTED, "unknown")
-    asked = call.waited_on
+    asked = call.wait and call.wait.payload
     chosen = asked.fingerprint if isinstance(asked, e.InputRequest) and asked.kind != "question" else ""
     if tool and chosen and chosen != fingerprint(tool):  # It was another version that was to run again.
         return ToolOutput(f"{_INTERRUPTED} The tool {tool.name} has changed since.", "unknown")
-    return ToolOutput(refusal_of(call.denial), "denied") if call.denial else None
+    return ToolOutput(refusal_of(denial), "denied") if (denial := denial_of(call)) else None
 
 
-async def _run(ctx: Context, call: Call, tool: Tool | None) -> ToolOutput:
+async def _run(effect: Effect, call: Call, tool: Tool | None) -> ToolOutput:
+    plan = effect.plan
     if tool is None:
-        names = ", ".join(spec.name for spec in await ctx.plan.specs_for(ctx)) or "none"
+        names = ", ".join(spec.name for spec in await plan.specs_for(Context(effect, plan))) or "none"
         raise ToolError(f"There is no tool named {call.call.name!r}. The tools are: {names}.")
-    onion = compose(ctx.plan.tool_wrappers, _execute)
-    prepared = ctx.effect.prepared = prepare(tool, call.call)
+    onion = compose(plan.tool_wrappers, partial(_execute, effect))
+    prepared = effect.prepared = prepare(tool, call.call)
     try:
-        output = await onion(ToolContext(ctx.effect, ctx.plan, prepared.call, tool, prepared))
+        output = await onion(ToolContext(effect, plan, prepared.call, tool, prepared))
         if output is None or inspect.iscoroutine(output):
             raise bad_return("wrap_tool_call", output)
     except Exception as error:
-        if isinstance(error, ToolError) or not ctx.effect.tool_started:
+        if isinstance(error, ToolError) or not effect.tool_started:
             raise
         # Told only that it failed, the model would make the call again.
         return ToolOutput(outcome_unknown(f"middleware failed ({describe(error)})"), "unknown")
     return to_output(output)
 
 
-async def _execute(ctx: ToolContext) -> ToolOutput:
+async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
     """The innermost layer: nothing comes between the gate and the tool, and a parked call has not started."""
-    effect = ctx.effect
     if effect.tool_started:  # A layer is trying again, and the last try may have changed the parsed values.
         again = replace(ctx.prepared.call, arguments=ctx.prepared.sent)
-        fresh = prepare(ctx.prepared.tool, again).with_input(ctx.prepared.call.input)
+        fresh = with_input(prepare(ctx.prepared.tool, again), ctx.prepared.call.input)
         ctx = ctx.replace(prepared=fresh)
     if isinstance(authorised := await authorise(ctx), ToolOutput):
         return authorised
-    ctx, tool, input = authorised, authorised.tool, authorised.prepared.input
+    ctx, tool, input = authorised, authorised.tool, input_for_tool(authorised.prepared)
     effect.announce(e.ToolCallStart(ctx.call_id, tool.retry_safe))
     await effect.begin()
     effect.tool_started = True
-    timeout_s = ctx.plan.task_timeout_s if ctx.in_background else tool.timeout_s
+    timeout_s = effect.plan.task_timeout_s if ctx.in_background else tool.timeout_s
     timeout = effect.timeout = asyncio.timeout(timeout_s)
     try:
         async with timeout:

@@ -1,31 +1,27 @@
 """Checking an approver's edit of a call before it is logged. Every frontend's edit comes through here."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.decide import Job
 from perdure.kernel.events import ApprovalRequest
 from perdure.kernel.interfaces.contexts import Context
-from perdure.kernel.interfaces.strategies import Tool
-from perdure.kernel.permissions.conditions import same_json
+from perdure.kernel.interfaces.tool import PreparedCall, Tool
 from perdure.kernel.permissions.gate import denial
 from perdure.kernel.permissions.judging import judge_prepared
 from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.runtime.open_session import OpenSession
+from perdure.kernel.runtime.tasks import SessionTasks
 from perdure.kernel.tools.arguments import as_sent, completed, left_out
-from perdure.kernel.tools.prepared import PreparedCall, prepare
+from perdure.kernel.tools.prepared import prepare
 from perdure.kernel.types.errors import RefusedError, ToolError, describe
 from perdure.kernel.types.messages import ToolCall
 from perdure.kernel.types.redaction import MASK, restore_masked
-from perdure.kernel.types.text import dump_json, parse_object
-
-if TYPE_CHECKING:
-    from perdure.kernel.runtime.session import Session
+from perdure.kernel.types.text import dump_json, parse_object, same_json
 
 
-async def vetted_edit(session: Session, answer: Answer) -> Answer:
+async def vetted_edit(session: OpenSession, tasks: SessionTasks, answer: Answer) -> Answer:
     """The answer with its edit unmasked, validated and judged, or without it if it changes nothing."""
     if answer.request_id not in session.state.requests:
         await session.journal.catch_up()
@@ -39,7 +35,7 @@ async def vetted_edit(session: Session, answer: Answer) -> Answer:
     except ValueError as error:
         raise RefusedError("invalid", f"the edit was refused: {error}") from None
     original, plan = session.state.calls[request.call_id].call, session.host.plan_for(session.state)
-    onlooker = Effect(session, Job("ask", request.id), plan)
+    onlooker = Effect(session, tasks, Job("ask", request.id), plan)
     onlooker.closed = True
     tool = await plan.find_tool(Context(onlooker, plan), original.name)
     try:

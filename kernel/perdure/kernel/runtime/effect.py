@@ -1,75 +1,103 @@
 """One running job, and its handle on the session's log."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import NoReturn
 
-from perdure.kernel.core.commands import Log
-from perdure.kernel.events import Diagnostic, StoredEvent
-from perdure.kernel.types.errors import Superseded, describe
+from perdure.kernel.core.commands import Log, SessionCommand
+from perdure.kernel.core.decide import Job
+from perdure.kernel.core.state import State
+from perdure.kernel.events import Diagnostic, StoredEvent, WaitOpened
+from perdure.kernel.interfaces.handle import Handle
+from perdure.kernel.interfaces.tool import PreparedCall
+from perdure.kernel.log.checkpointer import read_page
+from perdure.kernel.runtime.open_session import OpenSession
+from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.runtime.tasks import SessionTasks
+from perdure.kernel.types.errors import Park, Superseded, describe
 from perdure.kernel.types.text import clean_text, shorten
-
-if TYPE_CHECKING:
-    from perdure.kernel.core.decide import Job
-    from perdure.kernel.permissions.gate import PermissionGate
-    from perdure.kernel.runtime.plan import Plan
-    from perdure.kernel.runtime.session import Session
-    from perdure.kernel.tools.prepared import PreparedCall
 
 _LATE_RESULT_CHARS_MAX = 100_000
 
 logger = logging.getLogger(__name__)
 
 
-class Effect:
+class Effect(Handle):
     """Until an effect has passed a barrier, the events that led to it may still be dropped.
 
-    So what it records before then counts as a decision, to be made again by a fresh effect if a
-    command wins the race to the log. What it records afterwards is a fact, and is always kept.
+    So what it records before its start is committed is dropped, and made again by a fresh effect, if a
+    command wins the race to the log. What it records afterwards has happened, and is always kept.
     """
 
-    __slots__ = (
-        "answers_used",
-        "cancelled",
-        "closed",
-        "grounded",
-        "job",
-        "passed_gates",
-        "plan",
-        "prepared",
-        "session",
-        "task",
-        "timeout",
-        "tool_started",
-    )
-
-    def __init__(self, session: Session, job: Job, plan: Plan) -> None:
-        self.session = session
-        self.job = job
-        self.plan = plan
-        self.grounded = False
-        self.cancelled = False
-        self.closed = False  # It has ended or been given up on, and may record nothing more.
+    def __init__(self, session: OpenSession, tasks: SessionTasks, job: Job, plan: Plan) -> None:
+        self.session, self.job, self.plan = session, job, plan
+        self.session_id, self.tenant, self.durable = session.id, session.host.tenant, session.host.durable
+        self.thread = session.thread
+        self.tasks: SessionTasks = tasks
+        self.start_committed = self.cancelled = self.closed = self.tool_started = False
         self.task: asyncio.Task[None] | None = None
         self.timeout: asyncio.Timeout | None = None
-        self.answers_used: set[str] = set()  # By their requests' ids.
-        self.passed_gates: dict[int, tuple[PermissionGate, PreparedCall]] = {}  # With what each one judged.
+        self.results_used, self.passed_gates = set(), {}
         self.prepared: PreparedCall | None = None  # A tool call, before any middleware.
-        self.tool_started = False
+
+    @property
+    def state(self) -> State:
+        return self.session.journal.state
+
+    @property
+    def observers(self) -> Sequence[object]:
+        return self.session.observers
+
+    def now(self) -> float:
+        return self.session.host.now()
+
+    def new_request_id(self) -> str:
+        return self.session.new_request_id()
+
+    def needs_second_person(self) -> bool:
+        return self.session.host.needs_second_person(self.state)
+
+    def post(self, command: SessionCommand) -> None:
+        self.session.commands.post(command)
+
+    def leave_work_running(self) -> None:
+        self.session.left_work_running = True
+
+    async def read_log(self, since_seq: int, limit: int | None) -> Sequence[StoredEvent]:
+        return await read_page(self.session.journal.log, self.session_id, since_seq, limit)
+
+    def park(self, opened: WaitOpened) -> NoReturn:
+        """Open a wait and unwind. When it has closed, any process runs the call again from its top."""
+        self.record(opened)
+        raise Park
+
+    async def wait(self, opened: WaitOpened | None) -> None:
+        """Open a wait, or join the call's open one, and stay in memory. The tool's clock stops."""
+        timeout, loop = self.timeout if opened else None, self.thread.loop
+        if opened:
+            self.record(opened)
+            self.session.advance()
+        if (when := timeout.when() if timeout else None) and timeout:
+            timeout.reschedule(None)
+        began = loop.time()
+        await self.session.until(lambda: self.closed or not self.state.calls[self.job.key].waits_for)
+        if opened:
+            await self.commit()
+        if when and self.timeout and not self.closed:
+            self.timeout.reschedule(when + loop.time() - began)
 
     def record(self, *events: StoredEvent) -> None:
         if not self.closed:
             for event in events:
-                self.session.record(event, fact=self.grounded)
+                self.session.record(event, keep_on_conflict=self.start_committed)
 
     def report_late(self, content: str) -> None:
         """Log, for people only, what this call returned after the model had been given its result."""
         session, shown = self.session, clean_text(shorten(content, _LATE_RESULT_CHARS_MAX))
         late = Diagnostic(f"{self.job.key} returned late: {shown}", "late_result")
-        if self.grounded and not session.journal.failure:
-            session.spawn(self._send_late(late))
+        if self.start_committed and not session.journal.failure:
+            asyncio.run_coroutine_threadsafe(self._send_late(late), self.thread.loop)
 
     async def _send_late(self, late: Diagnostic) -> None:
         try:
@@ -87,17 +115,17 @@ class Effect:
     async def commit(self) -> None:
         """Wait until all that is recorded is durable."""
         while not await self.session.journal.barrier():
-            if not self.grounded:
+            if not self.start_committed:
                 raise Superseded
-        self.grounded = True
+        self.start_committed = True
 
     def announce(self, start: StoredEvent) -> None:
         """Record the start of something that must not happen unless `begin` then returns."""
         if self.cancelled or self.closed:
             raise asyncio.CancelledError
-        self.session.record(start, fact=False)
+        self.session.record(start, keep_on_conflict=False)
 
     async def begin(self) -> None:
         if not await self.session.journal.barrier():
             raise Superseded
-        self.grounded = True
+        self.start_committed = True

@@ -1,20 +1,15 @@
 """What a session needs from the program that it runs in: the library or the daemon."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
 from perdure.kernel.events import Delta, StoredEvent
-
-if TYPE_CHECKING:
-    from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.runtime.plan import Plan
 
 
 class Host(ABC):
@@ -30,6 +25,10 @@ class Host(ABC):
 
     def new_id(self) -> str:
         return secrets.token_hex(5)
+
+    def needs_second_person(self, state: State) -> bool:
+        """Whether those who start work in this session may not approve it."""
+        return False
 
     @abstractmethod
     def plan_for(self, state: State) -> Plan:

@@ -1,17 +1,15 @@
 """How a command reaches a session's log, and when its sender is answered."""
 
-from __future__ import annotations
-
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from perdure.kernel.core.commands import Answer, SessionCommand, handle
-from perdure.kernel.runtime.edits import vetted_edit
+from perdure.kernel.core.commands import SessionCommand
+from perdure.kernel.core.handle import handle
+from perdure.kernel.log.journal import Journal
 from perdure.kernel.types.errors import RefusedError
 
-if TYPE_CHECKING:
-    from perdure.kernel.runtime.session import Session
+_Vet = Callable[[SessionCommand], Awaitable[SessionCommand]]
 
 
 @dataclass(slots=True)
@@ -25,8 +23,10 @@ class _Submission:
 
 
 class Intake:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self, journal: Journal, record: Callable[..., None], advance: Callable[[], None], vet: _Vet
+    ) -> None:
+        self._journal, self._record, self._advance, self._vet = journal, record, advance, vet
         self._unsettled: list[_Submission] = []
 
     async def submit(self, command: SessionCommand) -> int:
@@ -34,7 +34,7 @@ class Intake:
 
         Return the sequence number of its first event, also to a retry, or 0 if it changed nothing.
         """
-        journal = self._session.journal
+        journal = self._journal
         submission = await self._settled(command)
         # A "no" is only worth giving if it rests on all that was logged before the question.
         if not submission.first_seq:
@@ -52,12 +52,12 @@ class Intake:
         """Let a command take effect now, without waiting for its commit."""
         submission = _Submission(command, asyncio.get_running_loop().create_future())
         self._unsettled.append(submission)
-        if self._session.journal.failure:
+        if self._journal.failure:
             self.on_failure()
             return submission
         self._handle(submission)
-        self._session.advance()
-        self._session.journal.flush()
+        self._advance()
+        self._journal.flush()
         self.on_committed()
         return submission
 
@@ -69,7 +69,7 @@ class Intake:
     def on_committed(self) -> None:
         if self._unsettled:
             for submission in self._unsettled:
-                submission.committed = submission.last_seq <= self._session.journal.head
+                submission.committed = submission.last_seq <= self._journal.head
             self._settle([submission for submission in self._unsettled if submission.committed])
             self._unsettled = [submission for submission in self._unsettled if not submission.committed]
 
@@ -83,24 +83,18 @@ class Intake:
                 submission.settled.set_result(None)
 
     async def _settled(self, command: SessionCommand) -> _Submission:
-        submission = self.post(await self._vetted(command))
+        submission = self.post(await self._vet(command))
         await submission.settled
-        if not submission.committed and (failure := self._session.journal.failure):
+        if not submission.committed and (failure := self._journal.failure):
             raise failure
         return submission
 
     def _handle(self, submission: _Submission) -> None:
-        session = self._session
         try:
-            events, submission.refusal = handle(session.state, submission.command), None
+            events, submission.refusal = handle(self._journal.state, submission.command), None
         except RefusedError as refusal:
             events, submission.refusal = [], refusal.with_traceback(None)
-        submission.first_seq = session.state.seq + 1 if events else 0
+        submission.first_seq = self._journal.state.seq + 1 if events else 0
         for event in events:
-            session.record(event, fact=False)
-        submission.last_seq = session.state.seq
-
-    async def _vetted(self, command: SessionCommand) -> SessionCommand:
-        if isinstance(command, Answer) and command.allow and command.arguments:
-            return await vetted_edit(self._session, command)
-        return command
+            self._record(event, keep_on_conflict=False)
+        submission.last_seq = self._journal.state.seq

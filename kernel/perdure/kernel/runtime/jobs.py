@@ -9,14 +9,14 @@ from perdure.kernel.core.decide import JobKind, outcome
 from perdure.kernel.core.limits import AFTER_AGENT_TIMEOUT_S
 from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
 from perdure.kernel.interfaces.calling import call_without_blocking, is_async
-from perdure.kernel.interfaces.contexts import TurnContext
+from perdure.kernel.interfaces.contexts import Context, TurnContext
 from perdure.kernel.interfaces.middleware import run_lifecycle
 from perdure.kernel.interfaces.strategies import Approval
 from perdure.kernel.runtime import subagents
-from perdure.kernel.runtime.background import run_task
 from perdure.kernel.runtime.call_model import call_model
 from perdure.kernel.runtime.call_tool import call_tool
 from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.runtime.run_task import run_task
 from perdure.kernel.types.errors import RefusedError, describe
 from perdure.kernel.types.text import dump_json
 from perdure.kernel.window.compacting import compact_on_request
@@ -88,7 +88,7 @@ JOBS: dict[JobKind, Callable[[Effect], Awaitable[None]]] = {
     "call_model": call_model,
     "call_tool": call_tool,
     "run_task": run_task,
-    "compact": compact_on_request,
+    "compact": lambda effect: compact_on_request(Context(effect, effect.plan), effect.plan.compactor),
     "wrap_up": wrap_up,
     "ask": ask,
     "start_child": subagents.start_child,

@@ -1,17 +1,67 @@
-"""Refusing a part that cannot do its job, in a line that says what to change."""
-
-from __future__ import annotations
+"""What an agent is assembled from. A part that cannot do its job is refused, with what to change."""
 
 import inspect
 import math
 import re
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Generic
 
+from typing_extensions import TypeVar
+
+from perdure.kernel.codecs.native import native_codec
+from perdure.kernel.interfaces.contexts import Compactor
 from perdure.kernel.interfaces.middleware import Middleware
+from perdure.kernel.interfaces.strategies import (
+    ApprovalHandler,
+    Checkpointer,
+    InputHandler,
+    ModelProvider,
+    PermissionPolicy,
+    Sandbox,
+    Store,
+    ToolCallCodec,
+)
+from perdure.kernel.interfaces.tool import Tool
+from perdure.kernel.log.checkpointer import MemoryCheckpointer
+from perdure.kernel.tools.sandbox import NoopSandbox
+from perdure.kernel.window.engine import ContextEngine
 
-if TYPE_CHECKING:
-    from perdure.kernel.library.agent import Agent
+OutputT = TypeVar("OutputT", default=None)
+
+
+@dataclass(eq=False)
+class AgentParts(Generic[OutputT]):
+    model: ModelProvider
+    _: KW_ONLY
+    system: str = ""
+    tools: Sequence[Tool | Callable[..., Any]] = field(default_factory=list)
+    middleware: Sequence[Middleware] = field(default_factory=list)
+    output: type[OutputT] | None = None
+    codec: ToolCallCodec = field(default_factory=native_codec)
+    compactor: Compactor | None = field(default_factory=ContextEngine)
+    """Keeps the conversation within the model's window. `None` turns that off."""
+    policy: PermissionPolicy | None = None
+    approval_handler: ApprovalHandler | None = None
+    input_handler: InputHandler | None = None
+    sandbox: Sandbox = field(default_factory=NoopSandbox)
+    checkpointer: Checkpointer = field(default_factory=MemoryCheckpointer)
+    store: Store | None = None
+    """Takes the place of `checkpointer`, through `legacy_store_adapter`."""
+
+    name: str = "agent"
+    session_id: str = field(default_factory=lambda: secrets.token_hex(6))
+    max_turns: int = 50
+    max_parallel_tools: int = 10
+    max_repairs: int = 2
+    max_tokens: int | None = None
+    """A session that has used this many tokens, or `max_cost_usd`, pauses and asks for more."""
+    max_cost_usd: float | None = None
+    max_tasks: int = 32
+    task_timeout_s: float | None = 86_400.0
+    approval_deadline_s: float | None = None
+
 
 # Each field's protocol, and what the loop cannot do without.
 _ROLES = {
@@ -30,19 +80,19 @@ _COUNTS_MIN = {"max_turns": 1, "max_parallel_tools": 1, "max_repairs": 0, "max_t
 _CAPS = ("max_tokens", "max_cost_usd", "task_timeout_s", "approval_deadline_s")
 
 
-def check_parts(agent: Agent[Any]) -> None:
+def check_parts(agent: AgentParts[Any]) -> None:
     """Raise now for a part or a setting that would fail in the middle of a run, or be ignored."""
     _check_settings(agent)
-    for field, (protocol, _) in _ROLES.items():
-        part = getattr(agent, field)
-        if not (_fits(part, field) or (part is None and field in _OPTIONAL)):
-            raise TypeError(f"{field} must be {protocol}, not {part!r}{_advice(part)}")
-    for field in ("approval_handler", "input_handler"):
-        if (handler := getattr(agent, field)) is not None and not callable(handler):
-            raise TypeError(f"{field} must be a function of the request, not {handler!r}")
-    for field in ("tools", "middleware"):
-        if isinstance(parts := getattr(agent, field), str) or not isinstance(parts, Collection):
-            raise TypeError(f"{field} must be a list, not {parts!r}")
+    for key, (protocol, _) in _ROLES.items():
+        part = getattr(agent, key)
+        if not (_fits(part, key) or (part is None and key in _OPTIONAL)):
+            raise TypeError(f"{key} must be {protocol}, not {part!r}{_advice(part)}")
+    for key in ("approval_handler", "input_handler"):
+        if (handler := getattr(agent, key)) is not None and not callable(handler):
+            raise TypeError(f"{key} must be a function of the request, not {handler!r}")
+    for key in ("tools", "middleware"):
+        if isinstance(parts := getattr(agent, key), str) or not isinstance(parts, Collection):
+            raise TypeError(f"{key} must be a list, not {parts!r}")
     for layer in agent.middleware:
         if not _is_layer(layer):
             raise TypeError(f"{layer!r} is not middleware{_advice(layer) or ': subclass Middleware'}")
@@ -52,21 +102,21 @@ def check_parts(agent: Agent[Any]) -> None:
                 raise TypeError(f"{type(layer).__name__}.{name} would never be called. The hooks are {hooks}")
 
 
-def _check_settings(agent: Agent[Any]) -> None:
-    for field in ("system", "name", "session_id"):
-        if not isinstance(text := getattr(agent, field), str) and (field, text) != ("system", None):
-            raise TypeError(f"{field} must be text, not {text!r}")
-    for field, least in _COUNTS_MIN.items():
-        count = getattr(agent, field)
-        if not (isinstance(count, int) and count >= least) and (field, count) != ("max_turns", math.inf):
-            raise ValueError(f"{field} must be a whole number, at least {least}, not {count!r}")
-    for field in _CAPS:
-        if (cap := getattr(agent, field)) is not None and not (isinstance(cap, int | float) and cap > 0):
-            raise ValueError(f"{field} must be a number over 0, or None, not {cap!r}")
+def _check_settings(agent: AgentParts[Any]) -> None:
+    for key in ("system", "name", "session_id"):
+        if not isinstance(text := getattr(agent, key), str) and (key, text) != ("system", None):
+            raise TypeError(f"{key} must be text, not {text!r}")
+    for key, least in _COUNTS_MIN.items():
+        count = getattr(agent, key)
+        if not (isinstance(count, int) and count >= least) and (key, count) != ("max_turns", math.inf):
+            raise ValueError(f"{key} must be a whole number, at least {least}, not {count!r}")
+    for key in _CAPS:
+        if (cap := getattr(agent, key)) is not None and not (isinstance(cap, int | float) and cap > 0):
+            raise ValueError(f"{key} must be a number over 0, or None, not {cap!r}")
 
 
-def _fits(part: object, field: str) -> bool:
-    return not inspect.isclass(part) and all(hasattr(part, name) for name in _ROLES[field][1])
+def _fits(part: object, key: str) -> bool:
+    return not inspect.isclass(part) and all(hasattr(part, name) for name in _ROLES[key][1])
 
 
 def _is_layer(part: object) -> bool:
@@ -76,6 +126,6 @@ def _is_layer(part: object) -> bool:
 def _advice(part: object) -> str:
     if inspect.isclass(part):
         return ": add the parentheses that make an instance"
-    if field := next((field for field in _ROLES if _fits(part, field)), None):
-        return f": pass it as {field}="
+    if key := next((key for key in _ROLES if _fits(part, key)), None):
+        return f": pass it as {key}="
     return ": pass it in middleware=[...]" if _is_layer(part) else ""

@@ -1,36 +1,31 @@
 """An agent's parts, fixed for one turn, so that swapping one never changes a turn half way."""
 
-from __future__ import annotations
-
 import difflib
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from perdure.kernel.codecs.output import OutputFormat
 from perdure.kernel.core.limits import Limits
 from perdure.kernel.interfaces.contexts import Context
+from perdure.kernel.interfaces.handle import Parts
 from perdure.kernel.interfaces.middleware import Middleware, awaitable_hooks, hooks
-from perdure.kernel.interfaces.strategies import Tool
+from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.permissions.gate import PermissionGate, check_reparsed
 from perdure.kernel.permissions.policies import tools_named_by
-from perdure.kernel.runtime.parts import check_parts
+from perdure.kernel.runtime.parts import AgentParts, check_parts
 from perdure.kernel.tools.functions import to_tool, to_tool_spec
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.redaction import Redactor, default_redactor
 from perdure.kernel.types.text import clean_text
 from perdure.kernel.window.compacting import compaction
 
-if TYPE_CHECKING:
-    from perdure.kernel.library.agent import Agent
-
 WINDOW_TOKENS_UNKNOWN = 32_000
 
 
-class Plan:
-    check_reparsed = staticmethod(check_reparsed)  # For tools, which the gate imports.
-
-    def __init__(self, agent: Agent[Any], *, durable: bool, output: Any) -> None:
+class Plan(Parts):
+    def __init__(self, agent: AgentParts[Any], *, durable: bool, output: Any) -> None:
         check_parts(agent)
+        self.check_reparsed = check_reparsed
         self.name = agent.name
         self.model = agent.model
         self.codec = agent.codec
@@ -54,7 +49,7 @@ class Plan:
             layers.append(
                 agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)
             )
-        self.middleware = tuple(layers)
+        self.middleware: tuple[Middleware, ...] = tuple(layers)
         self.before_model = awaitable_hooks(layers, "before_model")
         self.model_wrappers = hooks(layers, "wrap_model_call")
         self.tool_wrappers = hooks(layers, "wrap_tool_call")
@@ -62,7 +57,7 @@ class Plan:
 
         self.last_gate = None if agent.policy is None else PermissionGate(agent.policy)
         gates = [layer for layer in (*layers, self.last_gate) if isinstance(layer, PermissionGate)]
-        self.gates = [gate for gate in gates if not gate.dry_run]
+        self.gates: list[PermissionGate] = [gate for gate in gates if not gate.dry_run]
         # The daemon checks rules against the tools of subagents too.
         self._unchecked_names = (
             [] if durable else [name for it in gates for name in tools_named_by(it.policy)]

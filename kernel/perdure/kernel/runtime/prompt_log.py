@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from perdure.kernel.events import Configured, Custom
 from perdure.kernel.interfaces.contexts import Context, ModelCallContext
+from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelRequest, ToolSpec
 from perdure.kernel.types.text import clean_text, dump_json
@@ -17,9 +18,8 @@ _MESSAGES = "perdure.messages_sent"
 _CHANGED = "/"
 
 
-async def configure(ctx: Context) -> tuple[ToolSpec, ...]:
+async def configure(ctx: Context, plan: Plan) -> tuple[ToolSpec, ...]:
     """Return this turn's tool specs, and log the model, prompt and tools if any has changed."""
-    plan = ctx.plan
     specs = await plan.specs_for(ctx)
     digest = _digest(plan.model.id, plan.codec.name, plan.system, specs)
     if digest != ctx.state.config_digest.partition(_CHANGED)[0]:

@@ -1,64 +1,47 @@
 """The driver: keeps a session's running jobs equal to the ones that `decide` wants."""
 
 import asyncio
-import concurrent.futures
-import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Self
 
-from perdure.kernel.core.commands import too_new
-from perdure.kernel.core.decide import Job, Situation, next_events, wake_time, wanted_jobs
+from perdure.kernel.core.commands import Answer, SessionCommand
+from perdure.kernel.core.decide import Job, Situation, next_events, wanted_jobs
+from perdure.kernel.core.handle import too_new
 from perdure.kernel.core.limits import CANCEL_GRACE_S
 from perdure.kernel.core.state import State
+from perdure.kernel.core.waits import wake_time
 from perdure.kernel.events import ErrorEvent, StoredEvent
-from perdure.kernel.interfaces.middleware import Observer, observers
+from perdure.kernel.interfaces.middleware import observers
 from perdure.kernel.interfaces.strategies import Checkpointer
-from perdure.kernel.log.journal import Journal
 from perdure.kernel.log.snapshots import load_state
-from perdure.kernel.runtime.background import SessionTasks
+from perdure.kernel.runtime.edits import vetted_edit
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.host import Host
-from perdure.kernel.runtime.intake import Intake
 from perdure.kernel.runtime.jobs import JOBS, UNLOGGED_JOBS
-from perdure.kernel.runtime.partial import PartialReply
+from perdure.kernel.runtime.open_session import OpenSession
 from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.runtime.tasks import SessionTasks
 from perdure.kernel.types.errors import AbortError, Park, RefusedError, Superseded, describe
 from perdure.kernel.types.view import View
 
-_T = TypeVar("_T")
 
-
-class Session:
-    """One session, open in this process. It takes commands at once, and runs jobs after `drive`."""
+class Session(OpenSession):
+    """A session that takes commands at once, and runs jobs after `drive`."""
 
     def __init__(self, id: str, log: Checkpointer, host: Host, state: State, unsnapshotted: int = 0) -> None:
-        self.id = id
-        self.host = host
-        self.journal = Journal(log, id, state, self, host.now, unsnapshotted)
-        self.commands = Intake(self)
+        super().__init__(id, log, host, state, unsnapshotted)
         self.tasks = SessionTasks(self)
-        self.partial = PartialReply()
-        self.error: Exception | None = None  # What ended the last run that failed here.
-        self.left_work_running = False  # Work that was given up on may still read the state.
         self._plan: Plan | None = None  # Set while driving.
         self._draining = False
         self._running: dict[Job, Effect] = {}
         self._finished: set[Job] = set()
         self._wanted: dict[Job, None] = {}
-        self.observers: list[Observer] = []
-        self._waiters: list[tuple[Callable[[], object], asyncio.Future[None]]] = []
         self._alarm: asyncio.TimerHandle | None = None
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
 
     @classmethod
     async def open(cls, id: str, log: Checkpointer, host: Host) -> Self:
         return cls(id, log, host, *await load_state(log, id))
-
-    @property
-    def state(self) -> State:
-        return self.journal.state
 
     @property
     def driving(self) -> bool:
@@ -70,14 +53,15 @@ class Session:
         return not self._running and self.journal.settled
 
     @property
-    def in_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread
-
-    @property
     def in_own_job(self) -> bool:
         """Whether the caller is one of this session's tools or hooks, which must not wait for its run."""
         task = asyncio.current_task()
         return any(effect.task is task for job, effect in self._running.items() if not self._is_detached(job))
+
+    async def vet(self, command: SessionCommand) -> SessionCommand:
+        if isinstance(command, Answer) and command.allow and command.arguments:
+            return await vetted_edit(self, self.tasks, command)
+        return command
 
     # The loop
 
@@ -120,8 +104,8 @@ class Session:
             if not (events := next_events(state, at)):
                 break
             for event in events:
-                self.record(event, fact=False)
-        self._set_alarm(wake_time(state) if state.requests else None, at.now)
+                self.record(event, keep_on_conflict=False)
+        self._set_alarm(wake_time(state) if state.waits else None, at.now)
         return dict.fromkeys(wanted_jobs(state, at))
 
     def _end_unplanned_run(self, error: Exception) -> None:
@@ -130,7 +114,7 @@ class Session:
             raise error
         if self.state.run and not self.state.run.ending:
             self.error = error
-            self.record(ErrorEvent(describe(error), type(error).__name__), fact=False)
+            self.record(ErrorEvent(describe(error), type(error).__name__), keep_on_conflict=False)
 
     def _run_only(self, wanted: dict[Job, None]) -> bool:
         self._wanted = wanted
@@ -141,8 +125,8 @@ class Session:
         if self._draining or self._plan is None:
             return False
         for job in new:
-            effect = self._running[job] = Effect(self, job, self._plan)
-            effect.task = self._loop.create_task(self._perform(effect))
+            effect = self._running[job] = Effect(self, self.tasks, job, self._plan)
+            effect.task = self.thread.loop.create_task(self._perform(effect))
         return bool(new)
 
     async def _perform(self, effect: Effect) -> None:
@@ -167,7 +151,7 @@ class Session:
             return
         effect.cancelled = True
         effect.task.cancel()
-        give_up = self._loop.call_later(CANCEL_GRACE_S, self._retire, effect)
+        give_up = self.thread.loop.call_later(CANCEL_GRACE_S, self._retire, effect)
         # A task that is cancelled before its first step never reaches the end of `_perform`.
         effect.task.add_done_callback(lambda _: self._retire(effect))
         effect.task.add_done_callback(lambda _: give_up.cancel())
@@ -190,7 +174,7 @@ class Session:
     def _set_alarm(self, when: float | None, now: float) -> None:
         if self._alarm:
             self._alarm.cancel()
-        self._alarm = None if when is None else self._loop.call_later(when - now, self.advance)
+        self._alarm = None if when is None else self.thread.loop.call_later(when - now, self.advance)
 
     # Leaving
 
@@ -226,53 +210,6 @@ class Session:
         """Stop at once and log nothing more, as a crash would."""
         self.journal.fail(reason)
 
-    # For jobs and hosts
-
-    def record(self, event: StoredEvent, *, fact: bool) -> None:
-        for observer in self.observers:
-            event = observer.on_record(event, self.state)
-        self.journal.record(event, fact=fact)
-
-    def new_request_id(self) -> str:
-        """A request's id names its session, so that an answer needs nothing else to find it."""
-        return f"{self.id}.{self.host.new_id()}"
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        """Wait until `condition()` holds, or raise what stopped the session."""
-        while not self.journal.failure and not condition():
-            waiter = (condition, self._loop.create_future())
-            self._waiters.append(waiter)
-            try:
-                await waiter[1]
-            finally:
-                self._waiters.remove(waiter)
-        if self.journal.failure:
-            raise self.journal.failure
-
-    def on_loop(self, action: Callable[[], _T]) -> _T:
-        """Run `action` in the session's thread, from any thread, and return its result."""
-        if self.in_own_thread:
-            return action()
-        result: concurrent.futures.Future[_T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                result.set_result(action())
-            except BaseException as error:
-                result.set_exception(error)
-
-        self._loop.call_soon_threadsafe(run)
-        return result.result()
-
-    def spawn(self, work: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
-        """Start a coroutine on the session's event loop, from any thread."""
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def wake_waiters(self) -> None:
-        for condition, future in self._waiters:
-            if not future.done() and (self.journal.failure or condition()):
-                future.set_result(None)
-
     # From the journal
 
     def on_committed(self, events: Sequence[StoredEvent], started: float) -> None:
@@ -289,7 +226,7 @@ class Session:
         self.host.show_events(events)
         if dropped:
             for effect in self._running.values():
-                if not effect.grounded:
+                if not effect.start_committed:
                     effect.closed = True
                     self._cancel(effect)
             self.commands.handle_again()

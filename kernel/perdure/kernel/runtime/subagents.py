@@ -1,9 +1,6 @@
 """The messages between a parent session and its children. Each is a command that applies once."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from perdure.kernel.core.commands import Cancel, Log, Send
 from perdure.kernel.core.fold import DELEGATION_ID
@@ -15,11 +12,9 @@ from perdure.kernel.events import (
     SubagentStarted,
 )
 from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.runtime.open_session import OpenSession
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import Message
-
-if TYPE_CHECKING:
-    from perdure.kernel.runtime.session import Session
 
 
 async def start_child(effect: Effect) -> None:
@@ -67,7 +62,7 @@ async def report_to_parent(effect: Effect) -> None:
     effect.record(ParentNotified())
 
 
-def _creation(session: Session, child: SubagentStarted) -> SessionCreated:
+def _creation(session: OpenSession, child: SubagentStarted) -> SessionCreated:
     parent = session.state.created or SessionCreated("")
     ancestors, agents = (*parent.ancestors, session.id), (*parent.ancestor_agents, session.state.agent)
     return SessionCreated(child.agent, ancestors, agents, child.call_id)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from perdure.kernel.permissions.conditions import same_json
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.redaction import MASK
-from perdure.kernel.types.text import dump_json
+from perdure.kernel.types.text import dump_json, same_json
 
 _TRUE = frozenset({"true", "t", "yes", "y", "on", "1"})
 _FALSE = frozenset({"false", "f", "no", "n", "off", "0"})

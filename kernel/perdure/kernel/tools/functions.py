@@ -9,54 +9,26 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import (
-    TYPE_CHECKING,
     Any,
     Generic,
-    Literal,
     ParamSpec,
     TypedDict,
     TypeVar,
     Unpack,
-    get_args,
     overload,
 )
-from weakref import WeakValueDictionary
 
-from perdure.kernel.events import ToolStatus
 from perdure.kernel.interfaces.calling import in_thread
-from perdure.kernel.interfaces.strategies import Tool
 from perdure.kernel.interfaces.stuck_threads import Work
+from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, function_tools
 from perdure.kernel.tools.arguments import as_sent, relative_paths
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import ImageBlock, ToolCall
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.text import dump_json, parse_object
 
-if TYPE_CHECKING:
-    from perdure.kernel.interfaces.contexts import ToolContext
-
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_STATUSES = get_args(ToolStatus)
-
-
-@dataclass(frozen=True, slots=True)
-class ToolOutput:
-    """A tool's result in full, for when plain text will not do."""
-
-    content: str
-    status: ToolStatus = "completed"
-    images: tuple[ImageBlock, ...] = ()
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.content, str) or self.status not in _STATUSES:
-            raise ValueError(f"a ToolOutput is text and one of {', '.join(_STATUSES)}")
-        if not isinstance(self.images, tuple):
-            object.__setattr__(self, "images", tuple(self.images))
-
-    @property
-    def is_error(self) -> bool:
-        return self.status != "completed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +65,6 @@ class ParsedInput(dict[str, Any]):
 
 noted_parses: ContextVar[list[Parsed] | None] = ContextVar("noted_parses", default=None)
 """Where `validate` notes its result while a call is being prepared, in case a wrapper returns a copy."""
-
-_by_schema: WeakValueDictionary[int, FunctionTool[..., Any]] = WeakValueDictionary()
 
 
 class FunctionTool(Generic[_P, _R]):
@@ -140,7 +110,7 @@ class FunctionTool(Generic[_P, _R]):
         self.paths = self._argument_names("paths", paths)
         self.commands = self._argument_names("commands", commands)
         self._is_async = inspect.iscoroutinefunction(function)
-        _by_schema[id(self._signature.schema)] = self
+        function_tools[id(self._signature.schema)] = self
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self.function(*args, **kwargs)
@@ -185,7 +155,7 @@ class FunctionTool(Generic[_P, _R]):
             return await in_thread(lambda: _drained(call()), Work(tenant, self.name), on_late)
         except asyncio.CancelledError:
             if ctx:
-                ctx.effect.session.left_work_running = True
+                ctx.effect.leave_work_running()
             raise
 
     def _parse(self, input: dict[str, Any], earlier: Parsed | None) -> Parsed:
@@ -280,23 +250,6 @@ def to_output(value: object) -> ToolOutput:
             f"The call succeeded, so do not repeat it. Its result ({type(value).__name__}) cannot be shown, "
             f"as a tool must return text or what JSON can hold: {describe(error)}"
         )
-
-
-def defined_with(parameters: object) -> FunctionTool[..., Any] | None:
-    """The function tool whose very schema this is. A wrapper that offers it has that tool's arguments."""
-    return _by_schema.get(id(parameters))
-
-
-def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any:
-    """One of a tool's optional attributes. A wrapper has those of the function whose schema it offers."""
-    value = getattr(tool, option, None)
-    if value is None:
-        value = getattr(defined_with(tool.parameters), option, None)
-    # A class may have an attribute of the same name for a purpose of its own.
-    if option == "version":
-        return str(value) if isinstance(value, str | int | float) else ""
-    names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple | set) else ()
-    return tuple(name for name in names if isinstance(name, str))
 
 
 def _drained(result: object) -> object:

@@ -3,50 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from perdure.kernel.interfaces.strategies import Tool
+from perdure.kernel.interfaces.tool import PreparedCall, Tool, declared, defined_with
 from perdure.kernel.tools.arguments import as_sent, relative_paths
-from perdure.kernel.tools.functions import Parsed, ParsedInput, declared, defined_with, noted_parses
+from perdure.kernel.tools.functions import Parsed, ParsedInput, noted_parses
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.messages import ToolCall
 from perdure.kernel.types.schemas import with_defaults
 from perdure.kernel.types.text import dump_json, parse_object
-
-
-@dataclass(frozen=True, slots=True)
-class PreparedCall:
-    """`call` has the arguments as `tool` will get them, and `sent` those that they were parsed from.
-
-    `parsed` has the same arguments as Python values, if the tool is a typed function or wraps one.
-    """
-
-    tool: Tool
-    call: ToolCall
-    sent: str
-    parsed: Parsed | None = None
-
-    @property
-    def input(self) -> dict[str, Any]:
-        """What to pass to the tool's `execute`."""
-        return ParsedInput(self.call.input, self.parsed) if self.parsed else self.call.input
-
-    def revised(self, tool: Tool, call: ToolCall) -> PreparedCall:
-        """This call after middleware has had its hands on it. Only a change is parsed."""
-        if tool is self.tool and call.arguments == self.call.arguments:
-            return self
-        sent = as_sent(_input_of(tool, call), self.call.input, parse_object(self.sent))
-        return prepare(tool, replace(self.call, arguments=dump_json(sent)))
-
-    def with_input(self, input: dict[str, Any]) -> PreparedCall:
-        """This call with values that an earlier pass prepared, as far as their types allow."""
-        if self.parsed is None or self.parsed.arguments != self.call.arguments:
-            return replace(self, call=replace(self.call, arguments=dump_json(input)))
-        parsed = self.parsed.with_input(input)
-        return replace(self, call=replace(self.call, arguments=parsed.arguments), parsed=parsed)
 
 
 def prepare(tool: Tool, call: ToolCall) -> PreparedCall:
@@ -71,11 +37,25 @@ def prepare(tool: Tool, call: ToolCall) -> PreparedCall:
     return PreparedCall(tool, prepared, call.arguments, parses[-1] if parses else None)
 
 
-def fingerprint(tool: Tool) -> str:
-    """Names one version of a tool, by what the model and the approver are told. Its code is no part."""
-    schema = parse_object(dump_json(tool.parameters))
-    told = json.dumps([tool.name, tool.description, schema, declared(tool, "version")], sort_keys=True)
-    return hashlib.sha256(told.encode()).hexdigest()[:16]
+def revised(prepared: PreparedCall, tool: Tool, call: ToolCall) -> PreparedCall:
+    """A prepared call after middleware has had its hands on it. Only a change is parsed."""
+    if tool is prepared.tool and call.arguments == prepared.call.arguments:
+        return prepared
+    sent = as_sent(_input_of(tool, call), prepared.call.input, parse_object(prepared.sent))
+    return prepare(tool, replace(prepared.call, arguments=dump_json(sent)))
+
+
+def with_input(prepared: PreparedCall, input: dict[str, Any]) -> PreparedCall:
+    """A prepared call with values that an earlier pass prepared, as far as their types allow."""
+    call, parsed = prepared.call, prepared.parsed
+    if parsed is None or parsed.arguments != call.arguments:
+        return replace(prepared, call=replace(call, arguments=dump_json(input)))
+    parsed = parsed.with_input(input)
+    return replace(prepared, call=replace(call, arguments=parsed.arguments), parsed=parsed)
+
+
+def input_for_tool(prepared: PreparedCall) -> dict[str, Any]:
+    return ParsedInput(prepared.call.input, prepared.parsed) if prepared.parsed else prepared.call.input
 
 
 def _completed(tool: Tool, input: dict[str, Any], parses: list[Parsed]) -> dict[str, Any]:

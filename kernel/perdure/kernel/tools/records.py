@@ -29,10 +29,9 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
-from perdure.kernel.permissions.conditions import same_json
 from perdure.kernel.tools.arguments import normal_path, same_but_for_spelling
 from perdure.kernel.types.redaction import MASK
-from perdure.kernel.types.text import dump_json
+from perdure.kernel.types.text import dump_json, same_json
 
 _MISSING: Any = object()  # Nothing was sent for this value: it is a default.
 _UNTRACED: Any = object()  # It comes from what was sent, but validation has moved it.

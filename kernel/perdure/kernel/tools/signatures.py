@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from perdure.kernel.interfaces.contexts import ToolContext
+from perdure.kernel.interfaces.tool import ToolContext
 from perdure.kernel.tools.records import is_record, json_of, keys_read_by, with_json
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.text import dump_json

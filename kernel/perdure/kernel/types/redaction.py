@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from perdure.kernel.permissions.conditions import same_json
-from perdure.kernel.types.text import JSON_DEPTH_MAX
+from perdure.kernel.types.text import JSON_DEPTH_MAX, same_json
 
 MASK = "[redacted]"
 _ABSENT = object()

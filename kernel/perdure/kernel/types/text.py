@@ -87,3 +87,30 @@ def _refuse_constant(name: str) -> None:
 
 
 _from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+
+
+def same_json(left: Any, right: Any) -> bool:
+    """Compare as JSON does: 1 equals 1.0, but not `true`."""
+    if json_type(left) is not json_type(right):
+        return False
+    if isinstance(left, Mapping):
+        return left.keys() == right.keys() and all(same_json(left[key], right[key]) for key in left)
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(same_json, left, right))
+    return bool(left == right)
+
+
+def json_type(value: object) -> type | None:
+    """The JSON type of `value`, with `float` for any number, or `None` if it has none."""
+    match value:
+        case None | bool():
+            return type(value)
+        case int() | float():
+            return float
+        case str():
+            return str
+        case list() | tuple():
+            return list
+        case Mapping():
+            return dict
+    return None

@@ -5,10 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from perdure.kernel.events import Compaction, ContextStatus, Diagnostic
-from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext, TurnContext
+from perdure.kernel.interfaces.contexts import (
+    CompactionContext,
+    Compactor,
+    Context,
+    ModelCallContext,
+    TurnContext,
+)
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
-from perdure.kernel.interfaces.strategies import Compactor, Tool
-from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.types.errors import AgentError, ContextOverflowError, ProviderError, Superseded, describe
 from perdure.kernel.types.messages import NO_USAGE, Message
 from perdure.kernel.types.model import ModelResponse
@@ -72,21 +77,21 @@ async def compact(
     return bool(event.splices)
 
 
-async def compact_on_request(effect: Effect) -> None:
+async def compact_on_request(ctx: Context, compactor: Compactor | None) -> None:
     """The job that answers a `compaction_requested` event, between turns."""
-    await effect.commit()
-    request = effect.session.state.compaction_request
-    draft = Draft(effect, effect.plan, "requested", request.instructions if request else "")
+    await ctx.commit()
+    request = ctx.state.compaction_request
+    draft = Draft(ctx.effect, ctx.plan, "requested", request.instructions if request else "")
     event: Compaction | None = Compaction(reason="requested")
     try:
-        if effect.plan.compactor is None:
+        if compactor is None:
             raise AgentError("the agent has no compactor")
-        if prepare := getattr(effect.plan.model, "prepare", None):
+        if prepare := getattr(ctx.plan.model, "prepare", None):
             await prepare()
-        event = await _propose(draft, effect.plan.compactor)
+        event = await _propose(draft, compactor)
     except Exception as error:
-        effect.record(Diagnostic(describe(error), "compaction_failed", "error"))
-    if event is None or effect.session.state.compaction_request != request:
+        ctx.record(Diagnostic(describe(error), "compaction_failed", "error"))
+    if event is None or ctx.state.compaction_request != request:
         # Only a `requested` compaction settles a request, so this job will run again.
         event = replace(event or Compaction(), reason="pressure")
     _record(draft, event)

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from perdure.kernel.events import Diagnostic
-from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext
+from perdure.kernel.interfaces.contexts import CompactionContext, Compactor, Context, ModelCallContext
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
-from perdure.kernel.interfaces.strategies import Compactor, ModelProvider, Tool
+from perdure.kernel.interfaces.strategies import ModelProvider
+from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.types.errors import AgentError, describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse

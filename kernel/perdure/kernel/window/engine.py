@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from perdure.kernel.events import Diagnostic
 from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext, TurnContext
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
-from perdure.kernel.interfaces.strategies import ModelProvider, Tool
+from perdure.kernel.interfaces.strategies import ModelProvider
+from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse

@@ -13,8 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from perdure.kernel.events import Compaction
-from perdure.kernel.interfaces.contexts import Context
-from perdure.kernel.interfaces.strategies import Compactor
+from perdure.kernel.interfaces.contexts import Compactor, Context
 from perdure.kernel.types.errors import AgentError, ContextOverflowError, ProviderError
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelRequest, ModelResponse

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from perdure.kernel.codecs import extract_json
+from perdure.kernel.codecs.lenient import extract_json
 from perdure.kernel.interfaces.contexts import CompactionContext
 from perdure.kernel.interfaces.strategies import ModelProvider
 from perdure.kernel.types.errors import AgentError

@@ -5,9 +5,8 @@ import re
 from bisect import bisect_right
 
 from perdure.kernel import events as e
-from perdure.kernel.interfaces.contexts import ToolContext
-from perdure.kernel.interfaces.strategies import Tool
-from perdure.kernel.tools.functions import ToolOutput, define_tool
+from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput
+from perdure.kernel.tools.functions import define_tool
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.messages import Message, ToolResultBlock
 from perdure.kernel.types.text import shorten

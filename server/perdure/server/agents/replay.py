@@ -93,7 +93,7 @@ class _Player(Middleware):
         recording, index = _recording(ctx), _Place.of(ctx).next
         step = recording.step(index)
         if isinstance(step, EndStep) and step.end == "aborted":
-            ctx.effect.session.commands.post(Cancel(reason="the recorded run was cancelled here"))
+            ctx.effect.post(Cancel(reason="the recorded run was cancelled here"))
             await asyncio.Future()  # The cancellation ends this wait.
         response = await next()
         if recording.has_results_for(index, response.message):

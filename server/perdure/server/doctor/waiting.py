@@ -10,12 +10,14 @@ from perdure.kernel.internal import (
     Call,
     Plan,
     denial,
+    denial_of,
     describe,
     fingerprint,
     is_always_allowed,
     judge_prepared,
     load_state,
     prepare,
+    settlement_of,
 )
 from perdure.machine import SetupError
 from perdure.server.agents import Agents
@@ -68,7 +70,7 @@ async def _outcomes(agents: Agents, log: PostgresCheckpointer, session: str) -> 
             yield "warning", f"would be stuck, unless another replica can run it: {refusal}"
         return
     for call in state.calls.values():
-        is_waiting = call.waited_on and not (call.result or call.denial or call.settlement)
+        is_waiting = call.wait and not (call.result or denial_of(call) or settlement_of(call))
         if is_waiting and (outcome := await _outcome(plan, state, call)):
             yield outcome
 
@@ -93,7 +95,11 @@ async def _outcome(plan: Plan, state: State, call: Call) -> _Outcome | None:
     asks = any(verdict.decision == "ask" for verdict in verdicts) and not is_always_allowed(state, prepared)
     if asks and not approval:
         return "warning", f"would be asked to approve its call of {name}, which has begun. {remedy}"
-    if isinstance(call.waited_on, InputRequest) and call.waited_on.fingerprint not in versions:
+    if (
+        call.wait
+        and isinstance(asked := call.wait.payload, InputRequest)
+        and asked.fingerprint not in versions
+    ):
         return "warning", f"may be asked again, because {name} has changed since its question. {remedy}"
     return None
 

@@ -1,9 +1,26 @@
 """Caps on what a session spends. Reaching one pauses the run until a person raises it or cancels."""
 
+from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.limits import Limits
-from perdure.kernel.core.state import State
-from perdure.kernel.events import InputRequest
-from perdure.kernel.types.text import dump_json
+from perdure.kernel.core.state import State, Wait
+from perdure.kernel.core.waits.kind import InputRequestKind
+from perdure.kernel.events import CancelRequested, InputRequest, Reconfigured, StoredEvent
+from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.text import dump_json, parse_object
+
+
+class BudgetKind(InputRequestKind):
+    name = "budget"
+
+    def answer(self, state: State, wait: Wait, opened: InputRequest, answer: Answer) -> list[StoredEvent]:
+        events = super().answer(state, wait, opened, answer)
+        if not answer.allow:
+            return [*events, CancelRequested(reason="the budget was not raised")]
+        caps = parse_object(answer.arguments or opened.arguments)
+        kinds = {"max_tokens": (int,), "max_cost_usd": (int, float)}
+        if not caps or any(type(cap) not in kinds.get(name, ()) or cap <= 0 for name, cap in caps.items()):
+            raise RefusedError("invalid", "give a positive max_tokens, max_cost_usd or both")
+        return [*events, Reconfigured(**caps)]
 
 
 def over_budget(state: State, limits: Limits) -> dict[str, float]:

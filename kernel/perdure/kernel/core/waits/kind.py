@@ -1,0 +1,60 @@
+"""What a kind of wait supplies: the meaning of its events. All else is the same for every kind."""
+
+from abc import ABC
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from perdure.kernel import events as e
+from perdure.kernel.core.commands import Answer
+from perdure.kernel.core.state import Call, Resolvers, State, Wait
+from perdure.kernel.types.errors import RefusedError
+
+Opened = TypeVar("Opened", bound=e.WaitOpened)
+Closed = TypeVar("Closed", bound=e.WaitClosed)
+
+
+class Kind(ABC, Generic[Opened, Closed]):
+    name: ClassVar[str]
+
+    def resolvers(self, opened: Opened) -> Resolvers | None:
+        """Which people may answer it."""
+        return None
+
+    def on_open(self, state: State, call: Call, opened: Opened) -> None:
+        """Fold its opening into the call that waits."""
+        call.phase = "parked"
+
+    def on_close(self, state: State, call: Call | None, opened: Opened, closed: Closed) -> None:
+        """Fold what its result means, beyond being kept in `call.results`."""
+
+    def answer(self, state: State, wait: Wait, opened: Opened, answer: Answer) -> list[e.StoredEvent]:
+        """The events that a person's answer leads to. Raise `RefusedError` if it does not fit."""
+        raise RefusedError("invalid", f"{wait.id} does not wait for a person")
+
+    def due(self, state: State, wait: Wait, opened: Opened, call_is_running: bool) -> e.StoredEvent | None:
+        """An event that the state calls for before the deadline."""
+        return None
+
+    def ending(self, opened: Opened, why: Literal["expired", "withdrawn"]) -> Closed | None:
+        """The event that closes it unanswered, unless only its answer can."""
+        return None
+
+
+class InputRequestKind(Kind[e.InputRequest, e.InputResolved]):
+    """The kinds that share `input_request` and `input_resolved`."""
+
+    def resolvers(self, opened: e.InputRequest) -> Resolvers:
+        return Resolvers()
+
+    def answer(self, state: State, wait: Wait, opened: e.InputRequest, answer: Answer) -> list[e.StoredEvent]:
+        return [e.InputResolved(opened.id, "allow" if answer.allow else "deny", answer.text, opened.call_id)]
+
+    def ending(self, opened: e.InputRequest, why: e.Resolution) -> e.InputResolved:
+        return e.InputResolved(opened.id, why, call_id=opened.call_id)
+
+
+def check_may_allow(state: State, wait: Wait, answer: Answer) -> None:
+    """Refuse an answer that would let a call run, from someone who may not give it."""
+    task = state.tasks.get(wait.call_id)
+    starter = task.start.by if task and task.start.by else state.started_by
+    if (answer.second_person or (wait.resolvers and wait.resolvers.second_person)) and answer.by == starter:
+        raise RefusedError("forbidden", f"{answer.by} started this run, so someone else must approve")

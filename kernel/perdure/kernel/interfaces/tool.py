@@ -1,0 +1,218 @@
+"""What a tool is, what it is given, and what it returns."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol, Self, get_args, runtime_checkable
+from weakref import WeakValueDictionary
+
+from perdure.kernel.events import InputRequest, SubagentCompleted, SubagentStarted, TaskKind, ToolStatus
+from perdure.kernel.interfaces.background import BackgroundTasks
+from perdure.kernel.interfaces.contexts import Context
+from perdure.kernel.interfaces.questions import ask_question
+from perdure.kernel.interfaces.strategies import Sandbox
+from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.messages import ImageBlock, ToolCall
+from perdure.kernel.types.text import clean_text, dump_json, parse_object
+
+
+@runtime_checkable
+class Tool(Protocol):
+    """Something that a model can call. `define_tool` makes one from a typed function.
+
+    After a crash, a started call is run again only if the tool is `retry_safe`. Otherwise its outcome
+    is unknown: the model is told so or, with `ask_if_unknown`, a person is asked to settle it.
+
+    It may also have `version`, `paths` and `commands`, as `define_tool` describes.
+    """
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    timeout_s: float | None = 600.0
+    retry_safe: bool = False
+    ask_if_unknown: bool = False
+
+    def validate(self, input: dict[str, Any]) -> dict[str, Any]:
+        """Return the input as the tool will use it, or raise `ToolError`.
+
+        With the schema's defaults added, that is what a policy judges, an approver sees and `execute` gets.
+        A tool that wraps another returns what that one's `validate` does.
+        """
+        return input
+
+    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> object:
+        """Do the work. Return text, a `ToolOutput`, or anything that JSON can hold.
+
+        An exception becomes an error result, and the run goes on.
+        """
+
+
+_STATUSES = get_args(ToolStatus)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutput:
+    """A tool's result in full, for when plain text will not do."""
+
+    content: str
+    status: ToolStatus = "completed"
+    images: tuple[ImageBlock, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str) or self.status not in _STATUSES:
+            raise ValueError(f"a ToolOutput is text and one of {', '.join(_STATUSES)}")
+        if not isinstance(self.images, tuple):
+            object.__setattr__(self, "images", tuple(self.images))
+
+    @property
+    def is_error(self) -> bool:
+        return self.status != "completed"
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedCall:
+    """`call` has the arguments as `tool` will get them, and `sent` those that they were parsed from."""
+
+    tool: Tool
+    call: ToolCall
+    sent: str
+    parsed: Any = None  # The same arguments as Python values, if the tool is a typed function or wraps one.
+
+
+@dataclass(slots=True)
+class ToolContext(Context):
+    """Given to `wrap_tool_call` and to tools. Pass `next` a copy with another `call` to change its input.
+
+    `call` has the arguments as the tool will get them: validated, and with their defaults.
+    """
+
+    call: ToolCall
+    tool: Tool
+    # This and `with_prepared` are for perdure's own code, and may change.
+    prepared: PreparedCall = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.prepared is None:  # It was built by hand, perhaps outside any call.
+            self.prepared = getattr(self.effect, "prepared", None)
+
+    def with_prepared(self, prepared: PreparedCall) -> Self:
+        if prepared is self.prepared and prepared.call is self.call:
+            return self
+        return replace(self, call=prepared.call, tool=prepared.tool, prepared=prepared)
+
+    @property
+    def call_id(self) -> str:
+        return self.call.id
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt at this call, and different for every other call anywhere."""
+        asked_at = self.state.calls[self.call_id].asked_at
+        return hashlib.sha256(f"{self.session_id}\0{self.call_id}\0{asked_at!r}".encode()).hexdigest()[:32]
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self.plan.sandbox
+
+    @property
+    def background(self) -> BackgroundTasks:
+        """The session's background tasks."""
+        own = (self.prepared.call, self.prepared.sent) if self.prepared else None
+        return BackgroundTasks(self.effect.tasks, self.call.id, own)
+
+    @property
+    def in_background(self) -> bool:
+        """Whether this call is running as a background task."""
+        return self.call.id in self.state.tasks
+
+    def move_to_background(self, label: str, kind: TaskKind = "joinable") -> str:
+        """Run this same call again as a background task, where `in_background` is true. Return its id."""
+        call = self.state.calls[self.call_id].call  # As logged, since the task is prepared afresh.
+        return self.background.spawn_tool(label, call.name, call.input, kind, id=f"task-{call.id}").id
+
+    def write(self, text: str) -> None:
+        """Add to the live output of the background task that this call is. Does nothing in the foreground."""
+        if task := self.background.get(self.call.id):
+            task.write(text)
+
+    async def ask(
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
+    ) -> str:
+        """Ask a person and return the answer. Raise `ToolError` if they decline or time runs out.
+
+        A retry-safe tool parks while it waits, and runs again from its top with the answer.
+        Any other keeps waiting in memory, so a restart leaves its outcome unknown.
+
+        An answer belongs to the question with the same words and options. Give a `key` to one whose
+        words change from pass to pass, and the answer belongs to that.
+        """
+        deadline = None if timeout_s is None else self.effect.now() + timeout_s
+        choices = tuple(map(clean_text, options))
+        request = InputRequest("", clean_text(prompt), "question", choices, self.call.id, self.call.name)
+        request = replace(request, deadline=deadline, key=clean_text(key))
+        return await ask_question(self.effect, request, self.tool.retry_safe, self._for_a_later_pass)
+
+    def ask_blocking(
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
+    ) -> str:
+        """`ask`, for a tool that is a plain function."""
+        return self.effect.thread.block_on("ask", self.ask(prompt, options, timeout_s=timeout_s, key=key))
+
+    async def delegate(self, agent: str, prompt: str, *, traceparent: str = "") -> SubagentCompleted:
+        """Hand `prompt` to a hosted agent in a child session, and return how it ended.
+
+        The tool must be retry-safe: it parks while it waits. A call has at most one child.
+        """
+        child = f"sub-{self.idempotency_key[:16]}"
+        if (wait := self.state.calls[self.call_id].results.get(child)) and isinstance(
+            wait.result, SubagentCompleted
+        ):
+            return wait.result
+        if not self.effect.durable:
+            raise ToolError("Child sessions need the daemon. In a library, call the other agent's send().")
+        if not self.tool.retry_safe:
+            raise ToolError(
+                f"{self.tool.name} must be retry-safe to delegate, because it runs again afterwards."
+            )
+        version = fingerprint(self.tool)
+        self.effect.park(
+            SubagentStarted(self.call_id, child, agent, clean_text(prompt), traceparent, version)
+        )
+
+    def _for_a_later_pass(self, request: InputRequest) -> InputRequest:
+        """A question, with what the pass that gets its answer must know of this one."""
+        input, logged = self.prepared.call.input, self.state.calls[self.call_id].call.input
+        shown = "" if input == logged else dump_json(self.plan.redactor(input))
+        return replace(request, arguments=shown, fingerprint=fingerprint(self.tool))
+
+
+function_tools: WeakValueDictionary[int, Tool] = WeakValueDictionary()
+"""The tools that `define_tool` has made, by the `id` of their schemas."""
+
+
+def defined_with(parameters: object) -> Tool | None:
+    """The function tool whose very schema this is. A wrapper that offers it has that tool's arguments."""
+    return function_tools.get(id(parameters))
+
+
+def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any:
+    """One of a tool's optional attributes. A wrapper has those of the function whose schema it offers."""
+    value = getattr(tool, option, None)
+    if value is None:
+        value = getattr(defined_with(tool.parameters), option, None)
+    # A class may have an attribute of the same name for a purpose of its own.
+    if option == "version":
+        return str(value) if isinstance(value, str | int | float) else ""
+    names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple | set) else ()
+    return tuple(name for name in names if isinstance(name, str))
+
+
+def fingerprint(tool: Tool) -> str:
+    """Names one version of a tool, by what the model and the approver are told. Its code is no part."""
+    schema = parse_object(dump_json(tool.parameters))
+    told = json.dumps([tool.name, tool.description, schema, declared(tool, "version")], sort_keys=True)
+    return hashlib.sha256(told.encode()).hexdigest()[:16]
