@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perdure.kernel.internal import clean_text, shorten
-from perdure.tools.text_files import doubt_about, is_binary, read_config_text
+from perdure.tools.text_files import is_binary, read_config_text
 
 FILE_BYTES_MAX = 256_000
 _DESCRIPTION_CHARS_MAX = 4_000
@@ -63,10 +63,10 @@ def _read(file: Path) -> tuple[str, str]:
         raise ValueError(f"{file.name} is not a file")
     if file.stat().st_size > FILE_BYTES_MAX:
         raise ValueError(f"{file.name} is over {FILE_BYTES_MAX:,} bytes. Move some of it to other files")
-    text, encoding = read_config_text(file.read_bytes())
+    text, doubt = read_config_text(file.read_bytes())
     if is_binary(text):
         raise ValueError(f"{file.name} is not text. Save it as UTF-8")
-    return text, doubt_about(text, encoding)
+    return text, doubt
 
 
 def _check_model_may_load(header: dict[str, object], folder: Path) -> None:

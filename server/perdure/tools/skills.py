@@ -9,7 +9,7 @@ from pathlib import Path
 from perdure.kernel import Tool, ToolError, define_tool
 from perdure.tools.folder import Folder
 from perdure.tools.skill_file import FILE_BYTES_MAX, Skill, read_skill
-from perdure.tools.text_files import doubt_about, is_binary, read_config_text
+from perdure.tools.text_files import is_binary, read_config_text
 
 _FILES_LISTED_MAX = 100
 _log = logging.getLogger(__name__)
@@ -61,10 +61,10 @@ class Skills:
             data = folder.read(folder.resolve(file), FILE_BYTES_MAX + 1)
         except (OSError, ValueError, ToolError):
             raise ToolError(f"The skill {name} has no file {file!r}.") from None
-        text, encoding = read_config_text(data)
+        text, doubt = read_config_text(data)
         if len(data) > FILE_BYTES_MAX or is_binary(text):
             raise ToolError(f"{file} is binary, or over {FILE_BYTES_MAX:,} bytes.")
-        return f"{text}\n[{doubt}]" if (doubt := doubt_about(text, encoding)) else text
+        return f"{text}\n[{doubt}]" if doubt else text
 
 
 def _skill_files(folder: Path) -> list[Path]:

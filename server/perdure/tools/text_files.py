@@ -88,10 +88,11 @@ def with_line_ends(text: str, line_end: str) -> str:
     return text.replace("\r\n", "\n").replace("\n", line_end)
 
 
-def read_config_text(data: bytes) -> tuple[str, Encoding]:
-    """A file that a person wrote, as if it had been saved as UTF-8 with plain line ends."""
+def read_config_text(data: bytes) -> tuple[str, str]:
+    """A file that a person wrote, as if it had been saved as UTF-8 with plain line ends; and any doubt."""
     encoding = encoding_of(data)
-    return encoding.decode(data).lstrip(_MARK).replace("\r\n", "\n").replace("\r", "\n"), encoding
+    text = encoding.decode(data).lstrip(_MARK).replace("\r\n", "\n").replace("\r", "\n")
+    return text, doubt_about(text, encoding)
 
 
 def doubt_about(text: str, encoding: Encoding) -> str:

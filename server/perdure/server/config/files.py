@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,6 @@ from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 
 from perdure.machine import SetupError
-from perdure.tools.text_files import doubt_about, is_binary, read_config_text
 
 _FILE_BYTES_MAX = 10_000_000
 _from_dotenv: dict[str, str] = {}  # What we put in the environment, which a later reading may replace.
@@ -25,15 +25,14 @@ def read_text(path: Path) -> str:
         raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     if len(data) > _FILE_BYTES_MAX:
         raise SetupError(f"{path} is over {_FILE_BYTES_MAX} bytes. Is it the right file?")
-    text, encoding = read_config_text(data)
-    if is_binary(text):
+    encoding = json.detect_encoding(data)  # Unicode only: a guess will not do for a secret or a rule.
+    if "\0" in data.decode(encoding, "replace"):
         raise SetupError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
-    # A guess will not do for a secret or a rule.
-    if encoding.is_guess or not encoding.is_lossless(data):
-        for number, line in enumerate(text.split("\n"), 1):
-            if doubt_about(line, encoding):
-                raise SetupError(f"{path}: line {number} is not UTF-8. Save the file as UTF-8.")
-    return text
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read().lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start] + b".").splitlines())
+        raise SetupError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 
 from perdure.tools.mcp import dialects as mcp_dialects
 from perdure.tools.mcp.dialects import UnsupportedError
-from perdure.tools.text_files import doubt_about, read_config_text
+from perdure.tools.text_files import read_config_text
 
 _STDIO_KEYS = ("command", "args", "env", "cwd")
 _HTTP_KEYS = ("url", "headers")
@@ -61,8 +61,8 @@ def load_mcp_config(path: Path | str, *, environ: Mapping[str, str] | None = Non
     """
     path = Path(path)
     try:
-        text, encoding = read_config_text(path.read_bytes())
-        if doubt := doubt_about(text, encoding):
+        text, doubt = read_config_text(path.read_bytes())
+        if doubt:
             _log.warning("%s: %s Save it as UTF-8.", path, doubt)
         for extra in (_STRING_OR_EXTRA, _STRING_OR_LAST_COMMA):  # Editors allow both in such files.
             text = extra.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
