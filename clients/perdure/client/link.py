@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 
 import grpc
 
@@ -57,6 +56,13 @@ class Link:
             if tls
             else grpc.aio.insecure_channel(endpoint.address, options)
         )
+        self.runs = runs_pb2_grpc.RunServiceStub(self.channel)
+        self.approvals = approvals_pb2_grpc.ApprovalServiceStub(self.channel)
+        self.sessions = sessions_pb2_grpc.SessionServiceStub(self.channel)
+        self.tasks = tasks_pb2_grpc.TaskServiceStub(self.channel)
+        self.agents = agents_pb2_grpc.AgentServiceStub(self.channel)
+        self.tokens = tokens_pb2_grpc.TokenServiceStub(self.channel)
+        self.evals = evals_pb2_grpc.EvalServiceStub(self.channel)
         self._authorization = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
 
     async def connect(self) -> bool:
@@ -76,31 +82,3 @@ class Link:
             return self._authorization
         traceparent = f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
         return (*self._authorization, ("traceparent", traceparent))
-
-    @cached_property
-    def runs(self) -> "runs_pb2_grpc.RunServiceAsyncStub":
-        return runs_pb2_grpc.RunServiceStub(self.channel)
-
-    @cached_property
-    def approvals(self) -> "approvals_pb2_grpc.ApprovalServiceAsyncStub":
-        return approvals_pb2_grpc.ApprovalServiceStub(self.channel)
-
-    @cached_property
-    def sessions(self) -> "sessions_pb2_grpc.SessionServiceAsyncStub":
-        return sessions_pb2_grpc.SessionServiceStub(self.channel)
-
-    @cached_property
-    def tasks(self) -> "tasks_pb2_grpc.TaskServiceAsyncStub":
-        return tasks_pb2_grpc.TaskServiceStub(self.channel)
-
-    @cached_property
-    def agents(self) -> "agents_pb2_grpc.AgentServiceAsyncStub":
-        return agents_pb2_grpc.AgentServiceStub(self.channel)
-
-    @cached_property
-    def tokens(self) -> "tokens_pb2_grpc.TokenServiceAsyncStub":
-        return tokens_pb2_grpc.TokenServiceStub(self.channel)
-
-    @cached_property
-    def evals(self) -> "evals_pb2_grpc.EvalServiceAsyncStub":
-        return evals_pb2_grpc.EvalServiceStub(self.channel)
