@@ -1521,7 +1521,7 @@ class InputRequest(_message.Message):
     key: _builtins.str
     """If set, it tells which of a call's questions this is, in place of the prompt."""
     fingerprint: _builtins.str
-    """The version of the tool, if its call has stepped aside to wait."""
+    """The version of the tool, if its call has parked."""
     @_builtins.property
     def options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Suggested answers."""

@@ -1,4 +1,4 @@
-"""Slips after which a guard would do nothing, or the model would be told what is not so."""
+"""Cases in which a guard could do nothing, or the model could be told what is not so."""
 
 from dataclasses import replace
 

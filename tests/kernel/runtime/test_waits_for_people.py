@@ -324,7 +324,7 @@ async def test_after_a_crash_a_question_is_asked_only_if_its_tool_can_use_the_an
     assert words in results(second.model.requests[0])[0] and bool(handler.asked) == retry_safe
 
 
-async def test_a_call_that_stepped_aside_for_a_question_is_cancelled_not_unknown():
+async def test_a_call_that_parked_for_a_question_is_cancelled_not_unknown():
     tools, steer = [define_tool(interview, retry_safe=True)], SteerController()
     agent = scripted(tool_call("interview"), tools=tools, input_handler=forever)
     async for event in agent.run("go", steer=steer):

@@ -7,11 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias, get_args
 
 from perdure.kernel.core.notices import BackgroundCompletion
-from perdure.kernel.events import (
-    BackgroundStarted,
-    BackgroundStatus,
-    TaskKind,
-)
+from perdure.kernel.events import BackgroundStarted, BackgroundStatus, TaskKind
 from perdure.kernel.interfaces.task_output import OutputRing, TaskOutput
 from perdure.kernel.interfaces.thread import LoopThread
 from perdure.kernel.types.messages import ToolCall

@@ -7,12 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, Self
 
 from perdure.kernel.core.state import State
-from perdure.kernel.events import (
-    Custom,
-    Diagnostic,
-    MessageEvent,
-    StoredEvent,
-)
+from perdure.kernel.events import Custom, Diagnostic, MessageEvent, StoredEvent
 from perdure.kernel.interfaces.handle import Handle, Parts
 from perdure.kernel.interfaces.strategies import ModelProvider
 from perdure.kernel.interfaces.streams import Sink, read_stream

@@ -12,9 +12,7 @@ from perdure.kernel.core.handle import checked_input
 from perdure.kernel.core.state import State
 from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
 from perdure.kernel.interfaces.background import BackgroundTasks
-from perdure.kernel.interfaces.strategies import (
-    Checkpointer,
-)
+from perdure.kernel.interfaces.strategies import Checkpointer
 from perdure.kernel.library.local_host import Feed, LocalHost, LocalSessions
 from perdure.kernel.library.steering import SteerController
 from perdure.kernel.log.stores import StoreAdapter

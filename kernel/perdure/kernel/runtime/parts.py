@@ -11,18 +11,9 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from perdure.kernel.codecs.native import native_codec
+from perdure.kernel.interfaces import strategies
 from perdure.kernel.interfaces.contexts import Compactor
 from perdure.kernel.interfaces.middleware import Middleware
-from perdure.kernel.interfaces.strategies import (
-    ApprovalHandler,
-    Checkpointer,
-    InputHandler,
-    ModelProvider,
-    PermissionPolicy,
-    Sandbox,
-    Store,
-    ToolCallCodec,
-)
 from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.tools.sandbox import NoopSandbox
@@ -33,21 +24,21 @@ OutputT = TypeVar("OutputT", default=None)
 
 @dataclass(eq=False)
 class AgentParts(Generic[OutputT]):
-    model: ModelProvider
+    model: strategies.ModelProvider
     _: KW_ONLY
     system: str = ""
     tools: Sequence[Tool | Callable[..., Any]] = field(default_factory=list)
     middleware: Sequence[Middleware] = field(default_factory=list)
     output: type[OutputT] | None = None
-    codec: ToolCallCodec = field(default_factory=native_codec)
+    codec: strategies.ToolCallCodec = field(default_factory=native_codec)
     compactor: Compactor | None = field(default_factory=ContextEngine)
     """Keeps the conversation within the model's window. `None` turns that off."""
-    policy: PermissionPolicy | None = None
-    approval_handler: ApprovalHandler | None = None
-    input_handler: InputHandler | None = None
-    sandbox: Sandbox = field(default_factory=NoopSandbox)
-    checkpointer: Checkpointer = field(default_factory=MemoryCheckpointer)
-    store: Store | None = None
+    policy: strategies.PermissionPolicy | None = None
+    approval_handler: strategies.ApprovalHandler | None = None
+    input_handler: strategies.InputHandler | None = None
+    sandbox: strategies.Sandbox = field(default_factory=NoopSandbox)
+    checkpointer: strategies.Checkpointer = field(default_factory=MemoryCheckpointer)
+    store: strategies.Store | None = None
     """Takes the place of `checkpointer`, through `legacy_store_adapter`."""
 
     name: str = "agent"

@@ -2,15 +2,9 @@
 
 from dataclasses import replace
 
+from perdure.kernel import events as e
 from perdure.kernel.core.commands import Cancel, Log, Send
 from perdure.kernel.core.fold import DELEGATION_ID
-from perdure.kernel.events import (
-    Diagnostic,
-    ParentNotified,
-    SessionCreated,
-    SubagentCompleted,
-    SubagentStarted,
-)
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.open_session import OpenSession
 from perdure.kernel.types.errors import RefusedError
@@ -27,7 +21,7 @@ async def start_child(effect: Effect) -> None:
             child.session, Send(prompt, "steer", child.traceparent, id=DELEGATION_ID, by=by, creates=created)
         )
     except RefusedError as refusal:
-        session.commands.post(Log(SubagentCompleted(child.call_id, child.session, "error", str(refusal))))
+        session.commands.post(Log(e.SubagentCompleted(child.call_id, child.session, "error", str(refusal))))
 
 
 async def stop_child(effect: Effect) -> None:
@@ -42,7 +36,7 @@ async def stop_child(effect: Effect) -> None:
         await session.host.send(child.session, cancel)
     except RefusedError as refusal:
         if refusal.code == "state":  # Otherwise it could never have started, or has been deleted.
-            effect.record(Diagnostic(f"The subagent was not stopped: {refusal}", "subagent", "warning"))
+            effect.record(e.Diagnostic(f"The subagent was not stopped: {refusal}", "subagent", "warning"))
 
 
 async def report_to_parent(effect: Effect) -> None:
@@ -51,7 +45,7 @@ async def report_to_parent(effect: Effect) -> None:
     state = effect.session.state
     if state.created and (done := state.last_done):
         text = done.error or done.text
-        report = SubagentCompleted(
+        report = e.SubagentCompleted(
             state.created.parent_call_id, effect.session.id, done.reason, text, state.usage
         )
         try:
@@ -59,10 +53,10 @@ async def report_to_parent(effect: Effect) -> None:
         except RefusedError as refusal:
             if refusal.code != "not_found":  # Unless the parent has been deleted, the report is still owed.
                 raise
-    effect.record(ParentNotified())
+    effect.record(e.ParentNotified())
 
 
-def _creation(session: OpenSession, child: SubagentStarted) -> SessionCreated:
-    parent = session.state.created or SessionCreated("")
+def _creation(session: OpenSession, child: e.SubagentStarted) -> e.SessionCreated:
+    parent = session.state.created or e.SessionCreated("")
     ancestors, agents = (*parent.ancestors, session.id), (*parent.ancestor_agents, session.state.agent)
-    return SessionCreated(child.agent, ancestors, agents, child.call_id)
+    return e.SessionCreated(child.agent, ancestors, agents, child.call_id)

@@ -8,15 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import (
-    Any,
-    Generic,
-    ParamSpec,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from perdure.kernel.interfaces.calling import in_thread
 from perdure.kernel.interfaces.stuck_threads import Work
