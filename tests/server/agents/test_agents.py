@@ -126,7 +126,7 @@ async def test_agents_and_models_are_found_by_name_only(load):
         ("support", "Helps.", "openai:big", 1, None),
         ("triage", "", "vllm:small", 0, 5000),
     ]
-    assert (agents.second_person("support"), agents.second_person("triage")) == (True, False)
+    assert [agents.needs_second_person(State(agent=it)) for it in ("support", "triage")] == [True, False]
     for refused, words in [
         (lambda: agents.resolve("suport"), "Did you mean 'support'? The agents are: support, triage."),
         (lambda: agents.resolve(""), "name an agent"),

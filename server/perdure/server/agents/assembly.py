@@ -13,7 +13,6 @@ from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
 from perdure.server.agents.resources import Resources
 from perdure.server.agents.rules import Toolkit, configured_policy, inherited_policy
-from perdure.server.agents.second_person import SecondPerson
 from perdure.server.agents.tool_settings import builtin_names, with_settings
 from perdure.server.config import Config
 from perdure.server.config.mistakes import not_among
@@ -78,10 +77,8 @@ class HostedAgent:
         """The agent's tools, for where an ancestor allows subagents only `max_depth` deep."""
         if not self.settings.subagents:
             return self._agent.tools
-        return [
-            *self._plan.tools.values(),
-            self._subagent_tool(min(max_depth, self.settings.max_subagent_depth)),
-        ]
+        max_depth = min(max_depth, self.settings.max_subagent_depth)
+        return [*self._plan.tools.values(), self._subagent_tool(max_depth)]
 
     def toolkit(self) -> Toolkit:
         gates = self._plan.gates if self.settings.agent else []
@@ -90,9 +87,8 @@ class HostedAgent:
 
     @property
     def needs_bubblewrap(self) -> bool:
-        return "bash" in builtin_names(self._agent.tools) and isinstance(
-            self._agent.sandbox, BubblewrapSandbox
-        )
+        agent = self._agent
+        return "bash" in builtin_names(agent.tools) and isinstance(agent.sandbox, BubblewrapSandbox)
 
     def _bare(self) -> Agent[Any]:
         if not isinstance(agent := self._source(), Agent):
@@ -114,8 +110,6 @@ class HostedAgent:
             self.workspace = self._make_workspace(theirs.template, theirs.folder, *theirs.hidden)
         if not any(isinstance(layer, Retry) for layer in layers):
             layers.append(Retry(settings.retries, *_RETRY_DELAY_S))
-        if guarded := {name for name, agent in self._site.config.agents.items() if agent.second_person}:
-            layers.append(SecondPerson(frozenset(guarded)))
         # A rule in a gate of the user's own names a built-in tool as well as one in `policy` does.
         policy = _own_policy(plan) if builtins else bare.policy
         return plan, replace(

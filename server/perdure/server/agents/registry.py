@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,22 +40,11 @@ class AgentInfo:
     context_window: int | None
 
 
-@dataclass(slots=True)
-class _Generation:
-    """All that was built from one reading of the config."""
-
-    config: Config
-    modules: UserModules
-    resources: Resources
-    models: Models
-    hosted: dict[str, HostedAgent]
-    variants: dict[_Variant, tuple[list[Agent[Any]], Agent[Any]]] = field(default_factory=dict)
-
-
 class Agents:
     """The agents and models that a config names. Make one with `load`."""
 
-    _current: _Generation
+    _site: Site
+    _hosted: dict[str, HostedAgent]
 
     def __init__(self, data_dir: Path, hidden: Sequence[Path], outermost: Sequence[Middleware]) -> None:
         self._data_dir = data_dir
@@ -63,6 +52,7 @@ class Agents:
         self._retirement = Retirement()
         self._outermost = (*outermost, self._retirement)
         self._changing = asyncio.Lock()
+        self._variants: dict[_Variant, tuple[list[Agent[Any]], Agent[Any]]] = {}
 
     @classmethod
     async def load(
@@ -78,7 +68,7 @@ class Agents:
         Sandboxes hide `data_dir`, `hidden` and the config's secrets. `outermost` wraps every agent.
         """
         agents = cls(data_dir, hidden, outermost)
-        agents._current = await agents._make_generation(config, None)
+        await agents._build(config, None)
         return agents
 
     async def reload(self, config: Config) -> None:
@@ -88,20 +78,19 @@ class Agents:
         others are closed once the sessions that were running have come to rest.
         """
         async with self._changing:
-            old = self._current
-            self._current = await self._make_generation(config, old.resources)
-            self._retirement.close_when_unused(old.resources.closers(kept_by=self._current.resources))
+            await self._build(config, old := self._site.resources)
+            self._retirement.close_when_unused(old.closers(kept_by=self._site.resources))
 
     async def aclose(self) -> None:
         """Close connections, and stop local models and MCP servers."""
         async with self._changing:
-            self._retirement.close_when_unused(self._current.resources.closers())
+            self._retirement.close_when_unused(self._site.resources.closers())
             await self._retirement.aclose()
-            self._current.modules.forget()
+            self._site.modules.forget()
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self._current.hosted)
+        return tuple(self._hosted)
 
     @property
     def default(self) -> str:
@@ -112,35 +101,36 @@ class Agents:
     @property
     def models(self) -> tuple[str, ...]:
         """The models that a client may choose. It can never name one that the config does not."""
-        return tuple(self._current.models.choices)
+        return tuple(self._site.models.choices)
 
     def resolve(self, name: str) -> str:
         """Return `name`, or the default if it is empty. Raise `RefusedError` if there is no such agent."""
         if not (name := name or self.default):
             raise RefusedError("not_found", f"name an agent. The agents are: {', '.join(self.names)}.")
-        if name not in self._current.hosted:
+        if name not in self._hosted:
             raise RefusedError("not_found", not_among(name, self.names, "agent"))
         return name
 
     def model(self, name: str) -> Provider:
         """Return the provider for one of `models`, or raise `RefusedError`."""
-        if name not in self._current.models.choices:
+        if name not in self._site.models.choices:
             raise RefusedError("not_found", not_among(name, self.models, "model"))
-        return self._current.models.choices[name].provider
+        return self._site.models.choices[name].provider
 
     def settings(self, name: str) -> AgentConfig:
-        return self._current.config.agents[self.resolve(name)]
+        return self._site.config.agents[self.resolve(name)]
 
     def workspace(self, name: str) -> Workspace:
-        return self._current.hosted[self.resolve(name)].workspace
+        return self._hosted[self.resolve(name)].workspace
 
-    def second_person(self, name: str) -> bool:
-        """Whether this agent's calls must be approved by someone other than who started the run."""
-        return self._current.config.agents[self.resolve(name)].second_person
+    def needs_second_person(self, state: State) -> bool:
+        """Whether the session's agent, or one above it, bars whoever started the work from approving it."""
+        lineage = (state.agent, *(state.created.ancestor_agents if state.created else ()))
+        return any(self.settings(name).second_person for name in lineage if name in self._hosted)
 
     async def describe(self, names: Sequence[str]) -> list[AgentInfo]:
         """This starts the agents' MCP servers, which alone know their tools."""
-        return await asyncio.gather(*(_describe(self._current.hosted[name]) for name in names))
+        return await asyncio.gather(*(_describe(self._hosted[name]) for name in names))
 
     def agent_for(self, state: State) -> Agent[Any]:
         """The agent that runs a session's next turn: on the session's model, under its ancestors' rules.
@@ -156,35 +146,33 @@ class Agents:
             agent = self.agent_for(state)
         except RefusedError as refusal:
             # Another replica may have the agent, or a repaired config.
-            if state.agent not in self._current.hosted or would_spoil_work(state, driving):
+            if state.agent not in self._hosted or would_spoil_work(state, driving):
                 raise
             agent = stand_in(str(refusal), self._outermost)
         return agent.plan(durable=True)
 
     def _configured_for(self, state: State) -> Agent[Any]:
-        current = self._current
         name = state.agent or self.default
         ancestors = state.created.ancestor_agents if state.created else ()
-        agent = self._hosted(name, "this session's agent").agent()
+        agent = self._require(name, "this session's agent").agent()
         if not (state.model or ancestors):
             return agent
-        sources = [agent, *(self._hosted(name, "the agent that delegated").agent() for name in ancestors)]
+        sources = [agent, *(self._require(name, "the agent that delegated").agent() for name in ancestors)]
         variant = (name, state.model, ancestors)
-        if variant not in current.variants or current.variants[variant][0] != sources:
-            current.variants[variant] = sources, self._vary(agent, *variant)
-        return current.variants[variant][1]
+        if variant not in self._variants or self._variants[variant][0] != sources:
+            self._variants[variant] = sources, self._vary(agent, *variant)
+        return self._variants[variant][1]
 
-    def _hosted(self, name: str, role: str) -> HostedAgent:
-        if hosted := self._current.hosted.get(name):
+    def _require(self, name: str, role: str) -> HostedAgent:
+        if hosted := self._hosted.get(name):
             return hosted
         raise RefusedError("state", f"{role}, {name!r}, is not configured here. Put it back in the config.")
 
     def _vary(self, agent: Agent[Any], name: str, model_name: str, ancestors: Sequence[str]) -> Agent[Any]:
-        current = self._current
         changes: dict[str, Any] = {}
-        settings = current.config.agents[name]
+        settings = self._site.config.agents[name]
         if model_name and (settings.agent or model_name != settings.model):
-            if not (model := current.models.choices.get(model_name)):
+            if not (model := self._site.models.choices.get(model_name)):
                 raise RefusedError(
                     "state",
                     f"this session's model, {model_name!r}, is not configured here. "
@@ -192,19 +180,17 @@ class Agents:
                 )
             changes.update(model=model.provider, codec=model.codec())
         if ancestors:
-            inherited = (current.hosted[ancestor].policy_for_descendant(agent) for ancestor in ancestors)
+            inherited = (self._hosted[ancestor].policy_for_descendant(agent) for ancestor in ancestors)
             changes["policy"] = compose_policies(*filter(None, [agent.policy, *inherited]))
-            max_depth = min(current.config.agents[ancestor].max_subagent_depth for ancestor in ancestors)
-            changes["tools"] = current.hosted[name].tools_within(max_depth)
+            max_depth = min(self._site.config.agents[ancestor].max_subagent_depth for ancestor in ancestors)
+            changes["tools"] = self._hosted[name].tools_within(max_depth)
         return replace(agent, **changes)
 
-    async def _make_generation(self, config: Config, earlier: Resources | None) -> _Generation:
+    async def _build(self, config: Config, earlier: Resources | None) -> None:
         modules, resources = UserModules(config), Resources(earlier)
         models = Models(config, resources)
-        workspaces, hidden = (
-            self._data_dir / "workspaces",
-            (self._data_dir, *self._hidden, *config.secret_files),
-        )
+        workspaces = self._data_dir / "workspaces"
+        hidden = (self._data_dir, *self._hidden, *config.secret_files)
         site = Site(config, modules, resources, models, workspaces, hidden, self._outermost)
         try:
             with modules.afresh():
@@ -222,7 +208,7 @@ class Agents:
             raise
         resources.adopt(*modules.closable())
         _warn_of_secrets_in_reach(config)
-        return _Generation(config, modules, resources, models, hosted)
+        self._site, self._hosted, self._variants = site, hosted, {}
 
 
 async def _describe(hosted: HostedAgent) -> AgentInfo:

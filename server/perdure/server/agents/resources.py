@@ -62,7 +62,7 @@ class Retirement(Middleware):
         return _Drive(self._driven)
 
     def close_when_unused(self, closers: Sequence[Callable[[], Awaitable[None]]]) -> None:
-        task = asyncio.create_task(_close_after([drive.end() for drive in self._driven], closers))
+        task = asyncio.create_task(_close_after(list(self._driven), closers))
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
@@ -73,17 +73,13 @@ class Retirement(Middleware):
         await asyncio.gather(*self._closing)
 
 
-class _Drive:
-    __slots__ = ("_driven", "_ended")
+class _Drive(asyncio.Event):
+    """Set once its session has come to rest."""
 
     def __init__(self, driven: set["_Drive"]) -> None:
+        super().__init__()
         self._driven = driven
-        self._ended: asyncio.Event | None = None
         driven.add(self)
-
-    def end(self) -> asyncio.Event:
-        self._ended = self._ended or asyncio.Event()
-        return self._ended
 
     def on_record(self, event: StoredEvent, state: State) -> StoredEvent:
         return event
@@ -93,15 +89,12 @@ class _Drive:
 
     def close(self) -> None:
         self._driven.discard(self)
-        if self._ended:
-            self._ended.set()
+        self.set()
 
 
-async def _close_after(
-    ends: Iterable[asyncio.Event], closers: Iterable[Callable[[], Awaitable[None]]]
-) -> None:
-    for end in ends:
-        await end.wait()
+async def _close_after(drives: Iterable[_Drive], closers: Iterable[Callable[[], Awaitable[None]]]) -> None:
+    for drive in drives:
+        await drive.wait()
     for outcome in await asyncio.gather(*(close() for close in closers), return_exceptions=True):
         if isinstance(outcome, BaseException):
             _log.warning("could not close something that a reload replaced", error=repr(outcome))

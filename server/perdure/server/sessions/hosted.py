@@ -59,6 +59,9 @@ class Hosted(Host):
                 asyncio.get_running_loop().call_soon(self.review_hand_over)  # Before a new job's first step.
         return self._plan
 
+    def needs_second_person(self, state: State) -> bool:
+        return self._runtime.agents.needs_second_person(state)
+
     def look_for_agent(self) -> None:
         """Carry on if the agent is back while a hand-over still waits for a tool or a task to end."""
         if self._agent_is_gone and self.session.driving and not self._runtime.slots.draining:

@@ -4,9 +4,8 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator
 
-from perdure.kernel import Always, ApprovalRequest, InputRequest, RefusedError, Request
+from perdure.kernel import Always, InputRequest, RefusedError, Request
 from perdure.kernel.internal import Answer
-from perdure.server.agents.second_person import lineage
 from perdure.server.api.checks import check_caps, check_id, checked_json, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
@@ -78,10 +77,7 @@ class ApprovalService(Service):
                 raise missing
             if pending:
                 _check_answer(pending, request, call, hosted.now())
-            # The rule may also have been added since the request was made.
-            second_person = (isinstance(pending, ApprovalRequest) and pending.second_person) or any(
-                self.agents.second_person(name) for name in lineage(state) if name in self.agents.names
-            )
+            second_person = self.agents.needs_second_person(state)  # The rule may be newer than the request.
             command = Answer(
                 request.id,
                 request.allow,
