@@ -6,24 +6,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
-from perdure.kernel import (
-    ContentBlock,
-    Delta,
-    ImageBlock,
-    Message,
-    ModelRequest,
-    ModelResponse,
-    OpaqueBlock,
-    ProviderError,
-    TextBlock,
-    TextDelta,
-    ThinkingBlock,
-    ThinkingDelta,
-    ToolCall,
-    ToolResultBlock,
-    ToolSpec,
-    Usage,
-)
+from perdure import kernel
 from perdure.kernel.internal import clean_text, dump_json, parse_object
 from perdure.providers.base import Exchange, SdkProvider, Window
 from perdure.providers.conversation import base64_text, sendable, tool_choice, wire_name
@@ -81,12 +64,12 @@ class AnthropicProvider(SdkProvider):
     async def _learn_window(self) -> Window:
         try:
             model = await self._look_up(f"/v1/models/{quote(self.model_name, safe='')}")
-        except ProviderError:
+        except kernel.ProviderError:
             return Window()  # The price list has the window too, and the call itself may well succeed.
         self._model_output_tokens_max = model.get("max_tokens")
         return Window(model.get("max_input_tokens"))
 
-    def _exchange(self, request: ModelRequest) -> Exchange:
+    def _exchange(self, request: kernel.ModelRequest) -> Exchange:
         system: list[Json] = [{"type": "text", "text": request.system}] if request.system.strip() else []
         tools = [_tool(tool) for tool in request.tools]
         messages = _messages(sendable(request.messages, self.id))
@@ -125,7 +108,7 @@ class AnthropicProvider(SdkProvider):
             return (thinking or {"type": "adaptive"}) | binding
         return thinking
 
-    def _max_tokens(self, request: ModelRequest) -> int:
+    def _max_tokens(self, request: kernel.ModelRequest) -> int:
         """The API requires a limit, and takes the thinking budget out of it."""
         model_max = self._model_output_tokens_max
         default = _OUTPUT_TOKENS_DEFAULT_MAX if model_max else _OUTPUT_TOKENS_IF_UNKNOWN
@@ -148,38 +131,40 @@ def _may_think(messages: list[Json]) -> bool:
     return first_of_run is None or _has_thinking(first_of_run)
 
 
-def _tool(tool: ToolSpec) -> Json:
+def _tool(tool: kernel.ToolSpec) -> Json:
     description, schema = described(tool)
     return {"name": wire_name(tool.name), "description": description, "input_schema": schema}
 
 
-def _messages(messages: Iterable[Message]) -> list[Json]:
+def _messages(messages: Iterable[kernel.Message]) -> list[Json]:
     """Roles alternate, starting with the user's, whose messages also carry the results of tools."""
     items: list[Json] = []
     for message in messages:
         role = "assistant" if message.role == "assistant" else "user"
         if not items and role == "assistant":
-            items.append({"role": "user", "content": [_block(TextBlock("(The conversation continues.)"))]})
+            items.append(
+                {"role": "user", "content": [_block(kernel.TextBlock("(The conversation continues.)"))]}
+            )
         if not items or items[-1]["role"] != role:
             items.append({"role": role, "content": []})
         items[-1]["content"] += map(_block, message.content)
     return items
 
 
-def _block(block: ContentBlock) -> Json:
+def _block(block: kernel.ContentBlock) -> Json:
     match block:
-        case TextBlock():
+        case kernel.TextBlock():
             return {"type": "text", "text": block.text}
-        case ImageBlock():
+        case kernel.ImageBlock():
             source = {"type": "base64", "media_type": block.media_type, "data": base64_text(block)}
             return {"type": "image", "source": source}
-        case ThinkingBlock():
+        case kernel.ThinkingBlock():
             return {"type": "thinking", "thinking": block.text, "signature": block.signature}
-        case OpaqueBlock():
+        case kernel.OpaqueBlock():
             return parse_object(block.data)
-        case ToolCall():
+        case kernel.ToolCall():
             return {"type": "tool_use", "id": block.id, "name": wire_name(block.name), "input": block.input}
-        case ToolResultBlock():
+        case kernel.ToolResultBlock():
             is_error = block.is_error and not block.images  # The API allows an error no images.
             text = block.content if is_error == block.is_error else f"The call failed: {block.content}"
             return {
@@ -214,7 +199,7 @@ class _Reader:
         self._stop_reason = ""
         self._has_ended = self.is_thinking = False
 
-    def feed(self, event: Json) -> Iterator[Delta]:
+    def feed(self, event: Json) -> Iterator[kernel.Delta]:
         match event.get("type"):
             case "content_block_delta":
                 yield from self._extend(self._blocks[event["index"]], event["delta"])
@@ -231,16 +216,16 @@ class _Reader:
             case "message_stop":
                 self._has_ended = True
 
-    def response(self) -> ModelResponse | None:
+    def response(self) -> kernel.ModelResponse | None:
         if not (self._has_ended or self._stop_reason):
             return None
         fresh, output, read, written = (
             int(self._counts.get(f"{kind}_tokens", 0))
             for kind in ("input", "output", "cache_read_input", "cache_creation_input")
         )
-        return ModelResponse(
-            Message.assistant(*filter(None, map(self._finished, self._blocks.values()))),
-            Usage(fresh + read + written, output, read, written),
+        return kernel.ModelResponse(
+            kernel.Message.assistant(*filter(None, map(self._finished, self._blocks.values()))),
+            kernel.Usage(fresh + read + written, output, read, written),
             finish_reason(self._stop_reason or "stop"),
             id=self._id,
             warning="" if self._stop_reason else NO_FINISH_REASON,
@@ -251,27 +236,27 @@ class _Reader:
         counts = holder.get("usage") or {}
         self._counts |= {name: count for name, count in counts.items() if count is not None}
 
-    def _extend(self, block: _Block, delta: Json) -> Iterator[Delta]:
+    def _extend(self, block: _Block, delta: Json) -> Iterator[kernel.Delta]:
         if text := delta.get("text"):
             block.pieces.append(text)
-            yield TextDelta(clean_text(text))
+            yield kernel.TextDelta(clean_text(text))
         elif thinking := delta.get("thinking"):
             block.pieces.append(thinking)
-            yield ThinkingDelta(clean_text(thinking))
+            yield kernel.ThinkingDelta(clean_text(thinking))
         elif arguments := delta.get("partial_json"):
             block.pieces.append(arguments)
         block.signature = delta.get("signature") or block.signature
 
-    def _finished(self, block: _Block) -> ContentBlock | None:
+    def _finished(self, block: _Block) -> kernel.ContentBlock | None:
         start, text = block.start, "".join(block.pieces)
         match start["type"]:
             case "text" if text:
-                return TextBlock(text)
+                return kernel.TextBlock(text)
             case "thinking":
-                return ThinkingBlock(text, block.signature, self._provider_id)
+                return kernel.ThinkingBlock(text, block.signature, self._provider_id)
             case "redacted_thinking":
-                return OpaqueBlock(self._provider_id, dump_json(start))
+                return kernel.OpaqueBlock(self._provider_id, dump_json(start))
             case "tool_use":
                 arguments = text or (dump_json(start["input"]) if start.get("input") else "")
-                return ToolCall(start["name"], arguments, provider_id=start.get("id") or "")
+                return kernel.ToolCall(start["name"], arguments, provider_id=start.get("id") or "")
         return None

@@ -9,15 +9,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
-from perdure.kernel import (
-    AgentError,
-    Delta,
-    Message,
-    ModelProvider,
-    ModelRequest,
-    ModelResponse,
-    ProviderError,
-)
+from perdure import kernel
 from perdure.providers.address import address_of
 from perdure.providers.conversation import with_real_calls
 from perdure.providers.credentials import check_access, request_headers, secrets_in
@@ -32,7 +24,7 @@ _LOOK_UP_TIMEOUT_S = 10.0
 _BETA_HEADER = "anthropic-beta"
 
 
-class Provider(ModelProvider, Protocol):
+class Provider(kernel.ModelProvider, Protocol):
     """A `ModelProvider` that knows which codec suits it, and has connections to close."""
 
     @property
@@ -112,9 +104,9 @@ class SdkProvider(ABC):
         """Import the SDK and make its client. Runs in a thread."""
 
     @abstractmethod
-    def _exchange(self, request: ModelRequest) -> Exchange: ...
+    def _exchange(self, request: kernel.ModelRequest) -> Exchange: ...
 
-    def _changes_api_after(self, exchange: Exchange, error: ProviderError) -> bool:
+    def _changes_api_after(self, exchange: Exchange, error: kernel.ProviderError) -> bool:
         """Turn to another API of the same server, if this refusal asks for one."""
         return False
 
@@ -124,7 +116,7 @@ class SdkProvider(ABC):
     async def prepare(self) -> None:
         await self._open()
         # A server that is down for a moment should fail the call, which is retried, and not the turn.
-        with contextlib.suppress(ProviderError):
+        with contextlib.suppress(kernel.ProviderError):
             await self._settle_window()
 
     async def aclose(self) -> None:
@@ -132,7 +124,9 @@ class SdkProvider(ABC):
         if holder is not None:
             await holder.aclose()
 
-    async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
+    async def stream(
+        self, request: kernel.ModelRequest
+    ) -> AsyncIterator[kernel.Delta | kernel.ModelResponse]:
         await self._open()
         await self._settle_window()
         async with self._settings.slots or contextlib.nullcontext():
@@ -213,14 +207,14 @@ class SdkProvider(ABC):
             headers[_BETA_HEADER] = ",".join(filter(None, [headers.get(_BETA_HEADER), *betas]))
         return {"headers": {"Authorization": self._sdk.omit} | headers}
 
-    def _filled(self, request: ModelRequest) -> ModelRequest:
+    def _filled(self, request: kernel.ModelRequest) -> kernel.ModelRequest:
         return replace(
             request,
             max_output_tokens=request.max_output_tokens or self._settings.max_output_tokens,
             temperature=self._settings.temperature if request.temperature is None else request.temperature,
         )
 
-    async def _send(self, request: ModelRequest) -> tuple[ReplyReader, Any]:
+    async def _send(self, request: kernel.ModelRequest) -> tuple[ReplyReader, Any]:
         """Send the request, and return its reader and the HTTP response, whose body is yet to come."""
         exchange = self._exchange(request)
         body = {name: value for name, value in exchange.body.items() if value is not None}
@@ -238,7 +232,7 @@ class SdkProvider(ABC):
             failure = self._explain(error, exchange.reader)
         else:
             return exchange.reader, stream.response
-        if isinstance(failure, ProviderError) and self._changes_api_after(exchange, failure):
+        if isinstance(failure, kernel.ProviderError) and self._changes_api_after(exchange, failure):
             return await self._send(request)
         raise failure
 
@@ -262,11 +256,11 @@ class SdkProvider(ABC):
             raise self._explain(error) from None
         return page if isinstance(page, dict) else {}
 
-    def _explain(self, error: Exception, reader: ReplyReader | None = None) -> AgentError:
+    def _explain(self, error: Exception, reader: ReplyReader | None = None) -> kernel.AgentError:
         import httpx2
 
         endpoint, sdk = self.endpoint, self._sdk
-        if isinstance(error, AgentError):
+        if isinstance(error, kernel.AgentError):
             return error
         if isinstance(error, TimeoutError):
             waited_s = patience_s(reader, self._idle_timeout_s) if reader else self._idle_timeout_s
@@ -283,7 +277,7 @@ class SdkProvider(ABC):
             return endpoint.refused(error.body)
         return endpoint.broken(f"sent a stream that cannot be read ({type(error).__name__}: {error})")
 
-    def _finished(self, response: ModelResponse, request: ModelRequest) -> ModelResponse:
+    def _finished(self, response: kernel.ModelResponse, request: kernel.ModelRequest) -> kernel.ModelResponse:
         content = response.message.content
         finish_reason = response.finish_reason
         if response.message.tool_calls:
@@ -291,6 +285,6 @@ class SdkProvider(ABC):
             finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         usage = self._listing.priced(response.usage) if self._listing else response.usage
         warning = response.warning and self.endpoint.line(response.warning)
-        return ModelResponse(
-            Message("assistant", content), usage, finish_reason, self.id, response.id, warning
+        return kernel.ModelResponse(
+            kernel.Message("assistant", content), usage, finish_reason, self.id, response.id, warning
         )

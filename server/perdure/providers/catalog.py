@@ -5,17 +5,10 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.providers import vendors
+from perdure.providers import presets, vendors
 from perdure.providers.anthropic_messages import AnthropicProvider
 from perdure.providers.base import Provider, SdkProvider
 from perdure.providers.openai_sdk import OpenAiProvider
-from perdure.providers.presets import (
-    LlamaCppProvider,
-    LmStudioProvider,
-    LocalProvider,
-    OllamaProvider,
-    VllmProvider,
-)
 from perdure.providers.settings import Settings, require_positive
 
 _PROVIDERS: dict[str, tuple[type[SdkProvider], vendors.Vendor]] = {
@@ -26,11 +19,11 @@ _PROVIDERS: dict[str, tuple[type[SdkProvider], vendors.Vendor]] = {
     "bedrock": (OpenAiProvider, vendors.BEDROCK),
     "gemini": (OpenAiProvider, vendors.GEMINI),
     "openrouter": (OpenAiProvider, vendors.OPENROUTER),
-    "ollama": (OllamaProvider, vendors.OLLAMA),
-    "vllm": (VllmProvider, vendors.VLLM),
-    "lmstudio": (LmStudioProvider, vendors.LM_STUDIO),
-    "llamacpp": (LlamaCppProvider, vendors.LLAMA_CPP),
-    "local": (LocalProvider, vendors.LOCAL),
+    "ollama": (presets.OllamaProvider, vendors.OLLAMA),
+    "vllm": (presets.VllmProvider, vendors.VLLM),
+    "lmstudio": (presets.LmStudioProvider, vendors.LM_STUDIO),
+    "llamacpp": (presets.LlamaCppProvider, vendors.LLAMA_CPP),
+    "local": (presets.LocalProvider, vendors.LOCAL),
 }
 _LIKELY_PREFIXES = {"gpt": "openai", "claude": "anthropic", "gemini-": "gemini"}
 

@@ -3,30 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from perdure.kernel import (
-    NO_USAGE,
-    ContentBlock,
-    Delta,
-    FinishReason,
-    Message,
-    ModelResponse,
-    OpaqueBlock,
-    TextBlock,
-    TextDelta,
-    ThinkingBlock,
-    ThinkingDelta,
-    ToolCall,
-)
+from perdure import kernel
 from perdure.kernel.internal import clean_text, dump_json, parse_object
-from perdure.providers.replies import (
-    END_OF_STREAM,
-    NO_FINISH_REASON,
-    Json,
-    ReportedError,
-    finish_reason,
-    read_usage,
-    telling_word,
-)
+from perdure.providers import replies
 
 # Servers differ in where they put reasoning. A block's signature names the place that it came from.
 REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -45,7 +24,7 @@ class _Call:
     id: str
     name: str = ""
     arguments: list[str] = field(default_factory=list)
-    signatures: Json = field(default_factory=dict)
+    signatures: replies.Json = field(default_factory=dict)
 
     @property
     def has_whole_arguments(self) -> bool:
@@ -64,49 +43,49 @@ class Reader:
         self._text: list[str] = []
         self._thinking: list[str] = []
         self._reasoning_field = ""
-        self._to_send_back: Json = {}
+        self._to_send_back: replies.Json = {}
         self._calls: list[_Call] = []
-        self._usage = NO_USAGE
-        self._finish_reason: FinishReason | None = None
+        self._usage = kernel.NO_USAGE
+        self._finish_reason: kernel.FinishReason | None = None
         self._has_refused = self._has_ended = False
 
     @property
     def is_thinking(self) -> bool:
         return self._may_reason and not (self._text or self._calls)
 
-    def feed(self, event: Json) -> Iterator[Delta]:
+    def feed(self, event: replies.Json) -> Iterator[kernel.Delta]:
         self._id = self._id or event.get("id") or ""
         if usage := event.get("usage"):
-            self._usage = read_usage(usage, "prompt", "completion")
+            self._usage = replies.read_usage(usage, "prompt", "completion")
         if not event.get("choices"):
             if event.get("object") == "error":
-                raise ReportedError(event)
-            self._has_ended |= event.get("type") == END_OF_STREAM
+                raise replies.ReportedError(event)
+            self._has_ended |= event.get("type") == replies.END_OF_STREAM
             return
         choice = event["choices"][0]
         if choice.get("error"):
-            raise ReportedError(choice["error"])
+            raise replies.ReportedError(choice["error"])
         yield from self._read_delta(choice.get("delta") or {})
         if (word := choice.get("finish_reason")) and word != "null":
-            reason = finish_reason(telling_word(word, choice.get("native_finish_reason")))
+            reason = replies.finish_reason(replies.telling_word(word, choice.get("native_finish_reason")))
             if self._finish_reason in (None, "stop") or reason in (
                 "length",
                 "refusal",
             ):  # Some gateways add a "stop" of their own.
                 self._finish_reason = reason
 
-    def response(self) -> ModelResponse | None:
+    def response(self) -> kernel.ModelResponse | None:
         if self._finish_reason is None and not (self._has_ended and (self._text or self._calls)):
             return None
-        return ModelResponse(
-            Message.assistant(*self._blocks()),
+        return kernel.ModelResponse(
+            kernel.Message.assistant(*self._blocks()),
             self._usage,
             "refusal" if self._has_refused else self._finish_reason or "stop",
             id=str(self._id),
-            warning="" if self._finish_reason else NO_FINISH_REASON,
+            warning="" if self._finish_reason else replies.NO_FINISH_REASON,
         )
 
-    def _read_delta(self, delta: Json) -> Iterator[Delta]:
+    def _read_delta(self, delta: replies.Json) -> Iterator[kernel.Delta]:
         if name := next(filter(delta.get, REASONING_FIELDS), None):
             yield self._think(delta[name], name)
         elif delta.get(REASONING_FIELDS[0]) == "":  # DeepSeek wants the field back even so.
@@ -128,32 +107,32 @@ class Reader:
         for piece in delta.get("tool_calls") or ():
             self._add_to_call(piece)
 
-    def _think(self, text: str, field: str) -> Delta:
+    def _think(self, text: str, field: str) -> kernel.Delta:
         self._reasoning_field = field
         self._thinking.append(text)
-        return ThinkingDelta(clean_text(text))
+        return kernel.ThinkingDelta(clean_text(text))
 
-    def _write(self, text: str) -> Delta:
+    def _write(self, text: str) -> kernel.Delta:
         self._text.append(text)
-        return TextDelta(clean_text(text))
+        return kernel.TextDelta(clean_text(text))
 
-    def _blocks(self) -> Iterator[ContentBlock]:
+    def _blocks(self) -> Iterator[kernel.ContentBlock]:
         provider = self._provider_id
         if self._reasoning_field:
-            yield ThinkingBlock("".join(self._thinking), self._reasoning_field, provider)
+            yield kernel.ThinkingBlock("".join(self._thinking), self._reasoning_field, provider)
         fields = self._to_send_back | {
             "thinking_blocks": _signed(self._to_send_back.get("thinking_blocks", []))
         }
         if fields := {name: value for name, value in fields.items() if value}:
-            yield OpaqueBlock(provider, dump_json({OF_MESSAGE: fields}))
+            yield kernel.OpaqueBlock(provider, dump_json({OF_MESSAGE: fields}))
         if self._text:
-            yield TextBlock("".join(self._text))
+            yield kernel.TextBlock("".join(self._text))
         for call in self._calls:
             if call.signatures:
-                yield OpaqueBlock(provider, dump_json(call.signatures))
-            yield ToolCall(call.name, "".join(call.arguments), provider_id=call.id)
+                yield kernel.OpaqueBlock(provider, dump_json(call.signatures))
+            yield kernel.ToolCall(call.name, "".join(call.arguments), provider_id=call.id)
 
-    def _add_to_call(self, piece: Json) -> None:
+    def _add_to_call(self, piece: replies.Json) -> None:
         function = piece.get("function") or {}
         index, call_id = piece.get("index"), clean_text(str(piece.get("id") or ""))
         name, arguments = function.get("name") or "", function.get("arguments") or ""
@@ -188,7 +167,7 @@ def _text_in(part: object) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _extend(entries: list[Json], piece: Json) -> None:
+def _extend(entries: list[replies.Json], piece: replies.Json) -> None:
     """Join the pieces of a streamed list. An entry is whole once it is signed, or if it is encrypted."""
     last = entries[-1] if entries else {}
     is_same = all(last.get(key) == piece.get(key) for key in ("type", "index"))
@@ -200,7 +179,7 @@ def _extend(entries: list[Json], piece: Json) -> None:
             last[key] = (last.get(key) or "") + value if key in _STREAMED_KEYS else value
 
 
-def _signed(thinking_blocks: list[Json]) -> list[Json]:
+def _signed(thinking_blocks: list[replies.Json]) -> list[replies.Json]:
     """The finished blocks, as Anthropic takes them back."""
     return [
         {key: value for key, value in block.items() if key != "index" and value is not None}

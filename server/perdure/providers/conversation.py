@@ -8,19 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from perdure.kernel import (
-    ContentBlock,
-    ImageBlock,
-    Message,
-    ModelRequest,
-    ModelResponse,
-    OpaqueBlock,
-    ProviderError,
-    TextBlock,
-    ThinkingBlock,
-    ToolCall,
-    ToolResultBlock,
-)
+from perdure import kernel
 from perdure.kernel.internal import IMAGE_TYPES, image_type_of
 from perdure.providers.settings import Settings
 from perdure.providers.vendors import Quirks
@@ -42,8 +30,8 @@ def wire_name(name: str) -> str:
 
 
 def with_real_calls(
-    response: ModelResponse, request: ModelRequest, provider_id: str
-) -> tuple[ContentBlock, ...]:
+    response: kernel.ModelResponse, request: kernel.ModelRequest, provider_id: str
+) -> tuple[kernel.ContentBlock, ...]:
     """A reply's blocks, with each call under its tool's real name and marked as this provider's."""
     real_names = {wire_name(tool.name): tool.name for tool in request.tools}
     # A call without arguments is whole, unless the reply was cut off before they began.
@@ -55,13 +43,13 @@ def with_real_calls(
             arguments=block.arguments or no_arguments,
             provider=provider_id,
         )
-        if isinstance(block, ToolCall)
+        if isinstance(block, kernel.ToolCall)
         else block
         for block in response.message.content
     )
 
 
-def sendable(messages: Iterable[Message], provider_id: str) -> Iterator[Message]:
+def sendable(messages: Iterable[kernel.Message], provider_id: str) -> Iterator[kernel.Message]:
     """The messages without empty blocks, and without reasoning that this provider cannot take back."""
     own_ids = _OwnIds(provider_id)
     for message in messages:
@@ -71,15 +59,15 @@ def sendable(messages: Iterable[Message], provider_id: str) -> Iterator[Message]
             if (kept := _sendable_block(block, provider_id))
         ]
         # Reasoning that led to nothing is unfinished, and is refused.
-        while blocks and isinstance(blocks[-1], ThinkingBlock | OpaqueBlock):
+        while blocks and isinstance(blocks[-1], kernel.ThinkingBlock | kernel.OpaqueBlock):
             blocks.pop()
         if blocks:
-            yield Message(message.role, tuple(blocks))
+            yield kernel.Message(message.role, tuple(blocks))
         elif message.role == "user":
-            yield Message.user("(empty message)")
+            yield kernel.Message.user("(empty message)")
 
 
-def tool_choice(request: ModelRequest, settings: Settings) -> tuple[str | None, str]:
+def tool_choice(request: kernel.ModelRequest, settings: Settings) -> tuple[str | None, str]:
     """The mode, and the name of the tool if one is forced.
 
     A call is forced only at the start of a run. Otherwise the model could never give its answer.
@@ -93,11 +81,11 @@ def tool_choice(request: ModelRequest, settings: Settings) -> tuple[str | None, 
         return choice, ""
     if choice is None or all(tool.name != choice for tool in request.tools):
         names = ", ".join(tool.name for tool in request.tools)
-        raise ProviderError(f"tool_choice names {choice!r}, but the agent's tools are: {names}.")
+        raise kernel.ProviderError(f"tool_choice names {choice!r}, but the agent's tools are: {names}.")
     return "required", wire_name(choice)
 
 
-def output_format(request: ModelRequest, quirks: Quirks) -> dict[str, Any] | None:
+def output_format(request: kernel.ModelRequest, quirks: Quirks) -> dict[str, Any] | None:
     """The schema that a reply is held to, in the form that both of OpenAI's APIs take."""
     schema = request.response_schema
     if schema is None or (quirks.constrains_objects_only and schema.get("type") != "object"):
@@ -105,11 +93,11 @@ def output_format(request: ModelRequest, quirks: Quirks) -> dict[str, Any] | Non
     return {"name": "reply", "schema": dict(schema), "strict": False}
 
 
-def base64_text(image: ImageBlock) -> str:
+def base64_text(image: kernel.ImageBlock) -> str:
     return base64.b64encode(image.data).decode()
 
 
-def data_url(image: ImageBlock) -> str:
+def data_url(image: kernel.ImageBlock) -> str:
     return f"data:{image.media_type};base64,{base64_text(image)}"
 
 
@@ -124,54 +112,60 @@ class _OwnIds:
         self._of_call: dict[str, str] = {}
         self._used: set[str] = set()
 
-    def given_to(self, block: ContentBlock) -> ContentBlock:
-        if isinstance(block, ToolCall) and block.provider == self._provider_id:
+    def given_to(self, block: kernel.ContentBlock) -> kernel.ContentBlock:
+        if isinstance(block, kernel.ToolCall) and block.provider == self._provider_id:
             if (own := block.provider_id) and own not in self._used and not _OUR_CALL_ID.fullmatch(own):
                 self._of_call[block.id] = own
                 self._used.add(own)
-                return ToolCall(block.name, block.arguments, own)
-        elif isinstance(block, ToolResultBlock) and block.call_id in self._of_call:
-            return ToolResultBlock(self._of_call[block.call_id], block.content, block.is_error, block.images)
+                return kernel.ToolCall(block.name, block.arguments, own)
+        elif isinstance(block, kernel.ToolResultBlock) and block.call_id in self._of_call:
+            return kernel.ToolResultBlock(
+                self._of_call[block.call_id], block.content, block.is_error, block.images
+            )
         return block
 
 
-def _sendable_block(block: ContentBlock, provider_id: str) -> ContentBlock | None:
+def _sendable_block(block: kernel.ContentBlock, provider_id: str) -> kernel.ContentBlock | None:
     match block:
-        case TextBlock():
+        case kernel.TextBlock():
             return None if _is_blank(block.text) else block
-        case ToolCall():
+        case kernel.ToolCall():
             return block
-        case ToolResultBlock():
+        case kernel.ToolResultBlock():
             return _sendable_result(block) if block.images or _is_blank(block.content) else block
-        case ImageBlock():
-            return image if _can_be_shown(image := _with_real_type(block)) else TextBlock(_left_out(image))
-        case ThinkingBlock():
+        case kernel.ImageBlock():
+            return (
+                image
+                if _can_be_shown(image := _with_real_type(block))
+                else kernel.TextBlock(_left_out(image))
+            )
+        case kernel.ThinkingBlock():
             return block if block.provider == provider_id and block.signature else None
-        case OpaqueBlock():
+        case kernel.OpaqueBlock():
             return block if block.provider == provider_id else None
 
 
-def _sendable_result(result: ToolResultBlock) -> ToolResultBlock:
+def _sendable_result(result: kernel.ToolResultBlock) -> kernel.ToolResultBlock:
     typed = list(map(_with_real_type, result.images))
     images = tuple(filter(_can_be_shown, typed))
     lines = [] if _is_blank(result.content) else [result.content]
     lines += [_left_out(image) for image in typed if not _can_be_shown(image)]
     content = "\n".join(lines) or ("(image)" if images else "(no output)")
-    return ToolResultBlock(result.call_id, content, result.is_error, images)
+    return kernel.ToolResultBlock(result.call_id, content, result.is_error, images)
 
 
 def _is_blank(text: str) -> bool:
     return not text or text.isspace()
 
 
-def _with_real_type(image: ImageBlock) -> ImageBlock:
+def _with_real_type(image: kernel.ImageBlock) -> kernel.ImageBlock:
     """Tools mislabel images, and providers check the label against the bytes."""
     return replace(image, media_type=image_type_of(image.data) or image.media_type)
 
 
-def _can_be_shown(image: ImageBlock) -> bool:
+def _can_be_shown(image: kernel.ImageBlock) -> bool:
     return bool(image.data) and image.media_type in IMAGE_TYPES
 
 
-def _left_out(image: ImageBlock) -> str:
+def _left_out(image: kernel.ImageBlock) -> str:
     return f"(An image was left out: {len(image.data)} bytes of {image.media_type} cannot be shown.)"

@@ -2,23 +2,7 @@
 
 from collections.abc import Iterator
 
-from perdure.kernel import (
-    ContentBlock,
-    Delta,
-    FinishReason,
-    ImageBlock,
-    Message,
-    ModelRequest,
-    ModelResponse,
-    OpaqueBlock,
-    TextBlock,
-    TextDelta,
-    ThinkingBlock,
-    ThinkingDelta,
-    ToolCall,
-    ToolResultBlock,
-    ToolSpec,
-)
+from perdure import kernel
 from perdure.kernel.internal import clean_text, dump_json, parse_object
 from perdure.providers.conversation import data_url, output_format, sendable, tool_choice, wire_name
 from perdure.providers.replies import END_OF_STREAM, NO_FINISH_REASON, Json, ReportedError, read_usage
@@ -29,7 +13,7 @@ from perdure.providers.vendors import Quirks
 PATH = "/responses"
 
 
-def request_body(request: ModelRequest, settings: Settings, quirks: Quirks, provider_id: str) -> Json:
+def request_body(request: kernel.ModelRequest, settings: Settings, quirks: Quirks, provider_id: str) -> Json:
     """The API has no stop sequences."""
     effort, schema = settings.reasoning_effort, output_format(request, quirks)
     mode, tool = tool_choice(request, settings)
@@ -50,7 +34,7 @@ def request_body(request: ModelRequest, settings: Settings, quirks: Quirks, prov
     }
 
 
-def _tool(tool: ToolSpec) -> Json:
+def _tool(tool: kernel.ToolSpec) -> Json:
     description, schema = described(tool)
     # Left to itself this API is strict, which makes every optional parameter required.
     return {
@@ -62,24 +46,28 @@ def _tool(tool: ToolSpec) -> Json:
     }
 
 
-def _items(message: Message) -> Iterator[Json]:
+def _items(message: kernel.Message) -> Iterator[Json]:
     if message.role == "user":
-        parts = [_part(block) for block in message.content if isinstance(block, TextBlock | ImageBlock)]
+        parts = [
+            _part(block)
+            for block in message.content
+            if isinstance(block, kernel.TextBlock | kernel.ImageBlock)
+        ]
         yield {"role": "user", "content": parts}
         return
     labels: Json = {}
     for block in message.content:
         match block:
-            case OpaqueBlock():
+            case kernel.OpaqueBlock():
                 item = parse_object(block.data)
                 if item.get("type") == "reasoning":
                     yield item
                 elif "phase" in item:
                     labels = item
-            case TextBlock():
+            case kernel.TextBlock():
                 yield {"role": "assistant", "content": block.text, **labels}
                 labels = {}
-            case ToolCall():
+            case kernel.ToolCall():
                 name = wire_name(block.name)
                 yield {
                     "type": "function_call",
@@ -87,8 +75,12 @@ def _items(message: Message) -> Iterator[Json]:
                     "name": name,
                     "arguments": block.arguments,
                 }
-            case ToolResultBlock():
-                parts = [_part(TextBlock(block.content)), *map(_part, block.images)] if block.images else []
+            case kernel.ToolResultBlock():
+                parts = (
+                    [_part(kernel.TextBlock(block.content)), *map(_part, block.images)]
+                    if block.images
+                    else []
+                )
                 yield {
                     "type": "function_call_output",
                     "call_id": block.call_id,
@@ -96,8 +88,8 @@ def _items(message: Message) -> Iterator[Json]:
                 }
 
 
-def _part(block: TextBlock | ImageBlock) -> Json:
-    if isinstance(block, TextBlock):
+def _part(block: kernel.TextBlock | kernel.ImageBlock) -> Json:
+    if isinstance(block, kernel.TextBlock):
         return {"type": "input_text", "text": block.text}
     return {"type": "input_image", "image_url": data_url(block), "detail": "auto"}
 
@@ -110,14 +102,14 @@ class Reader:
         self._open_items = 0
         self.is_thinking = False
 
-    def feed(self, event: Json) -> Iterator[Delta]:
+    def feed(self, event: Json) -> Iterator[kernel.Delta]:
         match event.get("type"):
             case "response.output_text.delta" | "response.refusal.delta" if event["delta"]:
-                yield TextDelta(clean_text(event["delta"]))
+                yield kernel.TextDelta(clean_text(event["delta"]))
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" if event["delta"]:
-                yield ThinkingDelta(clean_text(event["delta"]))
+                yield kernel.ThinkingDelta(clean_text(event["delta"]))
             case "response.reasoning_summary_part.added" if event.get("summary_index"):
-                yield ThinkingDelta("\n\n")
+                yield kernel.ThinkingDelta("\n\n")
             case "response.output_item.added":
                 self._open_items += 1
                 self.is_thinking = event["item"].get("type") == "reasoning"
@@ -135,40 +127,42 @@ class Reader:
             ):
                 self._final = {}
 
-    def response(self) -> ModelResponse | None:
+    def response(self) -> kernel.ModelResponse | None:
         if (final := self._final) is None:
             return None
         # An item that was cut off may be in the final list alone. Some servers leave that list empty.
         items = [*self._items, *(final.get("output") or [])[len(self._items) :]]
-        return ModelResponse(
-            Message.assistant(*(block for item in items for block in self._blocks(item))),
+        return kernel.ModelResponse(
+            kernel.Message.assistant(*(block for item in items for block in self._blocks(item))),
             read_usage(final.get("usage") or {}, "input", "output"),
             _finish_reason(final, items),
             id=str(final.get("id") or ""),
             warning="" if final else NO_FINISH_REASON,
         )
 
-    def _blocks(self, item: Json) -> Iterator[ContentBlock]:
+    def _blocks(self, item: Json) -> Iterator[kernel.ContentBlock]:
         match item.get("type"):
             case "reasoning":
                 parts = item.get("summary") or item.get("content") or []
                 if text := "\n\n".join(part["text"] for part in parts):
-                    yield ThinkingBlock(text, provider=self._provider_id)  # Unsigned, so only for people.
+                    yield kernel.ThinkingBlock(
+                        text, provider=self._provider_id
+                    )  # Unsigned, so only for people.
                 if item.get("encrypted_content") and item.get("status") in (None, "completed"):
                     kept = {name: item[name] for name in item.keys() - {"status"} if item[name] is not None}
-                    yield OpaqueBlock(self._provider_id, dump_json(dict(sorted(kept.items()))))
+                    yield kernel.OpaqueBlock(self._provider_id, dump_json(dict(sorted(kept.items()))))
             case "message":
                 if text := "".join(part.get("text") or part.get("refusal") or "" for part in item["content"]):
                     if item.get("phase") and text.strip():
-                        yield OpaqueBlock(self._provider_id, dump_json({"phase": item["phase"]}))
-                    yield TextBlock(text)
+                        yield kernel.OpaqueBlock(self._provider_id, dump_json({"phase": item["phase"]}))
+                    yield kernel.TextBlock(text)
             case "function_call":
-                yield ToolCall(
+                yield kernel.ToolCall(
                     item["name"], item.get("arguments") or "", provider_id=item.get("call_id") or ""
                 )
 
 
-def _finish_reason(final: Json, items: list[Json]) -> FinishReason:
+def _finish_reason(final: Json, items: list[Json]) -> kernel.FinishReason:
     if final.get("status") == "incomplete":
         reason = (final.get("incomplete_details") or {}).get("reason")
         return "refusal" if reason == "content_filter" else "length"

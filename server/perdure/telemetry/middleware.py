@@ -9,19 +9,7 @@ from urllib.parse import urlsplit
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import SpanKind
 
-from perdure.kernel import (
-    Context,
-    Delta,
-    Middleware,
-    ModelCallContext,
-    ModelResponse,
-    NextModelCall,
-    NextToolCall,
-    ProviderError,
-    Sink,
-    ToolContext,
-    ToolOutput,
-)
+from perdure import kernel
 from perdure.kernel.internal import Park, to_output
 from perdure.telemetry import content, names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
@@ -31,7 +19,7 @@ from perdure.telemetry.turns import Turns, was_just_taken
 _SCOPE = "perdure"
 
 
-class Tracing(Middleware):
+class Tracing(kernel.Middleware):
     """Middleware that reports each turn as a trace, and the GenAI metrics. List it first.
 
     It uses OpenTelemetry's global providers unless it is given others. With `capture_content`, spans hold
@@ -62,7 +50,9 @@ class Tracing(Middleware):
             return None
         return Turns(self._tracer, self._instruments, session_id)
 
-    async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
+    async def wrap_model_call(
+        self, ctx: kernel.ModelCallContext, next: kernel.NextModelCall
+    ) -> kernel.ModelResponse:
         if (turns := self._turns_of(ctx)) is None:
             return await next()
         parent, labels = turns.context(ctx.state), model_labels(ctx.model.id)
@@ -95,7 +85,7 @@ class Tracing(Middleware):
             span.end()
             context.detach(token)
 
-    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+    async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         if (turns := self._turns_of(ctx)) is None:
             return await next()
         parent, call = turns.context(ctx.state), ctx.state.calls[ctx.call_id]
@@ -127,7 +117,7 @@ class Tracing(Middleware):
             turns.end_tool(span, name, outcome, time.perf_counter() - began, error_type)
             context.detach(token)
 
-    def _turns_of(self, ctx: Context) -> Turns | None:
+    def _turns_of(self, ctx: kernel.Context) -> Turns | None:
         for observer in ctx.effect.observers:
             if isinstance(observer, Turns) and observer.instruments is self._instruments:
                 return observer
@@ -144,7 +134,7 @@ class Tracing(Middleware):
 class _Chunks:
     """A sink that times the deltas that pass through it."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: kernel.Sink) -> None:
         self.count = 0
         self.first_s = self.last_s = 0.0
         self._sink = sink
@@ -154,14 +144,14 @@ class _Chunks:
     def seconds(self) -> float:
         return time.perf_counter() - self._began
 
-    def __call__(self, delta: Delta) -> None:
+    def __call__(self, delta: kernel.Delta) -> None:
         self.last_s = self.seconds
         self.first_s = self.first_s if self.count else self.last_s
         self.count += 1
         self._sink(delta)
 
 
-def _request_attributes(ctx: ModelCallContext) -> dict[str, Any]:
+def _request_attributes(ctx: kernel.ModelCallContext) -> dict[str, Any]:
     request = ctx.request
     optional = {
         names.REQUEST_MAX_TOKENS: request.max_output_tokens,
@@ -183,7 +173,7 @@ def _server_attributes(base_url: str) -> dict[str, Any]:
     return {names.SERVER_ADDRESS: url.hostname, names.SERVER_PORT: port} if url.hostname else {}
 
 
-def _response_attributes(response: ModelResponse, chunks: _Chunks) -> dict[str, Any]:
+def _response_attributes(response: kernel.ModelResponse, chunks: _Chunks) -> dict[str, Any]:
     attributes: dict[str, Any] = usage_attributes(response.usage)
     attributes[names.FINISH_REASONS] = (response.finish_reason,)
     if response.id:
@@ -196,7 +186,11 @@ def _response_attributes(response: ModelResponse, chunks: _Chunks) -> dict[str, 
 
 
 def _error_type(error: Exception) -> str:
-    return str(error.status) if isinstance(error, ProviderError) and error.status else type(error).__name__
+    return (
+        str(error.status)
+        if isinstance(error, kernel.ProviderError) and error.status
+        else type(error).__name__
+    )
 
 
 def _is_set(variable: str, *also_true: str) -> bool:

@@ -1,14 +1,7 @@
 """A file's new bytes after a change to its text. What might corrupt the file raises `ToolError`."""
 
 from perdure.kernel import ToolError
-from perdure.tools.text_files import (
-    Encoding,
-    encoding_of,
-    is_binary,
-    line_end_of,
-    named_encoding,
-    with_line_ends,
-)
+from perdure.tools import text_files
 
 _EDITED_CHARS_MAX = 32_000_000
 
@@ -17,11 +10,11 @@ def edited(data: bytes, old: str, new: str, replace_all: bool, named: str | None
     """`data` with `old` replaced by `new`, and how often it was. All other bytes stay as they are."""
     if not old:
         raise ToolError("`old` is empty. To write a whole file, use write_file.")
-    encoding = encoding_of(data)
+    encoding = text_files.encoding_of(data)
     is_unicode = not (encoding.is_guess or data.isascii()) and encoding.is_lossless(data)
     if named and not is_unicode:  # A wrong name must not put a second encoding into a Unicode file.
-        encoding = named_encoding(named)
-    if is_binary(text := encoding.decode(data)):
+        encoding = text_files.named_encoding(named)
+    if text_files.is_binary(text := encoding.decode(data)):
         raise ToolError("The file is binary, so it cannot be edited.")
     if not (is_unicode or encoding.is_lossless(data)):
         raise ToolError(
@@ -41,14 +34,14 @@ def edited(data: bytes, old: str, new: str, replace_all: bool, named: str | None
 
 def overwritten(data: bytes, content: str, named: str | None) -> bytes:
     """`content` in the form of the file that holds `data`, unless another encoding is `named`."""
-    encoding = encoding_of(data)
-    if is_binary(text := encoding.decode(data)):
-        encoding, data, text = Encoding(), b"", ""
+    encoding = text_files.encoding_of(data)
+    if text_files.is_binary(text := encoding.decode(data)):
+        encoding, data, text = text_files.Encoding(), b"", ""
     if "\n" in text or "\r" in text:
-        content = with_line_ends(content, line_end_of(text))
+        content = text_files.with_line_ends(content, text_files.line_end_of(text))
     if not named:
         _check_guess(encoding, text, content)
-    elif (chosen := named_encoding(named)).name != encoding.name.removesuffix("-sig"):
+    elif (chosen := text_files.named_encoding(named)).name != encoding.name.removesuffix("-sig"):
         encoding, data = chosen, "".encode(chosen.name)  # Which is its byte-order mark, if it needs one.
     has_mark = encoding.layout(data)[0]
     return encoding.rewrite(data, content.removeprefix("\ufeff") if has_mark else content)
@@ -56,13 +49,13 @@ def overwritten(data: bytes, content: str, named: str | None) -> bytes:
 
 def _as_in(text: str, old: str, new: str) -> tuple[str, str]:
     """`old` and `new` with the line ends of the place where `old` is. A file may mix them."""
-    for line_end in (line_end_of(text), "\n", "\r\n"):
-        if (found := with_line_ends(old, line_end)) in text:
-            return found, with_line_ends(new, line_end)
+    for line_end in (text_files.line_end_of(text), "\n", "\r\n"):
+        if (found := text_files.with_line_ends(old, line_end)) in text:
+            return found, text_files.with_line_ends(new, line_end)
     raise ToolError("`old` is not in the file. Read the file, and copy the text exactly.")
 
 
-def _check_guess(encoding: Encoding, old: str, new: str) -> None:
+def _check_guess(encoding: text_files.Encoding, old: str, new: str) -> None:
     """ASCII, and characters that are only put back, are written rightly even if the guess is wrong."""
     if encoding.is_guess and not "".join(set(new) - set(old)).isascii():
         raise ToolError(

@@ -4,17 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from perdure.kernel import (
-    ErrorEvent,
-    FileChange,
-    Forked,
-    Middleware,
-    NextToolCall,
-    StoredEvent,
-    ToolContext,
-    ToolError,
-    ToolOutput,
-)
+from perdure import kernel
 from perdure.kernel.internal import describe
 from perdure.machine import cache_dir
 from perdure.tools.changes import Index, as_events, files_at
@@ -23,7 +13,7 @@ from perdure.tools.session_folder import ReadLog, SessionFolder, in_thread
 _PATHS_NAMED_MAX = 10
 
 
-class Workspace(Middleware):
+class Workspace(kernel.Middleware):
     """Gives each session a folder, and records in the log what its tools change there.
 
     The folder is `root/<tenant>/<session>`, made on first use as a copy of `template` if there is one,
@@ -56,7 +46,7 @@ class Workspace(Middleware):
             )
         self._changing: set[object] = set()  # The jobs of the calls that may have changed files.
 
-    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+    async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         try:
             return await next()
         finally:
@@ -68,13 +58,13 @@ class Workspace(Middleware):
         """Where a session's files are, or would be."""
         return self._of(tenant, session).path
 
-    async def prepare(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> Path:
+    async def prepare(self, tenant: str, session: str, events: Sequence[kernel.StoredEvent]) -> Path:
         """Make the folder or bring it up to date, as a tool's use would, given the session's whole log.
 
         `scan` then finds a template's files, if they are new. Raises `ToolError` if the log lacks a file.
         """
 
-        async def read_log(since_seq: int, limit: int) -> Sequence[StoredEvent]:
+        async def read_log(since_seq: int, limit: int) -> Sequence[kernel.StoredEvent]:
             return events[since_seq : since_seq + limit]
 
         home = self._of(tenant, session)
@@ -82,7 +72,7 @@ class Workspace(Middleware):
             await _catch_up(home, read_log)
         return home.path
 
-    async def restore(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> list[str]:
+    async def restore(self, tenant: str, session: str, events: Sequence[kernel.StoredEvent]) -> list[str]:
         """Make the session's own folder match `events`, and return the paths that were not recorded.
 
         Those, and ignored files, are left as they are. Afterwards, record what `scan` finds against the
@@ -91,23 +81,27 @@ class Workspace(Middleware):
         if self.folder:
             raise ValueError(f"{self.folder} is not the session's own folder, so it is never restored")
         home = self._of(tenant, session)
-        source = events[:-1] if events and isinstance(events[-1], Forked) else events
+        source = events[:-1] if events and isinstance(events[-1], kernel.Forked) else events
         async with home.lock:
             return await in_thread(lambda: home.restore(source))
 
-    async def scan(self, tenant: str, session: str, events: Sequence[StoredEvent]) -> tuple[FileChange, ...]:
+    async def scan(
+        self, tenant: str, session: str, events: Sequence[kernel.StoredEvent]
+    ) -> tuple[kernel.FileChange, ...]:
         """How the folder differs from the log, for the caller to record. Nothing, if it is not here."""
         home = self._of(tenant, session)
         async with home.lock:
             return await in_thread(lambda: home.compare(files_at(events)))
 
-    async def put(self, tenant: str, session: str, files: Mapping[str, bytes]) -> tuple[FileChange, ...]:
+    async def put(
+        self, tenant: str, session: str, files: Mapping[str, bytes]
+    ) -> tuple[kernel.FileChange, ...]:
         """Write files, and return them for the caller to record. A bad path raises `ValueError`."""
         home = self._of(tenant, session)
         async with home.lock:
             try:
                 return await in_thread(lambda: home.put(files))
-            except (ToolError, NotADirectoryError, IsADirectoryError) as error:
+            except (kernel.ToolError, NotADirectoryError, IsADirectoryError) as error:
                 raise ValueError(str(error)) from error
 
     async def remove(self, tenant: str, session: str) -> None:
@@ -119,7 +113,7 @@ class Workspace(Middleware):
     def _of(self, tenant: str, session: str) -> SessionFolder:
         return SessionFolder(self.root, tenant, session, self.template, self.folder, self.hidden)
 
-    async def _enter(self, ctx: ToolContext, changes: bool) -> Path:
+    async def _enter(self, ctx: kernel.ToolContext, changes: bool) -> Path:
         if self.folder and not changes:
             return self.folder
         home = self._of(ctx.tenant, ctx.session_id)
@@ -127,8 +121,8 @@ class Workspace(Middleware):
             await ctx.commit()  # What a parallel call recorded must be in the log that is read next.
             try:
                 index = await _catch_up(home, ctx.read_log)
-            except ToolError as error:
-                ctx.record(ErrorEvent(str(error), "WorkspaceError"))
+            except kernel.ToolError as error:
+                ctx.record(kernel.ErrorEvent(str(error), "WorkspaceError"))
                 raise
             if not index.has_baseline:
                 ctx.record(*as_events(await in_thread(lambda: home.scan(index)), baseline=True))
@@ -139,7 +133,7 @@ class Workspace(Middleware):
             self._changing.add(ctx.effect)
         return home.path
 
-    async def _record_changes(self, ctx: ToolContext) -> None:
+    async def _record_changes(self, ctx: kernel.ToolContext) -> None:
         if ctx.effect.closed:
             return
         home = self._of(ctx.tenant, ctx.session_id)
@@ -152,23 +146,23 @@ class Workspace(Middleware):
             ctx.warn(f"Changes to the workspace were not recorded: {describe(error)}", "workspace")
 
 
-async def workspace_path(ctx: ToolContext, *, changes: bool = True) -> Path:
+async def workspace_path(ctx: kernel.ToolContext, *, changes: bool = True) -> Path:
     """The calling session's folder, up to date. What the call `changes` there is recorded when it ends."""
     return await workspace_of(ctx)._enter(ctx, changes)
 
 
-def workspace_of(ctx: ToolContext) -> Workspace:
+def workspace_of(ctx: kernel.ToolContext) -> Workspace:
     for layer in ctx.plan.middleware:
         if isinstance(layer, Workspace):
             return layer
-    raise ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
+    raise kernel.ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
 
 
 async def _catch_up(home: SessionFolder, read_log: ReadLog) -> Index:
     index, lacking = await home.catch_up(read_log)
     if lacking:
         named = ", ".join(lacking[:_PATHS_NAMED_MAX]) + ", …" * (len(lacking) > _PATHS_NAMED_MAX)
-        raise ToolError(
+        raise kernel.ToolError(
             f"The workspace cannot be restored on this machine: the log lacks the content of {named}. "
             f"Copy what is missing into {home.path}, or rewind the session and restore its files."
         )

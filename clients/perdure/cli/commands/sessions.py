@@ -7,17 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import App
 
 from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
-from perdure.cli.display.output import (
-    ago,
-    note,
-    one_line,
-    paint,
-    print_fields,
-    print_json,
-    print_table,
-    say,
-    spent,
-)
+from perdure.cli.display import output
 from perdure.cli.display.wording import gist, summary
 from perdure.client import Session, SessionState
 from perdure.kernel import Entry, MessageEvent, SessionCreated
@@ -54,16 +44,17 @@ async def sessions(
         )
     if json:
         for session in found[:most]:
-            print_json(session)
+            output.print_json(session)
         return
     rows = [
-        (it.id, it.agent, _status(it), ago(it.active_at), spent(it.usage), it.title) for it in found[:most]
+        (it.id, it.agent, _status(it), output.ago(it.active_at), output.spent(it.usage), it.title)
+        for it in found[:most]
     ]
-    print_table(
+    output.print_table(
         ("id", "agent", "status", "active", "usage", "title"), rows, empty="There are no such sessions."
     )
     if len(found) > len(rows):
-        note("There are more. Raise --limit to see them.")
+        output.note("There are more. Raise --limit to see them.")
 
 
 async def log(session: SessionId, /, *, after: Seq = 0, json: Json = False) -> None:
@@ -76,14 +67,14 @@ async def log(session: SessionId, /, *, after: Seq = 0, json: Json = False) -> N
     async with connect() as client:
         async for event in client.read_log(session, after, whole=json):
             if json:
-                print_json(event_to_json(event))
+                output.print_json(event_to_json(event))
             else:
                 created = event if isinstance(event, SessionCreated) else created
                 event = credit_parent(event, created) if isinstance(event, MessageEvent) else event
-                place = paint(
+                place = output.paint(
                     f"{event.seq:>5}  {time.strftime('%m-%d %X', time.localtime(event.time))}", "dim"
                 )
-                print(f"{place}  {event.type:<20} {one_line(summary(event))}".rstrip())
+                print(f"{place}  {event.type:<20} {output.one_line(summary(event))}".rstrip())
 
 
 @app.command
@@ -92,8 +83,8 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
     async with connect() as client:
         found = await client.session(session)
     if json:
-        return print_json(found)
-    print_fields(
+        return output.print_json(found)
+    output.print_fields(
         {
             "id": found.id,
             "title": found.title,
@@ -105,9 +96,9 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
             "runs": found.runs,
             "events": found.head,
             "pending": found.pending_requests or "",
-            "usage": spent(found.usage),
-            "created": ago(found.created_at),
-            "active": ago(found.active_at),
+            "usage": output.spent(found.usage),
+            "created": output.ago(found.created_at),
+            "active": output.ago(found.active_at),
         }
     )
 
@@ -122,22 +113,22 @@ async def state(session: SessionId, /, *, at: Seq = 0, json: Json = False) -> No
     async with connect() as client:
         found = await client.state(session, at)
     if json:
-        return print_json(_state_as_json(found))
+        return output.print_json(_state_as_json(found))
     window = f" of {found.context_window:,}" if found.context_window else ""
-    print_fields(
+    output.print_fields(
         {
             "event": found.seq,
             "agent": found.agent,
             "run": "open" if found.run_open else "none open",
             "context": f"{found.tokens:,}{window} tokens",
-            "usage": spent(found.usage),
+            "usage": output.spent(found.usage),
         }
     )
     rows: list[tuple[int, str, str]] = [(entry.seq, entry.origin, _words(entry)) for entry in found.entries]
     rows += [(entry.seq, "queued", _words(entry)) for entry in found.queued]
     rows += [(event.seq, event.type, summary(event)) for event in (*found.requests, *found.tasks)]
     print()
-    print_table(("seq", "from", "content"), rows, empty="The conversation is empty.")
+    output.print_table(("seq", "from", "content"), rows, empty="The conversation is empty.")
 
 
 @app.command
@@ -151,7 +142,7 @@ async def create(session: NewId = None, /, *, agent: str = "", model: str = "", 
     """
     async with connect() as client:
         created = await client.create_session(session, agent=agent, model=model)
-    print_json({"session": created}) if json else say(created)
+    output.print_json({"session": created}) if json else output.say(created)
 
 
 def _status(session: Session) -> str:

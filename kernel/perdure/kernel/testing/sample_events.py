@@ -1,15 +1,7 @@
 """An event of every type, with every field set, for testing whatever stores or carries events."""
 
 from perdure.kernel import events as e
-from perdure.kernel.types.messages import (
-    ImageBlock,
-    Message,
-    OpaqueBlock,
-    ThinkingBlock,
-    ToolCall,
-    ToolResultBlock,
-    Usage,
-)
+from perdure.kernel.types import messages
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.view import Entry, Splice
 
@@ -25,16 +17,16 @@ AWKWARD_TEXTS = (
 """Text that must come back from a log exactly as it went in."""
 
 _ARGUMENTS = '{"order":9007199254740993,"amount":3}'
-_IMAGE = ImageBlock("image/png", b"\x89PNG\r\n\x1a\n\0\xff")
-_USAGE = Usage(1200, 34, 1000, 100, 0.0042)
+_IMAGE = messages.ImageBlock("image/png", b"\x89PNG\r\n\x1a\n\0\xff")
+_USAGE = messages.Usage(1200, 34, 1000, 100, 0.0042)
 _TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
-_RESULT = Message("tool", (ToolResultBlock("c1", "No such order.", True, (_IMAGE,)),))
+_RESULT = messages.Message("tool", (messages.ToolResultBlock("c1", "No such order.", True, (_IMAGE,)),))
 _SPLICES = (Splice(1, 3, (Entry(_RESULT, "tool", 4, 9, "archive-4"),)),)
-_REPLY = Message.assistant(
-    ThinkingBlock("It is within the limit.", "c2lnbmVk", "anthropic"),
-    OpaqueBlock("openai-responses", '{"encrypted_content":"gAAA"}'),
+_REPLY = messages.Message.assistant(
+    messages.ThinkingBlock("It is within the limit.", "c2lnbmVk", "anthropic"),
+    messages.OpaqueBlock("openai-responses", '{"encrypted_content":"gAAA"}'),
     "I will refund it.",
-    ToolCall("refund", _ARGUMENTS, "c1", "call_0"),
+    messages.ToolCall("refund", _ARGUMENTS, "c1", "call_0"),
 )
 
 SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
@@ -42,7 +34,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.Configured("openai:gpt-6.2-sol", "native", "Be brief.", (ToolSpec("refund", "Pay back.", "{}"),), "d1"),
     e.Reconfigured("billing", "local", 100_000, 0.0, command_id="k2", by="admin"),
     e.RunStart(1, _TRACE, command_id="k3", by="admin"),
-    e.MessageEvent(Message.user("Refund this.", _IMAGE), "user", command_id="k3", by="admin"),
+    e.MessageEvent(messages.Message.user("Refund this.", _IMAGE), "user", command_id="k3", by="admin"),
     e.TurnStart(1, _TRACE),
     e.ModelCallStart(2),
     e.ModelCallEnd(_USAGE, "tool_calls", "openai:gpt-6-luna", "overloaded", 1100),
@@ -81,7 +73,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.SubagentCompleted("c1", "child", "stop", "Found.", _USAGE, command_id="k8", by="child"),
     e.ToolResult("c1", "refund", "Interrupted.", "unknown", (_IMAGE,)),
     e.TurnEnd(1),
-    e.Steer(Message.user("And the next one."), "follow_up", command_id="k9", by="admin"),
+    e.Steer(messages.Message.user("And the next one."), "follow_up", command_id="k9", by="admin"),
     e.CompactionRequested("Keep the order numbers.", command_id="k10", by="admin"),
     e.Compaction(_SPLICES, "requested", 4, 9, 9000, 700, _USAGE, ""),
     e.ContextStatus(2, 700, 8000),

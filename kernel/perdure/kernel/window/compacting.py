@@ -5,13 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from perdure.kernel.events import Compaction, ContextStatus, Diagnostic
-from perdure.kernel.interfaces.contexts import (
-    CompactionContext,
-    Compactor,
-    Context,
-    ModelCallContext,
-    TurnContext,
-)
+from perdure.kernel.interfaces import contexts
 from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
 from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.types.errors import AgentError, ContextOverflowError, ProviderError, Superseded, describe
@@ -27,7 +21,7 @@ _OVERFLOWED_TURN = "perdure.overflowed_turn"
 
 
 @dataclass(slots=True)
-class Draft(CompactionContext):
+class Draft(contexts.CompactionContext):
     """A compaction under way. It carries what plain messages cannot, also through a user's own compactor."""
 
     known: list[Entry] = field(default_factory=list)
@@ -42,29 +36,29 @@ class Compacting(Middleware):
     A compactor that parts a call from its result ends the run with an error, and the view stays as it was.
     """
 
-    compactor: Compactor
+    compactor: contexts.Compactor
 
     @property
     def archivers(self) -> Sequence[Archiver]:
         return getattr(self.compactor, "archivers", ())
 
-    async def before_model(self, ctx: TurnContext) -> None:
+    async def before_model(self, ctx: contexts.TurnContext) -> None:
         await compact(ctx, self.compactor)
 
-    async def tools(self, ctx: Context) -> Iterable[Tool]:
+    async def tools(self, ctx: contexts.Context) -> Iterable[Tool]:
         return reading_tools(ctx)
 
 
 compaction = Compacting
 
 
-def reading_tools(ctx: Context) -> tuple[Tool, ...]:
+def reading_tools(ctx: contexts.Context) -> tuple[Tool, ...]:
     """Offered from the first compaction that archives, which has changed the request anyway."""
     return (read_spilled_tool(),) if ctx.state.view.archived else ()
 
 
 async def compact(
-    ctx: Context, compactor: Compactor, reason: Literal["pressure", "overflow"] = "pressure"
+    ctx: contexts.Context, compactor: contexts.Compactor, reason: Literal["pressure", "overflow"] = "pressure"
 ) -> bool:
     """Run a compactor within a turn, and return whether it changed the view."""
     draft = Draft(ctx.effect, ctx.plan, reason)
@@ -77,7 +71,7 @@ async def compact(
     return bool(event.splices)
 
 
-async def compact_on_request(ctx: Context, compactor: Compactor | None) -> None:
+async def compact_on_request(ctx: contexts.Context, compactor: contexts.Compactor | None) -> None:
     """The job that answers a `compaction_requested` event, between turns."""
     await ctx.commit()
     request = ctx.state.compaction_request
@@ -98,7 +92,7 @@ async def compact_on_request(ctx: Context, compactor: Compactor | None) -> None:
 
 
 async def retry_on_overflow(
-    ctx: ModelCallContext, next: NextModelCall, compactor: Compactor
+    ctx: contexts.ModelCallContext, next: NextModelCall, compactor: contexts.Compactor
 ) -> ModelResponse:
     """Call the model. If the request is too large, compact and have the call made again, once a turn."""
     try:
@@ -136,12 +130,12 @@ def to_entries(messages: Sequence[Message], known: Sequence[Entry] = ()) -> list
     return entries
 
 
-def entries_in(ctx: CompactionContext | None, messages: Sequence[Message]) -> list[Entry]:
+def entries_in(ctx: contexts.CompactionContext | None, messages: Sequence[Message]) -> list[Entry]:
     """For a built-in compactor: the entries behind the messages that it was given."""
     return to_entries(messages, ctx.known if isinstance(ctx, Draft) else ())
 
 
-def hand_back(ctx: CompactionContext | None, entries: Sequence[Entry]) -> list[Message]:
+def hand_back(ctx: contexts.CompactionContext | None, entries: Sequence[Entry]) -> list[Message]:
     """For a built-in compactor: its result, with the references in it remembered."""
     if isinstance(ctx, Draft):
         known = set(map(id, ctx.known))
@@ -149,7 +143,7 @@ def hand_back(ctx: CompactionContext | None, entries: Sequence[Entry]) -> list[M
     return messages_of(entries)
 
 
-async def _propose(draft: Draft, compactor: Compactor) -> Compaction | None:
+async def _propose(draft: Draft, compactor: contexts.Compactor) -> Compaction | None:
     """The event for what `compactor` wants. `None` if an event was hidden meanwhile, which it may quote."""
     old, messages = list(draft.state.view.entries), draft.messages
     draft.known += old

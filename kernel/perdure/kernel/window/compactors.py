@@ -15,15 +15,7 @@ from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse
 from perdure.kernel.types.tokens import estimate_tokens
 from perdure.kernel.types.view import Entry
-from perdure.kernel.window.archive import (
-    MARKER_TOKENS,
-    Archiver,
-    log_reference,
-    replaced,
-    seq_range,
-    standing_for,
-    without,
-)
+from perdure.kernel.window import archive
 from perdure.kernel.window.compacting import entries_in, hand_back, reading_tools, retry_on_overflow
 from perdure.kernel.window.levels import Reduction
 from perdure.kernel.window.passes import (
@@ -55,7 +47,7 @@ class PassCompactor:
     passes: Sequence[Pass] = _STRUCTURAL_PASSES
 
     @property
-    def archivers(self) -> Sequence[Archiver]:
+    def archivers(self) -> Sequence[archive.Archiver]:
         spilling = [step for step in self.passes if isinstance(step, ToolResultBudgetPass)]
         return [step.store for step in spilling if step.store is not None]
 
@@ -83,7 +75,9 @@ class TokenBudgetCompactor:
     ) -> list[Message]:
         entries = entries_in(ctx, messages)
         if (excess := size(entries) - self.max_tokens) > 0:
-            entries = without(entries, oldest(entries, excess + MARKER_TOKENS, inputs(entries)[-1:]))
+            entries = archive.without(
+                entries, oldest(entries, excess + archive.MARKER_TOKENS, inputs(entries)[-1:])
+            )
             entries = cut_results(entries, size(entries) - self.max_tokens)
         return hand_back(ctx, entries)
 
@@ -119,7 +113,7 @@ class LlmCompactor:
             return messages
         await view.spill_oversized()
         failures, tried_seq = json.loads(ctx.state.custom.get(_FAILURES, "[0, 0]"))
-        latest_seq = seq_range(view.entries)[1]
+        latest_seq = archive.seq_range(view.entries)[1]
         may_pay = failures < _FAILURES_MAX and tried_seq != latest_seq and view.tokens > threshold
         if (may_pay or not pressed) and (turns := self._turns(view.entries, threshold / 5 if pressed else 0)):
             try:
@@ -157,12 +151,12 @@ class LlmCompactor:
         async with asyncio.timeout(self.timeout_s):
             text = await summarise(request, ctx, self.model)
         covered = {index: entries[index] for turn in turns for index in turn}
-        if estimate_tokens(text) + MARKER_TOKENS // 2 >= size(covered.values()):
+        if estimate_tokens(text) + archive.MARKER_TOKENS // 2 >= size(covered.values()):
             raise AgentError("the summary was no shorter than the turns that it covers")
-        ref = log_reference(covered.values())
+        ref = archive.log_reference(covered.values())
         heading = f"[Summary of earlier turns{f'. In full: read_spilled ref {ref}' if ref else ''}]"
-        return replaced(
-            entries, covered, standing_for(covered.values(), f"{heading}\n{text}", "summary", ref)
+        return archive.replaced(
+            entries, covered, archive.standing_for(covered.values(), f"{heading}\n{text}", "summary", ref)
         )
 
 
@@ -177,7 +171,7 @@ class ReactiveCompaction(Middleware):
     compactor: Compactor = PassCompactor((HardTrim(),))
 
     @property
-    def archivers(self) -> Sequence[Archiver]:
+    def archivers(self) -> Sequence[archive.Archiver]:
         return getattr(self.compactor, "archivers", ())
 
     async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:

@@ -14,15 +14,8 @@ from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse
 from perdure.kernel.types.view import Entry
+from perdure.kernel.window import compacting
 from perdure.kernel.window.archive import Archiver
-from perdure.kernel.window.compacting import (
-    Draft,
-    compact,
-    entries_in,
-    hand_back,
-    reading_tools,
-    retry_on_overflow,
-)
 from perdure.kernel.window.levels import Reduction
 from perdure.kernel.window.planner import Planner, PlanningRequest, make_plan
 from perdure.kernel.window.projection import facts_of, segments_of
@@ -69,18 +62,18 @@ class ContextEngine(Middleware):
 
     async def before_model(self, ctx: TurnContext) -> None:
         if self._is_full(ctx):
-            await compact(ctx, self)
+            await compacting.compact(ctx, self)
 
     async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
-        return await retry_on_overflow(ctx, next, self)
+        return await compacting.retry_on_overflow(ctx, next, self)
 
     async def tools(self, ctx: Context) -> Iterable[Tool]:
-        return reading_tools(ctx)
+        return compacting.reading_tools(ctx)
 
     async def compact(self, messages: Sequence[Message], ctx: CompactionContext) -> Sequence[Message]:
         if ctx.reason == "pressure" and not self._is_full(ctx):
             return messages
-        entries = entries_in(ctx, messages)
+        entries = compacting.entries_in(ctx, messages)
         view = Reduction(list(entries), Room.of(ctx), self.archiver)
         if ctx.reason == "overflow":
             await view.keep_latest_turn()
@@ -90,13 +83,15 @@ class ContextEngine(Middleware):
         if (tokens := view.tokens) > view.room.at():
             await view.keep_facts_alone()
             tokens, level = view.tokens, 5
-        if tokens >= (before := size(entries)) and not (isinstance(ctx, Draft) and ctx.working_state):
+        if tokens >= (before := size(entries)) and not (
+            isinstance(ctx, compacting.Draft) and ctx.working_state
+        ):
             view.entries, tokens = entries, before
         if ctx.reason != "requested":
             require_fit(ctx, tokens)
-        if isinstance(ctx, Draft):
+        if isinstance(ctx, compacting.Draft):
             ctx.level = level
-        return hand_back(ctx, view.entries)
+        return compacting.hand_back(ctx, view.entries)
 
     def _is_full(self, ctx: Context) -> bool:
         return ctx.state.view.tokens >= ctx.plan.context_window * self.high_mark
@@ -162,7 +157,7 @@ class ContextEngine(Middleware):
         if failures:
             ctx.emit(_FAILURES, [self._planner_name, 0])
         await view.follow(plan, segments)
-        if isinstance(ctx, Draft):
+        if isinstance(ctx, compacting.Draft):
             ctx.working_state = plan.working_state
         return True
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.view import Entry
+from perdure.kernel.window import turns
 from perdure.kernel.window.archive import (
     LONG_PREVIEW_CHARS,
     MARKER_TOKENS,
@@ -24,15 +25,6 @@ from perdure.kernel.window.archive import (
 )
 from perdure.kernel.window.planner import ContextPlan
 from perdure.kernel.window.room import HIGH_MARK, Room
-from perdure.kernel.window.turns import (
-    inputs,
-    messages_of,
-    old_turns,
-    oldest,
-    pinned_facts,
-    size,
-    unread_start,
-)
 
 _NOTES = "[Your notes on the earlier turns]\n"
 _CONSTRAINTS_SHARE = 0.1  # Of the window, for the user's messages between the first and the latest.
@@ -49,27 +41,27 @@ class Reduction:
 
     @property
     def tokens(self) -> int:
-        return size(self.entries)
+        return turns.size(self.entries)
 
     @property
     def pinned(self) -> set[int]:
         notes = {index for index, entry in enumerate(self.entries) if _is_notes(entry)}
-        return notes | pinned_facts(self.entries, self.room.window * _CONSTRAINTS_SHARE)
+        return notes | turns.pinned_facts(self.entries, self.room.window * _CONSTRAINTS_SHARE)
 
     @property
     def floor_tokens(self) -> int:
         """What would be left with every old turn archived."""
-        staying = self.pinned | set(range(unread_start(self.entries), len(self.entries)))
+        staying = self.pinned | set(range(turns.unread_start(self.entries), len(self.entries)))
         return self._size(staying) + MARKER_TOKENS
 
     async def spill_oversized(self, high_mark: float = HIGH_MARK) -> bool:
         """Leave a preview of what could never stay whole, though unread or pinned. Return whether any was."""
-        before, said = list(self.entries), inputs(self.entries)
+        before, said = list(self.entries), turns.inputs(self.entries)
         if len(said) > 1 and self._size({said[0], said[-1]}) > self.room.at() * _FACTS_SHARE_MAX:
             excess = self._size(said[:1]) - self.room.at() * (1 - _FACTS_SHARE_MAX)
             await self._spill(largest(before, said[:1], excess, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
-        facts = pinned_facts(self.entries)
-        unread = [i for i in range(unread_start(self.entries), len(self.entries)) if i not in facts]
+        facts = turns.pinned_facts(self.entries)
+        unread = [i for i in range(turns.unread_start(self.entries), len(self.entries)) if i not in facts]
         fixed = self._size(facts)
         allowed = max(self.room.at(high_mark) - fixed, (self.room.at() - fixed) / 2)
         for chars in (LONG_PREVIEW_CHARS, SHORT_PREVIEW_CHARS):
@@ -82,7 +74,7 @@ class Reduction:
 
     async def spill_read_results(self, target: float) -> None:
         excess = self.tokens - target
-        for index, entry in enumerate(self.entries[: unread_start(self.entries)]):
+        for index, entry in enumerate(self.entries[: turns.unread_start(self.entries)]):
             if excess <= 0:
                 break
             if entry.origin in ("tool", "task") and (gain := preview_gain(entry, SHORT_PREVIEW_CHARS)):
@@ -96,8 +88,8 @@ class Reduction:
     def segments(self, recent_tokens: float) -> list[list[int]]:
         """The turns before the last `recent_tokens`, as indexes, without what is pinned."""
         pinned = self.pinned | {index for index, entry in enumerate(self.entries) if is_marker(entry)}
-        old = set(oldest(self.entries, self.tokens - self._size(pinned) - recent_tokens, pinned))
-        return [loose for turn in old_turns(self.entries) if (loose := [i for i in turn if i in old])]
+        old = set(turns.oldest(self.entries, self.tokens - self._size(pinned) - recent_tokens, pinned))
+        return [loose for turn in turns.old_turns(self.entries) if (loose := [i for i in turn if i in old])]
 
     async def follow(self, plan: ContextPlan, segments: Sequence[Sequence[int]]) -> None:
         written: dict[int, list[Entry]] = {}
@@ -121,21 +113,21 @@ class Reduction:
         await self._archive([places[index] for index in dropped])
 
     async def archive_oldest(self, target: float) -> None:
-        await self._archive(oldest(self.entries, self.tokens + MARKER_TOKENS - target, self.pinned))
+        await self._archive(turns.oldest(self.entries, self.tokens + MARKER_TOKENS - target, self.pinned))
 
     async def keep_latest_turn(self) -> None:
-        first = inputs(self.entries)[:-1][:1]
+        first = turns.inputs(self.entries)[:-1][:1]
         if self._size(first) > self.tokens * _FACTS_SHARE_MAX:  # Pinned whole, it would overflow for ever.
             await self._spill(largest(self.entries, first, 1, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
-        facts = pinned_facts(self.entries, min(self.room.window, self.tokens) * _CONSTRAINTS_SHARE)
-        await self._archive(oldest(self.entries, float("inf"), facts))
-        facts = pinned_facts(self.entries)
+        facts = turns.pinned_facts(self.entries, min(self.room.window, self.tokens) * _CONSTRAINTS_SHARE)
+        await self._archive(turns.oldest(self.entries, float("inf"), facts))
+        facts = turns.pinned_facts(self.entries)
         loose = [index for index in range(len(self.entries)) if index not in facts]
         await self._spill(largest(self.entries, loose, float("inf"), LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
 
     async def keep_facts_alone(self) -> None:
         """For when the latest calls themselves are too large, or too many."""
-        facts = pinned_facts(self.entries)
+        facts = turns.pinned_facts(self.entries)
         await self._archive([index for index in range(len(self.entries)) if index not in facts])
 
     async def _spill(self, indexes: Iterable[int], chars: int) -> None:
@@ -151,11 +143,11 @@ class Reduction:
         if self.archiver is not None and (
             gone := [self.entries[i] for i in with_markers(self.entries, dropped)]
         ):
-            ref = await resolved(self.archiver.put("\n".join(transcript(messages_of(gone)))))
+            ref = await resolved(self.archiver.put("\n".join(transcript(turns.messages_of(gone)))))
         self.entries = without(self.entries, dropped, ref)
 
     def _size(self, indexes: Iterable[int]) -> int:
-        return size(self.entries[index] for index in indexes)
+        return turns.size(self.entries[index] for index in indexes)
 
 
 def _is_notes(entry: Entry) -> bool:

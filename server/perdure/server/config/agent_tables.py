@@ -7,22 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from perdure.kernel import Permission
+from perdure.server.config import values
 from perdure.server.config.mistakes import did_you_mean
-from perdure.server.config.values import (
-    Amount,
-    AnyPath,
-    Count,
-    Folder,
-    Name,
-    Names,
-    OneOrMore,
-    Reference,
-    Secret,
-    SecretFile,
-    Table,
-    ToolReference,
-    Url,
-)
 
 HOSTING_KEYS = (
     "description",
@@ -38,53 +24,53 @@ HOSTING_KEYS = (
 """What may stand beside `agent`. Everything else is the Python agent's own business."""
 
 
-class ProviderConfig(Table):
+class ProviderConfig(values.Table):
     """`[providers.PREFIX]`: what all the models of one provider share."""
 
-    max_concurrent: Count
+    max_concurrent: values.Count
 
 
-class ModelConfig(Table):
+class ModelConfig(values.Table):
     """`[models.NAME]`. An agent's table takes the same keys."""
 
     model: Annotated[str, Field(min_length=1)]
-    base_url: Url | None = None
-    api_key: Secret | None = None
+    base_url: values.Url | None = None
+    api_key: values.Secret | None = None
     codec: Literal["native", "json", "react"] | None = None
-    context_window: Count | None = None
-    max_output_tokens: Count | None = None
+    context_window: values.Count | None = None
+    max_output_tokens: values.Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
-    tool_choice: Name | None = None
-    thinking_tokens: Count | None = None
+    tool_choice: values.Name | None = None
+    thinking_tokens: values.Count | None = None
     reasoning_effort: str | None = None
-    idle_timeout_s: Amount | None = None
-    headers: dict[str, Secret] = {}
+    idle_timeout_s: values.Amount | None = None
+    headers: dict[str, values.Secret] = {}
     extra_body: dict[str, Any] = {}
     fallback: str | None = None
 
 
-class RuleConfig(Table):
+class RuleConfig(values.Table):
     """`[[agents.NAME.rules]]`."""
 
-    tool: Annotated[Names, Field(min_length=1)]
+    tool: Annotated[values.Names, Field(min_length=1)]
     decision: Permission
     when: dict[str, dict[str, Any]] | None = None
     id: str = ""
     reason: str = ""
 
 
-class SandboxConfig(Table):
+class SandboxConfig(values.Table):
     """`[agents.NAME.sandbox]`. `sandbox = "none"` is short for `kind = "none"`."""
 
     kind: Literal["bubblewrap", "none"] = "bubblewrap"
     network: bool = False
-    readable: Annotated[list[AnyPath], OneOrMore] = []
-    hidden: Annotated[list[AnyPath], OneOrMore] = []
+    readable: Annotated[list[values.AnyPath], values.OneOrMore] = []
+    hidden: Annotated[list[values.AnyPath], values.OneOrMore] = []
     python: bool = False
-    memory_mb: Count = 4096
-    processes_max: Count = 512
+    memory_mb: values.Count = 4096
+    processes_max: values.Count = 512
 
     @model_validator(mode="after")
     def _none_has_no_limits(self) -> Self:
@@ -102,13 +88,13 @@ def _sandbox_table(value: object) -> object:
     return {"kind": value}
 
 
-class McpServerConfig(Table):
+class McpServerConfig(values.Table):
     """`[agents.NAME.mcp_servers.SERVER]`. Its other keys are checked by `parse_mcp_servers`."""
 
     model_config = ConfigDict(extra="allow")
 
-    env: dict[str, Secret] = {}
-    headers: dict[str, Secret] = {}
+    env: dict[str, values.Secret] = {}
+    headers: dict[str, values.Secret] = {}
 
     def revealed(self) -> dict[str, Any]:
         """The usual `mcpServers` entry, secrets and all."""
@@ -123,42 +109,42 @@ class AgentConfig(ModelConfig):
     """`[agents.NAME]`."""
 
     model: Annotated[str, Field(min_length=1)] = "local"
-    agent: Reference | None = None
+    agent: values.Reference | None = None
     description: str = ""
-    tenants: Names = []
+    tenants: values.Names = []
     system: str = ""
-    middleware: Annotated[list[Reference], OneOrMore] = []
+    middleware: Annotated[list[values.Reference], values.OneOrMore] = []
 
-    tools: Annotated[list[ToolReference], OneOrMore] = []
-    retry_safe: Names = []
-    ask_if_unknown: Names = []
-    tool_timeout_s: Amount | None = None
-    mcp_servers: dict[Name, McpServerConfig] = {}
-    mcp_config: SecretFile | None = None
-    skills: Annotated[list[Folder], OneOrMore] = []
+    tools: Annotated[list[values.ToolReference], values.OneOrMore] = []
+    retry_safe: values.Names = []
+    ask_if_unknown: values.Names = []
+    tool_timeout_s: values.Amount | None = None
+    mcp_servers: dict[values.Name, McpServerConfig] = {}
+    mcp_config: values.SecretFile | None = None
+    skills: Annotated[list[values.Folder], values.OneOrMore] = []
 
-    allow: Names = []
-    ask: Names = []
-    deny: Names = []
+    allow: values.Names = []
+    ask: values.Names = []
+    deny: values.Names = []
     rules: list[RuleConfig] = []
     default: Permission = "allow"
-    approval_deadline_s: Amount | None = None
+    approval_deadline_s: values.Amount | None = None
     second_person: bool = False
 
     retries: Annotated[int, Field(ge=0, le=100)] = 5
-    max_turns: Count = 50
-    max_parallel_tools: Count = 10
-    max_tokens: Count | None = None
-    max_cost_usd: Amount | None = None
-    max_tasks: Count = 32
+    max_turns: values.Count = 50
+    max_parallel_tools: values.Count = 10
+    max_tokens: values.Count | None = None
+    max_cost_usd: values.Amount | None = None
+    max_tasks: values.Count = 32
 
-    workspace: Folder | None = None
-    workspace_template: Folder | None = None
+    workspace: values.Folder | None = None
+    workspace_template: values.Folder | None = None
     sandbox: Annotated[SandboxConfig, BeforeValidator(_sandbox_table)] = Field(default_factory=SandboxConfig)
 
-    subagents: Names = []
-    max_subagent_depth: Count = 3
-    max_subagents: Count = 50
+    subagents: values.Names = []
+    max_subagent_depth: values.Count = 3
+    max_subagents: values.Count = 50
 
     @model_validator(mode="before")
     @classmethod

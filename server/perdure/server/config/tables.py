@@ -5,108 +5,87 @@ import contextlib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    SecretStr,
-    ValidationError,
-    model_validator,
-)
+import pydantic
 
 from perdure.machine import SetupError
+from perdure.server.config import values
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
 from perdure.server.config.mistakes import mistake
-from perdure.server.config.values import (
-    Address,
-    AddressOrOff,
-    Amount,
-    AnyPath,
-    Count,
-    File,
-    Name,
-    Reading,
-    Secret,
-    SecretFile,
-    Table,
-    Url,
-)
 
-_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
-def _signing_key(secret: SecretStr) -> SecretStr:
+def _signing_key(secret: pydantic.SecretStr) -> pydantic.SecretStr:
     with contextlib.suppress(ValueError):
         if base64.b64decode(secret.get_secret_value().removeprefix("whsec_") + "=="):
             return secret
     raise ValueError("must be base64, such as what `openssl rand -base64 32` prints")
 
 
-class ServerConfig(Table):
+class ServerConfig(values.Table):
     """`[server]`."""
 
-    listen: Address = "127.0.0.1:7437"
-    web: AddressOrOff = "127.0.0.1:7438"
-    database: Secret | None = None
-    listen_database: Secret | None = None
-    data_dir: AnyPath | None = None
-    advertise: Address | None = None
-    metrics: Address | None = None
-    tls_cert: File | None = None
-    tls_key: SecretFile | None = None
-    tls_client_ca: File | None = None
+    listen: values.Address = "127.0.0.1:7437"
+    web: values.AddressOrOff = "127.0.0.1:7438"
+    database: values.Secret | None = None
+    listen_database: values.Secret | None = None
+    data_dir: values.AnyPath | None = None
+    advertise: values.Address | None = None
+    metrics: values.Address | None = None
+    tls_cert: values.File | None = None
+    tls_key: values.SecretFile | None = None
+    tls_client_ca: values.File | None = None
     insecure: bool = False
     notifications: bool = True
-    lease_ttl_s: Amount = 6.0
-    poll_interval_s: Amount = 1.0
-    heartbeat_s: Amount = 15.0
-    drain_s: Annotated[float, Field(ge=0)] = 25.0
-    max_sessions: Count = 1000
-    retention_days: Amount | None = None
+    lease_ttl_s: values.Amount = 6.0
+    poll_interval_s: values.Amount = 1.0
+    heartbeat_s: values.Amount = 15.0
+    drain_s: Annotated[float, pydantic.Field(ge=0)] = 25.0
+    max_sessions: values.Count = 1000
+    retention_days: values.Amount | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
     log_format: Annotated[Literal["auto", "json", "text"], _AnyCase] = "auto"
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _tls_is_whole(self) -> Self:
         if (self.tls_cert or self.tls_key or self.tls_client_ca) and not (self.tls_cert and self.tls_key):
             raise ValueError("TLS needs both tls_cert and tls_key")
         return self
 
 
-class LimitsConfig(Table):
+class LimitsConfig(values.Table):
     """`[limits]`: the most that a client may send or hold."""
 
-    input_bytes: Count = 1_000_000
-    image_bytes: Count = 10_000_000
-    images: Annotated[int, Field(ge=0)] = 20
-    viewer_bytes: Count = 256_000_000
-    streams_per_token: Count = 2000
-    requests_per_s: Count = 2000
+    input_bytes: values.Count = 1_000_000
+    image_bytes: values.Count = 10_000_000
+    images: Annotated[int, pydantic.Field(ge=0)] = 20
+    viewer_bytes: values.Count = 256_000_000
+    streams_per_token: values.Count = 2000
+    requests_per_s: values.Count = 2000
 
 
-class WebhookConfig(Table):
+class WebhookConfig(values.Table):
     """`[webhook]`."""
 
-    url: Url
-    secret: Annotated[Secret, AfterValidator(_signing_key)]
+    url: values.Url
+    secret: Annotated[values.Secret, pydantic.AfterValidator(_signing_key)]
 
 
-class Config(Table):
+class Config(values.Table):
     """A whole config file. Its paths are absolute, and its secrets have been read."""
 
-    agents: dict[Name, AgentConfig] = Field(default_factory=dict)
-    models: dict[Name, ModelConfig] = Field(default_factory=dict)
-    providers: dict[Name, ProviderConfig] = Field(default_factory=dict)
-    server: ServerConfig = Field(default_factory=ServerConfig)
-    limits: LimitsConfig = Field(default_factory=LimitsConfig)
+    agents: dict[values.Name, AgentConfig] = pydantic.Field(default_factory=dict)
+    models: dict[values.Name, ModelConfig] = pydantic.Field(default_factory=dict)
+    providers: dict[values.Name, ProviderConfig] = pydantic.Field(default_factory=dict)
+    server: ServerConfig = pydantic.Field(default_factory=ServerConfig)
+    limits: LimitsConfig = pydantic.Field(default_factory=LimitsConfig)
     webhook: WebhookConfig | None = None
 
-    _path: Path | None = PrivateAttr(None)
-    _secret_files: tuple[Path, ...] = PrivateAttr(())
+    _path: Path | None = pydantic.PrivateAttr(None)
+    _secret_files: tuple[Path, ...] = pydantic.PrivateAttr(())
 
     def model_post_init(self, context: object, /) -> None:
-        if isinstance(context, Reading):
+        if isinstance(context, values.Reading):
             self._path, self._secret_files = context.file, tuple(context.secret_files)
 
     @property
@@ -127,8 +106,8 @@ class Config(Table):
     def with_server(self, **flags: object) -> Self:
         """A copy in which command-line flags stand in for the keys of the same names under `[server]`."""
         try:
-            given = ServerConfig.model_validate(flags, context=Reading(Path.cwd()))
-        except ValidationError as error:
+            given = ServerConfig.model_validate(flags, context=values.Reading(Path.cwd()))
+        except pydantic.ValidationError as error:
             first = error.errors()[0]
             flag = str(first["loc"][0]).replace("_", "-")
             raise SetupError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}.") from None

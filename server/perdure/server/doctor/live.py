@@ -5,19 +5,8 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from perdure.kernel import (
-    NO_USAGE,
-    Agent,
-    ModelProvider,
-    OpaqueBlock,
-    RunResult,
-    ThinkingBlock,
-    Tool,
-    ToolCallCodec,
-    define_tool,
-    events as e,
-    retry,
-)
+from perdure import kernel
+from perdure.kernel import events as e
 from perdure.server.doctor.findings import Finding
 
 _RUN_TIMEOUT_S = 600.0
@@ -25,7 +14,7 @@ _TURNS_MAX = 3
 _OTHER_CODEC = {"native": "json", "json": "native", "react": "json"}
 
 
-async def try_model(model: ModelProvider, codec: ToolCallCodec) -> AsyncIterator[Finding]:
+async def try_model(model: kernel.ModelProvider, codec: kernel.ToolCallCodec) -> AsyncIterator[Finding]:
     """Ask for text, then for a tool call, and then send back any reasoning that came with it."""
     plain = _agent(model, codec)
     result = await _run(plain, "Say hello.")
@@ -45,27 +34,31 @@ async def try_model(model: ModelProvider, codec: ToolCallCodec) -> AsyncIterator
         return f"{degrees} degrees"
 
     name = "get_temperature" if choice in (None, "auto", "required") else str(choice)
-    agent = _agent(model, codec, define_tool(get_temperature, name=name))
+    agent = _agent(model, codec, kernel.define_tool(get_temperature, name=name))
     result = await _run(agent, "What is the current temperature in Oslo?")
     yield _tools_finding(agent, result, await agent.history(), degrees)
     if result.stop_reason == "stop":
         yield await _reasoning_finding(agent, result)
 
 
-def _agent(model: ModelProvider, codec: ToolCallCodec, *tools: Tool) -> Agent[Any]:
-    return Agent(model, codec=codec, tools=tools, middleware=[retry(1)], max_turns=_TURNS_MAX)
+def _agent(
+    model: kernel.ModelProvider, codec: kernel.ToolCallCodec, *tools: kernel.Tool
+) -> kernel.Agent[Any]:
+    return kernel.Agent(model, codec=codec, tools=tools, middleware=[kernel.retry(1)], max_turns=_TURNS_MAX)
 
 
-async def _run(agent: Agent[Any], prompt: str) -> RunResult[Any]:
+async def _run(agent: kernel.Agent[Any], prompt: str) -> kernel.RunResult[Any]:
     try:
         async with asyncio.timeout(_RUN_TIMEOUT_S):
             return await agent.send(prompt)
     except TimeoutError:
         problem = f"{agent.model.id} did not finish in {_RUN_TIMEOUT_S:g} s. Check the server's load."
-        return RunResult("", NO_USAGE, "error", error=problem)
+        return kernel.RunResult("", kernel.NO_USAGE, "error", error=problem)
 
 
-def _text_finding(model: ModelProvider, result: RunResult[Any], log: Sequence[e.StoredEvent]) -> Finding:
+def _text_finding(
+    model: kernel.ModelProvider, result: kernel.RunResult[Any], log: Sequence[e.StoredEvent]
+) -> Finding:
     doubts = _warnings(log)
     if not result.usage.total_tokens:
         doubts.append("It reports no usage, so max_tokens and max_cost_usd cannot stop it.")
@@ -75,7 +68,7 @@ def _text_finding(model: ModelProvider, result: RunResult[Any], log: Sequence[e.
 
 
 def _tools_finding(
-    agent: Agent[Any], result: RunResult[Any], log: Sequence[e.StoredEvent], degrees: str
+    agent: kernel.Agent[Any], result: kernel.RunResult[Any], log: Sequence[e.StoredEvent], degrees: str
 ) -> Finding:
     model, codec = agent.model.id, agent.codec.name
     remedy = f'Try codec = "{_OTHER_CODEC.get(codec, "json")}", or a stronger model.'
@@ -93,10 +86,10 @@ def _tools_finding(
     return Finding("live tools", "warning" if doubts else "ok", " ".join([words, *doubts]))
 
 
-async def _reasoning_finding(agent: Agent[Any], result: RunResult[Any]) -> Finding:
+async def _reasoning_finding(agent: kernel.Agent[Any], result: kernel.RunResult[Any]) -> Finding:
     model = agent.model.id
     has_reasoning = any(
-        isinstance(block, OpaqueBlock) or (isinstance(block, ThinkingBlock) and block.signature)
+        isinstance(block, kernel.OpaqueBlock) or (isinstance(block, kernel.ThinkingBlock) and block.signature)
         for message in result.messages
         for block in message.content
     )

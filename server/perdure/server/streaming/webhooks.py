@@ -14,12 +14,7 @@ from perdure.server.failures import reported
 from perdure.server.hints import Hints
 from perdure.storage import Database, StorageError
 from perdure.storage.commits.writes import Commit
-from perdure.storage.queries.outbox import (
-    OutboxEntry,
-    finish_announcement,
-    postpone_announcement,
-    take_announcements,
-)
+from perdure.storage.queries import outbox
 from perdure.wire import event_to_json
 
 if TYPE_CHECKING:
@@ -53,20 +48,20 @@ class Announcer:
             while True:
                 await self._queued.take()
                 with reported("sending webhooks", StorageError):  # What was taken falls due again.
-                    while entries := await take_announcements(self._database, lease_s=_LEASE_S):
+                    while entries := await outbox.take_announcements(self._database, lease_s=_LEASE_S):
                         await asyncio.gather(*(self._announce(http, entry) for entry in entries))
 
-    async def _announce(self, http: "httpx2.AsyncClient", entry: OutboxEntry) -> None:
+    async def _announce(self, http: "httpx2.AsyncClient", entry: outbox.OutboxEntry) -> None:
         problem = await self._post(http, entry)
         if problem and entry.attempts < _ATTEMPTS_MAX:
             log.warning("webhook failed", problem=problem, session=entry.session, attempt=entry.attempts)
             delay_s = min(self._queued.poll_interval_s * 2 ** (entry.attempts - 1), _DELAY_MAX_S)
-            return await postpone_announcement(self._database, entry, delay_s)
+            return await outbox.postpone_announcement(self._database, entry, delay_s)
         if problem:
             log.error("webhook given up", problem=problem, session=entry.session, seq=entry.event.seq)
-        await finish_announcement(self._database, entry)
+        await outbox.finish_announcement(self._database, entry)
 
-    async def _post(self, http: "httpx2.AsyncClient", entry: OutboxEntry) -> str:
+    async def _post(self, http: "httpx2.AsyncClient", entry: outbox.OutboxEntry) -> str:
         """Return what went wrong, if anything. The URL may hold a secret, so it is never named."""
         id, now, body = f"msg_{entry.id}", datetime.now(UTC), _body(entry)
         headers = {
@@ -89,7 +84,7 @@ class Announcer:
             self._queued.wake()
 
 
-def _body(entry: OutboxEntry) -> str:
+def _body(entry: outbox.OutboxEntry) -> str:
     event = event_to_json(entry.event)
     arguments = event.get("arguments")  # Redacted already, by whichever redactor the agent has.
     data = {
