@@ -76,6 +76,8 @@ class Event(_message.Message):
     CONTEXT_STATUS_FIELD_NUMBER: _builtins.int
     DIAGNOSTIC_FIELD_NUMBER: _builtins.int
     CUSTOM_FIELD_NUMBER: _builtins.int
+    VOTE_FIELD_NUMBER: _builtins.int
+    ESCALATED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The place in the log: from 1, with no gaps. To resume a stream, ask for what follows the last one seen."""
     time: _builtins.float
@@ -160,6 +162,10 @@ class Event(_message.Message):
     def diagnostic(self) -> Global___Diagnostic: ...
     @_builtins.property
     def custom(self) -> Global___Custom: ...
+    @_builtins.property
+    def vote(self) -> Global___Vote: ...
+    @_builtins.property
+    def escalated(self) -> Global___Escalated: ...
     def __init__(
         self,
         *,
@@ -204,12 +210,14 @@ class Event(_message.Message):
         context_status: Global___ContextStatus | None = ...,
         diagnostic: Global___Diagnostic | None = ...,
         custom: Global___Custom | None = ...,
+        vote: Global___Vote | None = ...,
+        escalated: Global___Escalated | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "cancel_requested", b"cancel_requested", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "steer", b"steer", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "cancel_requested", b"cancel_requested", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "steer", b"steer", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "cancel_requested", b"cancel_requested", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "steer", b"steer", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "cancel_requested", b"cancel_requested", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "steer", b"steer", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1370,6 +1378,183 @@ class MatchedRule(_message.Message):
 Global___MatchedRule: _TypeAlias = MatchedRule  # noqa: Y015
 
 @_typing.final
+class Requirement(_message.Message):
+    """What one rule demands of a request: `quorum` different people from the groups in `approvers`, or any
+    approvers if it names none. A person in the groups of two rules counts for both.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RULE_FIELD_NUMBER: _builtins.int
+    APPROVERS_FIELD_NUMBER: _builtins.int
+    QUORUM_FIELD_NUMBER: _builtins.int
+    ESCALATE_FIELD_NUMBER: _builtins.int
+    ESCALATED_FIELD_NUMBER: _builtins.int
+    VOTERS_FIELD_NUMBER: _builtins.int
+    rule: _builtins.str
+    quorum: _builtins.int
+    escalated: _builtins.int
+    """How many steps of `escalate` have been taken. Their groups count as `approvers`, if there are any."""
+    @_builtins.property
+    def approvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def escalate(self) -> _containers.RepeatedCompositeFieldContainer[Global___Escalation]: ...
+    @_builtins.property
+    def voters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Voter]:
+        """Who has approved so far."""
+
+    def __init__(
+        self,
+        *,
+        rule: _builtins.str = ...,
+        approvers: _abc.Iterable[_builtins.str] | None = ...,
+        quorum: _builtins.int = ...,
+        escalate: _abc.Iterable[Global___Escalation] | None = ...,
+        escalated: _builtins.int = ...,
+        voters: _abc.Iterable[Global___Voter] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvers", b"approvers", "escalate", b"escalate", "escalated", b"escalated", "quorum", b"quorum", "rule", b"rule", "voters", b"voters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Requirement: _TypeAlias = Requirement  # noqa: Y015
+
+@_typing.final
+class Escalation(_message.Message):
+    """Once a request has waited `after_s`, the groups in `to` may answer it too."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_S_FIELD_NUMBER: _builtins.int
+    TO_FIELD_NUMBER: _builtins.int
+    after_s: _builtins.float
+    @_builtins.property
+    def to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        after_s: _builtins.float = ...,
+        to: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_s", b"after_s", "to", b"to"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Escalation: _TypeAlias = Escalation  # noqa: Y015
+
+@_typing.final
+class Voter(_message.Message):
+    """A person, and the groups that they were in when they answered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Voter: _TypeAlias = Voter  # noqa: Y015
+
+@_typing.final
+class Vote(_message.Message):
+    """Someone approved a request that needs more approvals. The one that completes them is logged as the
+    request's `approval_resolved` or `input_resolved` instead.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    id: _builtins.str
+    """The request's id."""
+    call_id: _builtins.str
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The groups of `by`."""
+
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]:
+        """The request's requirements, with this vote counted."""
+
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        requirements: _abc.Iterable[Global___Requirement] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "groups", b"groups", "id", b"id", "requirements", b"requirements"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vote: _TypeAlias = Vote  # noqa: Y015
+
+@_typing.final
+class Escalated(_message.Message):
+    """A request has waited so long that more groups may answer it. This approves nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
+    TO_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The request's id."""
+    call_id: _builtins.str
+    rule: _builtins.str
+    @_builtins.property
+    def to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]:
+        """The request's requirements, with this step taken."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        rule: _builtins.str = ...,
+        to: _abc.Iterable[_builtins.str] | None = ...,
+        requirements: _abc.Iterable[Global___Requirement] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "id", b"id", "requirements", b"requirements", "rule", b"rule", "to", b"to"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Escalated: _TypeAlias = Escalated  # noqa: Y015
+
+@_typing.final
 class ApprovalRequest(_message.Message):
     """A call waits for a person, until an `approval_resolved` with the same `id`."""
 
@@ -1388,6 +1573,8 @@ class ApprovalRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    STARTED_BY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What to name when answering."""
     call_id: _builtins.str
@@ -1409,9 +1596,17 @@ class ApprovalRequest(_message.Message):
     """The version of the tool that an approval covers. If it is empty, an approval covers any."""
     note: _builtins.str
     """Why the call is asked about again, if it is."""
+    started_by: _builtins.str
+    """Whom `second_person` bars."""
     @_builtins.property
     def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___MatchedRule]:
         """Every rule that asks, `rule` among them. It is empty in a request that release 0.1.0 stored."""
+
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]:
+        """Who must approve. With none, one answer from any approver settles it. After an edit they may
+        already hold the editor's vote.
+        """
 
     def __init__(
         self,
@@ -1429,10 +1624,12 @@ class ApprovalRequest(_message.Message):
         fingerprint: _builtins.str = ...,
         rules: _abc.Iterable[Global___MatchedRule] | None = ...,
         note: _builtins.str = ...,
+        requirements: _abc.Iterable[Global___Requirement] | None = ...,
+        started_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "fingerprint", b"fingerprint", "id", b"id", "note", b"note", "preamble", b"preamble", "reason", b"reason", "rule", b"rule", "rules", b"rules", "second_person", b"second_person", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "fingerprint", b"fingerprint", "id", b"id", "note", b"note", "preamble", b"preamble", "reason", b"reason", "requirements", b"requirements", "rule", b"rule", "rules", b"rules", "second_person", b"second_person", "started_by", b"started_by", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
@@ -1455,12 +1652,16 @@ class ApprovalResolved(_message.Message):
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     ALWAYS_FIELD_NUMBER: _builtins.int
     SHOWN_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     id: _builtins.str
     call_id: _builtins.str
     decision: _builtins.str
-    """"allow", "deny", "expired" or "withdrawn"."""
+    """"allow", "deny", "expired", "withdrawn" or "edited". An `edited` call needs more approvals than its
+    editor's, and another request follows.
+    """
     reason: _builtins.str
     arguments: _builtins.str
     """A JSON object, set when the approver edited the call. It stands in for the model's arguments, so it
@@ -1470,6 +1671,14 @@ class ApprovalResolved(_message.Message):
     """What else is allowed for the rest of the session: "" (nothing), "call" (this exact call) or "tool"."""
     shown: _builtins.str
     """The edit as it was written, with secrets masked. The call runs only if the tool will get just this."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The groups of `by`."""
+
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]:
+        """After an answer, the requirements as they then stood, with all who had approved. For an edit, the edit's."""
+
     def __init__(
         self,
         *,
@@ -1482,10 +1691,12 @@ class ApprovalResolved(_message.Message):
         arguments: _builtins.str = ...,
         always: _builtins.str = ...,
         shown: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        requirements: _abc.Iterable[Global___Requirement] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "arguments", b"arguments", "by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "id", b"id", "reason", b"reason", "shown", b"shown"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "arguments", b"arguments", "by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "groups", b"groups", "id", b"id", "reason", b"reason", "requirements", b"requirements", "shown", b"shown"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1507,6 +1718,9 @@ class InputRequest(_message.Message):
     DEADLINE_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SECOND_PERSON_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    STARTED_BY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What to name when answering."""
     prompt: _builtins.str
@@ -1522,10 +1736,15 @@ class InputRequest(_message.Message):
     """If set, it tells which of a call's questions this is, in place of the prompt."""
     fingerprint: _builtins.str
     """The version of the tool, if its call has parked."""
+    second_person: _builtins.bool
+    """For an unknown outcome: who may have the call run again, as in an ApprovalRequest."""
+    started_by: _builtins.str
     @_builtins.property
     def options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Suggested answers."""
 
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]: ...
     def __init__(
         self,
         *,
@@ -1539,10 +1758,13 @@ class InputRequest(_message.Message):
         deadline: _builtins.float | None = ...,
         key: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
+        second_person: _builtins.bool = ...,
+        requirements: _abc.Iterable[Global___Requirement] | None = ...,
+        started_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "fingerprint", b"fingerprint", "id", b"id", "key", b"key", "kind", b"kind", "options", b"options", "prompt", b"prompt", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "fingerprint", b"fingerprint", "id", b"id", "key", b"key", "kind", b"kind", "options", b"options", "prompt", b"prompt", "requirements", b"requirements", "second_person", b"second_person", "started_by", b"started_by", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
@@ -1562,6 +1784,8 @@ class InputResolved(_message.Message):
     DECISION_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     id: _builtins.str
@@ -1572,6 +1796,12 @@ class InputResolved(_message.Message):
     text: _builtins.str
     """The answer, the call's real result, or the reason for a denial."""
     call_id: _builtins.str
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For an unknown outcome: as in an ApprovalResolved."""
+
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]: ...
     def __init__(
         self,
         *,
@@ -1581,10 +1811,12 @@ class InputResolved(_message.Message):
         decision: _builtins.str = ...,
         text: _builtins.str = ...,
         call_id: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        requirements: _abc.Iterable[Global___Requirement] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "id", b"id", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "groups", b"groups", "id", b"id", "requirements", b"requirements", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import Message
+from perdure.kernel.types.requirements import Requirement
 from perdure.kernel.types.view import View
 
 
@@ -42,7 +43,7 @@ class Withdraw(_Command):
 
 @dataclass(frozen=True, slots=True)
 class Answer(_Command):
-    """Close a request. `text` is the answer to a question, a call's real result, or why it is denied."""
+    """Answer a request. `text` is the answer to a question, a call's real result, or why it is denied."""
 
     request_id: str
     allow: bool
@@ -51,6 +52,8 @@ class Answer(_Command):
     always: e.Always = ""
     second_person: bool = False  # Refuse an approval from whoever started the work.
     shown: str = ""  # An edit as the approver saw it, which is set when it has been checked.
+    groups: tuple[str, ...] = ()  # Those that `by` is in.
+    demanded: tuple[Requirement, ...] = ()  # Who must approve an edit, which is set along with `shown`.
 
 
 @dataclass(frozen=True, slots=True)

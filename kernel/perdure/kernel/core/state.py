@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import NO_USAGE, ToolCall, Usage
+from perdure.kernel.types.requirements import NOBODY, Requirement, Voter
 from perdure.kernel.types.view import Entry, View
 
 REMEMBERED_MAX = 10_000
@@ -22,6 +23,8 @@ class Shown:
     fingerprint: str  # Empty in what release 0.1.0 stored, which holds for any version.
     digest: str = ""
     edit: str = ""
+    requirements: tuple[Requirement, ...] = ()  # With all the votes that an approval had.
+    last_voter: Voter = NOBODY
 
 
 @dataclass(frozen=True, slots=True)

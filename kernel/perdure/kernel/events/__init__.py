@@ -54,6 +54,7 @@ from perdure.kernel.events.tools import (
     Always,
     ApprovalRequest,
     ApprovalResolved,
+    Escalated,
     FileChange,
     InputKind,
     InputRequest,
@@ -66,6 +67,7 @@ from perdure.kernel.events.tools import (
     ToolResult,
     ToolStatus,
     ToolUse,
+    Vote,
     WorkspaceChanged,
 )
 
@@ -74,6 +76,7 @@ Request: TypeAlias = ApprovalRequest | InputRequest
 Resolved: TypeAlias = ApprovalResolved | InputResolved
 
 WaitOpened: TypeAlias = Request | SubagentStarted
+WaitProgressed: TypeAlias = Vote | Escalated
 WaitClosed: TypeAlias = Resolved | SubagentCompleted
 
 StoredEvent: TypeAlias = (
@@ -98,6 +101,8 @@ StoredEvent: TypeAlias = (
     | ToolUse
     | PermissionDecision
     | ApprovalRequest
+    | Vote
+    | Escalated
     | ApprovalResolved
     | InputRequest
     | InputResolved

@@ -6,10 +6,11 @@ from typing import ClassVar, Literal, TypeAlias
 from perdure.kernel.events.base import CommandEvent, Event, WithArguments
 from perdure.kernel.types.frozen import frozen
 from perdure.kernel.types.messages import ImageBlock
+from perdure.kernel.types.requirements import Requirement
 
 Permission: TypeAlias = Literal["allow", "ask", "deny"]
 ToolStatus: TypeAlias = Literal["completed", "failed", "denied", "cancelled", "unknown"]
-Resolution: TypeAlias = Literal["allow", "deny", "expired", "withdrawn"]
+Resolution: TypeAlias = Literal["allow", "deny", "expired", "withdrawn", "edited"]
 Always: TypeAlias = Literal["", "call", "tool"]
 InputKind: TypeAlias = Literal["question", "unknown_outcome", "budget"]
 
@@ -66,6 +67,31 @@ class ApprovalRequest(Event, WithArguments):
     fingerprint: str = field(default="", repr=False)  # The version of the tool that an approval covers.
     rules: tuple[MatchedRule, ...] = ()
     note: str = ""  # Why the call is asked about again, if it is.
+    requirements: tuple[Requirement, ...] = ()  # With none, one answer from any approver settles it.
+    started_by: str = ""  # Whom `second_person` bars.
+
+
+@frozen
+class Vote(CommandEvent):
+    """Someone in `groups` approved request `id`, which stays open. `requirements` have this vote counted."""
+
+    type: ClassVar[Literal["vote"]] = "vote"
+    id: str
+    call_id: str
+    groups: tuple[str, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+
+
+@frozen
+class Escalated(Event):
+    """Request `id` has waited so long that the groups in `to` may now answer it for `rule`."""
+
+    type: ClassVar[Literal["escalated"]] = "escalated"
+    id: str
+    call_id: str
+    rule: str = ""
+    to: tuple[str, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
 
 
 @frozen
@@ -73,6 +99,7 @@ class ApprovalResolved(CommandEvent):
     """An approval request was closed. `arguments` is set when the approver edited the call.
 
     They stand in for the model's, so they have no masks or defaults. `shown` is the edit as it was written.
+    If it needs more approvals than the editor's, the decision is `edited` and another request follows.
     """
 
     type: ClassVar[Literal["approval_resolved"]] = "approval_resolved"
@@ -83,6 +110,8 @@ class ApprovalResolved(CommandEvent):
     arguments: str = ""
     always: Always = ""
     shown: str = field(default="", repr=False)
+    groups: tuple[str, ...] = ()  # Those of whoever answered.
+    requirements: tuple[Requirement, ...] = ()  # As they stood after an answer: for an edit, the edit's.
 
 
 @frozen
@@ -100,6 +129,9 @@ class InputRequest(Event, WithArguments):
     deadline: float | None = None
     key: str = ""  # If set, it tells which question this is, in place of the prompt.
     fingerprint: str = field(default="", repr=False)  # The version of the tool, if its call has parked.
+    second_person: bool = False  # These three say who may have a call run again, as for an approval.
+    requirements: tuple[Requirement, ...] = ()
+    started_by: str = ""
 
 
 @frozen
@@ -114,6 +146,8 @@ class InputResolved(CommandEvent):
     decision: Resolution
     text: str = ""
     call_id: str = ""
+    groups: tuple[str, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
 
 
 @frozen

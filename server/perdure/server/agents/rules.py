@@ -21,15 +21,18 @@ _log = structlog.get_logger()
 def configured_policy(config: Config, name: str) -> PermissionPolicy:
     """The policy that an agent's table spells out."""
     settings = config.agents[name]
-    rules = [
-        Rule(rule.tool, rule.decision, rule.when, id=rule.id, reason=rule.reason) for rule in settings.rules
-    ]
+    rules = [Rule(**rule.model_dump()) for rule in settings.rules]
     for index, rule in enumerate(rules):
         try:
             policy(rules=[rule])
         except ValueError as error:
             problem = str(error).partition(", in the rule ")[0]
-            raise config.mistake("agents", name, "rules", index, "when", problem=problem) from None
+            key = next((it for it in ("approvers", "quorum", "escalate") if problem.startswith(it)), "when")
+            raise config.mistake("agents", name, "rules", index, key, problem=problem) from None
+        deadline_s = settings.approval_deadline_s
+        if deadline_s and any(step.after_s >= deadline_s for step in settings.rules[index].escalate):
+            problem = f"approval_deadline_s denies the request after {deadline_s:g} s, before it would escalate"
+            raise config.mistake("agents", name, "rules", index, "escalate", problem=problem)
     # It shows the model only what the model has already been shown.
     allow = [*settings.allow, _READ_SPILLED]
     return policy(allow=allow, ask=settings.ask, deny=settings.deny, rules=rules, default=settings.default)

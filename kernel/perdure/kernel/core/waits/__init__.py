@@ -1,7 +1,8 @@
 """The one way to wait: an event opens a `Wait`, the call parks, and another event closes it.
 
 The call then runs again from its top, perhaps in another process, and finds the wait in `call.results`.
-Deadlines, withdrawal and answers are handled here for every kind. A fork or a rewind drops all open waits.
+Deadlines, escalation, withdrawal and answers are handled here for every kind, and `votes` says whose answer
+counts. A fork or a rewind drops all open waits.
 A new kind is a file beside this one, a line in `_KINDS`, and its events in `WaitOpened` and `WaitClosed`.
 """
 
@@ -11,6 +12,7 @@ from typing import Any, get_args
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.state import State, Wait, remember
+from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import ApprovalKind
 from perdure.kernel.core.waits.budget import BudgetKind
 from perdure.kernel.core.waits.kind import Kind
@@ -30,7 +32,9 @@ _KINDS: dict[str, Kind[Any, Any]] = {
 }
 
 
-def apply(state: State, event: e.WaitOpened | e.WaitClosed) -> None:
+def apply(state: State, event: e.WaitOpened | e.WaitProgressed | e.WaitClosed) -> None:
+    if isinstance(event, e.WaitProgressed):
+        return votes.apply(state.waits[event.id], event)
     id = event.session if isinstance(event, e.SubagentStarted | e.SubagentCompleted) else event.id
     call = state.calls.get(event.call_id)
     if isinstance(event, e.WaitOpened):
@@ -70,12 +74,9 @@ def answer(state: State, command: Answer) -> list[e.StoredEvent]:
 def due(state: State, wait: Wait, now: float, call_is_running: bool) -> e.StoredEvent | None:
     """What is to be logged of an open wait now, if anything."""
     kind = _kind_of(wait.payload)
-    is_late = wait.deadline is not None and wait.deadline <= now
-    return (
-        kind.ending(wait.payload, "expired")
-        if is_late
-        else kind.due(state, wait, wait.payload, call_is_running)
-    )
+    if wait.deadline is not None and wait.deadline <= now:
+        return kind.ending(wait.payload, "expired")
+    return kind.due(state, wait, wait.payload, call_is_running) or votes.due_escalation(wait, now)
 
 
 def withdraw(state: State, call_id: str) -> list[e.StoredEvent]:
@@ -86,7 +87,8 @@ def withdraw(state: State, call_id: str) -> list[e.StoredEvent]:
 
 def wake_time(state: State) -> float | None:
     """When a waiting session next has something to do unasked."""
-    return min((wait.deadline for wait in state.waits.values() if wait.deadline is not None), default=None)
+    times = (time for wait in state.waits.values() for time in (wait.deadline, votes.escalation_time(wait)))
+    return min((time for time in times if time is not None), default=None)
 
 
 def _kind_of(opened: e.WaitOpened) -> Kind[Any, Any]:

@@ -6,8 +6,12 @@ from dataclasses import replace
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.state import Call, Resolvers, Shown, State, Wait
-from perdure.kernel.core.waits.kind import Kind, check_may_allow
+from perdure.kernel.core.waits import votes
+from perdure.kernel.core.waits.kind import Kind
 from perdure.kernel.types.messages import ToolCall
+from perdure.kernel.types.requirements import Voter
+
+_NOT_DENIED = ("allow", "edited")  # The gate asks again about an edit that is short of its quorum.
 
 
 class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
@@ -23,7 +27,7 @@ class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
     def on_close(
         self, state: State, call: Call | None, opened: e.ApprovalRequest, closed: e.ApprovalResolved
     ) -> None:
-        if call is None or closed.decision != "allow":
+        if call is None or closed.decision not in _NOT_DENIED:
             return
         digest = opened.digest
         if closed.arguments:
@@ -31,7 +35,8 @@ class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
             digest = call_digest(call.call)
         # An edit has no digest: it is checked against what the tool would get when the call is next prepared.
         covered = "" if closed.shown and opened.fingerprint else digest
-        call.approvals.append(Shown(opened.arguments, opened.fingerprint, covered, closed.shown))
+        voter = Voter(closed.by, closed.groups)
+        call.approvals.append(Shown(opened.arguments, opened.fingerprint, covered, closed.shown, closed.requirements, voter))
         if closed.always:
             allowed = opened.tool if closed.always == "tool" else digest
             state.always_allowed.append(allowed)
@@ -40,11 +45,15 @@ class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
     def answer(
         self, state: State, wait: Wait, opened: e.ApprovalRequest, answer: Answer
     ) -> list[e.StoredEvent]:
+        closed = e.ApprovalResolved(wait.id, wait.call_id, "deny", answer.text, groups=answer.groups)
         if not answer.allow:
-            return [e.ApprovalResolved(wait.id, wait.call_id, "deny", answer.text)]
-        check_may_allow(state, wait, answer)
-        edit, always, shown = answer.arguments, answer.always, answer.shown
-        return [e.ApprovalResolved(wait.id, wait.call_id, "allow", answer.text, edit, always, shown)]
+            votes.check_may_end(opened, answer)
+            return [replace(closed, requirements=opened.requirements)]
+        after = votes.count(state, wait, opened, answer)
+        if not (votes.are_met(after) or answer.arguments):
+            return [e.Vote(wait.id, wait.call_id, answer.groups, after)]
+        closed = replace(closed, arguments=answer.arguments, always=answer.always, shown=answer.shown)
+        return [replace(closed, decision="allow" if votes.are_met(after) else "edited", requirements=after)]
 
     def ending(self, opened: e.ApprovalRequest, why: e.Resolution) -> e.ApprovalResolved:
         return e.ApprovalResolved(opened.id, opened.call_id, why)
@@ -57,4 +66,4 @@ def call_digest(call: ToolCall) -> str:
 
 def denial_of(call: Call) -> e.ApprovalResolved | None:
     results = (wait.result for wait in call.results.values())
-    return next((it for it in results if isinstance(it, e.ApprovalResolved) and it.decision != "allow"), None)
+    return next((it for it in results if isinstance(it, e.ApprovalResolved) and it.decision not in _NOT_DENIED), None)

@@ -43,18 +43,10 @@ class InputRequestKind(Kind[e.InputRequest, e.InputResolved]):
     """The kinds that share `input_request` and `input_resolved`."""
 
     def resolvers(self, opened: e.InputRequest) -> Resolvers:
-        return Resolvers()
+        return Resolvers(opened.second_person)
 
     def answer(self, state: State, wait: Wait, opened: e.InputRequest, answer: Answer) -> list[e.StoredEvent]:
         return [e.InputResolved(opened.id, "allow" if answer.allow else "deny", answer.text, opened.call_id)]
 
     def ending(self, opened: e.InputRequest, why: e.Resolution) -> e.InputResolved:
         return e.InputResolved(opened.id, why, call_id=opened.call_id)
-
-
-def check_may_allow(state: State, wait: Wait, answer: Answer) -> None:
-    """Refuse an answer that would let a call run, from someone who may not give it."""
-    task = state.tasks.get(wait.call_id)
-    starter = task.start.by if task and task.start.by else state.started_by
-    if (answer.second_person or (wait.resolvers and wait.resolvers.second_person)) and answer.by == starter:
-        raise RefusedError("forbidden", f"{answer.by} started this run, so someone else must approve")

@@ -1,9 +1,13 @@
 """A call that was interrupted waits for a person to record its real result, or to have it run again."""
 
+from dataclasses import replace
+
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.state import Call, State, Wait
-from perdure.kernel.core.waits.kind import InputRequestKind, check_may_allow
+from perdure.kernel.core.waits import votes
+from perdure.kernel.core.waits.kind import InputRequestKind
+from perdure.kernel.types.requirements import Voter
 
 
 class UnknownOutcomeKind(InputRequestKind):
@@ -17,11 +21,18 @@ class UnknownOutcomeKind(InputRequestKind):
     ) -> None:
         if call and _runs_again(closed):
             call.phase = "ready"
+            # The votes for the first run are spent. The gate goes by those for this one.
+            voter = Voter(closed.by, closed.groups)
+            call.approvals = [replace(it, requirements=closed.requirements, last_voter=voter) for it in call.approvals]
 
     def answer(self, state: State, wait: Wait, opened: e.InputRequest, answer: Answer) -> list[e.StoredEvent]:
-        if answer.allow and not answer.text:  # To have a call run again is to allow it.
-            check_may_allow(state, wait, answer)
-        return super().answer(state, wait, opened, answer)
+        after = opened.requirements
+        if not answer.allow or answer.text:
+            votes.check_may_end(opened, answer)
+        elif not votes.are_met(after := votes.count(state, wait, opened, replace(answer, arguments=""))):
+            return [e.Vote(wait.id, wait.call_id, answer.groups, after)]  # To run it again is to approve it.
+        decision: e.Resolution = "allow" if answer.allow else "deny"
+        return [e.InputResolved(wait.id, decision, answer.text, wait.call_id, answer.groups, after)]
 
 
 def settlement_of(call: Call) -> e.InputResolved | None:
