@@ -22,7 +22,7 @@ from perdure.storage.connection.faults import (
 )
 from perdure.storage.connection.health import Health
 from perdure.storage.connection.pool import Pool
-from perdure.storage.errors import SilentConnectionError, StorageError
+from perdure.storage.errors import ReadTooSlowError, SilentConnectionError, StorageError
 from perdure.storage.schema import ensure_schema
 
 _T = TypeVar("_T")
@@ -115,7 +115,7 @@ class Database:
                         problem = (
                             f"the database at {self.target} cannot finish a statement: {cause_of(error)}"
                         )
-                        raise StorageError(problem) from error
+                        raise ReadTooSlowError(problem) from error
                 else:
                     self.health.failed("reads", error, stands_for_s=_READ_FAULT_STANDS_S)
                 patience_s = min(self._patience_s, math.inf if patient else _BRIEF_PATIENCE_S)
@@ -138,7 +138,7 @@ class Database:
         self.pool.close()
 
     async def _answers(self) -> bool:
-        """Whether the tables can be read at all. If so, a read that keeps timing out is itself to blame."""
+        """Whether the tables can be read at all. If so, a read that keeps timing out is no outage."""
         try:
             async with self.pool.connection() as connection:
                 await connection.fetch(_SMALLEST_READ)

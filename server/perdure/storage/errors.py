@@ -15,6 +15,10 @@ class WriteTooLargeError(StorageError):
     """The database takes other writes, but will never take this one. None of it was stored."""
 
 
+class ReadTooSlowError(StorageError):
+    """A read kept timing out while the database answered others. It may be too large, or the disk slow."""
+
+
 class TooManyConnectionsError(DatabaseUnavailableError):
     """The server, the database or the user has reached its limit of connections."""
 

@@ -14,10 +14,12 @@ from perdure.server.sessions.crash_loops import Progress
 from perdure.server.sessions.hosted import Hosted, Key
 from perdure.storage import StorageError
 from perdure.storage.erasure import is_orphan
+from perdure.storage.errors import ReadTooSlowError
 from perdure.storage.replicas.notifier import Notice
 from perdure.storage.replicas.replica import Replica
 
 _LEFT_TO_NEWER_S = 10.0  # In a rolling upgrade, the next to claim a session may know its new events.
+_READ_AGAIN_S = 30.0  # A database that is only slow must not stop a session for good.
 
 log = structlog.get_logger()
 
@@ -83,11 +85,14 @@ class Driver:
         if state and state.agent not in self._agents.names and await hosted.lease.release(None, hosted.now()):
             return  # It was switched to an agent that another replica has.
         wake_at = hosted.now() + _LEFT_TO_NEWER_S if state and state.unknown_seq else None
+        if is_slow := any(isinstance(it, ReadTooSlowError) for it in (error, error.__cause__)):
+            wake_at = hosted.now() + _READ_AGAIN_S
         await hosted.lease.stop(describe(error), wake_at)  # This raises if another has taken over.
         is_expected = isinstance(error, RefusedError | StorageError)
         log.error("session stopped", problem=describe(error), exc_info=not is_expected)
         self._changes.announce(Notice(*hosted.key, 1, listing_changed=True))
-        if state and isinstance(error, StorageError):  # A short write may work, and tells whoever waits.
+        if state and isinstance(error, StorageError) and not is_slow:
+            # A short write may work, and tells whoever waits.
             ending = ErrorEvent(str(error), type(error).__name__)
             with reported("ending a run that cannot be stored", RefusedError):  # Its end may be refused too.
                 await hosted.send(hosted.key[1], Log(ending, id=f"unstored-{state.runs}"))

@@ -10,6 +10,7 @@ from perdure.kernel.internal import Host, LeaseLost, Plan, Session, SessionComma
 from perdure.server.agents import Agents
 from perdure.server.sessions.slots import Slots
 from perdure.storage import DatabaseUnavailableError
+from perdure.storage.errors import ReadTooSlowError
 from perdure.storage.replicas.lease import Lease
 
 Key: TypeAlias = tuple[str, str]
@@ -121,6 +122,8 @@ class Hosted(Host):
             if isinstance(error, DatabaseUnavailableError) or not isinstance(error, Exception):
                 raise
             remedy = "Fork it from an earlier event, or delete it; `perdure doctor` checks every log."
+            if isinstance(error, ReadTooSlowError):
+                remedy = "Any work that it has is tried again. If this lasts, raise the statement_timeout."
             problem = f"session {self.key[1]!r} cannot be read ({describe(error)}). {remedy}"
             raise RefusedError("state", problem) from error
         if self.broken:
