@@ -50,8 +50,11 @@ from .tools.functions import FunctionTool as FunctionTool, to_output as to_outpu
 from .tools.prepared import prepare as prepare
 from .tools.sandbox import NoopSandbox as NoopSandbox
 from .types.errors import LeaseLost as LeaseLost, Park as Park, describe as describe
-from .types.images import image_type_of as image_type_of
-from .types.messages import IMAGE_TYPES as IMAGE_TYPES, to_message as to_message
+from .types.messages import (
+    IMAGE_TYPES as IMAGE_TYPES,
+    image_type_of as image_type_of,
+    to_message as to_message,
+)
 from .types.redaction import MASK as MASK
 from .types.schemas import resolve_reference as resolve_reference, with_defaults as with_defaults
 from .types.text import (

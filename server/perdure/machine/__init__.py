@@ -4,20 +4,8 @@ This package imports nothing else of perdure's, and nothing slow: every command 
 Only `SetupError` is meant for users. The other names are for perdure's own packages.
 """
 
-from perdure.machine.children import Child
-from perdure.machine.conda import conda_prefix, installed_prefix
-from perdure.machine.errors import SetupError
-from perdure.machine.folders import cache_dir, data_dir, make_folder
-from perdure.machine.locks import DataFolderLock, file_lock
-
-__all__ = [
-    "Child",
-    "DataFolderLock",
-    "SetupError",
-    "cache_dir",
-    "conda_prefix",
-    "data_dir",
-    "file_lock",
-    "installed_prefix",
-    "make_folder",
-]
+from perdure.machine.children import Child as Child
+from perdure.machine.conda import conda_prefix as conda_prefix, installed_prefix as installed_prefix
+from perdure.machine.errors import SetupError as SetupError
+from perdure.machine.folders import cache_dir as cache_dir, data_dir as data_dir, make_folder as make_folder
+from perdure.machine.locks import DataFolderLock as DataFolderLock, file_lock as file_lock

@@ -68,10 +68,8 @@ class Reader:
         yield from self._read_delta(choice.get("delta") or {})
         if (word := choice.get("finish_reason")) and word != "null":
             reason = replies.finish_reason(replies.telling_word(word, choice.get("native_finish_reason")))
-            if self._finish_reason in (None, "stop") or reason in (
-                "length",
-                "refusal",
-            ):  # Some gateways add a "stop" of their own.
+            # Some gateways add a "stop" of their own.
+            if self._finish_reason in (None, "stop") or reason in ("length", "refusal"):
                 self._finish_reason = reason
 
     def response(self) -> kernel.ModelResponse | None:

@@ -10,18 +10,15 @@ from perdure.providers.base import Provider
 from perdure.providers.vendors import CodecName
 
 
-def with_fallback(primary: Provider, fallback: Provider, *, rest_s: float = 60.0) -> Provider:
+class WithFallback:
     """A provider that calls `fallback` for `rest_s` after `primary` was down, overloaded or out of quota.
 
     A bad key, name or request is reported instead. One attempt never mixes two models: if `primary` has
     already streamed, the attempt fails with an error that `retry` retries. `ModelResponse.model` names
     the model that answered.
     """
-    return WithFallback(primary, fallback, rest_s)
 
-
-class WithFallback:
-    def __init__(self, primary: Provider, fallback: Provider, rest_s: float) -> None:
+    def __init__(self, primary: Provider, fallback: Provider, *, rest_s: float = 60.0) -> None:
         self.id = primary.id
         # Both get the same encoded request, and any model can take a text codec.
         self.codec: CodecName = fallback.codec if primary.codec == "native" else primary.codec
@@ -92,15 +89,13 @@ class WithFallback:
         return _reworded(error if may_recover else self._primary_failure, message)
 
 
+with_fallback = WithFallback
+
+
 def _reworded(error: ProviderError, message: str) -> ProviderError:
-    return ProviderError(
-        message,
-        error.status,
-        fault=error.fault,
-        retry_after_s=error.retry_after_s,
-        should_retry=error.should_retry,
-        refused_part=error.refused_part,
-    )
+    reworded = ProviderError(message)
+    vars(reworded).update(vars(error))
+    return reworded
 
 
 def _is_providers_fault(error: ProviderError) -> bool:

@@ -71,10 +71,8 @@ def telling_word(word: object, native_word: object) -> object:
 
 def read_usage(counts: Json, input_name: str, output_name: str) -> Usage:
     """Both of OpenAI's APIs count cached tokens as part of the input."""
-    input_tokens, details = (
-        int(counts.get(f"{input_name}_tokens") or 0),
-        counts.get(f"{input_name}_tokens_details") or {},
-    )
+    input_tokens = int(counts.get(f"{input_name}_tokens") or 0)
+    details = counts.get(f"{input_name}_tokens_details") or {}
     # Gemini counts its thinking in the total alone, and bills it as output.
     beyond_input = int(counts.get("total_tokens") or 0) - input_tokens if input_tokens else 0
     return Usage(

@@ -53,13 +53,15 @@ _DECODABLE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class JsonCodec:
-    """Asks for calls and answers as JSON objects. `json_codec` makes one."""
+    """A codec that puts tool calls in the prompt as JSON, for models or servers with no function calling.
 
+    The model replies `{"type":"tool_calls","calls":[{"name":…,"input":…}]}` or `{"type":"final","text":…}`;
+    with an output schema the final holds a `value`. A provider that can constrain its output is given
+    a schema of these. Only the final's text streams.
+    """
+
+    name: ClassVar[str] = "json"
     delimits_answers: ClassVar[bool] = True  # One that decodes is whole, whatever ended the reply.
-
-    @property
-    def name(self) -> str:
-        return "json"
 
     def encode(self, request: ModelRequest) -> ModelRequest:
         is_typed = request.output_schema is not None
@@ -95,14 +97,7 @@ class JsonCodec:
         )
 
 
-def json_codec() -> JsonCodec:
-    """Put tool calls in the prompt as JSON, for models or servers with no function calling.
-
-    The model replies `{"type":"tool_calls","calls":[{"name":…,"input":…}]}` or `{"type":"final","text":…}`;
-    with an output schema the final holds a `value`. A provider that can constrain its output is given
-    a schema of these. Only the final's text streams.
-    """
-    return JsonCodec()
+json_codec = JsonCodec
 
 
 def _write_reply(message: Message, is_typed: bool) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.lenient import closing_tags_outside_json
@@ -13,15 +14,16 @@ from perdure.kernel.types.messages import ImageBlock, Message, ToolCall
 from perdure.kernel.types.model import ModelRequest, ModelResponse
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class NativeCodec:
-    """Leaves tool calls to the provider, and checks what comes back. `native_codec` makes one."""
+    """A codec that uses the provider's own function calling. Text streams through.
 
+    Some servers pass a call on as text, such as `<tool_call>{...}</tool_call>`. That is a `CodecError`,
+    unless `text_calls` says to run it. An example in quotes or a code fence is only ever text.
+    """
+
+    name: ClassVar[str] = "native"
     text_calls: bool = False
-
-    @property
-    def name(self) -> str:
-        return "native"
 
     def encode(self, request: ModelRequest) -> ModelRequest:
         # With tools, a schema for the whole reply would keep many servers from calling any.
@@ -82,10 +84,4 @@ def _ends_of_reasoning(text: str) -> list[re.Match[str]]:
     return [] if is_code or is_explained else tags[:1]
 
 
-def native_codec(*, text_calls: bool = False) -> NativeCodec:
-    """Use the provider's own function calling. Text streams through.
-
-    Some servers pass a call on as text, such as `<tool_call>{...}</tool_call>`. That is a `CodecError`,
-    unless `text_calls` says to run it. An example in quotes or a code fence is only ever text.
-    """
-    return NativeCodec(text_calls)
+native_codec = NativeCodec

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from perdure.kernel.codecs import replies
 from perdure.kernel.codecs.lenient import read_value
@@ -53,11 +54,15 @@ _LABEL_STARTS = {
 
 @dataclass(frozen=True, slots=True)
 class ReactCodec:
-    """Asks for one action or a final answer in ReAct's format. `react_codec` makes one."""
+    """A codec that puts tool calls in the prompt as `Action:`, `Action Input:` and `Final Answer:` lines.
 
-    @property
-    def name(self) -> str:
-        return "react"
+    Only a reply's first action runs. What follows it, such as an observation that the model made up,
+    is dropped. The thought is optional and is kept as thinking. Only the final answer streams.
+
+    Nothing constrains the reply, and a very small model may repeat its action: give it `json_codec`.
+    """
+
+    name: ClassVar[str] = "react"
 
     def encode(self, request: ModelRequest) -> ModelRequest:
         parts = [describe_tools(request.tools), _CALLING, _ANSWERING] if request.tools else [_ANSWERING]
@@ -78,15 +83,7 @@ class ReactCodec:
         )
 
 
-def react_codec() -> ReactCodec:
-    """Put tool calls in the prompt as `Action:`, `Action Input:`, `Observation:` and `Final Answer:` lines.
-
-    Only a reply's first action runs. What follows it, such as an observation that the model made up,
-    is dropped. The thought is optional and is kept as thinking. Only the final answer streams.
-
-    Nothing constrains the reply, and a very small model may repeat its action: give it `json_codec`.
-    """
-    return ReactCodec()
+react_codec = ReactCodec
 
 
 def _write_reply(message: Message) -> str:

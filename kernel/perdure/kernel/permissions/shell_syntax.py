@@ -30,6 +30,7 @@ _PLAIN = frozenset(
 )
 _BUILTINS = frozenset({"declaration_command", "unset_command", "test_command"})
 _ON_ONE_LINE = _BUILTINS | {"command", "redirected_statement", "file_redirect", "herestring_redirect"}
+_AROUND_A_COMMAND = frozenset({"redirected_statement", "list", "pipeline", "negated_command"})
 _SHELLS = frozenset({"bash", "sh", "dash", "zsh", "ksh", "eval", "su", "trap", "watch"})
 _WRAPPERS = _SHELLS | {
     *("builtin", "busybox", "command", "coproc", "doas", "env", "exec", "find", "flock", "ionice", "nice"),
@@ -152,12 +153,7 @@ def _arguments(command: Node) -> list[Node]:
     """In `git push >log --force`, the grammar gives `--force` to the redirect."""
     arguments, node = command.children_by_field_name("argument"), command
     redirects = command.children_by_field_name("redirect")
-    while (parent := node.parent) and parent.type in (
-        "redirected_statement",
-        "list",
-        "pipeline",
-        "negated_command",
-    ):
+    while (parent := node.parent) and parent.type in _AROUND_A_COMMAND:
         if parent.type == "redirected_statement":
             redirects += parent.children_by_field_name("redirect")
         elif parent.end_byte != node.end_byte:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,8 @@ _Factory = TypeVar("_Factory")
 
 
 class Case(ABC, Generic[_Factory]):
-    def __init__(self, check: Callable[..., object]) -> None:
+    def __init__(self, check: Callable[..., Awaitable[None]]) -> None:
+        self._check = check
         self.__name__ = check.__name__.lstrip("_")  # pytest names the test by it.
 
     def __repr__(self) -> str:

@@ -29,10 +29,6 @@ _Check: TypeAlias = Callable[[Checkpointer], Awaitable[None]]
 class CheckpointerCase(Case[Callable[[], object]]):
     """One rule of the contract. It raises `AssertionError` if the log breaks it."""
 
-    def __init__(self, check: _Check) -> None:
-        super().__init__(check)
-        self._check = check
-
     async def run(self, factory: Callable[[], object]) -> None:
         async with opened(factory()) as log:
             await self._check(log)

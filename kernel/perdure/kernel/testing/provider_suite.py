@@ -66,7 +66,6 @@ class ProviderCase(Case[ProviderFactory]):
     def __init__(self, script: ProviderScript, check: _Check) -> None:
         super().__init__(check)
         self.script = script
-        self._check = check
 
     async def run(self, factory: ProviderFactory) -> None:
         async with opened(factory(self.script)) as provider:

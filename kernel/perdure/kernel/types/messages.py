@@ -1,5 +1,6 @@
 """What a conversation is made of, in terms that belong to no provider."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -8,6 +9,16 @@ from perdure.kernel.types.text import clean_text, parse_object
 
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """What every provider takes and a browser can safely show. An SVG can hold scripts."""
+
+_IMAGE_SIGNATURE = re.compile(
+    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)", re.DOTALL
+)
+
+
+def image_type_of(data: bytes) -> str | None:
+    """The one of `IMAGE_TYPES` that `data` is, if any. It goes by the bytes, as labels are often wrong."""
+    found = _IMAGE_SIGNATURE.match(data)
+    return f"image/{found.lastgroup}" if found else None
 
 
 @frozen
@@ -138,9 +149,7 @@ Input: TypeAlias = str | Message | Sequence[str | ContentBlock]
 """What a person can send: text, a list of blocks, or a whole user message."""
 
 
-def text_block(text: str) -> TextBlock:
-    """Make a block of plain text."""
-    return TextBlock(text)
+text_block = TextBlock
 
 
 def to_message(value: Input) -> Message:
