@@ -30,7 +30,7 @@ def with_builtin_defaults(policy: PermissionPolicy | None, tool_names: Iterable[
     Those that change things ask unless a rule names them or the default denies. A `bash` command is
     judged piece by piece, and the strictest verdict wins.
     """
-    rules = _NoRules() if policy is None else policy
+    rules = compose_policies() if policy is None else policy
     return _BuiltinDefaults(rules, CHANGING_TOOLS.intersection(tool_names))
 
 
@@ -82,11 +82,6 @@ class PathRules:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result(_VERDICT_TIMEOUT_S)
         except TimeoutError:
             raise ToolError(f"The policy gave no verdict in {_VERDICT_TIMEOUT_S} s.") from None
-
-
-class _NoRules:
-    def check(self, call: ToolCall) -> Verdict:
-        return Verdict("allow")
 
 
 @dataclass(frozen=True, slots=True)

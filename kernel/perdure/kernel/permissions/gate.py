@@ -1,5 +1,7 @@
 """The permission gate: a policy's verdicts, enforced on the call that will run."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NoReturn

@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import importlib
+import operator
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 
 from perdure.kernel.internal import describe
 from perdure.server.agents.resources import closer_of
 from perdure.server.config import Config, did_you_mean
+
+Binding = Callable[[], object]
+"""An attribute of a module. Calling it gives the value as it stands now."""
 
 
 class UserModules:
@@ -67,7 +71,7 @@ class UserModules:
             self._evict()
             sys.path.remove(str(self._folder))
 
-    def find(self, reference: str) -> "Binding":
+    def find(self, reference: str) -> Binding:
         """Import `module:attribute`, or raise a `ValueError` of one line."""
         name, _, attribute = reference.partition(":")
         module = self._import(name)
@@ -77,7 +81,7 @@ class UserModules:
                 hint = did_you_mean(step, (other for other in dir(owner) if not other.startswith("_")))
                 raise ValueError(f"{getattr(module, '__file__', None) or name} has no {attribute!r}.{hint}")
             owner = getattr(owner, step)
-        return Binding(module, attribute)
+        return functools.partial(operator.attrgetter(attribute), module)
 
     def _import(self, name: str) -> ModuleType:
         try:
@@ -115,14 +119,3 @@ class UserModules:
         spec = getattr(module, "__spec__", None)
         places = spec and (spec.submodule_search_locations or [spec.origin])
         return any(place and Path(place).parent == self._folder for place in places or ())
-
-
-class Binding:
-    """An attribute of a module. Calling it gives the value as it stands now."""
-
-    def __init__(self, module: ModuleType, attribute: str) -> None:
-        self._module = module
-        self._steps = attribute.split(".")
-
-    def __call__(self) -> object:
-        return functools.reduce(getattr, self._steps, self._module)

@@ -5,20 +5,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from perdure.kernel import ApprovalRequest, InputRequest, RefusedError, State, Tool
-from perdure.kernel.internal import (
-    Call,
-    Plan,
-    denial,
-    denial_of,
-    describe,
-    fingerprint,
-    is_always_allowed,
-    judge_prepared,
-    load_state,
-    prepare,
-    settlement_of,
-)
+from perdure.kernel import ApprovalRequest, InputRequest, RefusedError, State, Tool, internal
 from perdure.machine import SetupError
 from perdure.server.agents import Agents
 from perdure.server.config import Config
@@ -55,11 +42,11 @@ async def examine_waiting(database: Database, config: Config, data_dir: Path) ->
 
 async def _outcomes(agents: Agents, log: PostgresCheckpointer, session: str) -> AsyncIterator[_Outcome]:
     try:
-        state, _ = await load_state(log, session)
+        state, _ = await internal.load_state(log, session)
     except StorageError:
         raise
     except Exception as error:
-        yield "skipped", f"cannot be read: {describe(error)}"
+        yield "skipped", f"cannot be read: {internal.describe(error)}"
         return
     try:
         plan = agents.agent_for(state).plan(durable=True)
@@ -70,41 +57,39 @@ async def _outcomes(agents: Agents, log: PostgresCheckpointer, session: str) -> 
             yield "warning", f"would be stuck, unless another replica can run it: {refusal}"
         return
     for call in state.calls.values():
-        is_waiting = call.wait and not (call.result or denial_of(call) or settlement_of(call))
-        if is_waiting and (outcome := await _outcome(plan, state, call)):
+        is_answered = call.wait and (call.result or internal.denial_of(call) or internal.settlement_of(call))
+        if call.wait and not is_answered and (outcome := await _outcome(plan, state, call)):
             yield outcome
 
 
-async def _outcome(plan: Plan, state: State, call: Call) -> _Outcome | None:
+async def _outcome(plan: internal.Plan, state: State, call: internal.Call) -> _Outcome | None:
     name, remedy = call.call.name, "Settle the call first."
     if (tool := await _find_tool(plan, name)) is None:
         if any(map(_adds_unknown_tools, plan.middleware)):
             return "skipped", f"waits on {name}, which only a run can tell whether its middleware offers."
         return "fault", f"would break: it waits on {name}, and there is no such tool. {remedy}"
     try:
-        prepared = prepare(tool, call.call)
+        prepared = internal.prepare(tool, call.call)
     except Exception as error:
-        return "fault", f"would break: {describe(error).rstrip('.')}. {remedy}"
-    verdicts = [await judge_prepared(gate.policy, prepared) for gate in plan.gates]
+        return "fault", f"would break: {internal.describe(error).rstrip('.')}. {remedy}"
+    verdicts = [await internal.judge_prepared(gate.policy, prepared) for gate in plan.gates]
     if denied := next((verdict for verdict in verdicts if verdict.decision == "deny"), None):
-        return "warning", f"would have its call of {name} denied. {denial(denied).rstrip('.')}. {remedy}"
-    versions, pending = ("", fingerprint(tool)), state.requests.get(call.waits_for)
+        why = internal.denial(denied).rstrip(".")
+        return "warning", f"would have its call of {name} denied. {why}. {remedy}"
+    versions, pending = ("", internal.fingerprint(tool)), state.requests.get(call.waits_for)
     approval = pending if isinstance(pending, ApprovalRequest) else next(reversed(call.approvals), None)
     if approval and approval.fingerprint not in versions:
         return "warning", f"would be asked again, because {name} has changed. {remedy}"
-    asks = any(verdict.decision == "ask" for verdict in verdicts) and not is_always_allowed(state, prepared)
-    if asks and not approval:
+    asks = any(verdict.decision == "ask" for verdict in verdicts)
+    if asks and not internal.is_always_allowed(state, prepared) and not approval:
         return "warning", f"would be asked to approve its call of {name}, which has begun. {remedy}"
-    if (
-        call.wait
-        and isinstance(asked := call.wait.payload, InputRequest)
-        and asked.fingerprint not in versions
-    ):
+    asked = call.wait.payload if call.wait else None
+    if isinstance(asked, InputRequest) and asked.fingerprint not in versions:
         return "warning", f"may be asked again, because {name} has changed since its question. {remedy}"
     return None
 
 
-async def _find_tool(plan: Plan, name: str) -> Tool | None:
+async def _find_tool(plan: internal.Plan, name: str) -> Tool | None:
     if name in plan.tools:
         return plan.tools[name]
     remote = [

@@ -20,15 +20,8 @@ import asyncpg
 from perdure.kernel import Custom, StoredEvent
 from perdure.storage.commits.append_statement import STEP_STATEMENT, append_statement
 from perdure.storage.commits.writes import Commit, Outcome, Write, prepare_write
+from perdure.storage.connection import faults
 from perdure.storage.connection.connecting import SILENCE_S, Connection
-from perdure.storage.connection.faults import (
-    DRIVER_ERRORS,
-    asked_too_much,
-    back_off,
-    cause_of,
-    is_transient,
-    storage_error,
-)
 from perdure.storage.connection.health import tell
 from perdure.storage.connection.pool import Line, Pool
 from perdure.storage.errors import (
@@ -231,7 +224,7 @@ class Committer:
         asyncio.get_running_loop().call_later(min(0.001 * write.times_busy, 0.1), self._enqueue, write)
 
     async def _recover(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
-        transient, too_much = is_transient(error), asked_too_much(error)
+        transient, too_much = faults.is_transient(error), faults.asked_too_much(error)
         rolled_back = not transient or (too_much and isinstance(error, asyncpg.PostgresError))
         for write in batch:
             write.unclear |= not rolled_back
@@ -254,8 +247,8 @@ class Committer:
         now = time.monotonic()
         for write in queue.writes:
             if now > write.deadline:
-                _fail(write, storage_error(error, self._pool.target))
-        await back_off(queue.failures)
+                _fail(write, faults.storage_error(error, self._pool.target))
+        await faults.back_off(queue.failures)
 
     async def _may_need_longer(self, write: Write, error: Exception) -> bool:
         """Whether a write that got no reply may only be too large for a slow link, which is no outage."""
@@ -278,8 +271,8 @@ class Committer:
                 )
                 await connection.execute("rollback")
                 return not await connection.fetch(_WAITING_FOR_STANDBY)
-        except (*DRIVER_ERRORS, StorageError):  # The caller reports its own error, which says the same.
-            return False
+        except (*faults.DRIVER_ERRORS, StorageError):
+            return False  # The caller reports its own error, which says the same.
 
     def _single_out(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
         """One of these writes is to blame. Find out which, and give up on it if it can never succeed."""
@@ -288,15 +281,15 @@ class Committer:
             for write in sorted(batch, key=lambda write: -write.size_bytes):
                 write.alone = True
                 queue.writes.appendleft(write)
-        elif not is_transient(error):
-            _fail(write, storage_error(error, self._pool.target))
+        elif not faults.is_transient(error):
+            _fail(write, faults.storage_error(error, self._pool.target))
         elif (strikes := write.strikes + 1) < _STRIKES_MAX:
             write.strikes = strikes
             asyncio.get_running_loop().call_later(0.2 * strikes, self._enqueue, write)
         else:
             problem = (
                 f"the database takes other writes, but failed {strikes} times to store "
-                f"{write.size_bytes:,} bytes for session {write.session!r}: {cause_of(error)}"
+                f"{write.size_bytes:,} bytes for session {write.session!r}: {faults.cause_of(error)}"
             )
             _fail(write, (DatabaseUnavailableError if write.unclear else WriteTooLargeError)(problem))
 

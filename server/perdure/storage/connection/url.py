@@ -57,11 +57,7 @@ _IGNORED = (
     *("sslcompression", "gssdelegation", "fallback_application_name"),
 )
 _TAKEN_OUT = {*_DEMANDS, *_NUMBERS, *_IGNORED, "ssl"}
-_IRREGULAR_VARIABLES = {
-    "require_auth": "PGREQUIREAUTH",
-    "connect_timeout": "PGCONNECT_TIMEOUT",
-    "schema": "",
-}
+_IRREGULAR_VARIABLES = {"require_auth": "PGREQUIREAUTH", "connect_timeout": "PGCONNECT_TIMEOUT", "schema": ""}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
