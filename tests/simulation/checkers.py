@@ -7,6 +7,7 @@ from dataclasses import replace
 from perdure.kernel import State, fold_events
 from perdure.kernel.core.fold import apply
 from perdure.kernel.window.history_repairs import Repairs
+from tests.simulation.committee import no_call_runs_short_of_its_quorum
 from tests.simulation.workload import FORBIDDEN, NEEDS_APPROVAL, RETRY_SAFE
 from tests.support.kernel import assert_calls_have_results
 
@@ -181,6 +182,7 @@ CHECKERS = (
     waiting_is_free,
     every_viewer_sees_the_same_history,
     no_tool_runs_without_its_approval,
+    no_call_runs_short_of_its_quorum,
     nothing_starts_after_a_cancel,
     every_run_ends_or_waits_on_something_named,
 )

@@ -77,7 +77,9 @@ class Committee(Workload):
         for _ in range(self.random.randint(1, 4)):
             self._vote(session, request.id, may_edit=isinstance(request, ApprovalRequest))
         if isinstance(request, InputRequest) and self.random.random() < 0.2:
-            self._send(session, Answer, request.id, True, text="it went through", by="bo", groups=("finance",))
+            self._send(
+                session, Answer, request.id, True, text="it went through", by="bo", groups=("finance",)
+            )
 
     def _vote(self, session, request_id, may_edit=False):
         (name, groups), luck, fields = self.random.choice(PEOPLE), self.random.random(), {}
@@ -94,7 +96,9 @@ def no_call_runs_short_of_its_quorum(history):
             input, approvals = _approvals_of(history, run)
             assert run.input == input, f"{run} is not what people last saw, {input}"
             for demand in CONFIGS[run.agent]:
-                people = {name.lower() for name, groups, waited_s in approvals if _admits(demand, groups, waited_s)}
+                people = {
+                    name.lower() for name, groups, waited_s in approvals if _admits(demand, groups, waited_s)
+                }
                 assert input["n"] < demand.from_n or len(people) >= demand.quorum, (
                     f"{run} is short of {demand}: it had {approvals}"
                 )

@@ -18,6 +18,7 @@ class ToolRun(NamedTuple):
     input: dict
     key: str
     head: int  # How much of the log was durable as the tool began.
+    agent: str  # The name of the config that it ran under.
 
 
 class ModelCall(NamedTuple):
@@ -37,6 +38,7 @@ class Stream(NamedTuple):
 @dataclass
 class History:
     logs: dict = field(default_factory=dict)
+    commands: dict = field(default_factory=dict)  # All that were sent, by id.
     acks: list = field(default_factory=list)
     tool_runs: list = field(default_factory=list)
     model_calls: list = field(default_factory=list)

@@ -12,10 +12,12 @@ from random import Random
 from tests.simulation.checkers import CHECKERS
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.cluster import Cluster
+from tests.simulation.committee import Committee
 from tests.simulation.history import History
 from tests.simulation.workload import Workload
 
 LONG_EVERY = 200
+_COMMITTEE_EVERY = 5
 _LONG_ROUNDS = 150
 _ITERATIONS_PER_ROUND = 20_000
 
@@ -28,7 +30,7 @@ def simulate(seed):
 
     async def begin():
         cluster = Cluster(Random(seed), history)
-        Workload(cluster).start(rounds)
+        (Committee if seed % _COMMITTEE_EVERY == 0 else Workload)(cluster).start(rounds)
         return cluster
 
     begun = loop.create_task(begin())

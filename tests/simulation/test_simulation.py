@@ -17,6 +17,7 @@ from perdure.kernel.runtime.jobs import JOBS
 from perdure.kernel.runtime.session import Session
 from tests.simulation import checkers, cluster
 from tests.simulation.run import LONG_EVERY, check, simulate
+from tests.simulation.test_committee import stop_one_short
 
 
 def short_seeds(count):
@@ -37,6 +38,7 @@ def test_the_promises_hold_through_crashes_and_races():
     assert kinds >= {
         *("steer", "cancel_requested", "approval_resolved", "input_resolved", "reconfigured", "repair"),
         *("background_completed", "subagent_completed", "run_stopping", "compaction", "error"),
+        *("vote", "escalated"),
     }
 
 
@@ -166,6 +168,7 @@ BREAKAGES = [
     (stay_in_memory_while_waiting, checkers.waiting_is_free),
     (hide_what_others_appended, checkers.every_viewer_sees_the_same_history),
     (take_any_approval_for_this_one, checkers.no_tool_runs_without_its_approval),
+    (stop_one_short, checkers.no_call_runs_short_of_its_quorum),
     (keep_decisions_after_a_lost_race, checkers.nothing_starts_after_a_cancel),
     (release_without_comparing_the_head, checkers.every_run_ends_or_waits_on_something_named),
     (leave_abandoned_questions_open, checkers.every_run_ends_or_waits_on_something_named),

@@ -28,7 +28,7 @@ from perdure.kernel.core.commands import Answer, Cancel, Log, Send
 from tests.simulation.history import Ack, ModelCall, ToolRun
 
 ROOT = "root"
-NEEDS_APPROVAL, FORBIDDEN = "refund", "wipe"
+NEEDS_APPROVAL, NEEDS_QUORUM, FORBIDDEN = "refund", "payout", "wipe"
 RETRY_SAFE = {"lookup", "ask_user", "export", "delegate"}
 _NAMES = [*sorted(RETRY_SAFE), NEEDS_APPROVAL, FORBIDDEN, "pay", "transfer", "confirm", "spawn", "stubborn"]
 _POLICY = policy(ask=NEEDS_APPROVAL, deny=FORBIDDEN)
@@ -40,10 +40,11 @@ class Workload(Middleware):
 
     id = "simulated:model"
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, always=None):
         self.cluster, self.random, self.history = cluster, cluster.random, cluster.history
         self.calls_left = self.random.randint(1, 7)
         self.names = self.random.sample(_NAMES, 3)  # Few kinds at a time makes each one's races likelier.
+        self.names[:2] = [always] * 2 if always else self.names[:2]
         self.commands_sent = 0
         self.intrusions_left = self.random.randint(0, 4)
         hooks = [_Hooks()] if self.random.random() < 0.3 else []
@@ -51,7 +52,7 @@ class Workload(Middleware):
         cluster.agent = create_agent(
             self,
             system="Be brief.",
-            tools=[_tool(name) for name in self.names],
+            tools=[_tool(name) for name in dict.fromkeys(self.names)],
             middleware=[*hooks, retry(base_delay_s=0.02, jitter=self.random.random), self],
             policy=_POLICY,
             max_turns=self.random.choice((2, 50, 50, 50)),
@@ -125,7 +126,8 @@ class Workload(Middleware):
 
     def _send(self, session, kind, *arguments, **fields):
         self.commands_sent += 1
-        command = kind(*arguments, **fields, id=f"command-{self.commands_sent}", by="someone")
+        command = kind(*arguments, **{"by": "someone", **fields}, id=f"command-{self.commands_sent}")
+        self.history.commands[command.id] = command
         for _ in range(self.random.choice((1, 1, 1, 1, 2))):  # An impatient client sends it twice.
             self.cluster.spawn(self._deliver(session, command))
 
@@ -171,13 +173,15 @@ class _Tool(Tool):
 
     def __init__(self, name):
         self.name, self.parameters = name, {"type": "object"}
-        self.retry_safe, self.ask_if_unknown = name in RETRY_SAFE, name == "transfer"
+        self.retry_safe, self.ask_if_unknown = name in RETRY_SAFE, name in ("transfer", NEEDS_QUORUM)
 
     async def execute(self, input, ctx):
         host = ctx.effect.session.host
         cluster, random, session = host.cluster, host.cluster.random, ctx.session_id
         cluster.boundary(host.replica, session, "before a tool")
-        run = ToolRun(session, ctx.call_id, self.name, input, ctx.idempotency_key, cluster.head(session))
+        run = ToolRun(
+            session, ctx.call_id, self.name, input, ctx.idempotency_key, cluster.head(session), ctx.plan.name
+        )
         cluster.history.tool_runs.append(run)
         cluster.boundary(host.replica, session, "in a tool")
         result = await self._work(ctx, random)

@@ -18,7 +18,7 @@ approvers = ["finance"]
 quorum = 2
 escalate = [{{ after_s = {}, to = ["managers"] }}]
 """
-_PAY = '''
+_PAY = """
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -43,7 +43,7 @@ def pay(
 ) -> str:
     journal(ctx, repr((amount, payee.name, payee.account, currency, urgent, note, api_key)))
     return "paid"
-'''
+"""
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +61,9 @@ def treasury(postgres, tmp_path_factory):
         ]
         options = shop.daemon_options()
         options["files"]["payments.py"] = _PAY
-        shop.daemon = Daemon(folder / "daemon", postgres.create_database(), "\n".join(tables), web=web, **options)
+        shop.daemon = Daemon(
+            folder / "daemon", postgres.create_database(), "\n".join(tables), web=web, **options
+        )
         shop.console = f"http://{web}"
         try:
             shop.daemon.start()

@@ -20,7 +20,15 @@ SCHEMA = {
         "coupon": {"type": "string"},
     },
 }
-ORDER = {"count": 2, "price": 9.5, "speed": "slow", "gift": False, "note": "hi", "to": {"zip": "0150"}, "tags": []}
+ORDER = {
+    "count": 2,
+    "price": 9.5,
+    "speed": "slow",
+    "gift": False,
+    "note": "hi",
+    "to": {"zip": "0150"},
+    "tags": [],
+}
 
 
 def submit(arguments, schema, **typed):
@@ -52,13 +60,17 @@ def test_only_what_was_changed_is_changed(typed, change):
     assert submit(ORDER, SCHEMA, **typed) == ORDER | change
 
 
-@pytest.mark.parametrize("text", ["", "1,000", "1 000", "12,50", "NaN", "1e999", "true", '"5"', '1],"value":[2'])
+@pytest.mark.parametrize(
+    "text", ["", "1,000", "1 000", "12,50", "NaN", "1e999", "true", '"5"', '1],"value":[2']
+)
 def test_a_number_is_never_guessed_at(text):
     with pytest.raises(ValueError, match="price must be a number"):
         submit(ORDER, SCHEMA, price=text)
 
 
-@pytest.mark.parametrize("layout", ["{", "3", '[[[], "text", 0]]', '[[["count", "x"], "text", 0]]', '[[["a"], "b", 0]]'])
+@pytest.mark.parametrize(
+    "layout", ["{", "3", '[[[], "text", 0]]', '[[["count", "x"], "text", 0]]', '[[["a"], "b", 0]]']
+)
 def test_a_layout_that_does_not_fit_is_refused(layout):
     with pytest.raises(ValueError, match="does not fit"):
         edited_arguments(ORDER, layout, defaultdict(str))
@@ -70,7 +82,11 @@ def test_a_call_with_too_many_arguments_has_no_fields():
 
 _KEYS = st.sampled_from(["a", "b", "type", "enum", "properties", "anyOf", "$ref", "const", "minimum"])
 _JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner, max_size=3),
     max_leaves=6,
 )

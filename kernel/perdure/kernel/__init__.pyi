@@ -9,6 +9,7 @@ from .core.notices import (
     background_completion_message as background_completion_message,
 )
 from .core.state import State as State
+from .core.waits.votes import why_not_approve as why_not_approve, why_not_deny as why_not_deny
 from .events import (
     AgentEvent as AgentEvent,
     Always as Always,
@@ -27,6 +28,7 @@ from .events import (
     Diagnostic as Diagnostic,
     Done as Done,
     ErrorEvent as ErrorEvent,
+    Escalated as Escalated,
     Event as Event,
     FileChange as FileChange,
     Forked as Forked,
@@ -63,6 +65,7 @@ from .events import (
     TurnEnd as TurnEnd,
     TurnStart as TurnStart,
     UnknownEvent as UnknownEvent,
+    Vote as Vote,
     WorkspaceChanged as WorkspaceChanged,
 )
 from .interfaces.background import (
@@ -169,6 +172,13 @@ from .types.model import (
     ToolSpec as ToolSpec,
 )
 from .types.redaction import Redactor as Redactor, default_redactor as default_redactor
+from .types.requirements import (
+    Escalation as Escalation,
+    Requirement as Requirement,
+    Voter as Voter,
+    still_needed as still_needed,
+    voters_of as voters_of,
+)
 from .types.tokens import estimate_tokens as estimate_tokens
 from .types.view import Entry as Entry, Splice as Splice
 from .window.archive import (

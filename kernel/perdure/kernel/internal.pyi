@@ -15,6 +15,12 @@ from .core.state import Call as Call, Run as Run, Wait as Wait
 from .core.waits import wake_time as wake_time
 from .core.waits.approval import denial_of as denial_of
 from .core.waits.unknown_outcome import settlement_of as settlement_of
+from .core.waits.votes import (
+    are_met as are_met,
+    restricts as restricts,
+    why_not_edit as why_not_edit,
+    with_vote as with_vote,
+)
 from .interfaces import stuck_threads as stuck_threads
 from .interfaces.calling import call_without_blocking as call_without_blocking
 from .interfaces.handle import Parts as Parts
@@ -29,6 +35,7 @@ from .log.time_travel import (
     state_at as state_at,
 )
 from .permissions.approvals import is_always_allowed as is_always_allowed
+from .permissions.approvers import read_groups as read_groups
 from .permissions.conditions import compile_condition as compile_condition
 from .permissions.gate import denial as denial
 from .permissions.judging import (
@@ -56,7 +63,11 @@ from .types.messages import (
     to_message as to_message,
 )
 from .types.redaction import MASK as MASK
-from .types.schemas import resolve_reference as resolve_reference, with_defaults as with_defaults
+from .types.schemas import (
+    choices_in as choices_in,
+    resolve_reference as resolve_reference,
+    with_defaults as with_defaults,
+)
 from .types.text import (
     JSON_DEPTH_MAX as JSON_DEPTH_MAX,
     clean_text as clean_text,

@@ -80,7 +80,7 @@ class TokenServiceServicer:
 
     def SignIn(self, request, context):
         """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
-        It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+        It ends with SignOut, when the token is revoked or expires, or once the token has 200 newer ones. Any role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class TokenServiceStub:
     """Describes the caller's own token. Any role."""
     SignIn: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.SignInRequest, _tokens_pb2.SignInResponse]
     """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
-    It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+    It ends with SignOut, when the token is revoked or expires, or once the token has 200 newer ones. Any role.
     """
     SignOut: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.SignOutRequest, _tokens_pb2.SignOutResponse]
     """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
@@ -57,7 +57,7 @@ class TokenServiceAsyncStub(TokenServiceStub):
     """Describes the caller's own token. Any role."""
     SignIn: _aio.UnaryUnaryMultiCallable[_tokens_pb2.SignInRequest, _tokens_pb2.SignInResponse]  # type: ignore[assignment]
     """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
-    It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+    It ends with SignOut, when the token is revoked or expires, or once the token has 200 newer ones. Any role.
     """
     SignOut: _aio.UnaryUnaryMultiCallable[_tokens_pb2.SignOutRequest, _tokens_pb2.SignOutResponse]  # type: ignore[assignment]
     """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
@@ -86,7 +86,7 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokens_pb2.SignInResponse, _abc.Awaitable[_tokens_pb2.SignInResponse]]:
         """Makes a secret that stands for the caller's token for seven days, for a frontend to keep in its place.
-        It ends with SignOut, when the token is revoked, or once the token has 200 newer ones. Any role.
+        It ends with SignOut, when the token is revoked or expires, or once the token has 200 newer ones. Any role.
         """
 
     @_abc_1.abstractmethod

@@ -60,7 +60,9 @@ def layout_of(fields: tuple[ArgumentField, ...]) -> str:
     return json.dumps([[field.path, field.kind, field.nullable] for field in fields])
 
 
-def edited_arguments(arguments: dict[str, Any], layout: str, form: Mapping[str, str]) -> dict[str, Any] | None:
+def edited_arguments(
+    arguments: dict[str, Any], layout: str, form: Mapping[str, str]
+) -> dict[str, Any] | None:
     """The arguments with each changed field put in, or `None` if none changed. Raise `ValueError`."""
     edited, is_changed = copy.deepcopy(arguments), False
     for index, (parent, field) in enumerate(_read_layout(edited, layout)):
@@ -72,7 +74,7 @@ def edited_arguments(arguments: dict[str, Any], layout: str, form: Mapping[str, 
 def _fields_of(
     values: Mapping[str, Any], schema: Schema, root: Schema, path: tuple[str, ...], depth: int
 ) -> Iterator[ArgumentField]:
-    properties = next((it["properties"] for it in choices_in(schema, root) if "properties" in it), {})
+    properties: object = next((it["properties"] for it in choices_in(schema, root) if "properties" in it), {})
     properties = properties if isinstance(properties, Mapping) else {}
     for name in dict.fromkeys([*values, *properties]):
         value, own = values.get(name, _ABSENT), properties.get(name, {})

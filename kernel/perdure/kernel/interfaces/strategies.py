@@ -16,6 +16,7 @@ from perdure.kernel.events import Always, ApprovalRequest, Delta, InputRequest, 
 from perdure.kernel.types.errors import CodecError
 from perdure.kernel.types.messages import Message, ToolCall
 from perdure.kernel.types.model import ModelRequest, ModelResponse
+from perdure.kernel.types.requirements import Requirement
 
 
 @runtime_checkable
@@ -65,12 +66,14 @@ class Verdict:
     """A policy's decision, with the id of the rule that made it (empty for a default) and the reason.
 
     When several rules ask, `others` has the rest of them, and the approver is shown all.
+    A verdict that asks can say in `requirement` who must approve.
     """
 
     decision: Permission
     rule: str = ""
     reason: str = ""
     others: tuple[Verdict, ...] = ()
+    requirement: Requirement | None = None
 
 
 class PermissionPolicy(Protocol):
@@ -89,13 +92,15 @@ class Approval:
 
     `input` replaces the call's arguments. `always` also allows, for the rest of the session, this
     exact call or every call of this tool, until a rewind or a change of agent or tool. The model sees
-    the `reason` for a denial.
+    the `reason` for a denial. Where a rule names approvers or a quorum, `by` and `groups` say who answers.
     """
 
     allow: bool
     reason: str = ""
     input: Mapping[str, Any] | None = None
     always: Always = ""
+    by: str = ""
+    groups: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.allow, bool):  # Or `Approval("deny")` would allow.
@@ -107,6 +112,8 @@ class ApprovalHandler(Protocol):
 
     def __call__(self, request: ApprovalRequest, /) -> Approval | bool | Awaitable[Approval | bool]:
         """Answer the request. After a restart it is asked again. An exception denies.
+
+        Under a quorum it is called once for each vote, and again if an answer may not count.
 
         In a library, a session's requests come one at a time. So do all of an agent's to a plain function.
         """

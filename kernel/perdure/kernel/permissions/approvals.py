@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from perdure.kernel.core.state import Call, Shown, State
 from perdure.kernel.core.waits.approval import call_digest
@@ -12,16 +13,23 @@ from perdure.kernel.types.redaction import Redactor
 from perdure.kernel.types.text import parse_object, same_json
 
 
+class Approved(NamedTuple):
+    """A call as people approved it, and their approval."""
+
+    prepared: PreparedCall
+    approval: Shown
+
+
 def as_approved(
     call: Call, approvals: Sequence[Shown], prepared: PreparedCall, redactors: Sequence[Redactor]
-) -> PreparedCall | None:
-    """The call as a person approved it, or `None` if none of `approvals` covers it."""
+) -> Approved | None:
+    """The call under the latest of `approvals` that covers it, or `None` if none does."""
     version, digest = fingerprint(prepared.tool), call_digest(prepared.call)
-    approvals = [each for each in approvals if each.fingerprint in ("", version)]
-    if any(approval.digest == digest for approval in approvals):
-        return prepared
-    found = (as_seen(call, prepared, approval, redact) for approval in approvals for redact in redactors)
-    return next(filter(None, found), None)
+    approvals = [each for each in reversed(approvals) if each.fingerprint in ("", version)]
+    if exact := next((approval for approval in approvals if approval.digest == digest), None):
+        return Approved(prepared, exact)
+    found = ((as_seen(call, prepared, it, redact), it) for it in approvals for redact in redactors)
+    return next((Approved(seen, approval) for seen, approval in found if seen), None)
 
 
 def as_seen(call: Call, prepared: PreparedCall, shown: Shown, redact: Redactor) -> PreparedCall | None:
@@ -63,9 +71,15 @@ def is_always_allowed(state: State, prepared: PreparedCall) -> bool:
     return any(key in state.always_allowed and state.always_for.get(key, "") in versions for key in keys)
 
 
-def why_asked_again(state: State, call: Call, prepared: PreparedCall) -> str:
+def why_asked_again(state: State, call: Call, prepared: PreparedCall, approval: Shown | None) -> str:
     """A note for the approver, if an earlier answer seemed to settle this call."""
     name, version = prepared.call.name, fingerprint(prepared.tool)
+    if approval and approval.edit:
+        return (
+            f"{approval.last_voter.name or 'Someone'} edited this call, so only approvals of the edit count."
+        )
+    if approval:
+        return "The rules have changed since this call was approved, so it needs more approvals."
     if call.approvals and call.approvals[-1].fingerprint not in ("", version):
         return f"The tool {name} has changed since this call was approved, so it needs approval again."
     if call.approvals and call.approvals[-1].edit:
@@ -74,6 +88,8 @@ def why_asked_again(state: State, call: Call, prepared: PreparedCall) -> str:
         )
     if call.approvals:
         return "The arguments have changed since this call was approved, so it needs approval again."
+    if is_always_allowed(state, prepared):
+        return "It was always allowed, but that does not lift a rule that names approvers or a quorum."
     if any(key in state.always_allowed for key in (name, call_digest(prepared.call))):
         return f"The tool {name} has changed since it was always allowed, so it needs approval again."
     return ""

@@ -15,7 +15,7 @@ _GROUP = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]{0,127}")
 
 
 def read_requirement(approvers: object, quorum: object, escalate: object) -> Requirement | None:
-    """What a rule demands, or `None` if one answer from any approver will do. Raise `ValueError` if faulty."""
+    """What a rule demands, or `None` if any one approver will do. Raise `ValueError` if faulty."""
     if type(quorum) is not int or not 1 <= quorum <= QUORUM_MAX:
         raise ValueError(f"quorum must be a whole number from 1 to {QUORUM_MAX}, not {quorum!r}")
     if isinstance(escalate, str) or not isinstance(escalate, Sequence) or len(escalate) > _STEPS_MAX:
@@ -37,8 +37,8 @@ def read_groups(groups: object, name: str) -> tuple[str, ...]:
     for group in listed:
         if not (isinstance(group, str) and _GROUP.fullmatch(group)):
             raise ValueError(
-                f"{name} has {group!r:.200}, but a group's name is up to 128 letters, digits and _ . : @ / -, "
-                "and starts with a letter or digit"
+                f"{name} has {group!r:.200}, but a group's name is up to 128 letters, digits "
+                "and _ . : @ / -, and starts with a letter or digit"
             )
     return tuple(dict.fromkeys(listed))
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NoReturn
 
+from perdure.kernel.core.state import Call, Shown
+from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.core.waits.question import shown_with_question
 from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecision
@@ -13,9 +15,15 @@ from perdure.kernel.interfaces.handle import Gate
 from perdure.kernel.interfaces.middleware import Middleware, NextToolCall
 from perdure.kernel.interfaces.strategies import ApprovalHandler, PermissionPolicy, Verdict
 from perdure.kernel.interfaces.tool import PreparedCall, ToolContext, ToolOutput, fingerprint
-from perdure.kernel.permissions.approvals import as_approved, as_seen, is_always_allowed, why_asked_again
+from perdure.kernel.permissions.approvals import (
+    Approved,
+    as_approved,
+    as_seen,
+    is_always_allowed,
+    why_asked_again,
+)
 from perdure.kernel.permissions.judging import judge_for, judge_prepared
-from perdure.kernel.permissions.policies import strictest
+from perdure.kernel.permissions.policies import requirements_of, strictest
 from perdure.kernel.tools.functions import Parsed
 from perdure.kernel.tools.prepared import revised
 from perdure.kernel.types.errors import ToolError
@@ -52,10 +60,10 @@ class PermissionGate(Middleware):
         ctx = ctx.with_prepared(revised(ctx.prepared, ctx.tool, ctx.call))
         verdict, approved = await judge_prepared(self.policy, ctx.prepared), None
         if verdict.decision == "ask" and not self.dry_run and (approved := _as_approved(ctx, self)):
-            if approved.call != ctx.call:
-                verdict = await judge_prepared(self.policy, approved)
-            ctx = ctx.with_prepared(approved)
-        if refusal := await _enforce(ctx, [(self, verdict)], is_approved=approved is not None):
+            if approved.prepared.call != ctx.call:
+                verdict = await judge_prepared(self.policy, approved.prepared)
+            ctx = ctx.with_prepared(approved.prepared)
+        if refusal := await _enforce(ctx, [(self, verdict)], approved.approval if approved else None):
             return refusal
         ctx.effect.passed_gates[id(self)] = self, ctx.prepared
         return await next(ctx)
@@ -68,21 +76,20 @@ async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
     """The stage between all middleware and the tool. Return the context to run it with, or a refusal."""
     prepared = revised(ctx.prepared, ctx.tool, ctx.call)
     call = ctx.state.calls[prepared.call.id]
-    ctx, approved = ctx.with_prepared(prepared), None
+    ctx, approval = ctx.with_prepared(prepared), None
     if call.approvals:
-        approved = _as_approved(ctx)
-        prepared = approved or prepared
+        prepared, approval = _as_approved(ctx) or (prepared, None)
     elif (questioned := shown_with_question(call)) and questioned.fingerprint == fingerprint(prepared.tool):
         prepared = as_seen(call, prepared, questioned, ctx.plan.redactor) or prepared
     ctx = ctx.with_prepared(prepared)
     gates = [gate for gate, passed in ctx.effect.passed_gates.values() if not _is_same(passed, prepared)]
     gates += [ctx.plan.last_gate] if ctx.plan.last_gate else []
     verdicts = [(gate, await judge_prepared(gate.policy, prepared)) for gate in gates]
-    if refusal := await _enforce(ctx, verdicts, is_approved=approved is not None):
+    if refusal := await _enforce(ctx, verdicts, approval):
         return refusal
-    # Whatever today's rules say, a person was asked about this call, and agreed to another.
-    if approved is None and any(approval.fingerprint for approval in call.approvals):
-        await _ask(ctx, next(iter(_gates(ctx)), None), [])
+    # Whatever today's rules say, people were asked about this call, and too few agreed to just this.
+    if not votes.are_met(approval.requirements) if approval else any(it.fingerprint for it in call.approvals):
+        await _ask(ctx, next(iter(_gates(ctx)), None), [], approval)
     return ctx
 
 
@@ -101,7 +108,8 @@ async def check_reparsed(ctx: ToolContext, given: dict[str, Any], reparsed: Pars
         was_approved = ctx.state.calls[ctx.prepared.call.id].approvals
         visible = [key for key in reparsed.differences_from(judged) if key in changes]
         needs_a_person = verdict.decision == "ask" and not is_always_allowed(ctx.state, ctx.prepared)
-        if (was_approved and visible) or (needs_a_person and not was_approved):
+        is_short = not _is_met(verdict, was_approved[-1] if was_approved else None)
+        if (was_approved and visible) or (needs_a_person and not was_approved) or is_short:
             return ToolOutput(
                 f"Denied: nobody has approved what {call.name} makes of {', '.join(visible or changes)}. "
                 "A tool that wraps another must pass its input to that tool's validate.",
@@ -116,15 +124,15 @@ def denial(verdict: Verdict) -> str:
 
 
 async def _enforce(
-    ctx: ToolContext, verdicts: Sequence[tuple[Gate, Verdict]], *, is_approved: bool
+    ctx: ToolContext, verdicts: Sequence[tuple[Gate, Verdict]], approval: Shown | None
 ) -> ToolOutput | None:
     """Log the verdicts. Return a refusal if one denies, and park if one asks."""
     asking = []
     for gate, verdict in verdicts:
         if verdict.decision == "ask" and not gate.dry_run:
-            if is_approved:
+            if approval and _is_met(verdict, approval):
                 verdict = Verdict("allow", verdict.rule, "approved")
-            elif is_always_allowed(ctx.state, ctx.prepared):
+            elif _is_met(verdict, None) and is_always_allowed(ctx.state, ctx.prepared):
                 verdict = Verdict("allow", verdict.rule, "always allowed in this session")
             else:
                 asking.append((gate, verdict))
@@ -132,11 +140,28 @@ async def _enforce(
         if verdict.decision == "deny" and not gate.dry_run:
             return ToolOutput(denial(verdict), "denied")
     if asking:
-        await _ask(ctx, asking[0][0], asking)
+        await _ask(ctx, asking[0][0], asking, approval)
     return None
 
 
-async def _ask(ctx: ToolContext, gate: Gate | None, asking: Sequence[tuple[Gate, Verdict]]) -> NoReturn:
+def _is_met(verdict: Verdict, approval: Shown | None) -> bool:
+    """Whether the call has the approvers and the quorum that a verdict names, if it names any."""
+    demanded = requirements_of(verdict)
+    return votes.are_met(votes.standing(demanded, approval) if approval else demanded)
+
+
+def _requirements(verdict: Verdict, call: Call, approval: Shown | None) -> votes.Requirements:
+    """Who must approve. Votes stand only if their `approval` covers the call as it now is."""
+    demanded = requirements_of(verdict)
+    if approval:
+        return votes.standing(demanded, approval)
+    owed = [it for last in call.approvals[-1:] for it in last.requirements if not votes.are_met([it])]
+    return (*demanded, *votes.afresh(votes.without(owed, demanded)))
+
+
+async def _ask(
+    ctx: ToolContext, gate: Gate | None, asking: Sequence[tuple[Gate, Verdict]], approval: Shown | None
+) -> NoReturn:
     # One approval satisfies every gate, so the approver is shown the rules of all.
     verdicts = [verdict for _, verdict in asking]
     for other in _gates(ctx):
@@ -147,12 +172,13 @@ async def _ask(ctx: ToolContext, gate: Gate | None, asking: Sequence[tuple[Gate,
     if len(call.closed("approval")) >= _APPROVALS_MAX:
         raise ToolError(
             f"This call was approved {_APPROVALS_MAX} times, and had changed each time, so it did not run. "
-            "Middleware must change a call in the same way on every pass."
+            "Approvers must agree on an edit, and middleware must change a call the same way on every pass."
         )
     redact = gate.redactor if gate else ctx.plan.redactor
     deadline_s = ctx.plan.approval_deadline_s if gate is None or gate.deadline_s is None else gate.deadline_s
     said = ctx.state.run.text if ctx.state.run and not ctx.in_background else ""
     rules = [MatchedRule(each.rule, redact(each.reason)) for each in (verdict, *verdict.others)]
+    second_person = ctx.effect.needs_second_person()
     request = ApprovalRequest(
         id=ctx.effect.new_request_id(),
         call_id=ctx.call_id,
@@ -163,10 +189,12 @@ async def _ask(ctx: ToolContext, gate: Gate | None, asking: Sequence[tuple[Gate,
         reason=rules[0].reason,
         preamble=shorten(redact(said), _PREAMBLE_CHARS_MAX),
         deadline=None if deadline_s is None else ctx.effect.now() + deadline_s,
-        second_person=ctx.effect.needs_second_person(),
+        second_person=second_person,
         fingerprint=fingerprint(ctx.tool),
         rules=tuple(rule for rule in rules if rule.id or rule.reason),
-        note=why_asked_again(ctx.state, call, ctx.prepared),
+        note=why_asked_again(ctx.state, call, ctx.prepared, approval),
+        requirements=_requirements(verdict, call, approval),
+        started_by=votes.starter_of(ctx.state, ctx.call_id) if second_person else "",
     )
     ctx.effect.park(request)
 
@@ -176,7 +204,7 @@ def _record(ctx: ToolContext, gate: Gate, verdict: Verdict) -> None:
     ctx.effect.record(PermissionDecision(ctx.call_id, verdict.decision, verdict.rule, reason, gate.dry_run))
 
 
-def _as_approved(ctx: ToolContext, layer: Gate | None = None) -> PreparedCall | None:
+def _as_approved(ctx: ToolContext, layer: Gate | None = None) -> Approved | None:
     """Only the latest approval says what may run. A layer is also passed by one given at that layer."""
     call, gates = ctx.state.calls[ctx.call_id], filter(None, [layer, *_gates(ctx)])
     redactors = [*(gate.redactor for gate in gates), ctx.plan.redactor]

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from perdure.kernel.interfaces.strategies import PermissionPolicy, Verdict
 from perdure.kernel.interfaces.tool import PreparedCall, Tool, declared
-from perdure.kernel.permissions.policies import strictest
+from perdure.kernel.permissions.approvers import read_requirement
+from perdure.kernel.permissions.policies import requirements_of, strictest
 from perdure.kernel.permissions.shell_syntax import read_command
 from perdure.kernel.tools.arguments import before_validators
 from perdure.kernel.types.errors import describe
@@ -38,6 +39,12 @@ class CommandPiece(WatchedCall):
     """A call with one piece of its command in place of the whole."""
 
 
+class _HiddenPiece(CommandPiece):
+    """Stands for whatever the command in the argument `unreadable` may run that its text does not show."""
+
+    unreadable = ""
+
+
 async def judge(policy: PermissionPolicy, call: ToolCall) -> Verdict:
     """A policy's verdict, or a denial if it fails to give one."""
     try:
@@ -48,6 +55,9 @@ async def judge(policy: PermissionPolicy, call: ToolCall) -> Verdict:
             raise TypeError(f'check must return a Verdict, such as Verdict("allow"), not {verdict!r}')
         if verdict.decision not in ("allow", "ask", "deny"):
             raise ValueError(f"{verdict.decision!r} is not a decision")
+        if demand := verdict.requirement:  # A policy of the user's own may have made it.
+            checked = read_requirement(demand.approvers or None, demand.quorum, demand.escalate)
+            verdict = replace(verdict, requirement=checked)
     except Exception as error:
         return Verdict("deny", reason=f"the policy failed: {describe(error)}")
     return verdict
@@ -106,8 +116,12 @@ async def _judge_pieces(policy: PermissionPolicy, call: ToolCall, name: str, com
             verdicts.append(_ASK_UNCLEAR)
         if verdict.rule != BUILTIN_RULE:
             verdicts.append(verdict)
+    if reading.opaque:
+        object.__setattr__(hidden := _HiddenPiece(running("")), "unreadable", name)
+        if requirements_of(verdict := await judge(policy, hidden)):
+            verdicts.append(verdict)
     return sorted(verdicts, key=lambda verdict: verdict.rule == BUILTIN_RULE)
 
 
 def _is_by_a_rule(verdict: Verdict) -> bool:
-    return any(each.rule not in ("", BUILTIN_RULE) for each in (verdict, *verdict.others))
+    return any(each.requirement or each.rule not in ("", BUILTIN_RULE) for each in (verdict, *verdict.others))

@@ -10,8 +10,10 @@ from typing import Any
 
 from perdure.kernel.events import Permission
 from perdure.kernel.interfaces.strategies import PermissionPolicy, Verdict
+from perdure.kernel.permissions.approvers import read_requirement
 from perdure.kernel.permissions.conditions import Condition, compile_condition, compile_globs
 from perdure.kernel.types.messages import ToolCall
+from perdure.kernel.types.requirements import Escalation, Requirement
 
 STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 _TOOL_NAMES_CACHED = 1024
@@ -31,6 +33,9 @@ class Rule:
     that denies or asks, and never one that allows. On a list, deny and ask need any item and allow needs all.
 
     `where` is a further test of the whole call. If it raises, the call is denied.
+
+    A rule that asks can demand `quorum` different people from the groups in `approvers`. Each step of
+    `escalate`, an `Escalation` or a dict like one, adds groups once the request has waited so long.
     """
 
     tool: str | Sequence[str]
@@ -39,6 +44,9 @@ class Rule:
     where: Callable[[ToolCall], object] | None = None
     id: str = ""
     reason: str = ""
+    approvers: str | Sequence[str] | None = None
+    quorum: int = 1
+    escalate: Sequence[Escalation | Mapping[str, Any]] = ()
 
 
 class RulePolicy:
@@ -121,7 +129,15 @@ def strictest(verdicts: Sequence[Verdict]) -> Verdict:
         return winner
     asking = [each for it in (winner, *verdicts) if it.decision == "ask" for each in (it, *it.others)]
     first, *others = dict.fromkeys(replace(each, others=()) for each in asking)
-    return replace(first, others=tuple(each for each in others if each.rule or each.reason))
+    return replace(
+        first, others=tuple(each for each in others if each.rule or each.reason or each.requirement)
+    )
+
+
+def requirements_of(*verdicts: Verdict) -> tuple[Requirement, ...]:
+    """What the rules that ask demand, once each."""
+    asking = [each for it in verdicts if it.decision == "ask" for each in (it, *it.others)]
+    return tuple(dict.fromkeys(replace(it.requirement, rule=it.rule) for it in asking if it.requirement))
 
 
 def tools_named_by(policy: PermissionPolicy) -> list[str]:
@@ -190,6 +206,8 @@ class _CompiledRule:
         """Whether the rule matches, and what a person might not expect about that."""
         allows, remarks = self.verdict.decision == "allow", []
         for path, condition in self.when:
+            if self.verdict.requirement and path[0] == getattr(call, "unreadable", None):
+                continue  # Or hiding a command would trade its quorum for any one approver.
             values = list(_look_up(input, path))
             results = [it for value in values for it in ([False] if value is _MISSING else condition(value))]
             if allows and not (results and all(results)):
@@ -259,9 +277,12 @@ def _compile_rule(rule: Rule, generated_ids: Counter[str]) -> _CompiledRule:
         generated_ids[id] += 1
         if generated_ids[id] > 1:
             id += f"#{generated_ids[id]}"
-    return _CompiledRule(
-        compile_globs(globs), when, rule.where, Verdict(rule.decision, id, rule.reason), globs
-    )
+    requirement = read_requirement(rule.approvers, rule.quorum, rule.escalate)
+    if requirement and rule.decision != "ask":
+        key = "approvers" if requirement.approvers else "quorum" if requirement.quorum > 1 else "escalate"
+        raise ValueError(f"{key} has no effect here, since only a rule that asks has people to ask")
+    verdict = Verdict(rule.decision, id, rule.reason, requirement=requirement)
+    return _CompiledRule(compile_globs(globs), when, rule.where, verdict, globs)
 
 
 def _require_decision(value: object, name: str) -> None:

@@ -9,6 +9,7 @@ from perdure.kernel import events as e
 from perdure.kernel.core.limits import RESULT_CHARS_KEPT, RESULT_CHARS_MAX
 from perdure.kernel.core.notices import outcome_unknown, refusal_of
 from perdure.kernel.core.state import Call
+from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import denial_of
 from perdure.kernel.core.waits.question import shown_with_question
 from perdure.kernel.core.waits.unknown_outcome import settlement_of
@@ -52,7 +53,12 @@ async def call_tool(effect: Effect) -> None:
         request = e.InputRequest(
             effect.new_request_id(), prompt, "unknown_outcome", (), call.call.id, name, shown
         )
-        effect.park(replace(request, fingerprint=fingerprint(tool)))
+        if effect.needs_second_person():
+            request = replace(
+                request, second_person=True, started_by=votes.starter_of(effect.state, call.call.id)
+            )
+        requirements = votes.afresh(seen.requirements if seen else ())
+        effect.park(replace(request, fingerprint=fingerprint(tool), requirements=requirements))
     effect.record(_closing_event(ctx, call, output))
 
 

@@ -1,17 +1,21 @@
 """Checking an approver's edit of a call before it is logged. Every frontend's edit comes through here."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.decide import Job
+from perdure.kernel.core.waits import votes
 from perdure.kernel.events import ApprovalRequest
 from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.tool import PreparedCall, Tool
 from perdure.kernel.permissions.gate import denial
 from perdure.kernel.permissions.judging import judge_prepared
+from perdure.kernel.permissions.policies import requirements_of
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.open_session import OpenSession
+from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.tasks import SessionTasks
 from perdure.kernel.tools.arguments import as_sent, completed, left_out
 from perdure.kernel.tools.prepared import prepare
@@ -45,14 +49,28 @@ async def vetted_edit(session: OpenSession, tasks: SessionTasks, answer: Answer)
     except Exception as error:  # A tool's validator may raise anything.
         cause = str(error) if isinstance(error, ValueError) else describe(error)
         raise RefusedError("invalid", f"the edit was refused: {cause}") from None
-    for gate in plan.gates:
-        verdict = await judge_prepared(gate.policy, prepared)
+    verdicts = [await judge_prepared(gate.policy, prepared) for gate in plan.gates]
+    for verdict in verdicts:
         if verdict.decision == "deny":
             raise RefusedError("forbidden", f"the edit was refused. {denial(verdict)}")
     meant = completed(edit, request.input, prepared.call.input) if request.fingerprint else edit
     if same_json(meant, request.input):
         return replace(answer, arguments="")
-    return replace(answer, arguments=prepared.sent, shown=dump_json(plan.redactor(meant)))
+    demanded = requirements_of(*verdicts)
+    demanded += votes.without(await _left_by_todays_rules(plan, tool, original, request), demanded)
+    return replace(answer, arguments=prepared.sent, shown=dump_json(plan.redactor(meant)), demanded=demanded)
+
+
+async def _left_by_todays_rules(
+    plan: Plan, tool: Tool, call: ToolCall, request: ApprovalRequest
+) -> votes.Requirements:
+    """The request's requirements whose rules are gone. Nothing says that an edit escapes them."""
+    verdicts = []
+    with contextlib.suppress(ToolError):  # The tool has changed, and no longer takes the call.
+        if request.requirements:
+            unedited = prepare(tool, call)
+            verdicts = [await judge_prepared(gate.policy, unedited) for gate in plan.gates]
+    return votes.afresh(votes.without(request.requirements, requirements_of(*verdicts)))
 
 
 def _prepared(tool: Tool, original: ToolCall, shown: dict[str, Any], edit: dict[str, Any]) -> PreparedCall:

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.decide import JobKind, outcome
 from perdure.kernel.core.limits import AFTER_AGENT_TIMEOUT_S
+from perdure.kernel.core.waits.votes import HANDLER
 from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
 from perdure.kernel.interfaces.calling import call_without_blocking, is_async
 from perdure.kernel.interfaces.contexts import Context, TurnContext
 from perdure.kernel.interfaces.middleware import run_lifecycle
 from perdure.kernel.interfaces.strategies import Approval
+from perdure.kernel.permissions.approvers import read_groups
 from perdure.kernel.runtime import subagents
 from perdure.kernel.runtime.call_model import call_model
 from perdure.kernel.runtime.call_tool import call_tool
@@ -21,19 +24,37 @@ from perdure.kernel.types.errors import RefusedError, describe
 from perdure.kernel.types.text import dump_json
 from perdure.kernel.window.compacting import compact_on_request
 
+_WRONG_PEOPLE_MAX = 5
+
 
 async def ask(effect: Effect) -> None:
     """Put a request to the agent's handler. Its answer is a command like anyone else's."""
     await effect.commit()
-    commands, request = effect.session.commands, effect.session.state.requests[effect.job.key]
     try:
-        reply = await _handler_reply(effect, request)
-        edit = "" if reply.input is None else dump_json(reply.input)
-        await commands.submit(Answer(request.id, reply.allow, reply.reason, edit, reply.always, by="handler"))
+        await _get_an_answer(effect)
     except (Exception, asyncio.CancelledError) as error:
         effect.reraise_cancellation(error)
         cause = str(error) if isinstance(error, RefusedError) else f"the handler failed: {describe(error)}"
-        commands.post(Answer(request.id, allow=False, text=cause))
+        effect.session.commands.post(Answer(effect.job.key, allow=False, text=cause))
+
+
+async def _get_an_answer(effect: Effect) -> None:
+    """An answer from the wrong person leaves the request open, but a handler may give the same for ever."""
+    note = ""
+    for tries_left in reversed(range(_WRONG_PEOPLE_MAX)):
+        request = effect.session.state.requests[effect.job.key]
+        reply = await _handler_reply(
+            effect, replace(request, note=note) if note and isinstance(request, ApprovalRequest) else request
+        )
+        edit = "" if reply.input is None else dump_json(reply.input)
+        answer = Answer(request.id, reply.allow, reply.reason, edit, reply.always, by=reply.by or HANDLER)
+        try:
+            await effect.session.commands.submit(replace(answer, groups=read_groups(reply.groups, "groups")))
+            return
+        except RefusedError as refusal:
+            if not (tries_left and "needs" in refusal.details):
+                raise
+            note = f"The last answer was refused: {refusal}."
 
 
 async def _handler_reply(effect: Effect, request: Request) -> Approval:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Cancel, Log, Send
 from perdure.kernel.core.fold import DELEGATION_ID
+from perdure.kernel.core.waits.votes import starter_of
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.open_session import OpenSession
 from perdure.kernel.types.errors import RefusedError
@@ -15,7 +16,11 @@ async def start_child(effect: Effect) -> None:
     await effect.commit()
     session = effect.session
     child = session.state.children[effect.job.key]
-    prompt, by, created = Message.user(child.prompt), session.state.started_by, _creation(session, child)
+    prompt, by, created = (
+        Message.user(child.prompt),
+        starter_of(session.state, child.call_id),
+        _creation(session, child),
+    )
     try:
         await session.host.send(
             child.session, Send(prompt, "steer", child.traceparent, id=DELEGATION_ID, by=by, creates=created)

@@ -3,6 +3,7 @@
 from perdure.kernel import events as e
 from perdure.kernel.types import messages
 from perdure.kernel.types.model import ToolSpec
+from perdure.kernel.types.requirements import Escalation, Requirement, Voter
 from perdure.kernel.types.view import Entry, Splice
 
 AWKWARD_TEXTS = (
@@ -21,6 +22,9 @@ _IMAGE = messages.ImageBlock("image/png", b"\x89PNG\r\n\x1a\n\0\xff")
 _USAGE = messages.Usage(1200, 34, 1000, 100, 0.0042)
 _TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 _RESULT = messages.Message("tool", (messages.ToolResultBlock("c1", "No such order.", True, (_IMAGE,)),))
+_NEEDS = (
+    Requirement("big", ("finance",), 2, (Escalation(0.5, ("board",)),), 1, (Voter("ann", ("finance",)),)),
+)
 _SPLICES = (Splice(1, 3, (Entry(_RESULT, "tool", 4, 9, "archive-4"),)),)
 _REPLY = messages.Message.assistant(
     messages.ThinkingBlock("It is within the limit.", "c2lnbmVk", "anthropic"),
@@ -55,15 +59,41 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
         fingerprint="f1",
         rules=(e.MatchedRule("refunds", "It moves money."),),
         note="It has changed.",
+        requirements=_NEEDS,
+        started_by="bo",
     ),
+    e.Vote("s.1", "c1", ("finance",), _NEEDS, command_id="k20", by="ann"),
+    e.Escalated("s.1", "c1", "big", ("board",), _NEEDS),
     e.ApprovalResolved(
-        "s.1", "c1", "allow", "Less.", '{"amount":2}', "call", "{}", command_id="k4", by="admin"
+        "s.1",
+        "c1",
+        "allow",
+        "Less.",
+        '{"amount":2}',
+        "call",
+        "{}",
+        ("board",),
+        _NEEDS,
+        command_id="k4",
+        by="admin",
     ),
     e.ToolCallStart("c1", retry_safe=True),
     e.InputRequest(
-        "s.2", "Did it?", "unknown_outcome", ("yes", ""), "c1", "refund", _ARGUMENTS, 2e9, "k", "f1"
+        "s.2",
+        "Did it?",
+        "unknown_outcome",
+        ("yes", ""),
+        "c1",
+        "refund",
+        _ARGUMENTS,
+        2e9,
+        "k",
+        "f1",
+        True,
+        _NEEDS,
+        "bo",
     ),
-    e.InputResolved("s.2", "allow", "yes", "c1", command_id="k5", by="admin"),
+    e.InputResolved("s.2", "allow", "yes", "c1", ("board",), _NEEDS, command_id="k5", by="admin"),
     e.WorkspaceChanged(
         (e.FileChange("a", b"\0", True, True, "b", False),), True, command_id="k6", by="admin"
     ),

@@ -31,7 +31,9 @@ def configured_policy(config: Config, name: str) -> PermissionPolicy:
             raise config.mistake("agents", name, "rules", index, key, problem=problem) from None
         deadline_s = settings.approval_deadline_s
         if deadline_s and any(step.after_s >= deadline_s for step in settings.rules[index].escalate):
-            problem = f"approval_deadline_s denies the request after {deadline_s:g} s, before it would escalate"
+            problem = (
+                f"approval_deadline_s denies the request after {deadline_s:g} s, before it would escalate"
+            )
             raise config.mistake("agents", name, "rules", index, "escalate", problem=problem)
     # It shows the model only what the model has already been shown.
     allow = [*settings.allow, _READ_SPILLED]

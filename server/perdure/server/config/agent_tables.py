@@ -51,6 +51,13 @@ class ModelConfig(values.Table):
     fallback: str | None = None
 
 
+class EscalationConfig(values.Table):
+    """One step of a rule's `escalate`."""
+
+    after_s: values.Amount
+    to: Annotated[values.Names, Field(min_length=1)]
+
+
 class RuleConfig(values.Table):
     """`[[agents.NAME.rules]]`."""
 
@@ -59,6 +66,9 @@ class RuleConfig(values.Table):
     when: dict[str, dict[str, Any]] | None = None
     id: str = ""
     reason: str = ""
+    approvers: values.Names | None = None
+    quorum: values.Count = 1
+    escalate: list[EscalationConfig] = []
 
 
 class SandboxConfig(values.Table):
