@@ -14,6 +14,8 @@ class Token:
     tenant: str
     roles: tuple[str, ...]
     created_at: float = 0.0
+    groups: tuple[str, ...] = ()
+    expires_at: float | None = None
 
 
 async def add_token(database: Database, token: Token, digest: bytes) -> bool:
