@@ -10,8 +10,9 @@ import pytest
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import Message, ToolCall, Usage
 from perdure.storage import Database, PostgresCheckpointer, StorageError
-from perdure.storage.queries.listings import get_session, pending_requests
+from perdure.storage.queries.listings import get_session
 from perdure.storage.queries.outbox import take_announcements
+from perdure.storage.queries.requests import RequestFilter, pending_requests
 from perdure.storage.reads import read_body, read_kinds, read_rows
 from perdure.storage.replicas.notifier import Notice, Notifier
 from perdure.wire import decode_event
@@ -88,7 +89,7 @@ async def test_tenants_do_not_see_each_other(log, storage_database):
     other = PostgresCheckpointer(storage_database, "other")
     await log.append("s", [e.InputRequest("s.1", "Mine?")])
     assert (await other.list(), await other.head("s"), await other.read("s")) == ([], 0, [])
-    assert (await pending_requests(storage_database, "other", session="s")).items == []
+    assert (await pending_requests(storage_database, "other", RequestFilter(session="s"))).items == []
     await other.append("s", [e.Custom("theirs")], 0)
     await other.delete("s")
     assert [event.prompt for event in await log.read("s")] == ["Mine?"]

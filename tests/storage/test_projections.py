@@ -10,8 +10,9 @@ from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import Message, Usage
 from perdure.storage import Database, PostgresCheckpointer, check_projections, rebuild_projections
 from perdure.storage.erasure import erase, expired
-from perdure.storage.queries.listings import counts, get_session, list_sessions, pending_requests
+from perdure.storage.queries.listings import counts, get_session, list_sessions
 from perdure.storage.queries.outbox import finish_announcement, postpone_announcement, take_announcements
+from perdure.storage.queries.requests import RequestFilter, pending_requests
 from perdure.wire import decode_event
 
 
@@ -29,8 +30,9 @@ def ask(id, **fields):
     return e.ApprovalRequest(id, "c1", "refund", "{}", **fields)
 
 
-async def pending(db, **filters):
-    return [request.id for request in (await pending_requests(db, "default", **filters)).items]
+async def pending(db, page_token="", **filters):
+    page = await pending_requests(db, "default", RequestFilter(**filters), page_token=page_token)
+    return [request.id for request in page.items]
 
 
 async def listed(db, **filters):

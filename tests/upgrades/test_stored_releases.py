@@ -10,6 +10,10 @@ import pytest
 from perdure.kernel import Approval
 from perdure.kernel.events import StoredEvent
 from perdure.storage import Database, PostgresCheckpointer, SqliteCheckpointer, check_projections
+from perdure.storage.queries.decisions import DecisionFilter, list_decisions
+from perdure.storage.queries.listings import list_sessions
+from perdure.storage.search.indexing import index_all
+from perdure.v1.decisions_pb2 import Decision
 from tests.support.shop_fixtures import finished, of_type, pending
 from tests.upgrades.office import new_agent
 from tests.upgrades.release import SAMPLES, STORED, Release, meaning_of, office_daemon, pg_dump
@@ -56,6 +60,30 @@ async def test_a_stored_database_reads_and_folds_as_it_did(release, restored_url
     async with await PostgresCheckpointer.connect(restored_url) as log:
         await assert_means_the_same(log, release.expected["postgres"])
         assert await check_projections(log.database) == []
+
+
+@for_each_release
+async def test_a_stored_database_gets_its_record_its_words_and_its_forks(release, restored_url):
+    logs = release.expected["postgres"]
+    closed = {
+        event["id"]: event["decision"]
+        for log in logs.values()
+        for event in log["events"]
+        if event["type"] in ("approval_resolved", "input_resolved")
+    }
+    async with await Database.connect(restored_url) as database:
+        await index_all(database)
+        page = await list_decisions(database, "default", DecisionFilter())
+        entries = list(map(Decision.FromString, page.items))
+        assert sorted((entry.id, entry.decision) for entry in entries) == sorted(closed.items()) != []
+        assert all(entry.outcome not in ("pending", "running") for entry in entries)
+        for session, log in logs.items():
+            said = [it for it in await PostgresCheckpointer(database).read(session) if it.type == "message"]
+            words = " ".join(event.message.text[:100].partition(" ")[0] for event in reversed(said))
+            found = {it.id: it for it in (await list_sessions(database, "default", search=words)).items}
+            sources = [event["source"] for event in log["events"] if event["type"] == "forked"]
+            assert found[session].forked_from == "".join(sources[-1:])
+        assert await check_projections(database) == []
 
 
 @for_each_release

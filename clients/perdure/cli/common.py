@@ -3,7 +3,9 @@
 import re
 import sys
 import termios
+import time
 from collections.abc import Callable
+from datetime import datetime
 from typing import Annotated, TypeAlias
 
 from cyclopts import Parameter, validators
@@ -11,6 +13,24 @@ from cyclopts import Parameter, validators
 from perdure.cli.display.output import note, one_line
 from perdure.client import Client
 from perdure.kernel.internal import parse_object
+
+_UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 7 * 86_400}
+
+
+def unix_time(text: str) -> float:
+    """The time of a date, which is local unless it names a zone, or of an age such as `2h`. Empty is 0."""
+    try:
+        if age := re.fullmatch(r"([0-9]{1,9})([smhdw])", text):
+            return max(time.time() - int(age[1]) * _UNITS_S[age[2]], 1)
+        return max(datetime.fromisoformat(text).timestamp(), 1) if text else 0
+    except (ValueError, OverflowError):
+        raise ValueError(
+            "Give a date such as 2026-01-31 or 2026-01-31T09:00, or an age such as 2h or 7d."
+        ) from None
+
+
+def _moment(_: object, text: str) -> None:
+    unix_time(text)
 
 
 def _not_an_option(_: object, text: str) -> None:
@@ -33,6 +53,7 @@ def _json_object(_: object, text: str | None) -> None:
 
 Text: TypeAlias = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_an_option)]
 JsonObject: TypeAlias = Annotated[str | None, Parameter(validator=_json_object)]
+Moment: TypeAlias = Annotated[str, Parameter(validator=_moment)]
 NewId: TypeAlias = Annotated[str | None, Parameter(validator=_not_empty)]
 Json: TypeAlias = Annotated[bool, Parameter(help="Print one JSON object a line.")]
 SessionId: TypeAlias = Annotated[str, Parameter(help="The session's id.")]

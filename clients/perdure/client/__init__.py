@@ -8,6 +8,7 @@ async with Client() as client:
 from perdure.client.client import Client
 from perdure.client.commands import Arguments, IfBusy
 from perdure.client.conversation import Conversation
+from perdure.client.desk.decisions import Decision, RecordedEscalation, RecordedVote
 from perdure.client.errors import ClientError, LostEventsError, UnauthenticatedError, UnreachableError
 from perdure.client.invisible import reveal
 from perdure.client.records import (
@@ -51,6 +52,7 @@ __all__ = [
     "CommandResult",
     "Completion",
     "Conversation",
+    "Decision",
     "EventStream",
     "Fork",
     "IfBusy",
@@ -63,6 +65,8 @@ __all__ = [
     "Page",
     "PendingRequest",
     "Receipt",
+    "RecordedEscalation",
+    "RecordedVote",
     "RefusedError",
     "Rewind",
     "RunResult",

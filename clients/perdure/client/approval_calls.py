@@ -21,31 +21,68 @@ PAGE_SIZE_MAX = 1000
 class ApprovalCalls(Answers):
     _connection: Connection
 
-    async def approvals(self, *, agent: str = "", session: str = "") -> list[PendingRequest]:
-        """All that waits for a person, oldest first. Either filter takes in the subagents below it."""
-        requests: list[PendingRequest] = []
+    async def approvals(
+        self,
+        *,
+        agent: str = "",
+        session: str = "",
+        tool: str = "",
+        search: str = "",
+        asked_after: float = 0.0,
+        asked_before: float = 0.0,
+        answerable_first: bool = False,
+    ) -> list[PendingRequest]:
+        """All that waits for a person, oldest first. `agent` and `session` take in the subagents below them.
+
+        With `tool` or `search`, it is refused as `busy` while the daemon has logs still to read.
+        """
+        requests: dict[str, PendingRequest] = {}
         token = ""
         while True:
             page = await self.approvals_page(
-                agent=agent, session=session, page_size=PAGE_SIZE_MAX, page_token=token
+                agent=agent,
+                session=session,
+                tool=tool,
+                search=search,
+                asked_after=asked_after,
+                asked_before=asked_before,
+                answerable_first=answerable_first,
+                page_size=PAGE_SIZE_MAX,
+                page_token=token,
             )
-            requests += page.items
+            requests |= {request.id: request for request in page.whole_items()}
             if not (token := page.next_page_token):
-                return requests
+                return list(requests.values())
 
     async def approvals_page(
-        self, *, agent: str = "", session: str = "", page_size: int = 0, page_token: str = ""
+        self,
+        *,
+        agent: str = "",
+        session: str = "",
+        tool: str = "",
+        search: str = "",
+        asked_after: float = 0.0,
+        asked_before: float = 0.0,
+        answerable_first: bool = False,
+        page_size: int = 0,
+        page_token: str = "",
     ) -> Page[PendingRequest]:
         """One page of `approvals`."""
         request = build(
             approvals_pb2.ListApprovalsRequest,
             agent=agent,
             session=session,
+            tool=tool,
+            search=search,
+            asked_after=asked_after,
+            asked_before=asked_before,
+            answerable_first=answerable_first,
             page_size=page_size,
             page_token=page_token,
         )
         page = await self._connection.call(lambda to: to.approvals.ListApprovals, request)
-        return Page(tuple([from_proto(item, PendingRequest) for item in page.requests]), page.next_page_token)
+        items = tuple([from_proto(item, PendingRequest) for item in page.requests])
+        return Page(items, page.next_page_token, page.incomplete)
 
     async def watch_approvals(
         self, *, agent: str = "", session: str = ""

@@ -10,6 +10,7 @@ from perdure.client.discovery import Endpoint
 from perdure.v1 import (
     agents_pb2_grpc,
     approvals_pb2_grpc,
+    decisions_pb2_grpc,
     evals_pb2_grpc,
     runs_pb2_grpc,
     sessions_pb2_grpc,
@@ -58,6 +59,7 @@ class Link:
         )
         self.runs = runs_pb2_grpc.RunServiceStub(self.channel)
         self.approvals = approvals_pb2_grpc.ApprovalServiceStub(self.channel)
+        self.decisions = decisions_pb2_grpc.DecisionServiceStub(self.channel)
         self.sessions = sessions_pb2_grpc.SessionServiceStub(self.channel)
         self.tasks = tasks_pb2_grpc.TaskServiceStub(self.channel)
         self.agents = agents_pb2_grpc.AgentServiceStub(self.channel)

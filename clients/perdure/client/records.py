@@ -4,17 +4,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from perdure.kernel import NO_USAGE, Entry, Request, StopReason, StoredEvent, ToolSpec, Usage
+from perdure.kernel import NO_USAGE, Entry, RefusedError, Request, StopReason, StoredEvent, ToolSpec, Usage
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
 class Page(Generic[_T]):
-    """Part of a listing. `next_page_token` is empty on the last page."""
+    """Part of a listing. `next_page_token` is empty on the last page.
+
+    A search is `incomplete` while the daemon has logs still to read, as after an upgrade.
+    """
 
     items: tuple[_T, ...]
     next_page_token: str
+    incomplete: bool = False
+
+    def whole_items(self) -> tuple[_T, ...]:
+        """The items, or `RefusedError` if some may be missing."""
+        if self.incomplete:
+            problem = "the daemon is still reading its logs, so some results would be missing"
+            raise RefusedError("busy", f"{problem}; try again shortly")
+        return self.items
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +90,8 @@ class Session:
     active_at: float = 0.0
     head: int = 0
     problem: str = ""
+    forked_from: str = ""
+    forked_at_seq: int = 0
 
 
 @dataclass(frozen=True, slots=True)

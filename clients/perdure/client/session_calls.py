@@ -48,7 +48,11 @@ class SessionCalls:
         active_after: float = 0.0,
         limit: int | None = None,
     ) -> list[Session]:
-        """Sessions, the most recently active first. A `parent` of "" leaves out subagents."""
+        """Sessions, the most recently active first. A `parent` of "" leaves out subagents.
+
+        `search` is words from their messages, or text in a title or an id. `status` can also be "failed" or
+        "cancelled", for idle sessions whose last run ended so.
+        """
         found: dict[str, Session] = {}
         token = ""
         while limit is None or len(found) < limit:
@@ -89,7 +93,8 @@ class SessionCalls:
             page_token=page_token,
         )
         page = await self._connection.call(lambda to: to.sessions.ListSessions, request)
-        return Page(tuple([from_proto(item, Session) for item in page.sessions]), page.next_page_token)
+        items = tuple([from_proto(item, Session) for item in page.sessions])
+        return Page(items, page.next_page_token, page.incomplete)
 
     async def watch_sessions(self, active_after: float | None = None) -> AsyncGenerator[SessionChanges, None]:
         """Yield once when the stream has begun, then as sessions change, for ever.

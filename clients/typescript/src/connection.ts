@@ -10,6 +10,7 @@ import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-no
 import { ClientError, lastingError, UnreachableError } from "./errors.js";
 import { AgentService } from "./gen/perdure/v1/agents_pb.js";
 import { ApprovalService } from "./gen/perdure/v1/approvals_pb.js";
+import { DecisionService } from "./gen/perdure/v1/decisions_pb.js";
 import { EvalService } from "./gen/perdure/v1/evals_pb.js";
 import { RunService } from "./gen/perdure/v1/runs_pb.js";
 import { SessionService } from "./gen/perdure/v1/sessions_pb.js";
@@ -164,6 +165,7 @@ function servicesOn(transport: Transport) {
   return {
     agents: createClient(AgentService, transport),
     approvals: createClient(ApprovalService, transport),
+    decisions: createClient(DecisionService, transport),
     evals: createClient(EvalService, transport),
     runs: createClient(RunService, transport),
     sessions: createClient(SessionService, transport),

@@ -93,7 +93,7 @@ Global___ClosedRequest: _TypeAlias = ClosedRequest  # noqa: Y015
 
 @_typing.final
 class ListApprovalsRequest(_message.Message):
-    """Either filter takes in the subagents below what it names."""
+    """A filter that is left out takes in everything."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -101,11 +101,25 @@ class ListApprovalsRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    ASKED_AFTER_FIELD_NUMBER: _builtins.int
+    ASKED_BEFORE_FIELD_NUMBER: _builtins.int
+    ANSWERABLE_FIRST_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
+    """Each of these two takes in the subagents below what it names."""
     session: _builtins.str
     page_size: _builtins.int
     """50 if left out, and at most 1,000. A page may hold fewer."""
     page_token: _builtins.str
+    tool: _builtins.str
+    search: _builtins.str
+    """Words that must all be in the request as it is shown, in any order."""
+    asked_after: _builtins.float
+    """Asked at or after the first, and before the second, in Unix time."""
+    asked_before: _builtins.float
+    answerable_first: _builtins.bool
+    """List the requests that the caller can answer before the others. Keep it the same from page to page."""
     def __init__(
         self,
         *,
@@ -113,10 +127,15 @@ class ListApprovalsRequest(_message.Message):
         session: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        search: _builtins.str = ...,
+        asked_after: _builtins.float = ...,
+        asked_before: _builtins.float = ...,
+        answerable_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "answerable_first", b"answerable_first", "asked_after", b"asked_after", "asked_before", b"asked_before", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "session", b"session", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -128,8 +147,11 @@ class ListApprovalsResponse(_message.Message):
 
     REQUESTS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    INCOMPLETE_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
+    incomplete: _builtins.bool
+    """The daemon has logs still to read, as after an upgrade, so `search` and `tool` may have missed some."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingRequest]: ...
     def __init__(
@@ -137,10 +159,11 @@ class ListApprovalsResponse(_message.Message):
         *,
         requests: _abc.Iterable[Global___PendingRequest] | None = ...,
         next_page_token: _builtins.str = ...,
+        incomplete: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incomplete", b"incomplete", "next_page_token", b"next_page_token", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,7 +171,7 @@ Global___ListApprovalsResponse: _TypeAlias = ListApprovalsResponse  # noqa: Y015
 
 @_typing.final
 class WatchApprovalsRequest(_message.Message):
-    """The filters of ListApprovalsRequest."""
+    """These filter as in ListApprovalsRequest."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -40,6 +40,8 @@ class Session(_message.Message):
     ACTIVE_AT_FIELD_NUMBER: _builtins.int
     HEAD_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_FIELD_NUMBER: _builtins.int
+    FORKED_AT_SEQ_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     model: _builtins.str
@@ -62,6 +64,9 @@ class Session(_message.Message):
     """Its last event."""
     problem: _builtins.str
     """Why no daemon can run it, if that is so. The next command clears this and tries again."""
+    forked_from: _builtins.str
+    """For a fork, the session that it was copied from, and the last event that was copied."""
+    forked_at_seq: _builtins.int
     @_builtins.property
     def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -86,10 +91,12 @@ class Session(_message.Message):
         active_at: _builtins.float = ...,
         head: _builtins.int = ...,
         problem: _builtins.str = ...,
+        forked_from: _builtins.str = ...,
+        forked_at_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_at", b"active_at", "agent", b"agent", "ancestors", b"ancestors", "created_at", b"created_at", "head", b"head", "id", b"id", "model", b"model", "parent", b"parent", "pending_requests", b"pending_requests", "problem", b"problem", "runs", b"runs", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_at", b"active_at", "agent", b"agent", "ancestors", b"ancestors", "created_at", b"created_at", "forked_at_seq", b"forked_at_seq", "forked_from", b"forked_from", "head", b"head", "id", b"id", "model", b"model", "parent", b"parent", "pending_requests", b"pending_requests", "problem", b"problem", "runs", b"runs", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -157,10 +164,11 @@ class ListSessionsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     status: _builtins.str
+    """A session's status, or "failed" or "cancelled" for idle ones whose last run ended so."""
     parent: _builtins.str
     """A session for its subagents, or "" for top-level sessions only. Leave it out for all."""
     search: _builtins.str
-    """Text to find in the title or id."""
+    """Words that must all be in its messages, in any order, or else text to find in its title or id."""
     active_after: _builtins.float
     """Only sessions active after this time."""
     page_size: _builtins.int
@@ -193,7 +201,10 @@ class ListSessionsResponse(_message.Message):
 
     SESSIONS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    INCOMPLETE_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
+    incomplete: _builtins.bool
+    """The daemon has logs still to read, as after an upgrade, so `search` may have missed some messages."""
     @_builtins.property
     def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Session]: ...
     def __init__(
@@ -201,10 +212,11 @@ class ListSessionsResponse(_message.Message):
         *,
         sessions: _abc.Iterable[Global___Session] | None = ...,
         next_page_token: _builtins.str = ...,
+        incomplete: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "sessions", b"sessions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incomplete", b"incomplete", "next_page_token", b"next_page_token", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

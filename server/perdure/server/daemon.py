@@ -34,6 +34,7 @@ from perdure.server.sessions.changes import Changes
 from perdure.server.sessions.claims import Claimer
 from perdure.server.sessions.eraser import Eraser
 from perdure.server.sessions.failovers import Failovers
+from perdure.server.sessions.indexer import Indexer
 from perdure.server.sessions.runtime import Runtime
 from perdure.server.streaming.feeds import Feeds
 from perdure.server.streaming.inbox import Inbox
@@ -106,6 +107,7 @@ async def _serve(
             backend.feeds.keep_fresh(),
             backend.access.keep_checking(),
             backend.eraser.keep_sweeping(),
+            backend.indexer.keep_indexing(),
             folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
             _keep_reloading(reload_asked, read_config, backend),
@@ -152,6 +154,7 @@ async def _start_backend(
         relay,
         Access(database, secret, shared_secret, config),
         Eraser(runtime, feeds.close, folder.path, settings.retention_days),
+        Indexer(database, settings.poll_interval_s),
         folder,
     )
 

@@ -11,12 +11,14 @@ from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
 from perdure.storage.errors import StorageError
 from perdure.storage.reads import WHOLE_BODY, decode_all
+from perdure.storage.search.checking import compare_index, forget_index
+from perdure.storage.search.indexing import index_all
 
 _PAGE = 1000
 _TIMES = ("created_at", "active_at")
 _EMPTY: dict[str, Any] = {
-    **dict.fromkeys(("agent", "model", "title", "parent", "stop_reason"), ""),
-    **dict.fromkeys(("runs", "pending", "input_tokens", "output_tokens"), 0),
+    **dict.fromkeys(("agent", "model", "title", "parent", "stop_reason", "forked_from"), ""),
+    **dict.fromkeys(("runs", "forked_at_seq", "pending", "input_tokens", "output_tokens"), 0),
     **dict.fromkeys(("cache_read_tokens", "cache_write_tokens", *_TIMES), 0),
     **dict.fromkeys(("running", "stopping"), False),
     "ancestors": [],
@@ -43,7 +45,10 @@ from perdure.events join unnest($3::text[], $4::int[]) as opened(id, seq) using 
 
 
 class Difference(NamedTuple):
-    """Something stored about a session that its log does not bear out. `what` is a column, or "requests"."""
+    """Something stored about a session that its log does not bear out.
+
+    `what` is a column, "requests", "decisions", "words" or "indexed".
+    """
 
     tenant: str
     session: str
@@ -62,7 +67,9 @@ async def check_projections(database: Database, *, fold: bool = False) -> list[D
 
 async def rebuild_projections(database: Database, *, fold: bool = False) -> list[Difference]:
     """Make the projections what the logs say, and return what differed."""
-    return await _compare_all(database, repair=True, fold=fold)
+    differences = await _compare_all(database, repair=True, fold=fold)
+    await index_all(database)
+    return differences
 
 
 async def _compare_all(database: Database, *, repair: bool, fold: bool) -> list[Difference]:
@@ -99,6 +106,7 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
         )
         pairs = {name: (stored[name], expected[name]) for name in _EMPTY}
         pairs["requests"] = {request["id"]: request["seq"] for request in requests}, change.opened
+        pairs |= await compare_index(connection, key)
         found = [
             Difference(tenant, session, what, *pair) for what, pair in pairs.items() if pair[0] != pair[1]
         ]
@@ -106,6 +114,7 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
             await connection.execute(_SET_ROW, key, *(expected[name] for name in _EMPTY))
             await connection.execute(f"delete from perdure.requests where {_OF_KEY}", tenant, key)
             await connection.execute(_ADD_REQUESTS, tenant, key, [*change.opened], [*change.opened.values()])
+            await forget_index(connection, key)
         return found
 
 

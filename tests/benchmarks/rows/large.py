@@ -1,5 +1,6 @@
 """A database with a long past: what the common reads cost, and how soon a daemon is ready on it."""
 
+import contextlib
 import json
 import time
 from types import SimpleNamespace
@@ -7,7 +8,8 @@ from types import SimpleNamespace
 import asyncpg
 
 from perdure.storage import Database
-from perdure.storage.queries.listings import list_sessions, pending_requests
+from perdure.storage.queries.listings import list_sessions
+from perdure.storage.queries.requests import RequestFilter, pending_requests
 from perdure.storage.reads import read_rows
 from perdure.storage.replicas.positions import positions
 from perdure.storage.replicas.replica import Replica
@@ -24,9 +26,9 @@ create temporary table copies as
 select nextval('perdure.session_keys') as key, n, n % 10 = 0 as waits, n % 100 = 1 as due
 from generate_series(1, {{count}}) n;
 
-insert into perdure.sessions ({{columns}}, key, id, agent, running, pending, wake_at, active_at)
+insert into perdure.sessions ({{columns}}, key, id, agent, running, pending, wake_at, active_at, indexed_at)
 select {{columns}}, c.key, 'copy-' || n, case when due then '{DUE_AGENT}' else agent end, waits or due,
-    waits::int, case when due then now() end, active_at - n * interval '1 s'
+    waits::int, case when due then now() end, active_at - n * interval '1 s', active_at - n * interval '1 s'
 from copies c, perdure.sessions where id = 'finished';
 
 insert into perdure.events (tenant, session_key, seq, kind, time, body, abridged)
@@ -42,10 +44,11 @@ from copies c, perdure.requests where waits;
 
 analyze
 """
+_SET_BY_COPY = ("key", "id", "agent", "running", "pending", "wake_at", "active_at", "indexed_at")
 _OTHER_COLUMNS = """
 select string_agg(column_name, ', ') from information_schema.columns
 where (table_schema, table_name, is_generated) = ('perdure', 'sessions', 'NEVER')
-    and column_name not in ('key', 'id', 'agent', 'running', 'pending', 'wake_at', 'active_at')
+    and column_name <> all($1::text[])
 """
 
 
@@ -82,8 +85,12 @@ async def fill(client, url, count):
     await take_steps(client, "finished", 5)
     await park(client, 1, "asking")
     connection = await asyncpg.connect(url)
-    await connection.execute(_COPY.format(count=count, columns=await connection.fetchval(_OTHER_COLUMNS)))
+    await connection.execute(_COPY.format(count=count, columns=await other_columns(connection, _SET_BY_COPY)))
     await connection.close()
+
+
+async def other_columns(connection, these):
+    return await connection.fetchval(_OTHER_COLUMNS, these)
 
 
 async def _time_calls(client, url, count, tries):
@@ -103,10 +110,10 @@ async def _time_calls(client, url, count, tries):
             "attach": attach,
             "claim": claim,
         }
-        return {name: [await _time_ms(call) for _ in range(tries)] for name, call in calls.items()}
+        return {name: [await time_ms(call) for _ in range(tries)] for name, call in calls.items()}
 
 
-async def _time_ms(call):
+async def time_ms(call):
     began = time.perf_counter()
     await call()
     return (time.perf_counter() - began) * 1000
@@ -121,26 +128,40 @@ def _time_start(daemon):
 
 async def plans(url):
     """Every table scan that the daemon's own statements make."""
-    scans = []
     async with await Database.connect(url) as database, Replica(database) as replica:
-        run = database.run
-        database.run = lambda work, **_: run(lambda connection: work(_Explaining(connection, scans)))
-        for filters in ({}, {"agent": "asks"}, {"status": "waiting"}, {"parent": ""}, {"parent": "copy-2"}):
-            await list_sessions(database, "default", page_size=PAGE, **filters)
-        for filters in ({}, {"session": "copy-10"}):
-            await pending_requests(database, "default", page_size=PAGE, **filters)
-        await positions(database, [("default", "copy-2")])
-        await read_rows(database, "default", "copy-2")
-        await replica.claim([DUE_AGENT], PAGE)
-        database.run = run
+        with explaining(database) as scans:
+            for filters in (
+                {},
+                {"agent": "asks"},
+                {"status": "waiting"},
+                {"parent": ""},
+                {"parent": "copy-2"},
+            ):
+                await list_sessions(database, "default", page_size=PAGE, **filters)
+            for filters in ({}, {"session": "copy-10"}):
+                await pending_requests(database, "default", RequestFilter(**filters), PAGE)
+            await positions(database, [("default", "copy-2")])
+            await read_rows(database, "default", "copy-2")
+            await replica.claim([DUE_AGENT], PAGE)
     return scans
+
+
+@contextlib.contextmanager
+def explaining(database, *, run_too=False):
+    """Collect the scans of each statement. Unless it is to be `run_too`, its caller gets no rows."""
+    scans, run = [], database.run
+    database.run = lambda work, **_: run(lambda connection: work(_Explaining(connection, scans, run_too)))
+    try:
+        yield scans
+    finally:
+        database.run = run
 
 
 class _Explaining:
     """Stands in for a connection, and notes how each statement is run."""
 
-    def __init__(self, connection, scans):
-        self._connection, self._scans = connection, scans
+    def __init__(self, connection, scans, run_too):
+        self._connection, self._scans, self._run_too = connection, scans, run_too
 
     async def fetch(self, sql, *arguments):
         ((explained,),) = await self._connection.fetch(f"explain (analyze, format json) {sql}", *arguments)
@@ -150,5 +171,5 @@ class _Explaining:
             if "Scan" in node["Node Type"] and node.get("Relation Name", "replicas") != "replicas":
                 rows = (node["Actual Rows"] + node.get("Rows Removed by Filter", 0)) * node["Actual Loops"]
                 index = node["Node Type"] != "Seq Scan"
-                self._scans.append(SimpleNamespace(sql=sql, index=index, rows=rows))
-        return []
+                self._scans.append(SimpleNamespace(sql=sql, arguments=arguments, index=index, rows=rows))
+        return await self._connection.fetch(sql, *arguments) if self._run_too else []

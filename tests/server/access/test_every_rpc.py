@@ -18,6 +18,7 @@ ROLES_THAT_MAY = {
     name: roles
     for roles, names in (
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
+        (ANYONE, "ListDecisions"),
         (ANYONE, "SignIn SignOut"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw StartTask CancelTask"),

@@ -6,38 +6,86 @@ from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, JsonObject, Text, confirm, connect
+from perdure.cli.commands.batches import answer_several
+from perdure.cli.commands.decided import export_decided, list_decided
+from perdure.cli.common import POSITIVE, Json, JsonObject, Moment, Text, confirm, connect, unix_time
 from perdure.cli.display.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.display.wording import later_lines, request_card, verdict, wanted
 from perdure.cli.failures import CommandError
 from perdure.client import Client, Inputs, PendingRequest, RefusedError
 from perdure.client.racing import first_of
 from perdure.kernel import Always
+from perdure.kernel.events import Resolution
 from perdure.wire import event_to_json
 
 RequestId: TypeAlias = Annotated[str, Parameter(help="The request's id, as `perdure approvals` lists it.")]
+Yes: TypeAlias = Annotated[bool, Parameter(help="With several requests, do not ask for a confirmation.")]
 
 _ROWS_CHECKED_MAX = 200
 _READS_AT_ONCE = 8
 
 
 async def approvals(
-    *, watch: bool = False, agent: str = "", session: str = "", full: bool = False, json: Json = False
+    *,
+    watch: bool = False,
+    decided: bool = False,
+    search: Text = "",
+    agent: str = "",
+    session: str = "",
+    tool: str = "",
+    by: str = "",
+    decision: Resolution | None = None,
+    since: Moment = "",
+    until: Moment = "",
+    limit: Annotated[int | None, POSITIVE] = None,
+    full: bool = False,
+    json: Json = False,
+    csv: bool = False,
 ) -> None:
-    """List what waits for a person.
+    """List what waits for a person, with what you can answer first, or what has been decided.
 
     Args:
         watch: Keep going. On a terminal, ask about each request as it arrives.
+        decided: List closed requests, the latest decision first.
+        search: Only those that have all of these words.
         agent: Only this agent's requests, and its subagents'.
         session: Only this session's requests, and its subagents'.
+        tool: Only calls of this tool.
+        by: With --decided, only those that this person voted on.
+        decision: With --decided, only those that were closed in this way.
+        since: Only those asked, or decided, since a date (2026-01-31) or an age (2h, 7d).
+        until: Only those asked, or decided, before a date or an age.
+        limit: With --decided, at most this many. By default the table has 50, and JSON and CSV have all.
         full: Show each request whole, in place of the table.
+        csv: With --decided, print CSV.
     """
+    after, before = unix_time(since), unix_time(until)
+    if watch and (decided or search or tool or since or until):
+        raise CommandError("--watch goes with --agent and --session, and with no other filter.")
+    if not decided and (by or decision or limit or csv):
+        raise CommandError("--by, --decision, --limit and --csv are for closed requests. Add --decided.")
+    if json and csv:
+        raise CommandError("Give --json or --csv, and not both.")
+    if decided:
+        filters = {"search": search, "agent": agent, "session": session, "tool": tool, "by": by}
+        wanted_ones = filters | {"decision": decision or "", "since": after, "until": before}
+        if json or csv:
+            return await export_decided("csv" if csv else "jsonl", limit, wanted_ones)
+        return await list_decided(limit, wanted_ones, full=full)
     if watch and is_interactive() and not json:
         return await _inbox(agent, session)
     async with connect() as client:
         if watch:
             return await _stream(client, agent, session, json)
-        pending = await client.approvals(agent=agent, session=session)
+        pending = await client.approvals(
+            agent=agent,
+            session=session,
+            tool=tool,
+            search=search,
+            asked_after=after,
+            asked_before=before,
+            answerable_first=not json,
+        )
         if json or (full and pending):
             for request in pending:
                 await _print(client, request, json)
@@ -48,6 +96,7 @@ async def approvals(
                 for it in pending
             ]
             where = f" in session {session!r}" * bool(session) + f" for agent {agent!r}" * bool(agent)
+            where += " that matches" * bool(search or tool or since or until)
             print_table(
                 ("id", "agent", "kind", "asked", "request"), rows, empty=f"Nothing is waiting{where}."
             )
@@ -62,20 +111,26 @@ async def approvals(
 def approve(
     id: RequestId,
     /,
-    *,
+    *more: str,
     input: JsonObject = None,
     always: bool = False,
     always_tool: bool = False,
+    yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Allow a call.
+    """Allow a call, or several.
 
     Args:
+        more: The ids of more requests. Each is shown, and one question confirms them all.
         input: A JSON object to run it with, in place of its arguments. It must name all that the call has.
         always: Also allow this exact call for the rest of the session.
         always_tool: Also allow any call of this tool for the rest of the session.
     """
     scope: Always = "tool" if always_tool else "call" if always else ""
+    if more and (input is not None or scope):
+        raise CommandError("--input, --always and --always-tool are for one request at a time.")
+    if more:
+        return answer_several([id, *more], allow=True, yes=yes, json=json)
     # Inside the event loop, Ctrl-C would not end the question.
     if is_interactive() and not json and (unread := asyncio.run(_unread_lines(id))):
         for line, style in unread:
@@ -99,12 +154,19 @@ async def _unread_lines(id: str) -> list[tuple[str, str]]:
     return []
 
 
-async def deny(id: RequestId, /, *, reason: Text = "", json: Json = False) -> None:
-    """Deny a call or decline a question.
+def deny(id: RequestId, /, *more: str, reason: Text = "", yes: Yes = False, json: Json = False) -> None:
+    """Deny a call or decline a question, or several.
 
     Args:
+        more: The ids of more requests. Each is shown, and one question confirms them all.
         reason: Why. The model reads it.
     """
+    if more:
+        return answer_several([id, *more], allow=False, reason=reason, yes=yes, json=json)
+    asyncio.run(_deny(id, reason, json))
+
+
+async def _deny(id: str, reason: str, json: bool) -> None:
     async with connect() as client:
         _report("Denied", id, await client.deny(id, reason), json)
 

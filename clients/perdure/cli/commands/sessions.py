@@ -8,6 +8,7 @@ from cyclopts import App
 
 from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.display import output
+from perdure.cli.display.output import note_if_incomplete
 from perdure.cli.display.wording import gist, summary
 from perdure.client import Session, SessionState
 from perdure.kernel import Entry, MessageEvent, SessionCreated
@@ -22,7 +23,8 @@ app = App(name="session")
 async def sessions(
     *,
     agent: str = "",
-    status: Literal["idle", "queued", "running", "waiting", "stopping", "stuck"] | None = None,
+    status: Literal["idle", "queued", "running", "waiting", "stopping", "stuck", "failed", "cancelled"]
+    | None = None,
     search: Text = "",
     parent: str | None = None,
     limit: Annotated[int | None, POSITIVE] = None,
@@ -33,12 +35,15 @@ async def sessions(
     Args:
         agent: Only this agent's.
         status: Only those with this status.
-        search: Only those with this text in their title or id.
+        search: Only those with all of these words in their messages, or this text in their title or id.
         parent: Only this session's subagents, or with "" no subagents.
         limit: At most this many. By default the table has 50, and JSON has all.
     """
     most = limit or (None if json else _TABLE_ROWS)
     async with connect() as client:
+        note_if_incomplete(
+            bool(search) and (await client.sessions_page(search=search, page_size=1)).incomplete
+        )
         found = await client.sessions(
             agent=agent, status=status or "", parent=parent, search=search, limit=most and most + 1
         )
@@ -47,7 +52,7 @@ async def sessions(
             output.print_json(session)
         return
     rows = [
-        (it.id, it.agent, _status(it), output.ago(it.active_at), output.spent(it.usage), it.title)
+        (it.id, it.agent, _status(it), output.ago(it.active_at), output.spent(it.usage), _title(it))
         for it in found[:most]
     ]
     output.print_table(
@@ -93,6 +98,7 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
             "status": _status(found),
             "problem": found.problem,
             "parent": found.parent,
+            "forked from": found.forked_from and f"{found.forked_from} at event {found.forked_at_seq}",
             "runs": found.runs,
             "events": found.head,
             "pending": found.pending_requests or "",
@@ -143,6 +149,10 @@ async def create(session: NewId = None, /, *, agent: str = "", model: str = "", 
     async with connect() as client:
         created = await client.create_session(session, agent=agent, model=model)
     output.print_json({"session": created}) if json else output.say(created)
+
+
+def _title(session: Session) -> str:
+    return f"(fork of {session.forked_from}) " * bool(session.forked_from) + session.title
 
 
 def _status(session: Session) -> str:

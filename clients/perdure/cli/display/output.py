@@ -45,6 +45,11 @@ def note(text: str, style: str = "dim") -> None:
     print(paint(reveal(text), style, sys.stderr), file=sys.stderr, flush=True)
 
 
+def note_if_incomplete(incomplete: bool) -> None:
+    if incomplete:
+        note("The daemon is still reading its logs, so some results may be missing.", "yellow")
+
+
 def print_json(value: Any) -> None:
     """Print a dict or a dataclass on one line. All but plain ASCII is escaped."""
     fields = value if isinstance(value, dict) else dataclasses.asdict(value)

@@ -100,12 +100,12 @@ def request_card(request: PendingRequest, inputs: Inputs) -> list[tuple[str, str
     if request.kind in ("approval", "unknown_outcome"):
         lines.append((f"  {one_line(event.tool)}", "bold"))
         lines += [
-            (f"    {line}", "") for name, value in event.input.items() for line in _argument(name, value)
+            (f"    {line}", "") for name, value in event.input.items() for line in argument_lines(name, value)
         ]
     return lines + later_lines(inputs.later, has_more=inputs.has_more)
 
 
-def _argument(name: str, value: Any) -> list[str]:
+def argument_lines(name: str, value: Any) -> list[str]:
     """The gutter keeps a value's lines from passing for other arguments."""
     text = value if _reads_as_text(value) else json.dumps(value, ensure_ascii=False, indent=2)
     if "\n" not in text:

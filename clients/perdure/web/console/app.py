@@ -14,10 +14,11 @@ from starlette.routing import Route
 from perdure.client import Client, ClientError, RefusedError, UnauthenticatedError, UnreachableError
 from perdure.machine import SetupError
 from perdure.web import agui
-from perdure.web.console import downloads
+from perdure.web.console import batches, decided, downloads
 from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
-from perdure.web.console.lists import InboxPage, NewSessionPage, SessionsPage
+from perdure.web.console.inbox import InboxPage
+from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.outcomes import outcome
 from perdure.web.console.session import SessionPage
@@ -79,6 +80,12 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
 
     routes = [
         signed_in("/", _showing(InboxPage)),
+        signed_in("/several", _showing(batches.ChoosePage)),
+        signed_in("/several/confirm", _showing(batches.ConfirmPage)),
+        signed_in("/several/done", _showing(batches.ResultPage)),
+        signed_in("/several/done", _showing(batches.ResultPage), "POST"),
+        signed_in("/decided", _showing(decided.DecidedPage)),
+        signed_in("/decided.{form}", decided.download),
         signed_in("/sessions", _showing(SessionsPage)),
         signed_in("/new", _showing(NewSessionPage)),
         signed_in("/sessions/{session}", _showing(SessionPage)),

@@ -1,37 +1,14 @@
-"""The inbox, the list of sessions, and the page that starts one."""
+"""The list of sessions, and the page that starts one."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 
-from perdure.web.console.cards import Cards
 from perdure.web.console.live import LivePage, Part
-from perdure.web.forms import number
 
-INBOX_STEP, INBOX_MAX = 20, 200
 SESSIONS_PER_PAGE = 50
 
 _LIST_INTERVAL_S = 0.5
-
-
-class InboxPage(LivePage):
-    template = "console/inbox.html"
-
-    async def load(self) -> None:
-        self._limit = min(number(self.request.query_params.get("show", ""), "show") or INBOX_STEP, INBOX_MAX)
-        self._cards = Cards(self)
-
-    async def on_pending(self) -> None:
-        await self._cards.show(self.pending[: self._limit])
-
-    async def follow(self, tasks: asyncio.TaskGroup) -> None:
-        await self._cards.follow()
-
-    def regions(self) -> Mapping[str, Iterable[Part]]:
-        more = min(self._limit + INBOX_STEP, INBOX_MAX) if self._limit < INBOX_MAX else 0
-        unshown = max(len(self.pending) - self._limit, 0)
-        end = self.part("inbox-end", "console/parts.html", "inbox_end", len(self._cards), unshown, more)
-        return {"requests": self._cards.parts(), "after-requests": [end]}
 
 
 class SessionsPage(LivePage):

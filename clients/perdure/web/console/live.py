@@ -95,7 +95,7 @@ class LivePage:
 
     async def respond(self) -> Response:
         """The page, or its stream if that is what the browser asks for."""
-        if "text/event-stream" in self.request.headers.get("accept", ""):
+        if _wants_stream(self.request):
             return _EventStream(self._stream)
         self.person = Person(await self.client.whoami())
         first = await self.client.approvals_page(page_size=_FIRST_REQUESTS)
@@ -150,6 +150,22 @@ class LivePage:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PING_INTERVAL_S):
                     await self.changed.wait()
+
+
+class StillPage(LivePage):
+    """A page that is read once, in `read`. Only the count of waiting requests stays current."""
+
+    async def read(self) -> None:
+        raise NotImplementedError
+
+    async def respond(self) -> Response:
+        if not _wants_stream(self.request):
+            await self.read()
+        return await super().respond()
+
+
+def _wants_stream(request: Request) -> bool:
+    return "text/event-stream" in request.headers.get("accept", "")
 
 
 class _EventStream(Response):

@@ -79,6 +79,12 @@ def one_of(name: str, value: str, literal: Any, default: _T) -> _T:
     return cast(_T, value) or default
 
 
+def checked_time(name: str, time: float) -> float:
+    if not 0 <= time < 1e11:
+        raise RefusedError("invalid", f"{name} is Unix time in seconds, which {time} is not")
+    return time
+
+
 def checked_traceparent(header: str) -> str:
     """A malformed one is ignored, as the W3C standard says."""
     return header if _TRACEPARENT.fullmatch(header) else ""

@@ -26,7 +26,11 @@ def _projections(differences: Sequence[Difference], rebuilt: bool) -> Finding:
     for difference in differences:
         wrong.setdefault(f"{difference.tenant}/{difference.session}", []).append(difference.what)
     if not wrong:
-        return Finding("projections", "ok", "The session list and the approval inbox match the logs.")
+        return Finding(
+            "projections",
+            "ok",
+            "The session list, the inbox, the record and the search index match the logs.",
+        )
     named = some_of([f"{session}: {', '.join(columns)}" for session, columns in wrong.items()])
     which = f"{counted(len(wrong), 'session')} ({named})"
     if rebuilt:

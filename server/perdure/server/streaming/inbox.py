@@ -14,7 +14,7 @@ from perdure.kernel import ApprovalResolved, InputResolved
 from perdure.server.sessions.changes import Changes
 from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX
 from perdure.storage import Database
-from perdure.storage.queries.listings import PendingRequest, pending_requests
+from perdure.storage.queries.requests import PendingRequest, RequestFilter, pending_requests
 from perdure.storage.reads import read_kinds
 from perdure.v1 import approvals_pb2, events_pb2
 
@@ -166,7 +166,9 @@ class Inbox:
         found: dict[str, PendingRequest] = {}
         token = ""
         while True:
-            page, token = await pending_requests(self._database, tenant, agent, session, page_token=token)
+            page, token = await pending_requests(
+                self._database, tenant, RequestFilter(agent, session), page_token=token
+            )
             found.update((request.id, request) for request in page)
             if not token:
                 return found

@@ -96,6 +96,7 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 columns.update({column: as_column(name) for column, name in named.items() if name})
             case "forked":
                 columns.update(_lineage((), ()), running=False, stopping=False, stop_reason="")
+                columns.update(forked_from=as_column(event.source), forked_at_seq=event.at_seq)
                 columns["created_at"] = event.time
                 change.opened, change.announced, change.forked = {}, [], True
                 change.added.clear()

@@ -5,6 +5,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from perdure.server.api.services.agents import AgentService
 from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Backend, Service
+from perdure.server.api.services.decisions import DecisionService
 from perdure.server.api.services.evals import EvalService
 from perdure.server.api.services.relay import RelayService
 from perdure.server.api.services.runs import RunService
@@ -14,6 +15,7 @@ from perdure.server.api.services.tokens import TokenService
 from perdure.v1 import (
     agents_pb2,
     approvals_pb2,
+    decisions_pb2,
     evals_pb2,
     relay_pb2,
     runs_pb2,
@@ -27,6 +29,7 @@ SERVICES: dict[ServiceDescriptor, type[Service]] = {
     for module, service in (
         (agents_pb2, AgentService),
         (approvals_pb2, ApprovalService),
+        (decisions_pb2, DecisionService),
         (evals_pb2, EvalService),
         (relay_pb2, RelayService),
         (runs_pb2, RunService),

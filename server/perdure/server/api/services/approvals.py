@@ -6,27 +6,42 @@ from collections.abc import AsyncGenerator
 
 from perdure.kernel import Always, InputRequest, RefusedError, Request
 from perdure.kernel.internal import Answer
-from perdure.server.api.checks import check_caps, check_id, checked_json, one_of
+from perdure.server.api.checks import check_caps, check_id, checked_json, checked_time, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.streaming.inbox import size_of, take_batch
 from perdure.server.streaming.streams import Heartbeat
 from perdure.server.streaming.viewer_memory import Account
-from perdure.storage.queries.listings import pending_requests
+from perdure.storage.queries.requests import Reader, RequestFilter, pending_requests
 from perdure.v1 import approvals_pb2 as pb
 
 
 class ApprovalService(Service):
     @rpc("view")
     async def list_approvals(self, request: pb.ListApprovalsRequest, call: Call) -> pb.ListApprovalsResponse:
+        wanted = RequestFilter(
+            request.agent,
+            request.session,
+            request.tool,
+            request.search,
+            checked_time("asked_after", request.asked_after),
+            checked_time("asked_before", request.asked_before),
+        )
+        reader = _reader(call) if request.answerable_first else None
+        needs_index = bool(request.tool or request.search)
+        is_indexed = bool(needs_index or reader) and await self.backend.indexer.catch_up()
         size = request.page_size or 50
         while True:
             page = await pending_requests(
-                self.database, call.tenant, request.agent, request.session, size, request.page_token
+                self.database, call.tenant, wanted, size, request.page_token, reader
             )
             fitting = take_batch(deque(page.items))
             if len(fitting) == len(page.items):
-                return pb.ListApprovalsResponse(requests=fitting, next_page_token=page.next_page_token)
+                return pb.ListApprovalsResponse(
+                    requests=fitting,
+                    next_page_token=page.next_page_token,
+                    incomplete=needs_index and not is_indexed,
+                )
             size = len(fitting)
 
     @rpc("view")
@@ -89,6 +104,12 @@ class ApprovalService(Service):
                 by=call.by,
             )
             return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
+
+
+def _reader(call: Call) -> Reader | None:
+    if not (call.caller.has("approve") or call.caller.has("run")):
+        return None
+    return Reader(call.by, (), approves=call.caller.has("approve"))
 
 
 def _check_answer(pending: Request, answer: pb.AnswerRequest, call: Call, now: float) -> None:

@@ -13,6 +13,7 @@ from perdure.server.api.rpc import Call
 from perdure.server.data_folder import DataFolder
 from perdure.server.sessions.eraser import Eraser
 from perdure.server.sessions.hosted import Key
+from perdure.server.sessions.indexer import Indexer
 from perdure.server.sessions.runtime import Check, Runtime, no_such_session
 from perdure.server.streaming.feeds import Feeds
 from perdure.server.streaming.inbox import Inbox
@@ -29,6 +30,7 @@ class Backend:
     relay: Relay
     access: Access
     eraser: Eraser
+    indexer: Indexer
     folder: DataFolder
 
 

@@ -23,7 +23,8 @@ from perdure.server.streaming.inbox import take_batch
 from perdure.server.streaming.streams import merged
 from perdure.server.streaming.viewers import LostEventsError, Viewer
 from perdure.storage import StorageError
-from perdure.storage.queries.listings import PendingRequest, list_sessions
+from perdure.storage.queries.listings import list_sessions
+from perdure.storage.queries.requests import PendingRequest
 from perdure.storage.replicas.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
 

@@ -7,19 +7,14 @@ from dataclasses import dataclass
 
 from perdure.kernel import Entry, RefusedError, StoredEvent, Usage
 from perdure.kernel.internal import state_at
-from perdure.server.api.checks import one_of
+from perdure.server.api.checks import checked_time, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.history import HistoryMethods
 from perdure.server.streaming import frames
 from perdure.server.streaming.streams import Heartbeat, chunks
 from perdure.server.streaming.viewer_memory import Account
-from perdure.storage.queries.listings import (
-    PAGE_SIZE_MAX,
-    SessionInfo,
-    SessionStatus,
-    get_session,
-    list_sessions,
-)
+from perdure.storage.queries.listings import SessionInfo, StatusFilter, get_session, list_sessions
+from perdure.storage.queries.paging import PAGE_SIZE_MAX
 from perdure.storage.reads import read_body, read_rows
 from perdure.v1 import sessions_pb2 as pb
 from perdure.wire import to_proto
@@ -50,19 +45,22 @@ class SessionService(HistoryMethods):
 
     @rpc("view")
     async def list_sessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
+        is_complete = not request.search or await self.backend.indexer.catch_up()
         page = await list_sessions(
             self.database,
             call.tenant,
             request.agent,
-            one_of("status", request.status, SessionStatus, ""),
+            one_of("status", request.status, StatusFilter, ""),
             request.parent if request.HasField("parent") else None,
             request.search,
-            _checked_time(request.active_after),
+            checked_time("active_after", request.active_after),
             request.page_size,
             request.page_token,
         )
         sessions = [to_proto(info, pb.Session) for info in page.items]
-        return pb.ListSessionsResponse(sessions=sessions, next_page_token=page.next_page_token)
+        return pb.ListSessionsResponse(
+            sessions=sessions, next_page_token=page.next_page_token, incomplete=not is_complete
+        )
 
     @rpc("view")
     async def get_session(self, request: pb.GetSessionRequest, call: Call) -> pb.GetSessionResponse:
@@ -76,7 +74,9 @@ class SessionService(HistoryMethods):
     ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
         heartbeat = Heartbeat(self.heartbeat_s)
         since = first = (
-            _checked_time(request.active_after) if request.HasField("active_after") else time.time()
+            checked_time("active_after", request.active_after)
+            if request.HasField("active_after")
+            else time.time()
         )
         sent: dict[str, tuple[float, str, str]] = {}
 
@@ -170,9 +170,3 @@ class SessionService(HistoryMethods):
             [task.start for task in state.tasks.values()],
         )
         return to_proto(summary, pb.SessionState).SerializeToString()
-
-
-def _checked_time(time: float) -> float:
-    if not 0 <= time < 1e11:
-        raise RefusedError("invalid", f"active_after is Unix time in seconds, which {time} is not")
-    return time

@@ -1,0 +1,136 @@
+"""Listing the requests that wait for a person."""
+
+from dataclasses import dataclass
+
+from perdure.storage.database import Database
+from perdure.storage.queries.matching import match_requests
+from perdure.storage.queries.paging import (
+    IN_FAMILY,
+    PAGE_SIZE_MAX,
+    Conditions,
+    Page,
+    checked_size,
+    read_token,
+    write_token,
+)
+from perdure.storage.search.words import all_of, any_of, tagged, terms_of
+
+_OTHERS = "~"  # Begins the token of a page that is past what its reader can answer.
+_MATCHES = """(select ts_match_vq(words, {}::text::tsquery) from perdure.request_history h
+    where (h.session_key, h.seq) = (r.session_key, r.seq))"""
+
+
+@dataclass(frozen=True, slots=True)
+class PendingRequest:
+    """An unanswered `approval_request` or `input_request`. `body` is the event's stored bytes."""
+
+    id: str
+    session: str
+    agent: str
+    ancestors: tuple[str, ...]
+    seq: int
+    time: float
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class RequestFilter:
+    """An empty field filters nothing. `agent` and `session` take in the subagents below what they name."""
+
+    agent: str = ""
+    session: str = ""
+    tool: str = ""
+    search: str = ""
+    asked_after: float = 0.0
+    asked_before: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """Whoever reads the inbox. With `approves` false, they can answer only questions."""
+
+    name: str
+    groups: tuple[str, ...]
+    approves: bool
+
+    @property
+    def query(self) -> str:
+        """Matches the requests that they can answer."""
+        if not self.approves:
+            return tagged("kind", "question")
+        wanted = any_of([tagged("for"), *(tagged("for", group) for group in self.groups)])
+        return all_of([wanted, f"!{tagged('not', self.name.casefold())}"])
+
+
+async def pending_requests(
+    database: Database,
+    tenant: str,
+    wanted: RequestFilter = RequestFilter(),
+    page_size: int = PAGE_SIZE_MAX,
+    page_token: str = "",
+    reader: Reader | None = None,
+) -> Page[PendingRequest]:
+    """A tenant's pending requests, oldest first. With a `reader`, those that they can answer come first."""
+    size = checked_size(page_size)
+    if reader is None:
+        return await _page(database, tenant, wanted, size, page_token)
+    first: list[PendingRequest] = []
+    if not page_token.startswith(_OTHERS):
+        first, page_token = await _page(database, tenant, wanted, size, page_token, reader.query)
+        if page_token:
+            return Page(first, page_token)
+    room, place = size - len(first), page_token.removeprefix(_OTHERS)
+    others, token = await _page(database, tenant, wanted, max(room, 1), place, unless=reader.query)
+    if not room:
+        return Page(first, _OTHERS if others else "")
+    return Page(first + others, token and _OTHERS + token)
+
+
+async def _page(
+    database: Database,
+    tenant: str,
+    wanted: RequestFilter,
+    size: int,
+    page_token: str,
+    query: str = "",
+    unless: str = "",
+) -> Page[PendingRequest]:
+    where = Conditions()
+    where.add("r.tenant = {}", tenant)
+    if page_token:
+        where.add("(r.time, r.session_key, r.seq) > ({}, {}::int8, {}::int8)", *read_token(page_token, 2))
+    terms = terms_of(wanted.search)
+    if wanted.search.strip() and not terms:
+        return Page([], "")
+    terms += filter(None, [query, wanted.tool and tagged("tool", wanted.tool)])
+    if terms:
+        where.add(_MATCHES, all_of(terms))
+    if unless:  # A request that is not indexed yet is among these.
+        where.add(f"{_MATCHES} is not true", unless)
+        terms.append(f"!{unless}")
+    if wanted.agent:
+        where.add("(s.agent = {0} or {0} = any(s.ancestor_agents))", wanted.agent)
+        terms.append(tagged("agent", wanted.agent))
+    if wanted.asked_after:
+        where.add("r.time >= to_timestamp({})", wanted.asked_after)
+    if wanted.asked_before:
+        where.add("r.time < to_timestamp({})", wanted.asked_before)
+    narrowing = all_of([tagged("open", tenant), *terms])
+    if wanted.session:
+        where.add(IN_FAMILY, tenant, wanted.session)
+    elif terms and (keys := await match_requests(database, narrowing, with_unindexed=True)) is not None:
+        where.add("r.session_key = any({}::int8[])", keys)
+    else:
+        where.add("r.time > '-infinity'")  # Only this lets Postgres walk the index of times.
+    rows = await database.fetch(
+        "select r.time, r.session_key, r.seq, r.id, s.id, s.agent, s.ancestors, r.body "
+        "from perdure.requests r, lateral ("
+        "select * from perdure.sessions where key = r.session_key limit 1) s "
+        f"where {where} order by r.time, r.session_key, r.seq limit {where.parameter(size + 1)}",
+        *where.arguments,
+    )
+    items = [
+        PendingRequest(request, asker, its_agent, tuple(ancestors), seq, time.timestamp(), body)
+        for time, _, seq, request, asker, its_agent, ancestors, body in rows[:size]
+    ]
+    return Page(items, write_token(*rows[size - 1][:3]) if len(rows) > size else "")

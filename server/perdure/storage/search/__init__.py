@@ -1,0 +1,1 @@
+"""The projections that follow the log from behind: the words of each session, and the history of requests."""
