@@ -6,7 +6,7 @@ import pytest
 
 from perdure.client import Transcript, transcript as t
 from perdure.evals.stream import normalise
-from perdure.kernel import Message, State, ToolCall, events as e
+from perdure.kernel import Escalation, Message, Requirement, State, ToolCall, Voter, events as e
 from perdure.kernel.internal import apply
 from tests.simulation.run import simulate
 
@@ -142,3 +142,23 @@ def test_a_draft_grows_by_deltas_and_is_dropped_by_the_next_attempt():
     assert (dropped.text, dropped.status, again.status) == ("Hello", "dropped", "open")
     transcript.add(e.Done("aborted", seq=11))
     assert len(transcript.entries) == 1
+
+
+def test_votes_and_escalations_belong_to_their_request():
+    asked = Requirement("big", ("finance",), 2, (Escalation(60, ("managers",)),))
+    voted = asked.counting(Voter("ann", ("finance",)))
+    escalated = replace(voted, escalated=1)
+    met = escalated.counting(Voter("ed", ("managers",)))
+    *_, request, vote, escalation, answer = Transcript(
+        log(
+            *calling(),
+            e.ApprovalRequest("r", "c1", "refund", "{}", requirements=(asked,)),
+            e.Vote("r", "c1", ("finance",), (voted,), by="ann"),
+            e.Escalated("r", "c1", "big", ("managers",), (escalated,)),
+            e.ApprovalResolved("r", "c1", "allow", requirements=(met,), by="ed"),
+        )
+    )
+    assert (request.progress, request.requirements) == ([vote, escalation], (met,))
+    assert vote.text == "ann approved; it still needs 1 more from finance"
+    assert escalation.text == "Escalated to managers; it still needs 1 more from finance or managers"
+    assert t.answered_by(answer.event) == "ann and ed"

@@ -16,9 +16,11 @@ from perdure.kernel import (
     Agent,
     Approval,
     ProviderError,
+    Rule,
     Verdict,
     fake_provider,
     memory_checkpointer,
+    policy,
     tool_call,
 )
 from perdure.kernel.events import Steer
@@ -257,3 +259,16 @@ async def test_turns_that_are_not_sampled_are_still_measured_and_by_the_old_name
     }
     assert "gen_ai.client.operation.duration" in seen.metrics
     assert not [name for name in seen.metrics if name.startswith("gen_ai.client.inference")]
+
+
+async def test_a_wait_for_a_quorum_names_its_voters(seen):
+    people = iter(["ann", "bo"])
+    rules = policy(rules=[Rule("refund", "ask", quorum=2)])
+    await seen.agent(
+        [tool_call("refund", amount=5), "Done."],
+        policy=rules,
+        approval_handler=lambda request: Approval(True, by=next(people)),
+    ).send("Go")
+
+    [wait] = seen.named("wait approval")
+    assert wait.attributes["perdure.wait.voters"] == "ann, bo"

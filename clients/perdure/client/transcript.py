@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from perdure.kernel import NO_USAGE, ImageBlock, Message, ThinkingBlock, events as e
+from perdure.kernel import (
+    NO_USAGE,
+    ImageBlock,
+    Message,
+    Requirement,
+    ThinkingBlock,
+    events as e,
+    still_needed,
+    voters_of,
+)
 from perdure.kernel.internal import credit_parent, outcome_unknown
 
 Standing: TypeAlias = Literal["current", "queued", "withdrawn", "hidden", "rewound"]
@@ -109,6 +118,28 @@ class Request(Entry):
     event: e.Request
     call: Call | None
     answer: "Answer | None" = field(default=None, repr=False)
+    progress: list["Progress"] = field(default_factory=list, repr=False)
+
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        """Who must approve, with the votes so far."""
+        latest = (self.answer or (self.progress[-1] if self.progress else self)).event
+        return latest.requirements
+
+
+@dataclass(eq=False)
+class Progress(Entry):
+    """A vote or an escalation. The request stays open."""
+
+    event: e.Vote | e.Escalated
+    request: Request | None
+    call: Call | None
+
+    @property
+    def text(self) -> str:
+        event, needed = self.event, still_needed(self.event.requirements)
+        what = f"{event.by} approved" if isinstance(event, e.Vote) else f"Escalated to {', '.join(event.to)}"
+        return f"{what}; it still needs {needed}"
 
 
 @dataclass(eq=False)
@@ -126,6 +157,14 @@ class Answer(Entry):
     @property
     def edit(self) -> str:
         return self.event.arguments if isinstance(self.event, e.ApprovalResolved) else ""
+
+
+def answered_by(event: e.Resolved) -> str:
+    """Who closed a request, with all who had approved if it was allowed: "ann, bo and cy"."""
+    is_agreed = event.decision == "allow" and not still_needed(event.requirements)
+    voters = voters_of(event.requirements) if is_agreed else []
+    *others, last = [*(it.name for it in voters if not it.is_named(event.by)), event.by]
+    return " and ".join(filter(None, [", ".join(others), last]))
 
 
 class Transcript:
@@ -257,6 +296,11 @@ class Transcript:
                 self._parked.add(call.id)
             case e.ApprovalRequest() | e.InputRequest():
                 return self._ask(event, call)
+            case e.Vote() | e.Escalated():
+                progress = Progress(event, self._requests.get(event.id), call)
+                if progress.request:
+                    progress.request.progress.append(progress)
+                return progress
             case e.ApprovalResolved() | e.InputResolved():
                 return self._answer(event, call)
             case e.ToolResult():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from perdure.client import transcript as t
-from perdure.kernel import events as e
+from perdure.kernel import events as e, still_needed
 from perdure.kernel.internal import parse_object, shorten
 
 _GIST_CHARS_MAX = 160
@@ -104,9 +104,11 @@ def resolution(event: e.Resolved) -> str:
     if isinstance(event, e.InputResolved):
         what, words = {"allow": "Answered", "deny": "Declined"}.get(event.decision, what), event.text
     else:
+        if event.decision == "edited":
+            return f"Edited{_by(event)}, so it needs {still_needed(event.requirements)}"
         what, words = "Edited and approved" if event.arguments else what, event.reason
         what += f", always for this {event.always}," if event.always else ""
-    return f"{what}{_by(event)}".rstrip(",") + (f": {words}" if words else "")
+    return f"{what}{event.by and f' by {t.answered_by(event)}'}".rstrip(",") + (f": {words}" if words else "")
 
 
 def _by(event: e.CommandEvent) -> str:
@@ -141,6 +143,8 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
                 if isinstance(event, e.InputRequest)
                 else f"{event.tool} asked for approval"
             )
+        case t.Progress(call=None | t.Task()):
+            yield Note(entry.text)
         case t.Answer(event, call=None | t.Task()):
             yield Note(resolution(event))
         case t.Note(e.Repair(problem=problem)):
@@ -155,6 +159,7 @@ def _call(call: t.Call) -> Call:
         remarks.append(f"Dry run: the policy would {call.verdict.decision}")
     for request in call.requests:
         remarks += [f"Asked: {request.event.prompt}"] if isinstance(request.event, e.InputRequest) else []
+        remarks += [progress.text for progress in request.progress]
         remarks += [resolution(request.answer.event)] if request.answer else []
     child = call.subagent.session if call.subagent else ""
     shown = Call(call.name, call.arguments, call.status, remarks=tuple(remarks), child=child)

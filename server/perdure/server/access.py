@@ -44,6 +44,15 @@ class Caller:
     allowance: float = float("inf")
     allowance_at: float = 0.0
 
+    @property
+    def life_s(self) -> float | None:
+        """How long its token has left, if that expires."""
+        return None if self.token.expires_at is None else self.token.expires_at - time.time()
+
+    def check_expiry(self) -> None:
+        if (life_s := self.life_s) is not None and life_s <= 0:
+            raise UnauthenticatedError(f"the token {self.token.name!r} has expired; ask for a new one")
+
     def has(self, role: Role) -> bool:
         roles = self.token.roles
         if "replica" in roles or role == "replica":
@@ -84,6 +93,7 @@ class Access:
         except DatabaseUnavailableError:  # Its message names the database, which is not for strangers.
             raise DatabaseUnavailableError("the token cannot be checked now; try again") from None
         if caller:
+            caller.check_expiry()
             return caller
         if is_sign_in:
             raise UnauthenticatedError("this sign-in has ended; sign in again")
@@ -97,8 +107,9 @@ class Access:
             raise RefusedError("forbidden", "a sign-in cannot make another; use the token itself")
         secret = _SIGN_IN_PREFIX + secrets.token_hex(24)
         key = digest(secret) if caller.digest else self._owner_sign_in_digest(secret)
+        life_s = min(SIGN_IN_LIFE_S, caller.life_s or SIGN_IN_LIFE_S)
         expires_at = await add_sign_in(
-            self._database, key, caller.digest or None, SIGN_IN_LIFE_S, SIGN_INS_PER_TOKEN_MAX
+            self._database, key, caller.digest or None, life_s, SIGN_INS_PER_TOKEN_MAX
         )
         if expires_at is None:
             raise UnauthenticatedError("the token was revoked")

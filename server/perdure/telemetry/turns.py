@@ -15,7 +15,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, SpanContext, Tracer
 
-from perdure.kernel import NO_USAGE, State, ToolCall, events as e
+from perdure.kernel import NO_USAGE, State, ToolCall, events as e, voters_of
 from perdure.kernel.internal import Call, Parts, Run, Wait
 from perdure.telemetry import names
 from perdure.telemetry.instruments import Instruments, model_labels, usage_attributes
@@ -82,6 +82,11 @@ class Turns:
         else:
             decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
             attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
+            requirements = (wait.result if isinstance(wait.result, e.Resolved) else cause).requirements
+            if requirements := requirements or cause.requirements:
+                steps = [step for it in requirements for step in it.escalate[: it.escalated]]
+                attributes[names.WAIT_VOTERS] = ", ".join(voter.name for voter in voters_of(requirements))
+                attributes[names.WAIT_ESCALATED_TO] = ", ".join(group for step in steps for group in step.to)
             if isinstance(cause, e.ApprovalRequest):
                 attributes[names.WAIT_RULES] = ", ".join(rule.id for rule in cause.rules) or cause.rule
         self._draw(f"wait {wait.kind}", parent, attributes, cause.time, time.time())

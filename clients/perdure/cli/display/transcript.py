@@ -122,8 +122,11 @@ def _activity(entry: t.Entry) -> tuple[str, str] | None:
             return f"← {gist(entry.content) or '(no output)'}", "dim"
         case t.Result():
             return f"← {gist(f'{entry.call.name} {entry.status}: {entry.content}')}", "red"
+        case t.Progress():
+            return gist(f"{entry.event.id}: {entry.text}."), "yellow"
         case t.Answer(answer):
-            edit = f" It runs with {gist(entry.edit)}" if entry.edit else ""
+            fate = "It runs with" if answer.decision == "allow" else "Others must now approve"
+            edit = f" {fate} {gist(entry.edit)}" if entry.edit else ""
             return (
                 f"{answer.id} was {verdict(answer)}.{edit}",
                 "green" if answer.decision == "allow" else "yellow",

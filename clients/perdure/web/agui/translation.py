@@ -5,7 +5,7 @@ import re
 from ag_ui import core as ag
 
 from perdure.client import transcript as t
-from perdure.kernel import events as e
+from perdure.kernel import events as e, still_needed
 from perdure.web.agui.inputs import command_id_of
 from perdure.web.agui.messages import Events, Messages
 
@@ -66,6 +66,12 @@ class Translation:
                 yield from self.messages.call(self._id(reply), entry)
             case t.Result(call=call) if not isinstance(call, t.Task):
                 yield from self.messages.result(id, entry)
+            case t.Progress(step):
+                about: dict[str, object] = (
+                    {"by": step.by} if isinstance(step, e.Vote) else {"to": list(step.to)}
+                )
+                about |= {"requestId": step.id, "needs": still_needed(step.requirements)}
+                yield ag.CustomEvent(name=f"perdure.{step.type}", value=about)
             case t.Answer(answer):
                 value = {"requestId": answer.id, "decision": answer.decision, "by": answer.by}
                 yield ag.CustomEvent(name="perdure.resolved", value=value)

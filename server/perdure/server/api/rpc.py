@@ -159,13 +159,14 @@ def _serialize(response: Message | bytes) -> bytes:
 async def _counted(caller: Caller, access: Access) -> AsyncIterator[None]:
     access.check_room_for_stream(caller)
     try:
-        async with asyncio.timeout(None) as scope:
+        async with asyncio.timeout(caller.life_s) as scope:
             caller.streams.add(scope)
             try:
                 yield
             finally:
                 caller.streams.discard(scope)
     except TimeoutError:
+        caller.check_expiry()
         if caller.revoked:
             raise UnauthenticatedError("the token was revoked") from None
         raise DatabaseUnavailableError("this daemon is stopping; reconnect from your cursor") from None
