@@ -1,10 +1,7 @@
-"""A console in the test's own process, and a real Chromium."""
+"""A console in the test's own process, and real browsers."""
 
 import contextlib
-import os
-import shutil
-import subprocess
-import sys
+import itertools
 from urllib.parse import urlsplit
 
 import httpx2
@@ -12,8 +9,8 @@ import pytest
 
 from perdure.web.console import running_console
 from tests.support.daemon import TOKEN
+from tests.web import browsers
 
-_BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 _PATIENCE_MS = 60_000
 
 
@@ -40,33 +37,41 @@ async def visit(console):
         yield visit
 
 
+def pytest_generate_tests(metafunc):
+    if "screen" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("screens")
+        metafunc.parametrize("screen", marker.args if marker else ("desk", "phone"))
+
+
 @pytest.fixture(scope="session")
-def chromium():
-    """The path of a Chromium, or `None` for Playwright's own."""
-    if not _on_path() and os.geteuid() == 0 and shutil.which("apt-get"):
-        install = ("install", "--yes", "--no-install-recommends", "chromium", "fonts-dejavu-core")
-        if not _apt(*install) and _apt("update"):
-            _apt(*install)
-    if not _on_path():
-        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
-    return _on_path()
-
-
-def _on_path():
-    return next(filter(None, map(shutil.which, _BROWSERS)), None)
-
-
-def _apt(*arguments):
-    command = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300", *arguments]
-    return subprocess.run(command, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}).returncode == 0
+def axe():
+    return browsers.axe_source()
 
 
 @pytest.fixture
-async def open_tab(chromium):
+def browser_path(screen):
+    return browsers.firefox_path() if screen == "firefox" else browsers.chromium_path()
+
+
+@pytest.fixture
+def accessible(axe, request):
+    """Await it with a tab: axe-core must find no serious fault, and the page must not scroll sideways."""
+    numbers = itertools.count(1)
+
+    async def accessible(tab):
+        faults = await browsers.audit(tab, axe, f"{request.node.name}-{next(numbers)}")
+        assert not faults, "\n".join(faults)
+
+    return accessible
+
+
+@pytest.fixture
+async def open_tab(screen, browser_path, accessible):
     """Call it with a URL for a tab, signed in if the page asks. Each `person` has a browser of their own.
 
-    Every test that uses it also fails on a script error, an alert, a breach of the content policy, or a
-    request to another origin.
+    A test that uses it runs at desk and at phone width, or on the `screens` that its marker names. It also
+    fails on a script error, an alert, a breach of the content policy or a request to another origin, and
+    if a page that it leaves open in Chromium is not `accessible`.
     """
     from playwright.async_api import async_playwright, expect
 
@@ -83,11 +88,14 @@ async def open_tab(chromium):
         await dialog.accept()
 
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium)
-        contexts = {}
+        if screen == "firefox":  # A stock build, driven by WebDriver BiDi.
+            browser = await playwright.firefox.launch(executable_path=browser_path, channel="moz-firefox")
+        else:
+            browser = await playwright.chromium.launch(executable_path=browser_path)
+        contexts, scripted = {}, []
 
         async def new_context(options):
-            context = await browser.new_context(**options)
+            context = await browser.new_context(**browsers.SCREENS[screen] | options)
             context.set_default_timeout(_PATIENCE_MS)
             context.on("request", on_request)
             context.on("dialog", on_dialog)
@@ -104,10 +112,17 @@ async def open_tab(chromium):
                 await tab.get_by_label("Token").fill(token)
                 async with tab.expect_navigation():
                     await tab.get_by_role("button", name="Sign in").click()
-            if options.get("java_script_enabled", True) and await tab.locator("#connection").count():
-                await expect(tab.locator("#connection")).to_have_text("Live")
+            if options.get("java_script_enabled", True):
+                scripted.append(tab)
+                if await tab.locator("#connection").count():
+                    await expect(tab.locator("#connection")).to_have_text("Live")
             return tab
 
         yield open_tab
-        await browser.close()
+        try:
+            for tab in {tab.url: tab for tab in scripted if screen != "firefox"}.values():
+                if not tab.is_closed():
+                    await accessible(tab)
+        finally:
+            await browser.close()
     assert not faults

@@ -1,4 +1,4 @@
-"""Answering requests in a real Chromium."""
+"""Answering requests in real browsers."""
 
 import asyncio
 import json
@@ -42,6 +42,7 @@ def button(place, name):
     return place.locator("button, summary").get_by_text(name, exact=True)
 
 
+@pytest.mark.screens("desk")
 async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_tab):
     daemon, name = shop.daemon, shop.script(Call("refund", {"amount": 300, "order": 7}), "Refund **sent**.")
     first, second = await open_tab(shop.console), await open_tab(shop.console)
@@ -78,6 +79,7 @@ async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_
     assert shop.journal(name) == ["refund 120 7"]
 
 
+@pytest.mark.screens("desk", "firefox")
 async def test_the_keyboard_alone_clears_the_inbox(shop, client, open_tab):
     names = [await asking(shop, client, Call("refund", {"amount": amount})) for amount in (1, 2, 3, 4)]
     tab = await open_tab(shop.console)
@@ -116,6 +118,7 @@ async def test_the_keyboard_alone_clears_the_inbox(shop, client, open_tab):
     assert [shop.journal(name) for name in names] == [[], ["refund 20 0"], [], ["refund 4 0"]]
 
 
+@pytest.mark.screens("phone", "firefox")
 async def test_each_kind_of_request_on_a_phone(shop, client, open_tab):
     gate = shop.new_gate()
     recorded, repeated = [shop.script(Call("wire", {"gate": gate}), "Settled.") for _ in range(2)]
@@ -163,6 +166,7 @@ async def test_each_kind_of_request_on_a_phone(shop, client, open_tab):
     await expect(tab.locator(".card")).to_have_count(1)
 
 
+@pytest.mark.screens("desk", "phone", "firefox")
 async def test_a_file_change_is_a_diff_in_its_place_with_secrets_masked(shop, client, open_tab):
     secret = "sk-" + "a1B2" * 10
     edit = Call("edit_file", {"path": "app.ini", "old": "debug = 1", "new": "debug = 0"})
@@ -181,6 +185,7 @@ async def test_a_file_change_is_a_diff_in_its_place_with_secrets_masked(shop, cl
     await expect(tab.get_by_text("masked on both sides")).to_be_visible()
 
 
+@pytest.mark.screens("desk")
 async def test_a_console_by_itself_notices_the_daemon_and_spares_connections(shop, open_tab):
     command = [*PERDURE, "web", "--listen", "127.0.0.1:0"]
     with subprocess.Popen(command, env=shop.daemon.env, stdout=subprocess.PIPE, text=True) as web:
@@ -203,6 +208,7 @@ async def test_a_console_by_itself_notices_the_daemon_and_spares_connections(sho
         assert web.wait(WAIT_TIMEOUT_S) == 0
 
 
+@pytest.mark.screens("desk", "phone", "firefox")
 async def test_an_edit_keeps_a_big_integer_and_an_emptied_box_approves_nothing(shop, client, open_tab):
     name = await asking(shop, client, Call("refund", {"amount": 300, "order": 2**53 + 1}))
     tab = await open_tab(shop.console)

@@ -11,6 +11,7 @@ from tests.support.shop_fixtures import logged
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
 
 
+@pytest.mark.screens("desk")
 async def test_a_queued_run_says_so_until_it_gets_a_place(own_shop, start_daemon, open_tab, tmp_path):
     daemon = start_daemon(own_shop.config(), **own_shop.daemon_options(max_sessions=1))
     gate = own_shop.new_gate()

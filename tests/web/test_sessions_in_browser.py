@@ -121,6 +121,7 @@ async def test_markup_stays_text_in_the_console(shop, client, console, open_tab)
     await client.cancel(name)
 
 
+@pytest.mark.screens("desk")
 async def test_a_session_of_ten_thousand_events_opens_by_reading_a_few(shop, client, open_tab):
     def turn(number):
         return [Call("awkward", {"kind": "nan", "size": 100 * number + call}) for call in range(25)]
@@ -154,6 +155,7 @@ async def test_a_session_of_ten_thousand_events_opens_by_reading_a_few(shop, cli
         assert len(read) <= 4 * WINDOW_EVENTS
 
 
+@pytest.mark.screens("phone")
 async def test_the_eval_viewer_shows_every_view_and_markup_stays_text(tmp_path, open_tab):
     events = [
         {"type": "message", "role": "assistant", "text": f"{MARKUP}\n\n{MARKDOWN}"},

@@ -15,7 +15,7 @@ from tests.web.test_inbox_in_browser import asking, button, card_of, shop  # noq
 
 # ruff: noqa: F811
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900), pytest.mark.screens("desk")]
 
 
 @pytest.fixture
@@ -54,6 +54,7 @@ def answers_sent(tab):
     return sent
 
 
+@pytest.mark.screens("desk", "firefox")
 async def test_typing_that_misses_its_field_answers_nothing(shop, client, open_as):
     names = await refunds(shop, client, 1, 2, 3)
     ada, bob = await open_as("ada"), await open_as("bob")
@@ -89,6 +90,7 @@ async def test_typing_that_misses_its_field_answers_nothing(shop, client, open_a
     assert len(sent) == 1 and [shop.journal(name) for name in names] == [[], [], ["refund 3 4711"]]
 
 
+@pytest.mark.screens("desk", "phone")
 async def test_a_closed_card_holds_its_place_and_says_who_answered(shop, client, open_as):
     names = await refunds(shop, client, 1, 2, 3)
     ada, bob = await open_as("ada"), await open_as("bob")
@@ -212,6 +214,7 @@ async def test_so_does_a_prompt_that_the_first_release_stored(shop, client, open
     assert "default (parent agent): I checked" in shop.daemon.cli("log", "stored").stdout
 
 
+@pytest.mark.screens("desk", "phone")
 async def test_a_card_shows_a_retraction_and_no_approval_gets_past_one_unseen(shop, client, open_as):
     errand = shop.script(Call("refund", {"amount": 9}), "Done.")
     parent = await asking(shop, client, Call("subagent", {"agent": "helper", "prompt": errand}))
@@ -243,6 +246,7 @@ async def test_a_card_shows_a_retraction_and_no_approval_gets_past_one_unseen(sh
     assert shop.journal(request.session) == ["refund 9 0"]
 
 
+@pytest.mark.screens("desk", "phone")
 async def test_queued_input_is_shown_as_waiting_and_cancel_withdraws_it(shop, client, open_as):
     [name] = await refunds(shop, client, 1)
     ada, bob = [await open_as(person, f"/sessions/{name}") for person in ("ada", "bob")]

@@ -1,0 +1,76 @@
+"""The browsers and axe-core, installed on first use, and the check that every screen must pass."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from perdure.machine.conda import conda_prefix
+from perdure.machine.folders import cache_dir
+
+SCREENS = {
+    "desk": {"viewport": {"width": 1280, "height": 720}},
+    "phone": {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"},
+    "firefox": {"viewport": {"width": 1280, "height": 720}},
+}
+
+_AXE = "axe-core@4.14.1"
+_CHROMIUMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+# A control that has just moved is dimmed for a moment, so it is not judged.
+_AUDIT = """async () => {
+    const options = { preload: false, resultTypes: ["violations"] };
+    const { violations } = await axe.run({ exclude: [".settling", ".slid", ".answered"] }, options);
+    const serious = violations.filter(({ impact }) => impact === "serious" || impact === "critical");
+    const faults = serious.flatMap(({ nodes }) => nodes.map((it) => `${it.html} ${it.failureSummary}`));
+    return document.documentElement.scrollWidth > innerWidth ? [...faults, "it scrolls sideways"] : faults;
+}"""
+
+
+def chromium_path():
+    """`None` stands for Playwright's own build."""
+    if not _found(_CHROMIUMS, "chromium"):
+        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+    return _found(_CHROMIUMS)
+
+
+def firefox_path():
+    return (
+        _found(["firefox-esr"], "firefox-esr") or asyncio.run(conda_prefix("firefox 157.*")) / "bin/firefox"
+    )
+
+
+def axe_source():
+    folder = cache_dir() / "programs" / _AXE
+    if not (script := folder / "node_modules/axe-core/axe.min.js").exists():
+        path = os.environ["PATH"]
+        if not shutil.which("npm"):
+            path = f"{asyncio.run(conda_prefix('nodejs 24.*')) / 'bin'}{os.pathsep}{path}"
+        command = ["npm", "install", "--no-save", "--no-audit", "--ignore-scripts", "--prefix", folder, _AXE]
+        subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
+    return script.read_text()
+
+
+async def audit(tab, axe, name):
+    """The page's serious faults. With PERDURE_SCREENSHOTS=DIR, a picture of it is saved there as `name`."""
+    if folder := os.environ.get("PERDURE_SCREENSHOTS"):
+        await tab.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+    await tab.evaluate(f"() => {{ {axe} }}")
+    return [f"{tab.url}: {fault}" for fault in await tab.evaluate(_AUDIT)]
+
+
+def _found(names, package=""):
+    """The first of these programs, after installing Debian's `package` if there is none and we may."""
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path or not package or os.geteuid() or not shutil.which("apt-get"):
+        return path
+    install = ("install", "--yes", "--no-install-recommends", package, "fonts-dejavu-core")
+    if not _apt(*install) and _apt("update"):
+        _apt(*install)
+    return _found(names)
+
+
+def _apt(*arguments):
+    command = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300", *arguments]
+    return subprocess.run(command, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}).returncode == 0
