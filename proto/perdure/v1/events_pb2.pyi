@@ -1079,7 +1079,9 @@ class ModelCallEnd(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     ESTIMATED_TOKENS_FIELD_NUMBER: _builtins.int
     finish_reason: _builtins.str
-    """"stop", "tool_calls", "length" or "refusal". Empty if the attempt failed."""
+    """"stop", "tool_calls", "length" or "refusal". It is "interrupted" if the attempt was cancelled, and
+    "broken" if its reply broke off: what those cost is not known. It is empty after any other failure.
+    """
     model: _builtins.str
     """Set when another model answered than the one configured."""
     error: _builtins.str
@@ -1786,6 +1788,7 @@ class InputResolved(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     id: _builtins.str
@@ -1796,6 +1799,8 @@ class InputResolved(_message.Message):
     text: _builtins.str
     """The answer, the call's real result, or the reason for a denial."""
     call_id: _builtins.str
+    failed: _builtins.bool
+    """For an unknown outcome: the call failed, and `text` says how."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For an unknown outcome: as in an ApprovalResolved."""
@@ -1813,10 +1818,11 @@ class InputResolved(_message.Message):
         call_id: _builtins.str = ...,
         groups: _abc.Iterable[_builtins.str] | None = ...,
         requirements: _abc.Iterable[Global___Requirement] | None = ...,
+        failed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "groups", b"groups", "id", b"id", "requirements", b"requirements", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "decision", b"decision", "failed", b"failed", "groups", b"groups", "id", b"id", "requirements", b"requirements", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2016,11 +2022,14 @@ class BackgroundCompleted(_message.Message):
     LABEL_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     label: _builtins.str
     content: _builtins.str
     status: _builtins.str
     """"completed", "partial", "failed" or "cancelled"."""
+    output: _builtins.str
+    """The end of its live output, unless `content` has that. It is for people: the model is not sent it."""
     def __init__(
         self,
         *,
@@ -2028,10 +2037,11 @@ class BackgroundCompleted(_message.Message):
         label: _builtins.str = ...,
         content: _builtins.str = ...,
         status: _builtins.str = ...,
+        output: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "id", b"id", "label", b"label", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "id", b"id", "label", b"label", "output", b"output", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2088,6 +2098,7 @@ class SubagentCompleted(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    UNMETERED_CALLS_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     call_id: _builtins.str
@@ -2095,6 +2106,8 @@ class SubagentCompleted(_message.Message):
     reason: _builtins.str
     """As in Done."""
     text: _builtins.str
+    unmetered_calls: _builtins.int
+    """How many of its model calls were cut off or lost before their usage was known."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     def __init__(
@@ -2107,10 +2120,11 @@ class SubagentCompleted(_message.Message):
         reason: _builtins.str = ...,
         text: _builtins.str = ...,
         usage: Global___Usage | None = ...,
+        unmetered_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "reason", b"reason", "session", b"session", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "reason", b"reason", "session", b"session", "text", b"text", "unmetered_calls", b"unmetered_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,7 @@ class Task(_message.Message):
     STARTED_AT_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
     COMPLETED_SEQ_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     label: _builtins.str
     kind: _builtins.str
@@ -44,6 +45,8 @@ class Task(_message.Message):
     started_at: _builtins.float
     ended_at: _builtins.float
     completed_seq: _builtins.int
+    tail: _builtins.str
+    """Once it has ended: the end of its live output and of what it returned. Empty if `content` is all of that."""
     def __init__(
         self,
         *,
@@ -56,10 +59,11 @@ class Task(_message.Message):
         started_at: _builtins.float = ...,
         ended_at: _builtins.float = ...,
         completed_seq: _builtins.int = ...,
+        tail: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed_seq", b"completed_seq", "content", b"content", "ended_at", b"ended_at", "id", b"id", "kind", b"kind", "label", b"label", "started_at", b"started_at", "status", b"status", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed_seq", b"completed_seq", "content", b"content", "ended_at", b"ended_at", "id", b"id", "kind", b"kind", "label", b"label", "started_at", b"started_at", "status", b"status", "tail", b"tail", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

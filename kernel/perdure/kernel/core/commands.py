@@ -54,6 +54,7 @@ class Answer(_Command):
     shown: str = ""  # An edit as the approver saw it, which is set when it has been checked.
     groups: tuple[str, ...] = ()  # Those that `by` is in.
     demanded: tuple[Requirement, ...] = ()  # Who must approve an edit, which is set along with `shown`.
+    failed: bool = False  # The real result in `text` is a failure.
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,11 +81,16 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.turn_traceparent = event.traceparent
             _deliver(state, follow_ups=not run.needs_reply)
         case "model_call_start":
-            _turn(state).attempts = event.attempt
+            turn = _turn(state)
+            state.unmetered_calls += turn.awaits_usage
+            turn.attempts, turn.awaits_usage = event.attempt, True
             if event.attempt == 1:  # A later attempt repeats the request exactly.
                 _deliver(state, follow_ups=False)
         case "model_call_end":
             state.spend(event.usage)
+            state.unmetered_calls += event.finish_reason in ("interrupted", "broken")
+            if state.run and state.run.turn:
+                state.run.turn.awaits_usage = False
             if event.estimated_tokens and event.usage.input_tokens:
                 state.view.calibrate(event.estimated_tokens, event.usage.input_tokens)
         case "message":
@@ -164,7 +169,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             _reconfigure(state, event)
         case "forked":
             come_to_rest(state, "the session was forked")
-            state.usage, state.owes_parent, state.last_done = NO_USAGE, False, None
+            state.usage, state.unmetered_calls, state.owes_parent, state.last_done = NO_USAGE, 0, False, None
             state.always_allowed = []  # The approver allowed it for the source alone.
             if state.created:  # A subagent's fork has no parent, but is still bound by its policies.
                 state.created = replace(state.created, ancestors=(), parent_call_id="")
@@ -211,6 +216,7 @@ def _add_message(state: State, event: e.MessageEvent) -> None:
 
 
 def _end_turn(state: State, cause: str) -> None:
+    state.unmetered_calls += _turn(state).awaits_usage
     for call_id in _turn(state).call_ids:
         call = state.calls.pop(call_id)
         result = call.result or closing_result(call, cause)

@@ -82,6 +82,7 @@ class Call:
 class Turn:
     number: int
     attempts: int = 0
+    awaits_usage: bool = False  # An attempt has started and not ended.
     replied: bool = False
     call_ids: list[str] = field(default_factory=list)
 
@@ -151,6 +152,7 @@ class State:
     started_by: str = ""  # Who started the current or last run.
     last_done: e.Done | None = None
     usage: Usage = NO_USAGE
+    unmetered_calls: int = 0  # Model calls that were cut off or lost, whose cost `usage` therefore lacks.
     turn_traceparent: str = ""
 
     calls: dict[str, Call] = field(default_factory=dict)

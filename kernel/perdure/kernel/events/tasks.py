@@ -32,13 +32,14 @@ class BackgroundStarted(CommandEvent, WithArguments):
 
 @frozen
 class BackgroundCompleted(Event):
-    """A background task ended. The model is told once."""
+    """A background task ended. The model is told `content` once. `output` is the end of its live output."""
 
     type: ClassVar[Literal["background_completed"]] = "background_completed"
     id: str
     label: str
     content: str
     status: BackgroundStatus = "completed"
+    output: str = ""
 
     @property
     def is_error(self) -> bool:
@@ -68,6 +69,7 @@ class SubagentCompleted(CommandEvent):
     reason: StopReason
     text: str = ""
     usage: Usage = NO_USAGE
+    unmetered_calls: int = 0
 
 
 @frozen

@@ -138,7 +138,8 @@ class InputRequest(Event, WithArguments):
 class InputResolved(CommandEvent):
     """An input request was closed. `text` is the answer, the real result, or the reason for a denial.
 
-    For an unknown outcome, `allow` with no text runs the call again.
+    For an unknown outcome, `allow` with no text runs the call again, and `failed` marks the real result as
+    a failure.
     """
 
     type: ClassVar[Literal["input_resolved"]] = "input_resolved"
@@ -148,6 +149,7 @@ class InputResolved(CommandEvent):
     call_id: str = ""
     groups: tuple[str, ...] = ()
     requirements: tuple[Requirement, ...] = ()
+    failed: bool = False
 
 
 @frozen

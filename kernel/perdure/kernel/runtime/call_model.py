@@ -176,7 +176,8 @@ class _Attempts:
             usage = response.usage
             message = codec.decode(response, ctx.request)
         except Exception as error:
-            self.end(usage, error=describe(error))
+            broke_off = usage is NO_USAGE and any(self._effect.session.partial.lengths.values())
+            self.end(usage, "broken" if broke_off else "", error=describe(error))
             raise
         model = response.model or ctx.model.id
         estimate = self._estimate(ctx, usage)

@@ -70,7 +70,8 @@ def _settled(call: Call, tool: Tool | None) -> ToolOutput | None:
     if not (call.wait or call.started):
         return None
     if (settlement := settlement_of(call)) and settlement.decision == "allow":
-        return ToolOutput(f"[The call was interrupted. A person recorded its result.]\n{settlement.text}")
+        content = f"[The call was interrupted. A person recorded its result.]\n{settlement.text}"
+        return ToolOutput(content, "failed" if settlement.failed else "completed")
     if settlement:
         return ToolOutput(f"{_INTERRUPTED} {settlement.text}".strip(), "unknown")
     if call.started and not (call.retry_safe and tool and tool.retry_safe):

@@ -63,6 +63,11 @@ class Session(OpenSession):
             return await vetted_edit(self, self.tasks, command)
         return command
 
+    def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None:
+        if event.type == "background_completed":
+            event = self.tasks.with_output(event)
+        super().record(event, keep_on_conflict=keep_on_conflict)
+
     # The loop
 
     def drive(self) -> None:

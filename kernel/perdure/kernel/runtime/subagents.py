@@ -51,7 +51,12 @@ async def report_to_parent(effect: Effect) -> None:
     if state.created and (done := state.last_done):
         text = done.error or done.text
         report = e.SubagentCompleted(
-            state.created.parent_call_id, effect.session.id, done.reason, text, state.usage
+            state.created.parent_call_id,
+            effect.session.id,
+            done.reason,
+            text,
+            state.usage,
+            state.unmetered_calls,
         )
         try:
             await effect.session.host.send(state.created.ancestors[-1], Log(report))

@@ -9,8 +9,10 @@ from perdure.kernel.events import BackgroundCompleted, BackgroundStarted, Stored
 from perdure.kernel.interfaces.background import BackgroundTask, Work
 from perdure.kernel.runtime.open_session import OpenSession
 from perdure.kernel.types.errors import RefusedError
+from perdure.kernel.types.text import clean_text
 
 _FINISHED_KEPT = 16
+_OUTPUT_CHARS_KEPT = 4_000
 
 
 def check_room(session: OpenSession) -> None:
@@ -54,6 +56,12 @@ class SessionTasks:
         if id not in self.handles and (task := self._session.state.tasks.get(id)):
             self.handles[id] = BackgroundTask(self, task.start)
         return self.handles.get(id)
+
+    def with_output(self, ended: BackgroundCompleted) -> BackgroundCompleted:
+        """Live output goes with its process, so the log keeps the end of it."""
+        task = self.handles.get(ended.id)
+        output = clean_text(task.output.read().text[-_OUTPUT_CHARS_KEPT:]) if task else ""
+        return ended if output.rstrip() in ended.content else replace(ended, output=output)
 
     def on_committed(self, events: Sequence[StoredEvent]) -> None:
         for event in events if self.handles else ():

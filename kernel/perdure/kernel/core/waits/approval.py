@@ -1,5 +1,6 @@
 """A call waits for a person to allow it, edit it or deny it."""
 
+import contextlib
 import hashlib
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.state import Call, Resolvers, Shown, State, Wait
 from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.kind import Kind
+from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import ToolCall
 from perdure.kernel.types.requirements import Voter
 
@@ -36,7 +38,9 @@ class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
         # An edit has no digest: it is checked against what the tool would get when the call is next prepared.
         covered = "" if closed.shown and opened.fingerprint else digest
         voter = Voter(closed.by, closed.groups)
-        call.approvals.append(Shown(opened.arguments, opened.fingerprint, covered, closed.shown, closed.requirements, voter))
+        call.approvals.append(
+            Shown(opened.arguments, opened.fingerprint, covered, closed.shown, closed.requirements, voter)
+        )
         if closed.always:
             allowed = opened.tool if closed.always == "tool" else digest
             state.always_allowed.append(allowed)
@@ -53,7 +57,26 @@ class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
         if not (votes.are_met(after) or answer.arguments):
             return [e.Vote(wait.id, wait.call_id, answer.groups, after)]
         closed = replace(closed, arguments=answer.arguments, always=answer.always, shown=answer.shown)
-        return [replace(closed, decision="allow" if votes.are_met(after) else "edited", requirements=after)]
+        closed = replace(closed, decision="allow" if votes.are_met(after) else "edited", requirements=after)
+        return [closed, *self._also_allowed(state, opened, answer)]
+
+    def _also_allowed(self, state: State, opened: e.ApprovalRequest, answer: Answer) -> list[e.StoredEvent]:
+        """`always` also answers the calls that are waiting already, as far as its giver could one by one."""
+        events: list[e.StoredEvent] = []
+        for wait in state.waits.values() if answer.always else ():
+            other, call = wait.payload, state.calls.get(wait.call_id)
+            if (
+                isinstance(other, e.ApprovalRequest)
+                and other.id != opened.id
+                and (other.tool, other.fingerprint) == (opened.tool, opened.fingerprint)
+                and (answer.always == "tool" or (other.digest == opened.digest and not answer.arguments))
+                and not (votes.restricts(other.requirements) or (call and call.approvals))
+            ):
+                with contextlib.suppress(RefusedError):
+                    events += self.answer(
+                        state, wait, other, replace(answer, arguments="", always="", shown="")
+                    )
+        return events
 
     def ending(self, opened: e.ApprovalRequest, why: e.Resolution) -> e.ApprovalResolved:
         return e.ApprovalResolved(opened.id, opened.call_id, why)
@@ -66,4 +89,6 @@ def call_digest(call: ToolCall) -> str:
 
 def denial_of(call: Call) -> e.ApprovalResolved | None:
     results = (wait.result for wait in call.results.values())
-    return next((it for it in results if isinstance(it, e.ApprovalResolved) and it.decision not in _NOT_DENIED), None)
+    return next(
+        (it for it in results if isinstance(it, e.ApprovalResolved) and it.decision not in _NOT_DENIED), None
+    )

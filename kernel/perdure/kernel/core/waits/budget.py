@@ -20,6 +20,11 @@ class BudgetKind(InputRequestKind):
         kinds = {"max_tokens": (int,), "max_cost_usd": (int, float)}
         if not caps or any(type(cap) not in kinds.get(name, ()) or cap <= 0 for name, cap in caps.items()):
             raise RefusedError("invalid", "give a positive max_tokens, max_cost_usd or both")
+        spent = {"max_tokens": state.usage.total_tokens, "max_cost_usd": state.usage.cost_usd or 0.0}
+        for name in (name for name, cap in caps.items() if cap <= spent[name]):
+            raise RefusedError(
+                "invalid", f"the session has spent {spent[name]:,.10g}, so {name} must be more"
+            )
         return [*events, Reconfigured(**caps)]
 
 

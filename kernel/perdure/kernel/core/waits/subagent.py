@@ -16,3 +16,4 @@ class SubagentKind(Kind[e.SubagentStarted, e.SubagentCompleted]):
         self, state: State, call: Call | None, opened: e.SubagentStarted, closed: e.SubagentCompleted
     ) -> None:
         state.spend(closed.usage)
+        state.unmetered_calls += closed.unmetered_calls

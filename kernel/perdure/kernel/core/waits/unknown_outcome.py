@@ -23,7 +23,9 @@ class UnknownOutcomeKind(InputRequestKind):
             call.phase = "ready"
             # The votes for the first run are spent. The gate goes by those for this one.
             voter = Voter(closed.by, closed.groups)
-            call.approvals = [replace(it, requirements=closed.requirements, last_voter=voter) for it in call.approvals]
+            call.approvals = [
+                replace(it, requirements=closed.requirements, last_voter=voter) for it in call.approvals
+            ]
 
     def answer(self, state: State, wait: Wait, opened: e.InputRequest, answer: Answer) -> list[e.StoredEvent]:
         after = opened.requirements
@@ -32,7 +34,9 @@ class UnknownOutcomeKind(InputRequestKind):
         elif not votes.are_met(after := votes.count(state, wait, opened, replace(answer, arguments=""))):
             return [e.Vote(wait.id, wait.call_id, answer.groups, after)]  # To run it again is to approve it.
         decision: e.Resolution = "allow" if answer.allow else "deny"
-        return [e.InputResolved(wait.id, decision, answer.text, wait.call_id, answer.groups, after)]
+        return [
+            e.InputResolved(wait.id, decision, answer.text, wait.call_id, answer.groups, after, answer.failed)
+        ]
 
 
 def settlement_of(call: Call) -> e.InputResolved | None:

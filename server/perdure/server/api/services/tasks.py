@@ -100,6 +100,9 @@ class TaskService(Service):
                 task = tasks[event.id]
                 task.status, task.content = event.status, shorten(event.content, _CONTENT_CHARS_MAX)
                 task.ended_at, task.completed_seq = event.time, event.seq
+                if event.output or task.content != event.content:
+                    parts = filter(None, [event.output.removesuffix("\n"), event.content])
+                    task.tail = "\n".join(parts)[-_CONTENT_CHARS_MAX:]
             else:
                 for task in tasks.values():
                     if task.status == "running":
