@@ -103,7 +103,9 @@ class ApprovalCalls(Answers):
 
         async with aclosing(self._connection.stream(start, endless=True)) as responses:
             async for response in responses:
-                opened = {item.id: from_proto(item, PendingRequest) for item in response.opened}
+                opened = {
+                    it.id: from_proto(it, PendingRequest) for it in (*response.opened, *response.updated)
+                }
                 closed = {item.id: from_proto(item, ClosedRequest) for item in response.closed}
                 if arriving is not None:
                     arriving = {id: item for id, item in (arriving | opened).items() if id not in closed}
@@ -114,11 +116,12 @@ class ApprovalCalls(Answers):
                     }
                     opened, closed, arriving = arriving, gone | closed, None
                 new = tuple([item for id, item in opened.items() if id not in pending])
+                updated = tuple([item for id, item in opened.items() if pending.get(id, item) != item])
                 pending |= opened
                 ended = tuple([item for id, item in closed.items() if pending.pop(id, None)])
-                if first or new or ended:
+                if first or new or ended or updated:
                     first = False
-                    yield InboxChange(new, ended, MappingProxyType(pending))
+                    yield InboxChange(new, ended, MappingProxyType(pending), updated)
 
     async def whole_request(self, request: PendingRequest) -> PendingRequest:
         """The request with nothing cut short. Show this, not a preview, to whoever is to approve it."""

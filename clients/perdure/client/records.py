@@ -4,7 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from perdure.kernel import NO_USAGE, Entry, RefusedError, Request, StopReason, StoredEvent, ToolSpec, Usage
+from perdure.kernel import (
+    NO_USAGE,
+    Entry,
+    RefusedError,
+    Request,
+    Requirement,
+    StopReason,
+    StoredEvent,
+    ToolSpec,
+    Usage,
+)
 
 _T = TypeVar("_T")
 
@@ -144,13 +154,17 @@ class Rewind:
 
 @dataclass(frozen=True, slots=True)
 class PendingRequest:
-    """An approval request or question that nobody has answered. `session` may be a subagent's."""
+    """An approval request or question that nobody has answered. `session` may be a subagent's.
+
+    `requirements` say who must approve, with the votes and escalations so far.
+    """
 
     id: str
     session: str
     agent: str
     ancestors: tuple[str, ...]
     event: Request
+    requirements: tuple[Requirement, ...] = ()
 
     @property
     def kind(self) -> Literal["approval", "question", "unknown_outcome", "budget"]:
@@ -178,11 +192,15 @@ class ClosedRequest:
 
 @dataclass(frozen=True, slots=True)
 class InboxChange:
-    """What opened and closed. `pending` is a live view of all that waits, by id, oldest first."""
+    """What opened and closed. `pending` is a live view of all that waits, by id, oldest first.
+
+    `updated` has the requests that a vote or an escalation has changed, and that still wait.
+    """
 
     opened: tuple[PendingRequest, ...]
     closed: tuple[ClosedRequest, ...]
     pending: Mapping[str, PendingRequest] = field(repr=False)
+    updated: tuple[PendingRequest, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,29 +25,29 @@ _sym_db = _symbol_database.Default()
 from perdure.v1 import events_pb2 as perdure_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aperdure/v1/approvals.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"q\n\x0ePendingRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x11\n\tancestors\x18\x04 \x03(\t\x12 \n\x05\x65vent\x18\x05 \x01(\x0b\x32\x11.perdure.v1.Event\"J\n\rClosedRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63ision\x18\x03 \x01(\t\x12\n\n\x02\x62y\x18\x04 \x01(\t\"\xc0\x01\n\x14ListApprovalsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x0c\n\x04tool\x18\x05 \x01(\t\x12\x0e\n\x06search\x18\x06 \x01(\t\x12\x13\n\x0b\x61sked_after\x18\x07 \x01(\x01\x12\x14\n\x0c\x61sked_before\x18\x08 \x01(\x01\x12\x18\n\x10\x61nswerable_first\x18\t \x01(\x08\"r\n\x15ListApprovalsResponse\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x12\n\nincomplete\x18\x03 \x01(\x08\"7\n\x15WatchApprovalsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\"\x80\x01\n\x16WatchApprovalsResponse\x12*\n\x06opened\x18\x01 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\x12)\n\x06\x63losed\x18\x02 \x03(\x0b\x32\x19.perdure.v1.ClosedRequest\x12\x0f\n\x07\x63urrent\x18\x03 \x01(\x08\"o\n\rAnswerRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61llow\x18\x02 \x01(\x08\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12\x0e\n\x06\x61lways\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\".\n\x0e\x41nswerResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r2\x83\x02\n\x0f\x41pprovalService\x12T\n\rListApprovals\x12 .perdure.v1.ListApprovalsRequest\x1a!.perdure.v1.ListApprovalsResponse\x12Y\n\x0eWatchApprovals\x12!.perdure.v1.WatchApprovalsRequest\x1a\".perdure.v1.WatchApprovalsResponse0\x01\x12?\n\x06\x41nswer\x12\x19.perdure.v1.AnswerRequest\x1a\x1a.perdure.v1.AnswerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aperdure/v1/approvals.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"\xa0\x01\n\x0ePendingRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x11\n\tancestors\x18\x04 \x03(\t\x12 \n\x05\x65vent\x18\x05 \x01(\x0b\x32\x11.perdure.v1.Event\x12-\n\x0crequirements\x18\x06 \x03(\x0b\x32\x17.perdure.v1.Requirement\"J\n\rClosedRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65\x63ision\x18\x03 \x01(\t\x12\n\n\x02\x62y\x18\x04 \x01(\t\"\xc0\x01\n\x14ListApprovalsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x0c\n\x04tool\x18\x05 \x01(\t\x12\x0e\n\x06search\x18\x06 \x01(\t\x12\x13\n\x0b\x61sked_after\x18\x07 \x01(\x01\x12\x14\n\x0c\x61sked_before\x18\x08 \x01(\x01\x12\x18\n\x10\x61nswerable_first\x18\t \x01(\x08\"r\n\x15ListApprovalsResponse\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x12\n\nincomplete\x18\x03 \x01(\x08\"7\n\x15WatchApprovalsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\t\"\xad\x01\n\x16WatchApprovalsResponse\x12*\n\x06opened\x18\x01 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\x12)\n\x06\x63losed\x18\x02 \x03(\x0b\x32\x19.perdure.v1.ClosedRequest\x12\x0f\n\x07\x63urrent\x18\x03 \x01(\x08\x12+\n\x07updated\x18\x04 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\"o\n\rAnswerRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61llow\x18\x02 \x01(\x08\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12\x0e\n\x06\x61lways\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\".\n\x0e\x41nswerResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r2\x83\x02\n\x0f\x41pprovalService\x12T\n\rListApprovals\x12 .perdure.v1.ListApprovalsRequest\x1a!.perdure.v1.ListApprovalsResponse\x12Y\n\x0eWatchApprovals\x12!.perdure.v1.WatchApprovalsRequest\x1a\".perdure.v1.WatchApprovalsResponse0\x01\x12?\n\x06\x41nswer\x12\x19.perdure.v1.AnswerRequest\x1a\x1a.perdure.v1.AnswerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure.v1.approvals_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PENDINGREQUEST']._serialized_start=67
-  _globals['_PENDINGREQUEST']._serialized_end=180
-  _globals['_CLOSEDREQUEST']._serialized_start=182
-  _globals['_CLOSEDREQUEST']._serialized_end=256
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=259
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=451
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=453
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=567
-  _globals['_WATCHAPPROVALSREQUEST']._serialized_start=569
-  _globals['_WATCHAPPROVALSREQUEST']._serialized_end=624
-  _globals['_WATCHAPPROVALSRESPONSE']._serialized_start=627
-  _globals['_WATCHAPPROVALSRESPONSE']._serialized_end=755
-  _globals['_ANSWERREQUEST']._serialized_start=757
-  _globals['_ANSWERREQUEST']._serialized_end=868
-  _globals['_ANSWERRESPONSE']._serialized_start=870
-  _globals['_ANSWERRESPONSE']._serialized_end=916
-  _globals['_APPROVALSERVICE']._serialized_start=919
-  _globals['_APPROVALSERVICE']._serialized_end=1178
+  _globals['_PENDINGREQUEST']._serialized_start=68
+  _globals['_PENDINGREQUEST']._serialized_end=228
+  _globals['_CLOSEDREQUEST']._serialized_start=230
+  _globals['_CLOSEDREQUEST']._serialized_end=304
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=307
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=499
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=501
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=615
+  _globals['_WATCHAPPROVALSREQUEST']._serialized_start=617
+  _globals['_WATCHAPPROVALSREQUEST']._serialized_end=672
+  _globals['_WATCHAPPROVALSRESPONSE']._serialized_start=675
+  _globals['_WATCHAPPROVALSRESPONSE']._serialized_end=848
+  _globals['_ANSWERREQUEST']._serialized_start=850
+  _globals['_ANSWERREQUEST']._serialized_end=961
+  _globals['_ANSWERRESPONSE']._serialized_start=963
+  _globals['_ANSWERRESPONSE']._serialized_end=1009
+  _globals['_APPROVALSERVICE']._serialized_start=1012
+  _globals['_APPROVALSERVICE']._serialized_end=1271
 # @@protoc_insertion_point(module_scope)

@@ -30,6 +30,7 @@ class PendingRequest(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     ANCESTORS_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session: _builtins.str
     """The session that asks, which may be a subagent's."""
@@ -42,6 +43,10 @@ class PendingRequest(_message.Message):
     def event(self) -> _events_pb2.Event:
         """The `approval_request` or `input_request`, with its arguments redacted."""
 
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Requirement]:
+        """Who must approve, with the votes and escalations so far. Those in `event` are as they were at first."""
+
     def __init__(
         self,
         *,
@@ -50,10 +55,11 @@ class PendingRequest(_message.Message):
         agent: _builtins.str = ...,
         ancestors: _abc.Iterable[_builtins.str] | None = ...,
         event: _events_pb2.Event | None = ...,
+        requirements: _abc.Iterable[_events_pb2.Requirement] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "ancestors", b"ancestors", "event", b"event", "id", b"id", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "ancestors", b"ancestors", "event", b"event", "id", b"id", "requirements", b"requirements", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -202,22 +208,28 @@ class WatchApprovalsResponse(_message.Message):
     OPENED_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
     CURRENT_FIELD_NUMBER: _builtins.int
+    UPDATED_FIELD_NUMBER: _builtins.int
     current: _builtins.bool
     """False while the first set is still being sent."""
     @_builtins.property
     def opened(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingRequest]: ...
     @_builtins.property
     def closed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClosedRequest]: ...
+    @_builtins.property
+    def updated(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingRequest]:
+        """Requests that were sent before, and whose `requirements` have changed."""
+
     def __init__(
         self,
         *,
         opened: _abc.Iterable[Global___PendingRequest] | None = ...,
         closed: _abc.Iterable[Global___ClosedRequest] | None = ...,
         current: _builtins.bool = ...,
+        updated: _abc.Iterable[Global___PendingRequest] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "current", b"current", "opened", b"opened"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "current", b"current", "opened", b"opened", "updated", b"updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

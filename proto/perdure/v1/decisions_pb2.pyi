@@ -50,6 +50,8 @@ class Decision(_message.Message):
     ENDED_AT_FIELD_NUMBER: _builtins.int
     ENDED_SEQ_FIELD_NUMBER: _builtins.int
     SHORTENED_FIELD_NUMBER: _builtins.int
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    STARTED_BY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id."""
     session: _builtins.str
@@ -90,6 +92,8 @@ class Decision(_message.Message):
     ended_seq: _builtins.int
     shortened: _builtins.bool
     """Some of its text was too long, and is cut short here. The session's log has all of it."""
+    started_by: _builtins.str
+    """Who started the work, if someone else had to approve it."""
     @_builtins.property
     def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -102,6 +106,10 @@ class Decision(_message.Message):
 
     @_builtins.property
     def escalations(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecordedEscalation]: ...
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Requirement]:
+        """Who had to approve, and who had done so before the answer that closed it."""
+
     def __init__(
         self,
         *,
@@ -130,10 +138,12 @@ class Decision(_message.Message):
         ended_at: _builtins.float = ...,
         ended_seq: _builtins.int = ...,
         shortened: _builtins.bool = ...,
+        requirements: _abc.Iterable[_events_pb2.Requirement] | None = ...,
+        started_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "always", b"always", "ancestors", b"ancestors", "arguments", b"arguments", "asked_at", b"asked_at", "by", b"by", "call_id", b"call_id", "decided_at", b"decided_at", "decision", b"decision", "edited_arguments", b"edited_arguments", "ended_at", b"ended_at", "ended_seq", b"ended_seq", "escalations", b"escalations", "id", b"id", "kind", b"kind", "outcome", b"outcome", "prompt", b"prompt", "ran", b"ran", "reason", b"reason", "rules", b"rules", "seq", b"seq", "session", b"session", "shortened", b"shortened", "tool", b"tool", "votes", b"votes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "always", b"always", "ancestors", b"ancestors", "arguments", b"arguments", "asked_at", b"asked_at", "by", b"by", "call_id", b"call_id", "decided_at", b"decided_at", "decision", b"decision", "edited_arguments", b"edited_arguments", "ended_at", b"ended_at", "ended_seq", b"ended_seq", "escalations", b"escalations", "id", b"id", "kind", b"kind", "outcome", b"outcome", "prompt", b"prompt", "ran", b"ran", "reason", b"reason", "requirements", b"requirements", "rules", b"rules", "seq", b"seq", "session", b"session", "shortened", b"shortened", "started_by", b"started_by", "tool", b"tool", "votes", b"votes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,11 +1,13 @@
 """Searches and the record, through a daemon. Each finds at once what was done just before."""
 
 import time
+from contextlib import aclosing
 
 import asyncpg
 import pytest
 
-from perdure.kernel import RefusedError
+from perdure.kernel import ApprovalRequest, RefusedError, Requirement, Vote, Voter
+from perdure.storage import PostgresCheckpointer
 from perdure.storage.search.indexing import TAKE_TURN
 from tests.support.daemon import eventually
 from tests.support.model_server import Call
@@ -80,3 +82,18 @@ async def test_nothing_passes_for_complete_while_the_indexer_is_held_up(shop, cl
         return not page.incomplete and page.items
 
     assert [entry.outcome for entry in await eventually(record)] == ["denied"]
+
+
+async def test_a_watcher_of_the_inbox_hears_of_a_vote(shop, client):
+    needed = Requirement("large", quorum=2)
+    voted = needed.counting(Voter("ann"))
+    name = shop.script("Unused.")
+    async with await PostgresCheckpointer.connect(shop.database_url) as log:
+        await log.append(name, [ApprovalRequest(f"{name}.1", "c", "refund", "{}", requirements=(needed,))])
+        async with aclosing(client.watch_approvals(session=name)) as changes:
+            assert (await anext(changes)).opened[0].requirements == (needed,)
+            await log.append(name, [Vote(f"{name}.1", "c", (), (voted,), by="ann")])
+            change = await anext(changes)
+    assert (change.opened, change.updated[0].requirements) == ((), (voted,))
+    assert list(change.pending.values()) == list(change.updated) == await client.approvals(session=name)
+    await client.delete(name)

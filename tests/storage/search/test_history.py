@@ -1,10 +1,11 @@
 """The history of requests: the record of decisions, and finding those that still wait."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from perdure.kernel import events as e
+from perdure.kernel import Escalation, Requirement, Voter, events as e
 from perdure.storage import check_projections
 from perdure.storage.erasure import erase
 from perdure.storage.queries.decisions import DecisionFilter, list_decisions
@@ -175,3 +176,36 @@ async def test_what_the_reader_can_answer_comes_first_and_paging_reaches_the_res
     )
     assert "".join(it.session for page in pages for it in page) == "130245"
     assert {len(page) for page in pages} == {size}
+
+
+async def test_votes_and_escalations_move_a_request_between_inboxes_and_reach_the_record(log, db):
+    async def first_for():
+        await index_all(db)
+        readers = [
+            Reader(*it, approves=True)
+            for it in (("ann", ("finance",)), ("bo", ("finance",)), ("cy", ("boss",)))
+        ]
+        pages = [await pending_requests(db, "default", reader=reader) for reader in readers]
+        return [it.name for it, page in zip(readers, pages, strict=True) if page.items[0].id == "s.2"], pages[
+            0
+        ].items
+
+    needed = Requirement("large", ("finance",), 2, (Escalation(60, ("boss",)),))
+    voted = needed.counting(Voter("Ann", ("finance",)))
+    escalated = replace(voted, escalated=1)
+    nobody = replace(ask("s.1", call="d"), requirements=(Requirement("odd", ("legal",)),))
+    await log.append("s", [nobody, replace(ask("s.2"), requirements=(needed,))])
+    assert (await first_for())[0] == ["ann", "bo"]
+    await log.append("s", [e.Vote("s.2", "c", ("finance",), (voted,), by="Ann")])
+    assert (await first_for())[0] == ["bo"]
+    await log.append("s", [e.Escalated("s.2", "c", "large", ("boss",), (escalated,))])
+    names, listed = await first_for()
+    assert (names, [it.requirements for it in listed]) == (["bo", "cy"], [None, (escalated,)])
+
+    await log.append("s", [close("s.2", "deny", "cy", groups=("boss",))])
+    [entry] = await decided(db, by="ann")
+    votes = [(vote.by, *vote.groups, vote.decision) for vote in entry.votes]
+    assert (votes, entry.escalations[0].to) == (
+        [("Ann", "finance", "allow"), ("cy", "boss", "deny")],
+        ["boss"],
+    )

@@ -112,6 +112,8 @@ class Cards:
 
         async def find(request: PendingRequest) -> Card | None:
             card = self._cards.get(request.id)
+            if card and card.request.requirements != request.requirements:
+                card = replace(card, request=replace(card.request, requirements=request.requirements))
             if card and request.id not in stale:
                 return card
             try:

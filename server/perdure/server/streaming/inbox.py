@@ -6,8 +6,8 @@ This watches state rather than following a cursor, because a counter across sess
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from perdure.kernel import ApprovalResolved, InputResolved
@@ -17,6 +17,7 @@ from perdure.storage import Database
 from perdure.storage.queries.requests import PendingRequest, RequestFilter, pending_requests
 from perdure.storage.reads import read_kinds
 from perdure.v1 import approvals_pb2, events_pb2
+from perdure.wire import to_proto
 
 _POLL_SHARE = 0.05  # A very large inbox is polled less often, so that polling takes at most this of the time.
 
@@ -25,6 +26,7 @@ _POLL_SHARE = 0.05  # A very large inbox is polled less often, so that polling t
 class InboxChange:
     opened: list[PendingRequest]
     closed: list[approvals_pb2.ClosedRequest]
+    updated: list[PendingRequest] = field(default_factory=list)
 
 
 class _Filter(NamedTuple):
@@ -40,19 +42,23 @@ class _Watcher:
         self.has_news = asyncio.Event()
         self._opened: dict[str, PendingRequest] = {}
         self._closed: dict[str, approvals_pb2.ClosedRequest] = {}
+        self._updated: dict[str, PendingRequest] = {}
 
-    def add(self, opened: Iterable[PendingRequest], closed: Iterable[approvals_pb2.ClosedRequest]) -> None:
-        for request in opened:
+    def add(self, change: InboxChange) -> None:
+        for request in change.opened:
             self._opened[request.id] = request
             self._closed.pop(request.id, None)
-        for each in closed:
+        for request in change.updated:
+            (self._opened if request.id in self._opened else self._updated)[request.id] = request
+        for each in change.closed:
+            self._updated.pop(each.id, None)
             if self._opened.pop(each.id, None) is None:
                 self._closed[each.id] = each
         self.has_news.set()
 
     def take(self) -> InboxChange:
-        change = InboxChange(list(self._opened.values()), list(self._closed.values()))
-        self._opened, self._closed = {}, {}
+        change = InboxChange([*self._opened.values()], [*self._closed.values()], [*self._updated.values()])
+        self._opened, self._closed, self._updated = {}, {}, {}
         self.has_news.clear()
         return change
 
@@ -88,11 +94,12 @@ class _Reading:
 
     def update(
         self, found: dict[str, PendingRequest], sessions: set[str] | None
-    ) -> tuple[list[PendingRequest], list[PendingRequest]]:
-        """Take in what is pending in these sessions, or in all. Return what is new and what has gone."""
+    ) -> tuple[list[PendingRequest], list[PendingRequest], list[PendingRequest]]:
+        """Take in what is pending in these sessions, or in all. Return the new, the changed and the gone."""
         known = [id for each in sessions or () for id in self._ids_by_session.get(each, ())]
         gone = [self._pending[id] for id in (self._pending if sessions is None else known) if id not in found]
         opened = [request for id, request in found.items() if id not in self._pending]
+        updated = [request for id, request in found.items() if self._pending.get(id, request) != request]
         for request in opened:
             self._ids_by_session.setdefault(request.session, set()).add(request.id)
         for request in gone:
@@ -101,13 +108,13 @@ class _Reading:
             if not self._ids_by_session[request.session]:
                 del self._ids_by_session[request.session]
         self._pending.update(found)
-        return opened, gone
+        return opened, updated, gone
 
     def tell(self, change: InboxChange, newcomers: set[_Watcher]) -> None:
         for watcher in self._watchers:
-            watcher.add(change.opened, change.closed)
+            watcher.add(change)
         for watcher in newcomers & self.newcomers:
-            watcher.add(self._pending.values(), ())
+            watcher.add(InboxChange([*self._pending.values()], []))
             self.newcomers.remove(watcher)
             self._watchers.add(watcher)
 
@@ -157,10 +164,10 @@ class Inbox:
                     found = {}
                     for each in stale:
                         found |= await self._read(tenant, agent, each)
-                opened, gone = reading.update(found, stale)
+                opened, updated, gone = reading.update(found, stale)
                 del found
                 closed = [await self._closed(tenant, each.id, each.session, each.seq) for each in gone]
-                reading.tell(InboxChange(opened, closed), newcomers)
+                reading.tell(InboxChange(opened, closed, updated), newcomers)
 
     async def _read(self, tenant: str, agent: str, session: str) -> dict[str, PendingRequest]:
         found: dict[str, PendingRequest] = {}
@@ -184,12 +191,18 @@ class Inbox:
 
 
 def request_to_proto(request: PendingRequest) -> approvals_pb2.PendingRequest:
+    event = events_pb2.Event.FromString(request.body)
+    at_first = (
+        event.input_request if event.HasField("input_request") else event.approval_request
+    ).requirements
+    now = [to_proto(each, events_pb2.Requirement) for each in request.requirements or ()]
     return approvals_pb2.PendingRequest(
         id=request.id,
         session=request.session,
         agent=request.agent,
         ancestors=request.ancestors,
-        event=events_pb2.Event.FromString(request.body),
+        event=event,
+        requirements=now or at_first,
     )
 
 

@@ -47,6 +47,7 @@ class Change:
     announced: list[int] = field(default_factory=list)
     forked: bool = False  # Earlier sums and requests count no more.
     progressed: bool = False
+    amended: bool = False  # A request that stays open has a new vote or escalation.
 
 
 def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Change:
@@ -86,6 +87,8 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 if change.opened.pop(as_column(event.id), None) is None:
                     change.closed.append(as_column(event.id))
                 change.added["pending"] -= 1
+            case "vote" | "escalated":
+                change.amended = True
             case "session_created":
                 columns["agent"] = as_column(event.agent)
                 columns.update(_lineage(event.ancestors, event.ancestor_agents))

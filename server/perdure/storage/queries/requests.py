@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from perdure.kernel import Requirement, events as e
 from perdure.storage.database import Database
 from perdure.storage.queries.matching import match_requests
 from perdure.storage.queries.paging import (
@@ -13,16 +14,32 @@ from perdure.storage.queries.paging import (
     read_token,
     write_token,
 )
+from perdure.storage.reads import decode_all
 from perdure.storage.search.words import all_of, any_of, tagged, terms_of
 
 _OTHERS = "~"  # Begins the token of a page that is past what its reader can answer.
 _MATCHES = """(select ts_match_vq(words, {}::text::tsquery) from perdure.request_history h
     where (h.session_key, h.seq) = (r.session_key, r.seq))"""
+_LIST = """
+select time, session_key, seq, id, session, agent, ancestors, body, case when head > seq then array(
+    select body from perdure.events e where (e.tenant, e.session_key) = (page.tenant, page.session_key)
+        and e.seq > page.seq and kind in ('vote', 'escalated') order by e.seq desc) end
+from (
+    select r.*, s.id as session, s.agent, s.ancestors, s.head
+    from perdure.requests r, lateral (
+        select id, agent, ancestors, ancestor_agents, head
+        from perdure.sessions where key = r.session_key limit 1) s
+    where {where} order by r.time, r.session_key, r.seq limit {limit}
+) page order by time, session_key, seq
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class PendingRequest:
-    """An unanswered `approval_request` or `input_request`. `body` is the event's stored bytes."""
+    """An unanswered `approval_request` or `input_request`. `body` is the event's stored bytes.
+
+    `requirements` are set once a vote or an escalation has changed those in `body`.
+    """
 
     id: str
     session: str
@@ -31,6 +48,7 @@ class PendingRequest:
     seq: int
     time: float
     body: bytes
+    requirements: tuple[Requirement, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,15 +140,18 @@ async def _page(
         where.add("r.session_key = any({}::int8[])", keys)
     else:
         where.add("r.time > '-infinity'")  # Only this lets Postgres walk the index of times.
-    rows = await database.fetch(
-        "select r.time, r.session_key, r.seq, r.id, s.id, s.agent, s.ancestors, r.body "
-        "from perdure.requests r, lateral ("
-        "select * from perdure.sessions where key = r.session_key limit 1) s "
-        f"where {where} order by r.time, r.session_key, r.seq limit {where.parameter(size + 1)}",
-        *where.arguments,
-    )
+    rows = await database.fetch(_LIST.format(where=where, limit=where.parameter(size + 1)), *where.arguments)
     items = [
-        PendingRequest(request, asker, its_agent, tuple(ancestors), seq, time.timestamp(), body)
-        for time, _, seq, request, asker, its_agent, ancestors, body in rows[:size]
+        PendingRequest(
+            id, session, agent, tuple(above), seq, time.timestamp(), body, _latest(id, session, later)
+        )
+        for time, _, seq, id, session, agent, above, body, later in rows[:size]
     ]
     return Page(items, write_token(*rows[size - 1][:3]) if len(rows) > size else "")
+
+
+def _latest(id: str, session: str, later: list[bytes] | None) -> tuple[Requirement, ...] | None:
+    events = decode_all(later or (), session)
+    return next(
+        (it.requirements for it in events if isinstance(it, e.Vote | e.Escalated) and it.id == id), None
+    )

@@ -42,7 +42,7 @@ class Notice(NamedTuple):
     @classmethod
     def of(cls, commit: Commit) -> Self:
         change = commit.change
-        requests_changed = bool(change.opened or change.closed or change.forked)
+        requests_changed = bool(change.opened or change.closed or change.amended or change.forked)
         return cls(
             commit.tenant, commit.session, commit.events[-1].seq, requests_changed, bool(change.columns)
         )

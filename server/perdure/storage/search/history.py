@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from perdure.kernel import default_redactor, events as e
+from perdure.kernel import Requirement, default_redactor, events as e, voters_of
 from perdure.kernel.internal import MASK, dump_json, parse_object, shorten
 from perdure.storage.search.words import tag, words_of
+from perdure.v1 import events_pb2
 from perdure.v1.decisions_pb2 import Decision
+from perdure.wire import from_proto, to_proto
 
 REQUEST_KINDS = (
     "session_created",
@@ -45,6 +47,14 @@ class History:
                     entry.agent = self.agent
             case "approval_request" | "input_request":
                 self._open(event)
+            case "vote":
+                for entry in self._of_request(event.id):
+                    entry.votes.add(by=event.by, groups=event.groups, time=event.time, decision="allow")
+                    _set_requirements(entry, event.requirements)
+            case "escalated":
+                for entry in self._of_request(event.id):
+                    entry.escalations.add(to=event.to, time=event.time)
+                    _set_requirements(entry, event.requirements)
             case "approval_resolved" | "input_resolved":
                 for entry in self._of_request(event.id):
                     _close(entry, event)
@@ -72,7 +82,11 @@ class History:
             tool=request.tool,
             arguments=request.arguments,
             shortened=bool(request.full_bytes),
+            started_by=request.started_by if request.second_person else "",
         )
+        _set_requirements(entry, request.requirements)
+        for voter in voters_of(request.requirements):  # An editor's vote is carried to the edited call.
+            entry.votes.add(by=voter.name, groups=voter.groups, time=request.time, decision="allow")
         if isinstance(request, e.ApprovalRequest):
             entry.kind, entry.prompt = "approval", request.preamble
             for rule in request.rules or [e.MatchedRule(request.rule, request.reason)]:
@@ -118,11 +132,24 @@ def lexemes_of(entry: Decision, tenant: str, agents_above: Iterable[str]) -> lis
     if entry.decision:
         tags += [tag("decision", entry.decision), *(tag("by", name.casefold()) for name in people)]
     else:
-        tags += [tag("for")]
+        tags += _who_may_approve(entry)
     texts = [entry.id, entry.agent, entry.tool, *people, entry.reason]
     texts += [text for rule in entry.rules for text in (rule.id, rule.reason)]
     texts += [*_texts(_parsed(entry.edited_arguments)), *_texts(_parsed(entry.arguments)), entry.prompt]
     return [*tags, *words_of("\n".join(texts))[:_WORDS_MAX]]
+
+
+def _who_may_approve(entry: Decision) -> list[str]:
+    requirements = [from_proto(each, Requirement) for each in entry.requirements]
+    unmet = [each for each in requirements if each.restricts and each.missing]
+    groups = [group for each in unmet for group in each.groups or [""]] or [""]  # Empty stands for anyone.
+    barred = filter(None, [entry.started_by, *(vote.by for vote in entry.votes if unmet)])
+    return [*(tag("for", group) for group in groups), *(tag("not", name.casefold()) for name in barred)]
+
+
+def _set_requirements(entry: Decision, requirements: Iterable[Requirement]) -> None:
+    del entry.requirements[:]
+    entry.requirements.extend(to_proto(each, events_pb2.Requirement) for each in requirements)
 
 
 def _close(entry: Decision, event: e.Resolved) -> None:
@@ -138,7 +165,7 @@ def _close(entry: Decision, event: e.Resolved) -> None:
     entry.reason = shorten(reason, _REASON_CHARS_MAX)
     entry.shortened |= entry.reason != reason
     if event.by and event.decision not in ("expired", "withdrawn"):
-        entry.votes.add(by=event.by, time=event.time, decision=event.decision)
+        entry.votes.add(by=event.by, groups=event.groups, time=event.time, decision=event.decision)
     if entry.kind in ("approval", "unknown_outcome"):
         entry.outcome = "pending"
 

@@ -53,11 +53,12 @@ class ApprovalService(Service):
         watching = self.backend.inbox.watch(call.tenant, request.agent, request.session)
         async with contextlib.aclosing(watching) as changes:
             async for change in changes:
-                unsent, due = deque(change.opened), heartbeat.should_send(change.opened or change.closed)
+                unsent, updated = deque([*change.opened, *change.updated]), {it.id for it in change.updated}
+                due = heartbeat.should_send(unsent or change.closed)
                 while due:
                     while unsent and not await account.wait_for_room(size_of(unsent[0]), self.heartbeat_s):
                         yield pb.WatchApprovalsResponse(current=current).SerializeToString()
-                    response = pb.WatchApprovalsResponse(opened=take_batch(unsent, account.frame_bytes_max))
+                    response = _response(take_batch(unsent, account.frame_bytes_max), updated)
                     if not (due := bool(unsent)):
                         current = True
                         response.closed.extend(change.closed)
@@ -106,10 +107,16 @@ class ApprovalService(Service):
             return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
 
 
+def _response(batch: list[pb.PendingRequest], updated: set[str]) -> pb.WatchApprovalsResponse:
+    return pb.WatchApprovalsResponse(
+        opened=[it for it in batch if it.id not in updated], updated=[it for it in batch if it.id in updated]
+    )
+
+
 def _reader(call: Call) -> Reader | None:
     if not (call.caller.has("approve") or call.caller.has("run")):
         return None
-    return Reader(call.by, (), approves=call.caller.has("approve"))
+    return Reader(call.by, call.caller.token.groups, approves=call.caller.has("approve"))
 
 
 def _check_answer(pending: Request, answer: pb.AnswerRequest, call: Call, now: float) -> None:

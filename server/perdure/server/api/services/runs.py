@@ -184,10 +184,11 @@ class RunService(Service):
                 pending: dict[str, PendingRequest] = {}
                 async with contextlib.aclosing(self.backend.inbox.watch(tenant, session=session)) as changes:
                     async for change in changes:
-                        pending.update((each.id, each) for each in change.opened if each.session != session)
+                        news = [*change.opened, *change.updated]
+                        pending.update((each.id, each) for each in news if each.session != session)
                         for closed in change.closed:
                             pending.pop(closed.id, None)
-                        if list(pending) != shown:
+                        if list(pending) != shown or any(each.id in pending for each in change.updated):
                             shown = list(pending)
                             nested = pb.NestedRequests(requests=take_batch(deque(pending.values())))
                             viewer.put_latest("nested", frames.nested_part(nested))
