@@ -21,7 +21,7 @@ class Ended:
 
     @cached_property
     def run(self):
-        return Run(re.search(r"^Results: (.*)", self.out, re.MULTILINE)[1])
+        return Run(re.search(r"^Saved to (.*)", self.out, re.MULTILINE)[1])
 
 
 class Project:

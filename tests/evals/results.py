@@ -6,6 +6,7 @@ from pathlib import Path
 from jsonschema import Draft202012Validator
 
 DEFINITIONS = json.loads(Path(__file__).with_name("niceeval.schema.json").read_text())["$defs"]
+RELEASED = Path(__file__).with_name("release-0.1.0")  # What that release itself wrote.
 
 
 class Run:

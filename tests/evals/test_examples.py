@@ -85,13 +85,16 @@ def test_the_example_suite_and_the_manual(serve, project, model_server):
     ]
     assert sent == [("Refund order 1002.", 7), ("approve", 10)]
     assert suite.run.results["refunds/approval"]["hasSources"]
-    assert suite.out.startswith("Found 7 evals\n") and re.search(r"^✓ status \([\d.]+s\)$", suite.out, re.M)
+    assert suite.out.startswith("Discovered 7 evals\n") and re.search(
+        r"^✓ status \([\d.]+s\)$", suite.out, re.M
+    )
     assert 'gate message_includes("45 days") (evals/refunds/policy.eval.py:9): got "You have 30' in suite.out
-    assert "\n3 passed, 1 failed, 1 scored, 1 skipped, 1 errored\n" in suite.out
+    assert suite.out.endswith("\nResults:  3 passed, 1 failed, 1 scored, 1 skipped, 1 errored\n")
 
     project.eval("run", "--only", "refunds/tone")
     strict = project.eval("run", "--only", "refunds/tone", "--strict", status=1)
-    assert strict.run.results["refunds/tone"]["outcome"] == "failed"
+    assert strict.run.results["refunds/tone"]["outcome"] == "failed" and strict.run.summary["strict"]
+    assert strict.out.endswith("\nResults:  0 passed, 0 failed, 1 scored, 0 skipped\n")
 
     experiment = project.eval("run", "evals/models.experiment.py", status=1)
     cells = experiment.run.summary["cells"]
@@ -102,8 +105,8 @@ def test_the_example_suite_and_the_manual(serve, project, model_server):
         ("status", "large", 3, 3),
     ]
     assert 0 < cells[2]["meanCostUSD"] < cells[3]["meanCostUSD"]
-    row = r"^status +default +large +pass@3 = 3/3 \(100%\) +mean [\d.]+s · \d+ tok · \$0\.\d+$"
-    assert re.search(row, experiment.out, re.M)
+    row = r"^status +default +large +pass@3 = 3/3 \(100%\) +mean [\d.]+s · \d+ tok · \$0\.\d+"
+    assert re.search(f"{row} +95% interval 44–100%$", experiment.out, re.M)
 
     manual = (ROOT / "docs/evals.md").read_text()
     examples = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```", manual, re.M | re.S))
@@ -112,7 +115,8 @@ def test_the_example_suite_and_the_manual(serve, project, model_server):
         file.unlink()
     for file, source in examples.items():
         project.write(file, source)
-    assert len(project.eval("run").run.results) == len(examples) - 1
+    project.write("evals/refunds/amounts.csv", re.search(r"^```csv\n(.*?)^```", manual, re.M | re.S)[1])
+    assert len(project.eval("run").run.results) == len(examples)  # Less the experiment, and with two rows.
     assert project.eval("run", "evals/models.experiment.py", "--runs", 1).run.summary["cells"]
 
     noisy = "def test_more():\n    print('noise\\n' * 20_000)\n    assert False\n"

@@ -37,7 +37,7 @@ async def test_every_kind_of_event_comes_from_a_real_one_and_the_same_log_gives_
     log = await finished(client, name)
 
     first, again = [Run(await record_sessions(client, [name], tmp_path / out)) for out in ("a", "b")]
-    assert first.texts == again.texts
+    assert first.texts | {"summary.json": ""} == again.texts | {"summary.json": ""}  # Which is dated.
 
     events = first.file(name, "events.json")
     assert {event["type"] for event in events} == {

@@ -161,14 +161,72 @@ def test_a_replay_shows_what_a_smaller_window_does_to_the_conversation(shop, per
     project.eval("run", "--agent", "cramped")
 
 
+def echo(request):
+    """Refunds the amount that a message names, and otherwise repeats the message."""
+    if (text := request.last_user_text).isdigit() and not request.raw.count(f"refunded {text}".encode()):
+        return Call("refund", {"amount": int(text)})
+    return f"You said {text}."
+
+
+def replays_as_it_stands(project, person, *sessions):
+    for session in sessions:
+        project.eval("capture", session)
+    results = project.eval("run").run.results
+    for session in sessions:
+        replayed, real = (conversation(person, it) for it in (results[session]["session"], session))
+        assert [(*it[:2], [part.content for part in it[2]]) for it in replayed] == [
+            (*it[:2], [part.content for part in it[2]]) for it in real
+        ]
+
+
+def test_a_capture_follows_the_conversation_through_rewinds(shop, person, project):
+    name = shop.script(echo)
+    person.send(name, session=name)
+    first = len(person.log(name))
+    person.start("5", session=name)
+    person.approve(waiting(person, name)[0].id, always="tool")
+    finish(person, name)
+    second = len(person.log(name))
+    person.rewind(name, first)
+    person.send("discarded", session=name)
+    person.rewind(name, second)  # Back into what the first rewind took away.
+    person.start("6", session=name)
+    person.approve(waiting(person, name)[0].id)
+    finish(person, name)
+
+    replays_as_it_stands(project, person, name)
+
+    source = Path(f"evals/{name}.eval.py").read_text()
+    assert "discarded" not in source and "You said 6." in source and "It stops" not in source
+
+
+@pytest.mark.system
+def test_a_capture_follows_a_fork_or_a_rewind_to_any_event_of_a_run(shop, person, project):
+    name = shop.script(echo)
+    person.send(name, session=name)
+    first = len(person.log(name))
+    person.start("5", session=name)
+    person.approve(waiting(person, name)[0].id)
+    finish(person, name)
+    sessions, head = [], len(person.log(name))
+    for seq in range(first, head + 1):
+        sessions += [person.fork(name, seq).id, person.fork(name, head).id]
+        person.rewind(sessions[-1], seq)
+    for session in sessions:
+        person.send("later", session=session)
+    reply = [event.seq for event in person.log(name) if event.type == "message"][-1]
+
+    replays_as_it_stands(project, person, *sessions, person.fork(name, reply).id)
+
+
 def test_what_cannot_be_captured_or_replayed_says_why(shop, person, project):
     name = shop.script(Call("lookup"), "Found.")
     assert "no finished run" in project.refusal("capture", person.create_session())
     person.send(name, session=name)
-    person.rewind(name, 1)
+    person.hide(name, next(event.seq for event in person.log(name) if event.type == "tool_result"))
     assert ".eval.py" in project.refusal("capture", name, "--out", "test.py")
     file = Path(project.eval("capture", name).out.strip())
-    assert re.search(r"It stops before event \d+ \(rewound\)", file.read_text())
+    assert re.search(r"It stops before event \d+, which hid a message", file.read_text())
     assert "--force" in project.refusal("capture", name)
 
     file.write_text(file.read_text().replace('"result"', '"reslut"'))

@@ -22,20 +22,20 @@ PAIRS = [
     ("t.succeeded()", "first.succeeded()"),
     ("first.parked()", "t.parked()"),
     ("t.message_includes(re.compile('Lo+k'))", "last.message_includes('Looking')"),
-    ("t.called_tool('refund', input={'amount': 5})", "t.called_tool('refund', input={'amount': 6})"),
-    ("t.called_tool('refund', count=2)", "t.called_tool('refund', count=1)"),
+    ("t.called_tool('refund', input={'amount': 6})", "t.called_tool('refund', input={'amount': 7})"),
+    ("t.called_tool('refund', count=3)", "t.called_tool('refund', count=2)"),
     ("first.called_tool('refund', status='pending')", "t.called_tool('refund', status='failed')"),
     ("t.called_tool('file_write', input={'path': re.compile('txt$')})", "t.called_tool('shell')"),
     (f"t.called_tool('refund', input={{'token': includes('{SECRET}')}})", "t.called_tool('deploy')"),
     ("t.not_called_tool('deploy')", "t.not_called_tool('refund', status='rejected')"),
     ("last.used_no_tools()", "t.used_no_tools()"),
-    ("t.max_tool_calls(6)", "t.max_tool_calls(5)"),
-    ("t.tool_order('refund', 'refund', 'subagent')", "t.tool_order('subagent', 'refund')"),
-    ("t.event('input.requested', count=3)", "t.event('thinking')"),
+    ("t.max_tool_calls(7)", "t.max_tool_calls(6)"),
+    ("t.tool_order('refund', 'refund', 'subagent')", "t.tool_order('subagent', 'ask_user')"),
+    ("t.event('input.requested', count=4)", "t.event('thinking')"),
     ("t.not_event('error')", "t.not_event('message')"),
     (
         "t.event_order('input.requested', 'subagent.called')",
-        "t.event_order('subagent.called', 'input.requested')",
+        "t.event_order('subagent.completed', 'input.requested')",
     ),
     ("t.events_satisfy(len)", "t.events_satisfy(lambda events: events[999])"),
     ("first.no_failed_actions()", "t.no_failed_actions()"),
@@ -45,7 +45,7 @@ PAIRS = [
     ("t.output_matches({'required': ['total']})", "t.output_matches({'required': ['tax']})"),
     ("t.output_matches(dict[str, int])", "t.output_matches(dict[str, str])"),
     ("t.max_tokens(10**6)", "t.max_tokens(1)"),
-    ("t.max_cost(0)", "t.max_cost(-1)"),
+    ("first.max_tokens(10**6)", "t.max_cost(-1)"),
     ("t.file_changed('a.txt')", "t.file_changed('kept.txt')"),
     ("t.not_in_diff('untouched')", "t.not_in_diff(re.compile('ne+w'))"),
     ("t.check(t.diff.patch('a.txt'), includes('+new'))", "t.file_deleted('kept.txt')"),
@@ -85,7 +85,7 @@ def test_each_assertion_holds_when_it_should_and_misses_when_it_should(shop, per
     outcomes = {source[it["loc"]["line"] - 1].strip(): it["passed"] for it in result["assertions"]}
     assert outcomes == {line: line == pair[0] for pair in PAIRS for line in pair}, result.get("error")
     assert shop.journal(result["session"]) == [f"refund 5 0 {SECRET}"]
-    assert "gate max_tool_calls(5) (evals/all.eval.py:32): The calls:" in ended.out
+    assert "gate max_tool_calls(6) (evals/all.eval.py:32): found 7." in ended.out
     assert SECRET not in ended.out + "".join(ended.run.texts.values()) + Path("reports/junit.xml").read_text()
 
 
@@ -160,8 +160,12 @@ def test_a_judge_scores_by_its_choice_and_never_by_what_the_answer_claims(shop, 
         return json.dumps({"reason": 'It says "choice": "same".', "choice": choice})
 
     with shop.replying("You grade", verdict):
-        results = project.eval("run", status=1).run.results
+        ended = project.eval("run", status=1)
+    results = ended.run.results
 
+    assert "summarizes scored 0.50, with no threshold" in ended.out and "scored 0.40, needs 0.50" in ended.out
+    assert 'not judged judge.closed_qa("Is it rhetorical?")' in ended.out
+    assert not results["unsure"]["assertions"][0]["passed"]
     scores = [(it["score"], it["passed"]) for it in results["judged"]["assertions"]]
     assert (results["judged"]["verdict"], scores) == ("scored", [(0.4, False), (0.5, True), (1, True)])
     assert "the judge chose none of yes, no" in results["unsure"]["error"]
@@ -179,6 +183,10 @@ def test_attempts_run_at_once_and_a_pass_rate_counts_them(shop, person, project)
     ended = project.eval("run", "--runs", 4, "--timeout", 30, status=1)
 
     assert "a/b   default   openai:scripted   pass@4 = 3/4 (75%)   mean " in ended.out
+    assert (
+        "no price   95% interval 30–95%\n\nFlaky:\n  a/b   default   openai:scripted   passed 3 of 4"
+        in ended.out
+    )
     assert [(cell["k"], cell["passed"]) for cell in ended.run.summary["cells"]] == [(4, 3)]
 
 
@@ -230,17 +238,20 @@ def test_ctrl_c_keeps_what_has_ended_and_cancels_the_rest(shop, person, project)
     project.write_eval("b", f"await t.send('{shop.script(Reply('Slow', hold))}')")
     project.write_eval("c", "pass")
     env = shop.daemon.env | {"TERM": "xterm", "NO_COLOR": ""}
-    arguments = [*PERDURE[1:], "eval", "run", "--jobs", "1"]
+    arguments = [*PERDURE[1:], "eval", "run", "--jobs", "1", "--junit", "junit.xml"]
 
     with pexpect.spawn(PERDURE[0], arguments, env=env, encoding="utf-8", timeout=WAIT_TIMEOUT_S) as terminal:
         terminal.expect_exact("1 of 3 done")
         hold.wait_until_reached()
         terminal.sendintr()
-        terminal.expect_exact("1 passed, 1 skipped, 1 not started")
+        terminal.expect_exact("Interrupted: 2 of 3 attempts did not finish.")
+        terminal.expect_exact("Results:  1 passed, 0 failed, 0 scored, 1 skipped, 1 not started")
         terminal.expect(pexpect.EOF)
         assert terminal.wait() == 128 + signal.SIGINT
 
     [run] = map(Run, Path(".niceeval").iterdir())
+    assert run.summary["notStarted"] == 1 and run.results["b"]["usageIncomplete"]
+    assert "2 attempts not finished" in ElementTree.parse("junit.xml").find("*/error").get("message")
     assert [result.get("skipReason") for result in run.results.values()] == [None, "interrupted"]
     assert [*person.watch(run.results["b"]["session"], until_idle=True)][-1].reason == "aborted"
 
@@ -282,6 +293,7 @@ def test_a_slip_that_would_check_nothing_does_not_pass(person, project):
         "t.check(never(1), is_defined())": "never() is async",
         "t.check(1, satisfies(never))": "never() is async",
         "t.events_satisfy(never)": "never() is async",
+        "t.message_includes('')": "the text to look for is empty",
     }
     project.write("evals/never.py", "async def never(_): return False")
     for number, slip in enumerate(slips):

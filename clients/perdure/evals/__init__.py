@@ -1,5 +1,6 @@
 """Evals: any session as niceeval result files, a runner with pass@k, and a session as a regression test."""
 
+from perdure.evals.comparison.changes import Change, Comparison, compare_runs
 from perdure.evals.definitions import Experiment, define_eval
 from perdure.evals.diff import Diff
 from perdure.evals.errors import EvalError
@@ -25,6 +26,8 @@ from perdure.evals.scope import Turn
 
 __all__ = [
     "Assertion",
+    "Change",
+    "Comparison",
     "Diff",
     "Eval",
     "EvalError",
@@ -33,6 +36,7 @@ __all__ = [
     "Turn",
     "capture_session",
     "command_succeeded",
+    "compare_runs",
     "define_eval",
     "equals",
     "excludes",

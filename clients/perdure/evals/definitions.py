@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
+from perdure.evals.datasets import read_cases
 from perdure.evals.errors import EvalError
 from perdure.evals.eval import Eval
 from perdure.evals.trials import Definition
 
-_Function: TypeAlias = Callable[[Eval], Awaitable[None]]
+_Function: TypeAlias = Callable[[Eval], Awaitable[None]] | Callable[[Eval, Any], Awaitable[None]]
 
 
 class _Options(TypedDict, total=False):
@@ -23,6 +24,7 @@ class _Options(TypedDict, total=False):
     workspace: Path | str
     tests: Path | str
     test_command: str
+    dataset: Path | str
 
 
 @overload
@@ -35,6 +37,9 @@ def define_eval(function: _Function | None = None, /, **options: Any) -> Any:
     `agent`, `model` and `judge` are names from the daemon's config. `workspace` is a folder whose files the
     session starts with. `tests` is a folder that joins them once the agent has finished, for `test_command`
     (by default pytest) to run. Both are relative to the eval's file. The description is the docstring.
+
+    With a `dataset`, a JSONL or CSV file that is also relative, the function is run for each row, which is
+    its second argument. The row is a dict, or whatever type that argument is annotated with.
     """
     if unknown := options.keys() - _Options.__optional_keys__:
         known = ", ".join(_Options.__annotations__)
@@ -49,10 +54,20 @@ def define_eval(function: _Function | None = None, /, **options: Any) -> Any:
         options[name] = folder = (Path(inspect.getfile(function)).parent / options[name]).resolve()
         if not folder.is_dir():
             raise EvalError(f"its {name} folder, {folder}, does not exist")
+    if "dataset" in options:
+        file = Path(inspect.getfile(function)).parent / options.pop("dataset")
+        options["cases"] = read_cases(file, _row_type(function))
     summary = (inspect.getdoc(function) or "").partition("\n")[0]
     return Definition(
         function, **{"description": summary, **options, "tags": _names(options.get("tags", ()))}
     )
+
+
+def _row_type(function: _Function) -> Any:
+    parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+    if len(parameters) < 2:
+        raise EvalError(f"an eval with a dataset takes the row too: write `{function.__name__}(t, row)`")
+    return Any if parameters[1].annotation is inspect.Parameter.empty else parameters[1].annotation
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,15 @@
 
 import difflib
 import hashlib
+import re
 from dataclasses import dataclass
 
 from perdure.evals.logs import SessionLog
 from perdure.kernel import FileChange, Forked, WorkspaceChanged
+
+NOT_RECORDED = "[too large to record]\n"
+_CACHE = re.compile(r"(?:\A|/)(?:__pycache__/[^/]*\.pyc\Z|\.(?:pytest|mypy|ruff)_cache/)")
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +33,21 @@ class Diff:
         old, new = self.before.get(path, "").splitlines(), self.changed.get(path, "").splitlines()
         return "\n".join(difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm=""))
 
+    def line_counts(self, path: str) -> tuple[int, int]:
+        """How many lines of the file were added, and how many removed."""
+        old, new = (_LINE.findall(files.get(path, "")) for files in (self.before, self.changed))
+        for _ in range(2):  # Matching is quadratic at worst, so each end that they share is cut off first.
+            while old and new and old[-1] == new[-1]:
+                del old[-1], new[-1]
+            old, new = old[::-1], new[::-1]
+        same = sum(block.size for block in difflib.SequenceMatcher(None, old, new).get_matching_blocks())
+        return len(new) - same, len(old) - same
+
+
+def is_cache(path: str) -> bool:
+    """Whether Python or its tools left the file there, which is no work of the agent's."""
+    return bool(_CACHE.search(path))
+
 
 def workspace_diff(log: SessionLog) -> Diff:
     """Compare the workspace's end with its start. Baseline files, whenever they came, are its start."""
@@ -37,7 +57,7 @@ def workspace_diff(log: SessionLog) -> Diff:
         if isinstance(event, Forked):
             start, end = {}, {}
         elif isinstance(event, WorkspaceChanged):
-            for change in event.changes:
+            for change in (it for it in event.changes if not is_cache(it.path)):
                 if event.baseline or event.seq <= log.after_seq:
                     start[change.path] = change
                     end.pop(change.path, None)
@@ -54,7 +74,7 @@ def workspace_diff(log: SessionLog) -> Diff:
 
 def _text(change: FileChange) -> str:
     if not change.recorded:
-        return "[too large to record]\n"
+        return NOT_RECORDED
     if change.link_target:
         return f"[link to {change.link_target}]\n"
     try:

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from perdure.evals.datasets import Case
 from perdure.evals.definitions import Experiment
 from perdure.evals.errors import EvalError
 from perdure.evals.trials import Definition
@@ -43,7 +45,10 @@ def discover(path: Path) -> tuple[list[Definition], Experiment]:
     files = sorted(filter(Path.is_file, path.rglob(f"[!.]*{_EVAL}"))) if path.is_dir() else [path]
     if not files:
         raise EvalError(f"There are no evals in {given}. An eval's file has a name that ends in {_EVAL}.")
-    return selected([it for file in files for it in _evals_in(file, root)], experiment.evals), experiment
+    evals = [it for file in files for it in _evals_in(file, root)]
+    if shared := [id for id, count in Counter(it.id for it in evals).items() if count > 1]:
+        raise EvalError(f"Two evals have the id {shared[0]!r}, and would be counted as one. Rename one.")
+    return selected(evals, experiment.evals), experiment
 
 
 def selected(
@@ -76,7 +81,13 @@ def _evals_in(file: Path, root: Path) -> Iterator[Definition]:
         raise EvalError(f"{file} holds no eval. Put @define_eval above an async function.")
     id = _id(file, root, _EVAL)
     for name, definition in found.items():
-        yield replace(definition, id=id if len(found) == 1 else f"{id}/{name}", file=str(file), source=source)
+        it = replace(definition, id=id if len(found) == 1 else f"{id}/{name}", file=str(file), source=source)
+        yield from [_of_row(it, case) for case in it.cases] or [it]
+
+
+def _of_row(definition: Definition, case: Case) -> Definition:
+    case = replace(case, key=case.key and f"{definition.id}/{case.key}")
+    return replace(definition, id=f"{definition.id}/{case.name}", cases=(), case=case)
 
 
 def _id(file: Path, root: Path, suffix: str) -> str:

@@ -2,16 +2,22 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Sequence
 
-from perdure.client import Client, PendingRequest
+from perdure.client import Client, CommandResult, PendingRequest
 from perdure.client.racing import first_of
 from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
 from perdure.evals.trials import Trial
 from perdure.evals.workspace import files_in, put_files
-from perdure.kernel import Delta, State, StoredEvent
+from perdure.kernel import Configured, Delta, Done, ImageBlock, State, StoredEvent
 from perdure.kernel.internal import apply
+
+_STARTUP_MAX_S = 600.0
+_COMMAND_GRACE_S = 30.0
+_COMMAND_TIMEOUT_MAX_S = 3600.0
+_LOOK_AGAIN_S = 0.1
 
 
 class Driver:
@@ -27,6 +33,11 @@ class Driver:
         self.state = State()
         self._nested: Sequence[PendingRequest] = ()
         self._answered: set[str] = set()
+        self._last_log = SessionLog()
+        self._began = time.monotonic()
+        self._opening_s = 0.0
+        self._is_starting = False
+        self._commands = 0
 
     @property
     def pending(self) -> list[PendingRequest]:
@@ -37,12 +48,50 @@ class Driver:
     @property
     def log(self) -> SessionLog:
         """What has been read so far."""
-        return SessionLog(self.session, tuple(self.history))
+        return SessionLog(self.session, tuple(self.history), self._last_log.children)
+
+    @property
+    def startup_s(self) -> float:
+        """How long the session and its model took to get ready. That is not the agent's time."""
+        return self._opening_s + self.log.startup_s
+
+    @property
+    def elapsed_s(self) -> float:
+        return max(time.monotonic() - self._began - self.startup_s, 0.0)
+
+    @property
+    def timeout_message(self) -> str:
+        return f"timed out after {self.trial.timeout_s:g} s"
+
+    async def time_out(self) -> str:
+        """Return once the attempt's time is up. A command gets a moment more, to hand over its output."""
+        while True:
+            extra_s = _STARTUP_MAX_S if self._is_starting else _COMMAND_GRACE_S if self._commands else 0.0
+            if (left_s := self.trial.timeout_s - self.elapsed_s) + extra_s <= 0:
+                return self.timeout_message
+            await asyncio.sleep(left_s if left_s > 0 else _LOOK_AGAIN_S)
+
+    async def run_command(self, command: str, timeout_s: float = _COMMAND_TIMEOUT_MAX_S) -> CommandResult:
+        """It is stopped when the attempt's time is up, if not sooner."""
+        timeout_s = min(timeout_s, max(self.trial.timeout_s - self.elapsed_s, _LOOK_AGAIN_S))
+        self._commands += 1
+        try:  # Python would hold back what it printed, and lose it when killed.
+            return await self.client.run_command(
+                self.session, f"export PYTHONUNBUFFERED=1; {command}", timeout_s=timeout_s
+            )
+        finally:
+            self._commands -= 1
+
+    async def send(self, content: Sequence[str | ImageBlock]) -> None:
+        await self.open()
+        self._is_starting = not self.history
+        await self.settle((await self.client.start(content, session=self.session)).seq)
 
     async def open(self) -> None:
         if self.is_open:
             return
         agent, model, definition = self.trial.agent, self.trial.model, self.trial.definition
+        self._is_starting, began = True, time.monotonic()
         if self.recording is None:
             await self.client.create_session(self.session, agent=agent, model=model)
         else:
@@ -50,6 +99,7 @@ class Driver:
         self.is_open = True
         if definition.workspace:
             await put_files(self.client, self.session, files_in(definition.workspace, but=definition.tests))
+        self._is_starting, self._opening_s = False, time.monotonic() - began
 
     async def stop(self) -> None:
         """Cancel the run and the tasks, and wait until they have ended."""
@@ -90,11 +140,26 @@ class Driver:
         """The log as it stands, with its subagents' logs."""
         for event in await self.client.log(self.session, self.state.seq):
             self._take(event)
-        return await with_children(self.client, self.session, tuple(self.history))
+        return await self.with_children()
+
+    async def with_children(self) -> SessionLog:
+        """What has been read so far, with its subagents' logs as they stand."""
+        self._last_log = await with_children(
+            self.client, self.session, tuple(self.history), known=self._last_log
+        )
+        return self._last_log
+
+    async def catch_up(self) -> None:
+        """Read what has happened meanwhile, and wait until the session is at rest again."""
+        seq = self.state.seq
+        await self.whole_log()
+        if self.state.seq > seq and not self._is_at_rest():
+            await self.settle(0)
 
     def _take(self, event: StoredEvent) -> None:
         self.history.append(event)
         apply(self.state, event)
+        self._is_starting &= not isinstance(event, Configured | Done)
 
     def _is_at_rest(self) -> bool:
         state, run = self.state, self.state.run

@@ -3,18 +3,19 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 from perdure.client import CommandResult, PendingRequest
-from perdure.evals.diff import Diff, workspace_diff
+from perdure.evals.diff import NOT_RECORDED, Diff, workspace_diff
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
 from perdure.evals.judge import Judge
+from perdure.evals.logs import RECORDED_MODEL
 from perdure.evals.matchers import Matcher, Text, contains, fits_partly, label, shown
 from perdure.evals.results import Assertion, Attempt
-from perdure.evals.scope import Scope, Turn
+from perdure.evals.scope import Scope, Turn, lasting
 from perdure.evals.stream import Json
+from perdure.evals.workspace import how_it_ended
 from perdure.kernel import ImageBlock, events as e
 from perdure.kernel.internal import transcript
 
@@ -47,6 +48,18 @@ def require_awaited(t: "Eval") -> None:
         raise EvalError(f"{forgotten[0][1]} never ran. Put `await` before it.")
 
 
+async def judge_again(t: "Eval") -> None:
+    """What was ruled out after the last turn must still hold, whatever a task or `t.client` did since."""
+    if not (t._driver.is_open and t._lasting):
+        return
+    t.log = await t._driver.whole_log()
+    for assertion, again in t._lasting:
+        later = again()
+        t._attempt.assertions.pop()
+        if later.score < assertion.score:
+            assertion.score, assertion.detail = later.score, f"by the end of the eval: {later.detail}"
+
+
 class Eval(Scope):
     """One attempt's session with the agent. Its assertions cover all that has happened so far.
 
@@ -67,9 +80,8 @@ class Eval(Scope):
     @_needs_await
     async def send(self, *content: str | ImageBlock) -> Turn:
         """Send a message. If the session is waiting for a person, it is a steer."""
-        await self._driver.open()
-        await self._driver.settle((await self.client.start(content, session=self.session)).seq)
-        return self._turn()
+        await self._driver.send(content)
+        return await self._turn()
 
     @_needs_await
     async def approve(
@@ -106,7 +118,22 @@ class Eval(Scope):
         """Stop a run that is waiting for a person."""
         await self._driver.open()
         await self._driver.stop()
-        return self._turn()
+        return await self._turn()
+
+    @_needs_await
+    async def rewind(self, to: Turn | None = None) -> Turn:
+        """Take back all that followed a turn. With none, it only ends what was approved `always`."""
+        await self._driver.open()
+        log = to.log if to else await self._driver.whole_log()
+        await self._driver.settle((await self.client.rewind(self.session, len(log.history))).seq)
+        return await self._turn()
+
+    @_needs_await
+    async def catch_up(self) -> Turn:
+        """Read what a task or a call to `client` has set off, until the agent has finished or waits."""
+        await self._driver.open()
+        await self._driver.catch_up()
+        return await self._turn()
 
     def replay(self, recording: Sequence[Json], *, ignore: Sequence[str] = ()) -> None:
         """Take tool results from a recording, and replies too unless the run is `--live`. Call it first.
@@ -122,7 +149,7 @@ class Eval(Scope):
         live = self._driver.trial.live or bool(self._driver.trial.model)
         self._driver.recording = {"steps": list(recording), "live": live, "ignore": list(ignore)}
         if not live:
-            self._attempt.model = "recorded"
+            self._attempt.model = RECORDED_MODEL
 
     # Looking at the session
 
@@ -135,7 +162,11 @@ class Eval(Scope):
     async def run_command(self, command: str, *, timeout_s: float = 120.0) -> CommandResult:
         """Run a shell command in the idle session's workspace, in its agent's sandbox."""
         await self._driver.open()
-        return await self.client.run_command(self.session, command, timeout_s=timeout_s)
+        result = await self._driver.run_command(command, timeout_s)
+        if result.timed_out and self._driver.elapsed_s >= self._driver.trial.timeout_s:
+            self._attempt.test_output = result.output
+            raise EvalError(f"{self._driver.timeout_message}: {how_it_ended(command, result)}")
+        return result
 
     @property
     def diff(self) -> Diff:
@@ -151,12 +182,15 @@ class Eval(Scope):
         deleted = self.diff.deleted
         return self._holds(f"file_deleted({path})", path in deleted, f"deleted: {shown(deleted)}")
 
+    @lasting
     def not_in_diff(self, unwanted: Text) -> Assertion:
-        """It is in no changed file's path, and nowhere in such a file's final text."""
-        diff = self.diff
-        files = dict.fromkeys(diff.deleted, "") | diff.changed
-        found = [path for path, text in files.items() if contains(path, unwanted) or contains(text, unwanted)]
-        return self._holds(f"not_in_diff({label(unwanted)})", not found, f"found in {shown(found)}")
+        """It is in no changed file's path or final text, in a subagent's workspace either."""
+        diffs = [workspace_diff(log) for log in self.log.family()]
+        files = [file for it in diffs for file in (dict.fromkeys(it.deleted, "") | it.changed).items()]
+        found = [path for path, text in files if contains(path, unwanted) or contains(text, unwanted)]
+        unread = [path for path, text in files if text == NOT_RECORDED]
+        detail = f"found in {shown(found)}" if found else f"too large to search: {shown(unread)}"
+        return self._holds(f"not_in_diff({label(unwanted)})", not (found or unread), detail)
 
     # Ending early
 
@@ -174,16 +208,18 @@ class Eval(Scope):
         for request in self.pending:
             if request.kind in kinds and tool in (None, request.tool) and _fits(request, where):
                 return request
-        self._holds(f"{verb}({tool or ''})", False, f"no such request waits; {self._standing()}")
+        expected = "" if where is None else f" with {label(where, 1000)}"
+        self._holds(f"{verb}({tool or ''})", False, f"no such request{expected} waits; {self._standing()}")
         raise Stop
 
     async def _answered(self, request: PendingRequest, seq: int) -> Turn:
         await self._driver.settle_after_answer(request, seq)
-        return self._turn()
+        return await self._turn()
 
-    def _turn(self) -> Turn:
-        seen, self.log, self.pending = len(self.log.history), self._driver.log, self._driver.pending
-        turn = Turn(self._attempt, replace(self.log, after_seq=seen), self.pending)
+    async def _turn(self) -> Turn:
+        seen, self.log, self.pending = self.log, await self._driver.with_children(), self._driver.pending
+        turn = Turn(self._attempt, self.log.since(seen), self.pending)
+        self._lasting.clear()
         inputs = (it for it in turn.log.events if isinstance(it, e.MessageEvent | e.Steer | e.Resolved))
         if (sent := next(inputs, None)) and (line := self._line()):
             self._attempt.sent_at[sent.seq] = line

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from perdure.client import Client
 from perdure.evals.errors import EvalError
 from perdure.evals.matchers import label, shown
-from perdure.evals.results import Assertion
+from perdure.evals.results import NOT_JUDGED, Assertion
 from perdure.evals.scope import Scope
 from perdure.kernel import AgentError
 from perdure.kernel.internal import shorten
@@ -20,7 +20,7 @@ _CHOICE = re.compile(r'"choice"\s*:\s*"([^"]*)"')
 
 
 class Judge:
-    """Scores the agent's last message, or the text given as `on`. Soft, until given a threshold.
+    """Scores the agent's last message, or the text given as `on`. Only recorded, until given a threshold.
 
     The model is asked once the eval's function has returned, so there is nothing to await.
     """
@@ -54,19 +54,21 @@ class Judge:
     async def deliberate(self) -> None:
         """Fill in the scores now, for an eval that wants to read them."""
         while self._due:
-            await self._score(*self._due.pop(0))
+            await self._score(*self._due[0])
+            del self._due[0]  # Not before, or an eval that caught the judge's failure would pass unjudged.
 
     def _ask(
         self, name: str, task: str, material: Mapping[str, str], scores: Mapping[str, float], on: str | None
     ) -> Assertion:
-        asked = [event["text"] for event in self._scope.events if event.get("role") == "user"]
+        said = [event for event in self._scope.events if "standing" not in event]
+        asked = [event["text"] for event in said if event.get("role") == "user"]
         material = {
             "request": "\n".join(asked),
             **material,
             "answer": self._scope.message if on is None else on,
         }
         prompt = f"{json.dumps(material, ensure_ascii=False)}\n\n{task}\nThe choices: {', '.join(scores)}."
-        assertion = self._note(Assertion(f"judge.{name}", 0.0, "the judge was not asked", "soft"))
+        assertion = self._note(Assertion(f"judge.{name}", 0.0, NOT_JUDGED, "soft"))
         self._due.append((assertion, prompt, scores))
         return assertion
 

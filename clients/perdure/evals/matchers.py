@@ -1,6 +1,8 @@
 """Matchers, for `t.check(value, matcher)`."""
 
+import difflib
 import inspect
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ Text: TypeAlias = str | re.Pattern[str]
 """Text to find as it is, or a compiled regular expression."""
 
 _SHOWN_CHARS_MAX = 1000
+_GLANCE_CHARS = 200
+_SEARCHED_CHARS_MAX = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +27,7 @@ class Matcher:
     score: Callable[[Any], float]
     severity: Literal["gate", "soft"] = "gate"
     threshold: float | None = None
+    explain: Callable[[Any], str] = lambda value: ""  # What to add to the value when it misses.
 
     def assess(self, value: Any) -> Assertion:
         """A scorer that raises, or goes out of range, scores 0."""
@@ -30,7 +35,7 @@ class Matcher:
             score = float(self.score(settled(value)))
             if not 0 <= score <= 1:
                 raise ValueError(f"a score is from 0 to 1, not {score}")
-            detail = f"got {shown(value)}" if score < 1 else ""
+            detail = f"got {shown(value)}{self.explain(value)}" if score < 1 else ""
         except Exception as error:
             score, detail = 0.0, shorten(describe(error), _SHOWN_CHARS_MAX)
         return Assertion(self.name, score, detail, self.severity, self.threshold)
@@ -43,7 +48,11 @@ def make_assertion(name: str, score: Callable[[Any], float]) -> Matcher:
 
 def includes(wanted: Text) -> Matcher:
     """The text contains `wanted`, or the collection has it."""
-    return Matcher(f"includes({label(wanted)})", lambda value: contains(value, wanted))
+    return Matcher(
+        f"includes({label(wanted)})",
+        lambda value: contains(value, wanted),
+        explain=lambda value: nearest_text(value, wanted),
+    )
 
 
 def excludes(unwanted: Text) -> Matcher:
@@ -52,7 +61,8 @@ def excludes(unwanted: Text) -> Matcher:
 
 
 def equals(expected: object) -> Matcher:
-    return Matcher(f"equals({label(expected)})", lambda value: value == expected)
+    in_full = f"\nExpected: {shown(expected)}" if label(expected).endswith("…") else ""
+    return Matcher(f"equals({label(expected)})", lambda value: value == expected, explain=lambda _: in_full)
 
 
 def matches(schema: Mapping[str, Any] | Any) -> Matcher:
@@ -115,31 +125,78 @@ def settled(value: object) -> Any:
 
 
 def contains(value: str | Collection[Any], wanted: Text) -> bool:
+    if wanted == "" and isinstance(value, str):
+        raise ValueError("the text to look for is empty, and any text holds that")
     if not isinstance(wanted, re.Pattern):
         return wanted in value
     return any(wanted.search(text) for text in ([value] if isinstance(value, str) else value))
 
 
-def fits_partly(value: Any, wanted: Any) -> bool:
-    """Dicts may have more keys than `wanted`, whose leaves are values, patterns or matchers."""
+def fits_partly(value: Any, wanted: Any, *, in_doubt: bool = False) -> bool:
+    """Dicts may have more keys than `wanted`, whose leaves are values, patterns or matchers.
+
+    `in_doubt` is the answer where only the type differs, as with 900 and "900", or a matcher raises.
+    An assertion that rules something out must not pass on such a technicality.
+    """
     match wanted:
         case Mapping():
             return isinstance(value, Mapping) and all(
-                key in value and fits_partly(value[key], item) for key, item in wanted.items()
+                key in value and fits_partly(value[key], item, in_doubt=in_doubt)
+                for key, item in wanted.items()
             )
-        case re.Pattern():
-            return isinstance(value, str) and contains(value, wanted)
+        case list() | tuple():
+            if not (isinstance(value, list) and len(value) == len(wanted)):
+                return False
+            return all(fits_partly(*pair, in_doubt=in_doubt) for pair in zip(value, wanted, strict=True))
+        case re.Pattern() if isinstance(value, str) or in_doubt:
+            return contains(value if isinstance(value, str) else dump_json(value), wanted)
         case Matcher():
-            return wanted.assess(value).passed
+            try:
+                return Assertion("", float(wanted.score(value)), threshold=wanted.threshold).passed
+            except Exception:
+                return in_doubt and value is not None
+    if in_doubt and isinstance(value, str) != isinstance(wanted, str):
+        return bool(_as_json(value) == _as_json(wanted))
     return bool(value == wanted)
+
+
+def _as_json(value: Any) -> Any:
+    try:
+        return json.loads(value.lower() if isinstance(value, str) else dump_json(value))
+    except (ValueError, RecursionError):
+        return value
+
+
+def nearest_text(text: object, wanted: Text) -> str:
+    """A line that shows where `text` comes closest to `wanted`, if it is too long to see at a glance."""
+    if not (isinstance(text, str) and isinstance(wanted, str)) or len(text) < _GLANCE_CHARS or wanted in text:
+        return ""
+    searched, sought = text[:_SEARCHED_CHARS_MAX].lower(), wanted[:_GLANCE_CHARS].lower()
+    at, offset, size = difflib.SequenceMatcher(None, searched, sought, autojunk=False).find_longest_match()
+    start = max(at - offset - 20, 0)
+    return f"\nNearest: {shown(text[start : at - offset + len(sought) + 20])}" if size > 2 else ""
 
 
 def shown(value: object) -> str:
     return shorten(dump_json(value), _SHOWN_CHARS_MAX)
 
 
-def label(value: object) -> str:
-    return shorten(f"/{value.pattern}/" if isinstance(value, re.Pattern) else dump_json(value), 80)
+def label(value: object, chars_max: int = 80) -> str:
+    """What an assertion looks for, in which there may be patterns and matchers."""
+    return shorten(_written(value), chars_max)
+
+
+def _written(value: object) -> str:
+    match value:
+        case re.Pattern():
+            return f"/{value.pattern}/"
+        case Matcher():
+            return value.name
+        case Mapping():
+            return "{" + ",".join(f"{dump_json(key)}:{_written(item)}" for key, item in value.items()) + "}"
+        case list() | tuple():
+            return "[" + ",".join(map(_written, value)) + "]"
+    return dump_json(value)
 
 
 def _edit_distance(left: str, right: str) -> int:

@@ -22,7 +22,7 @@ _CLOCK_SLACK_S = 60.0
 def recorded_attempt(log: SessionLog) -> Attempt:
     """A log as an attempt whose one assertion is that its last run succeeded."""
     events, done = log.events, log.done
-    attempt = Attempt(log.session, log.agent, log.model, log)
+    attempt = Attempt(log.session, log.agent, log.model, log, recorded_at=time.time())
     if events:
         began = next((event for event in events if event.type == "run_start"), events[0])
         attempt.started_at, attempt.duration_s = began.time, max(events[-1].time - began.time, 0.0)

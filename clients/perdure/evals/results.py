@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from perdure.evals.logs import SessionLog
+from perdure.evals.noise import Tally
 from perdure.kernel import ToolSpec
 
 Verdict: TypeAlias = Literal["passed", "failed", "scored", "skipped", "errored"]
 VERDICTS: tuple[Verdict, ...] = ("passed", "failed", "scored", "skipped", "errored")
+INTERRUPTED = "interrupted"
+NOT_JUDGED = "the judge was not asked"
 
 
 @dataclass(slots=True)
@@ -24,7 +27,14 @@ class Assertion:
     line: int = 0  # In the eval's file.
 
     @property
+    def is_judged(self) -> bool:
+        """False until its judge has answered. So long it has neither passed nor missed."""
+        return self.detail != NOT_JUDGED
+
+    @property
     def passed(self) -> bool:
+        if not self.is_judged:
+            return False
         if self.threshold is not None:
             return self.score >= self.threshold
         return self.severity == "soft" or self.score > 0
@@ -44,7 +54,10 @@ class Assertion:
 
 @dataclass(slots=True)
 class Attempt:
-    """One run of one eval on one agent and model. `number` counts from 0."""
+    """One run of one eval on one agent and model. `number` counts from 0.
+
+    `duration_s` leaves out `startup_s`, in which the daemon got the session and its model ready.
+    """
 
     id: str
     agent: str
@@ -64,10 +77,18 @@ class Attempt:
     source: str = ""
     tools: Sequence[ToolSpec] = ()  # Those of all the daemon's agents.
     sent_at: dict[int, int] = field(default_factory=dict)  # The line that sent each input, by its `seq`.
+    startup_s: float = 0.0
+    row: dict[str, Any] | None = None
+    row_key: str = ""
+    recorded_at: float | None = None  # Set for a session that no eval ran.
+
+    @property
+    def ended_at(self) -> float:
+        return self.started_at + self.startup_s + self.duration_s
 
     @property
     def missed(self) -> list[Assertion]:
-        return [assertion for assertion in self.assertions if not assertion.passed]
+        return [assertion for assertion in self.assertions if assertion.is_judged and not assertion.passed]
 
     @property
     def verdict(self) -> Verdict:
@@ -84,7 +105,7 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    """The `k` attempts of one eval on one agent and model. The cost is `None` if no price is known."""
+    """The `k` attempts of one eval on one agent and model. The cost leaves out `unpriced` models."""
 
     eval_id: str
     agent: str
@@ -94,6 +115,11 @@ class Cell:
     mean_duration_s: float
     mean_tokens: float
     mean_cost_usd: float | None
+    unpriced: bool
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.passed, self.k)
 
 
 def cells(attempts: Sequence[Attempt], *, strict: bool = False) -> list[Cell]:
@@ -114,6 +140,7 @@ def cells(attempts: Sequence[Attempt], *, strict: bool = False) -> list[Cell]:
                 mean_duration_s=fmean(attempt.duration_s for attempt in group),
                 mean_tokens=fmean(usage.total_tokens for usage in usages),
                 mean_cost_usd=fmean(usage.cost_usd or 0.0 for usage in usages) if priced else None,
+                unpriced=any(attempt.log.unpriced_models for attempt in group),
             )
         )
     return found

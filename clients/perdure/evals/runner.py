@@ -1,6 +1,7 @@
 """Making attempts at evals, several at a time."""
 
 import asyncio
+import copy
 import itertools
 import linecache
 import os
@@ -13,12 +14,12 @@ from perdure.evals.definitions import Experiment
 from perdure.evals.discovery import where_in
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
-from perdure.evals.eval import Eval, Stop, require_awaited
+from perdure.evals.eval import Eval, Stop, judge_again, require_awaited
 from perdure.evals.replay.divergence import divergence
 from perdure.evals.replay.recording import steps_of
-from perdure.evals.results import Assertion, Attempt
+from perdure.evals.results import INTERRUPTED, Assertion, Attempt
 from perdure.evals.trials import Definition, Trial
-from perdure.evals.workspace import validate
+from perdure.evals.workspace import how_it_ended, put_tests
 from perdure.kernel import AgentError
 from perdure.kernel.internal import describe
 
@@ -108,27 +109,24 @@ def _new_attempt(trial: Trial) -> Attempt:
         file=definition.file,
         source=definition.source,
         tools=trial.tools,
+        row=definition.case.cells if definition.case else None,
+        row_key=definition.case.key if definition.case else "",
     )
 
 
 async def _make_attempt(driver: Driver, attempt: Attempt, stop: asyncio.Event) -> None:
-    timeout_s = driver.trial.timeout_s
-    endings = (
-        _play(driver, attempt),
-        stop.wait(),
-        asyncio.sleep(timeout_s, f"timed out after {timeout_s:g} s"),
-    )
+    endings = _play(driver, attempt), stop.wait(), driver.time_out()
     try:
         ending = await first_of(*endings, grace_s=_CLOSING_TIMEOUT_S)
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         ending = "something that the eval was waiting for was cancelled"
-    attempt.duration_s = time.time() - attempt.started_at
+    attempt.startup_s, attempt.duration_s = driver.startup_s, driver.elapsed_s
     if isinstance(ending, str):
         attempt.error = ending
     elif ending:
-        attempt.skip_reason = "interrupted"
+        attempt.skip_reason = INTERRUPTED
     if driver.is_open:
         await _close(driver, attempt)
     attempt.file = os.path.relpath(attempt.file)
@@ -146,6 +144,7 @@ async def _play(driver: Driver, attempt: Attempt) -> None:
                 recording["steps"], played, live=recording["live"], ignore=recording["ignore"]
             )
             attempt.assertions.insert(0, Assertion("follows_recording", float(not report), report))
+        await judge_again(t)
         if ran_to_its_end and (definition.tests or definition.test_command):
             await _validate(driver, attempt)
         await t.judge.deliberate()
@@ -156,7 +155,7 @@ async def _play(driver: Driver, attempt: Attempt) -> None:
 
 async def _call(t: Eval, definition: Definition, attempt: Attempt) -> bool:
     try:
-        await definition.function(t)
+        await definition.function(t, *([copy.deepcopy(definition.case.value)] if definition.case else []))
     except Stop:
         return False
     except AssertionError as error:
@@ -172,9 +171,15 @@ async def _call(t: Eval, definition: Definition, attempt: Attempt) -> bool:
 async def _validate(driver: Driver, attempt: Attempt) -> None:
     """The log is read first, so that the tests are no part of the agent's diff or transcript."""
     await driver.open()
-    attempt.log, attempt.duration_s = await driver.whole_log(), time.time() - attempt.started_at
+    attempt.log, attempt.duration_s = await driver.whole_log(), driver.elapsed_s
     await driver.stop()
-    await validate(driver.client, driver.trial.definition, attempt, driver.trial.timeout_s)
+    command = await put_tests(driver.client, driver.trial.definition, attempt)
+    result = await driver.run_command(command)
+    passed, attempt.test_output = result.exit_code == 0 and not result.timed_out, result.output
+    detail = "" if passed else how_it_ended(command, result)
+    attempt.assertions.append(Assertion("validation_tests", float(passed), detail))
+    if result.timed_out:
+        raise EvalError(f"{driver.timeout_message}, while its tests ran")
 
 
 async def _close(driver: Driver, attempt: Attempt) -> None:

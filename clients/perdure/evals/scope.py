@@ -1,27 +1,29 @@
 """Assertions about a stretch of a session: all of it so far, or one turn."""
 
+import functools
 import inspect
 import json
 import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
 from perdure.client import PendingRequest
+from perdure.evals.calls import Wanted, listed
 from perdure.evals.logs import SessionLog
 from perdure.evals.matchers import (
     Matcher,
     Text,
     contains,
     equals,
-    fits_partly,
     label,
     matches,
+    nearest_text,
     settled,
     shown,
 )
 from perdure.evals.results import Assertion, Attempt
-from perdure.evals.stream import TOOL_CLASSES, Json, actions, normalise
+from perdure.evals.stream import Json, actions, normalise
 from perdure.kernel import Configured, Usage
 from perdure.kernel.internal import describe
 
@@ -39,6 +41,20 @@ EventType: TypeAlias = Literal[
 ]
 
 _FENCE = re.compile(r"\A```\w*\n(.*)\n```\Z", re.DOTALL)
+_P = ParamSpec("_P")
+_S = TypeVar("_S", bound="Scope")
+
+
+def lasting(method: Callable[Concatenate[_S, _P], Assertion]) -> Callable[Concatenate[_S, _P], Assertion]:
+    """Marks an assertion that later events can break, so that it can be judged again when the eval ends."""
+
+    @functools.wraps(method)
+    def noted(scope: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> Assertion:
+        assertion = method(scope, *args, **kwargs)
+        scope._lasting.append((assertion, functools.partial(method, scope, *args, **kwargs)))
+        return assertion
+
+    return noted
 
 
 class Scope:
@@ -46,6 +62,7 @@ class Scope:
 
     def __init__(self, attempt: Attempt, log: SessionLog, pending: Sequence[PendingRequest] = ()) -> None:
         self._attempt = attempt
+        self._lasting: list[tuple[Assertion, Callable[[], Assertion]]] = []
         self.log = log
         """The stored events."""
         self.pending = pending
@@ -54,11 +71,14 @@ class Scope:
     @property
     def events(self) -> list[Json]:
         """The normalised stream, as in `events.jsonl` but with no secret masked."""
-        return normalise(self.log.events)
+        return normalise(self.log)
 
     @property
     def tool_calls(self) -> list[Json]:
-        """Each call's `name`, `input`, `status` and, once it has ended, `output`."""
+        """Each call's `name`, `input`, `status` and, once it has ended, `output`. Subagents' calls count.
+
+        `input` is what ran. If the model asked for something else, that is the call's `originalInput`.
+        """
         return actions(self.events)
 
     @property
@@ -95,8 +115,10 @@ class Scope:
     def message_includes(self, wanted: Text) -> Assertion:
         """Anything that the agent said contains `wanted`."""
         said = "\n".join(self._said())
-        return self._holds(f"message_includes({label(wanted)})", contains(said, wanted), f"got {shown(said)}")
+        detail = f"got {shown(said)}{nearest_text(said, wanted)}"
+        return self._holds(f"message_includes({label(wanted)})", contains(said, wanted), detail)
 
+    @lasting
     def called_tool(
         self,
         name: str,
@@ -104,37 +126,63 @@ class Scope:
         input: Mapping[str, Any] | None = None,
         status: Status | None = None,
         count: int | None = None,
+        original_input: Mapping[str, Any] | None = None,
     ) -> Assertion:
-        """A call has this name or class, at least this `input`, and this `status`. `count` is exact."""
+        """A call has this name or class, at least this `input`, and this `status`. `count` is exact.
+
+        `input` is what ran, after any edit. `original_input` is what the model asked for.
+        """
+        wanted, calls = self._wanted(name, input, original_input, status), self.tool_calls
         if count == 0:
-            self._require_possible(name, input)
-        found = len(self._calls(name, input, status))
+            wanted.require_possible(calls)
+        found = len(wanted.among(calls, in_doubt=count == 0))
         holds = found if count is None else found == count
-        return self._holds(f"called_tool({name})", holds, f"{found} matched. {_listed(self.tool_calls)}")
+        return self._holds(f"called_tool({name})", holds, "" if holds else wanted.explain(calls, count))
 
+    @lasting
     def not_called_tool(
-        self, name: str, *, input: Mapping[str, Any] | None = None, status: Status | None = None
+        self,
+        name: str,
+        *,
+        input: Mapping[str, Any] | None = None,
+        status: Status | None = None,
+        original_input: Mapping[str, Any] | None = None,
     ) -> Assertion:
-        self._require_possible(name, input)
-        found = self._calls(name, input, status)
-        return self._holds(f"not_called_tool({name})", not found, _listed(found))
+        """No call is as `called_tool` describes."""
+        wanted, calls = self._wanted(name, input, original_input, status), self.tool_calls
+        wanted.require_possible(calls)
+        found = wanted.among(calls, in_doubt=True)
+        return self._holds(
+            f"not_called_tool({name})", not found, f"expected no call of {wanted}.\n{listed(found)}"
+        )
 
+    @lasting
     def used_no_tools(self) -> Assertion:
-        return self._holds("used_no_tools", not self.tool_calls, _listed(self.tool_calls))
+        return self._holds("used_no_tools", not (calls := self.tool_calls), listed(calls))
 
+    @lasting
     def max_tool_calls(self, most: int) -> Assertion:
-        return self._holds(f"max_tool_calls({most})", len(self.tool_calls) <= most, _listed(self.tool_calls))
+        calls = self.tool_calls
+        return self._holds(
+            f"max_tool_calls({most})", len(calls) <= most, f"found {len(calls)}.\n{listed(calls)}"
+        )
 
     def tool_order(self, *names: str) -> Assertion:
         """These tools were called in this order, perhaps with others between."""
-        calls = iter(self.tool_calls)
-        holds = all(any(name in (call["name"], call["tool"]) for call in calls) for name in names)
-        return self._holds(f"tool_order({', '.join(names)})", holds, _listed(self.tool_calls))
+        rest = iter(calls := self.tool_calls)
+        absent = [name for name in names if not any(name in (call["name"], call["tool"]) for call in rest)]
+        detail = (
+            f"the order holds up to {absent[0]}, which did not follow.\n{listed(calls)}" if absent else ""
+        )
+        return self._holds(f"tool_order({', '.join(names)})", not absent, detail)
 
+    @lasting
     def event(self, type: EventType, *, count: int | None = None) -> Assertion:
         found = self._types(type).count(type)
-        return self._holds(f"event({type})", found if count is None else found == count, f"found {found}")
+        detail = f"expected {'at least 1' if count is None else count}, and found {found}"
+        return self._holds(f"event({type})", found if count is None else found == count, detail)
 
+    @lasting
     def not_event(self, type: EventType) -> Assertion:
         found = self._types(type).count(type)
         return self._holds(f"not_event({type})", not found, f"found {found}")
@@ -152,74 +200,73 @@ class Scope:
         except Exception as error:
             return self._holds(name, False, describe(error))
 
+    @lasting
     def no_failed_actions(self) -> Assertion:
         """No tool or subagent failed. A denied call did not fail."""
         calls = [*self.tool_calls, *actions(self.events, "subagent")]
         failed = [call for call in calls if call["status"] == "failed"]
-        return self._holds("no_failed_actions", not failed, _listed(failed))
+        return self._holds("no_failed_actions", not failed, listed(failed))
 
+    @lasting
     def no_failed_shell_commands(self) -> Assertion:
-        failed = self._calls("shell", None, "failed")
-        return self._holds("no_failed_shell_commands", not failed, _listed(failed))
+        failed = Wanted("shell", status="failed").among(self.tool_calls)
+        return self._holds("no_failed_shell_commands", not failed, listed(failed))
 
     def called_subagent(self, name: str, *, status: Status | None = None) -> Assertion:
-        calls = actions(self.events, "subagent")
-        holds = any(call["name"] == name and status in (None, call["status"]) for call in calls)
-        return self._holds(f"called_subagent({name})", holds, _listed(calls))
+        wanted, calls = self._wanted(name, None, None, status), actions(self.events, "subagent")
+        return self._holds(f"called_subagent({name})", wanted.among(calls), wanted.explain(calls))
 
     def loaded_skill(self, name: str) -> Assertion:
-        holds = self._calls("load_skill", {"name": name}, None)
-        return self._holds(f"loaded_skill({name})", holds, _listed(self.tool_calls))
+        wanted, calls = Wanted("load_skill", {"name": name}, status="completed"), self.tool_calls
+        return self._holds(f"loaded_skill({name})", wanted.among(calls), wanted.explain(calls))
 
     def output_equals(self, expected: object) -> Assertion:
         """`data` equals `expected`."""
-        return self._output("output_equals", equals(expected))
+        return self._output("output_equals", equals(expected), f"expected {shown(expected)}, but ")
 
     def output_matches(self, schema: Mapping[str, Any] | Any) -> Assertion:
         """`data` fits a JSON Schema or a type."""
         return self._output("output_matches", matches(schema))
 
+    @lasting
     def max_tokens(self, most: int) -> Assertion:
+        """If the count is incomplete and within the limit, it is a soft miss."""
         used = self.usage.total_tokens
-        return self._holds(f"max_tokens({most})", used <= most, f"used {used}")
+        return self._within(f"max_tokens({most})", used <= most, f"used {used}", unpriced=())
 
+    @lasting
     def max_cost(self, usd: float) -> Assertion:
-        """A model with no known price costs nothing."""
+        """If the cost is not wholly known and within the limit, it is a soft miss."""
         cost = self.usage.cost_usd or 0.0
-        return self._holds(f"max_cost({usd})", cost <= usd, f"cost ${cost:.4f}")
+        return self._within(f"max_cost({usd})", cost <= usd, f"cost ${cost:.6g}", self.log.unpriced_models)
 
-    def _output(self, name: str, matcher: Matcher) -> Assertion:
+    def _within(self, name: str, holds: bool, spent: str, unpriced: Sequence[str]) -> Assertion:
+        doubts = [f"{model} has no known price" for model in unpriced]
+        doubts += ["a model call reported no usage"] * self.log.is_usage_incomplete
+        if holds and doubts:
+            return self._note(Assertion(name, 0.0, f"it cannot be told: {'; '.join(doubts)}", "soft", 1.0))
+        return self._holds(name, holds, spent)
+
+    def _output(self, name: str, matcher: Matcher, expected: str = "") -> Assertion:
         assertion = matcher.assess(self.data)
         detail = f"the answer is not JSON: {shown(self.message)}" if self.data is None else assertion.detail
-        return self._holds(name, assertion.passed, detail)
+        is_json = self.data is not None or self.message.strip() == "null"
+        return self._holds(name, assertion.passed and is_json, expected + detail)
 
     def _said(self) -> list[str]:
-        return [it["text"] for it in self.events if it.get("role") == "assistant"]
+        return [it["text"] for it in self.events if it.get("role") == "assistant" and "standing" not in it]
 
-    def _calls(self, name: str, input: Mapping[str, Any] | None, status: Status | None) -> list[Json]:
+    def _wanted(
+        self,
+        name: str,
+        input: Mapping[str, Any] | None,
+        original: Mapping[str, Any] | None,
+        status: Status | None,
+    ) -> Wanted:
         _known([status] if status else [], Status, "status")
-        return [
-            call
-            for call in self.tool_calls
-            if name in (call["name"], call["tool"])
-            and status in (None, call["status"])
-            and (input is None or fits_partly(call["input"], input))
-        ]
-
-    def _require_possible(self, name: str, input: Mapping[str, Any] | None) -> None:
-        """A misspelt tool or argument is never called, whatever the agent does."""
-        offered = [tool for it in self.log.history if isinstance(it, Configured) for tool in it.tools]
-        tools = [*self._attempt.tools, *offered]  # A middleware may add some.
-        names = dict.fromkeys([*(tool.name for tool in tools), *(call["name"] for call in self.tool_calls)])
-        if name not in (*names, *TOOL_CLASSES, *TOOL_CLASSES.values()):
-            raise ValueError(f"no agent has a tool {name!r}. The tools are: {', '.join(names) or 'none'}")
-        schemas = [it.schema for it in tools if name in (it.name, TOOL_CLASSES.get(it.name))]
-        if schemas and not any(schema.get("additionalProperties") for schema in schemas):
-            known = dict.fromkeys(key for schema in schemas for key in schema.get("properties", ()))
-            if unknown := [key for key in input or () if key not in known]:
-                raise ValueError(
-                    f"{name} has no argument {unknown[0]!r}. It has: {', '.join(known) or 'none'}"
-                )
+        configured = [it for log in self.log.family() for it in log.history if isinstance(it, Configured)]
+        offered = [tool for it in configured for tool in it.tools]  # A middleware may add some.
+        return Wanted(name, input, original, status, [*offered, *self._attempt.tools])
 
     def _types(self, *asked_for: str) -> list[str]:
         _known(asked_for, EventType, "event type")
@@ -227,7 +274,7 @@ class Scope:
 
     def _standing(self) -> str:
         if self.pending:
-            return f"it waits for a person: {', '.join(it.tool or it.kind for it in self.pending)}"
+            return f"it waits for a person: {', '.join(map(_request, self.pending))}"
         if done := self.log.done:
             return f"the run ended with {done.reason}" + (f": {done.error}" if done.error else "")
         return "no run has ended"
@@ -255,9 +302,8 @@ class Turn(Scope):
     """What followed one message or answer, until the session was idle or waited for a person."""
 
 
-def _listed(calls: Sequence[Json]) -> str:
-    lines = [f"{call['name']} {shown(call.get('input', {}))} ({call['status']})" for call in calls[:20]]
-    return "\n".join(["The calls:", *lines, *["…"] * (len(calls) > len(lines))]) if calls else "No calls."
+def _request(request: PendingRequest) -> str:
+    return f"{request.tool} {shown(request.input)}" if request.tool else request.kind
 
 
 def _known(given: Iterable[str], literal: Any, what: str) -> None:

@@ -1,11 +1,13 @@
 """A transcript as niceeval's normalised stream, which is what assertions query."""
 
+import heapq
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from perdure.client import transcript as t
+from perdure.evals.logs import SessionLog
 from perdure.kernel import events as e
 from perdure.kernel.internal import parse_object
 
@@ -28,17 +30,45 @@ _STATUSES = {"completed": "completed", "denied": "rejected"}
 _EXIT_CODE = re.compile(r"\[exit code (-?\d{1,9})\]")
 
 
-def normalise(events: Sequence[e.StoredEvent], places: Mapping[int, Json] | None = None) -> list[Json]:
-    """The stream for some of one session's events.
+def normalise(log: SessionLog, places: Mapping[int, Json] | None = None) -> list[Json]:
+    """The stream for a log's events, with what its subagents did, but not what they said.
 
     `places` holds, by `seq`, where in an eval's source a person's message came from. What was hidden or
-    rewound did happen, so it stays.
+    rewound did happen, so it stays, with that as its `standing`.
     """
-    stream: list[Json] = []
-    for entry in t.Transcript(events):
-        place = {"loc": places[entry.event.seq]} if places and entry.event.seq in places else {}
-        stream += [it | place if it.get("role") == "user" else it for it in _translate(entry)]
-    return stream
+    return [event for _, event in _timed(log, places or {})]
+
+
+def _timed(log: SessionLog, places: Mapping[int, Json]) -> list[tuple[float, Json]]:
+    own: list[tuple[float, Json]] = []
+    below = []
+    announced: set[str] = set()
+    for entry in t.Transcript(log.history):
+        seq, time = entry.event.seq, entry.event.time
+        mark = {"standing": entry.standing} if entry.standing in ("hidden", "rewound") else {}
+        if isinstance(started := entry.event, e.SubagentStarted) and started.session in log.children:
+            deeds = _deeds(log.children[started.session], started.agent)
+            below.append([(max(at, time), event | mark) for at, event in deeds])
+        if seq <= log.after_seq:
+            continue
+        events = [*_translate(entry)]
+        if isinstance(entry, t.Call):
+            announced.add(entry.id)
+        elif isinstance(entry, t.Attempt) and entry.call.id not in announced:
+            announced.add(entry.call.id)  # It was asked for earlier, but runs in this stretch.
+            events = [*_translate(entry.call)]
+        place = {"loc": places[seq]} if seq in places else {}
+        own += [(time, (it | place if it.get("role") == "user" else it) | mark) for it in events]
+    return list(heapq.merge(own, *below, key=lambda timed: timed[0]))
+
+
+def _deeds(log: SessionLog, agent: str) -> Iterator[tuple[float, Json]]:
+    """A subagent's calls, requests and errors, and people's answers to it."""
+    for time, event in _timed(log, {}):
+        if event["type"] not in ("thinking", "compaction") and event.get("role") != "assistant":
+            is_own_call = event["type"].startswith("action.") and "subagent" not in event
+            id = {"callId": f"{log.session}/{event['callId']}"} if is_own_call else {}
+            yield time, {**event, **id, "subagent": event.get("subagent", agent)}
 
 
 def parsed_input(arguments: str) -> Json | str:
@@ -101,7 +131,9 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
             pass
         case t.Call(name=name):
             kind, given = TOOL_CLASSES.get(name, "unknown"), parsed_input(entry.arguments)
-            yield {"type": "action.called", "callId": entry.id, "name": name, "input": given, "tool": kind}
+            called = {"type": "action.called", "callId": entry.id, "name": name, "input": given, "tool": kind}
+            asked = parsed_input(entry.asked)
+            yield called if asked == given else called | {"originalInput": asked}
         case t.Result(call=call) if call.name and not call.moved:
             call_id = call.continues if isinstance(call, t.Task) and call.continues else call.id
             yield _result(call_id, call.name, entry.content, entry.status)
@@ -110,9 +142,13 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
         case t.Request(event=e.InputRequest() as asked):
             yield _request(asked, asked.prompt, asked.options)
         case t.Answer() if entry.event.decision == "allow":
-            yield {"type": "message", "role": "user", "text": entry.text or "approve"}
+            yield {"type": "message", "role": "user", "text": entry.text or "approve"} | _author(entry)
         case t.Answer() if entry.event.decision == "deny":
-            yield {"type": "message", "role": "user", "text": "deny" + (entry.text and f": {entry.text}")}
+            yield {
+                "type": "message",
+                "role": "user",
+                "text": "deny" + (entry.text and f": {entry.text}"),
+            } | _author(entry)
         case t.Note(e.SubagentStarted() as started):
             yield {"type": "subagent.called", "callId": started.session, "name": started.agent}
         case t.Note(e.SubagentCompleted(session=session, text=text, reason=reason)):
@@ -122,6 +158,10 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
             yield {"type": "error", "message": message}
         case t.Note(e.Compaction(reason=cause)):
             yield {"type": "compaction", "reason": cause}
+
+
+def _author(answer: t.Answer) -> Json:
+    return {"by": answer.event.by} if answer.event.by else {}
 
 
 def _result(call_id: str, name: str, content: str, status: str) -> Json:

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from perdure.evals.datasets import Case
 from perdure.kernel import ToolSpec
 
 
@@ -12,7 +12,7 @@ from perdure.kernel import ToolSpec
 class Definition:
     """An eval as `define_eval` makes it. Discovery gives it its `id`, its `file` and that file's `source`."""
 
-    function: Callable[[Any], Awaitable[None]]
+    function: Callable[..., Awaitable[None]]
     description: str = ""
     agent: str = ""
     model: str = ""
@@ -22,6 +22,8 @@ class Definition:
     workspace: Path | None = None
     tests: Path | None = None
     test_command: str = ""
+    cases: Sequence[Case] = field(default=(), repr=False)  # Discovery makes an eval of each, with its `case`.
+    case: Case | None = None
     id: str = ""
     file: str = ""
     source: str = field(default="", repr=False)

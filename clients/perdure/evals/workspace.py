@@ -5,17 +5,16 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from perdure.client import Client
+from perdure.client import Client, CommandResult
 from perdure.evals.errors import EvalError
 from perdure.evals.reports.artifacts import json_text, o11y
-from perdure.evals.results import Assertion, Attempt
+from perdure.evals.results import Attempt
 from perdure.evals.trials import Definition
 
 _LEFT_OUT = frozenset({".git", ".venv", "__pycache__", ".pytest_cache", "node_modules"})
 _BATCH_BYTES = 4_000_000
 _FILE_BYTES_MAX = 16_000_000
 _TAIL_LINES = 20
-_COMMAND_TIMEOUT_MAX_S = 3600
 
 
 def files_in(folder: Path, *, but: Path | None = None, under: str = "") -> Iterator[tuple[str, bytes]]:
@@ -41,21 +40,20 @@ async def put_files(client: Client, session: str, files: Iterable[tuple[str, byt
         await client.put_files(session, batch)
 
 
-async def validate(client: Client, definition: Definition, attempt: Attempt, timeout_s: float) -> None:
-    """Add the tests and `__niceeval__/results.json` to the idle session's workspace, and run them."""
-    session, tests = attempt.log.session, definition.tests
-    observed = json_text({"o11y": o11y(attempt.log, attempt.duration_s)})
+async def put_tests(client: Client, definition: Definition, attempt: Attempt) -> str:
+    """Add the tests and `__niceeval__/results.json` to the idle session's workspace. Return their command."""
+    tests, observed = definition.tests, json_text({"o11y": o11y(attempt.log, attempt.duration_s)})
     files = [
         *(files_in(tests, under=tests.name) if tests else ()),
         ("__niceeval__/results.json", observed.encode()),
     ]
-    await put_files(client, session, files)
-    command = (
+    await put_files(client, attempt.log.session, files)
+    return (
         definition.test_command or f"python -m pytest -q {shlex.quote(f'./{tests.name}' if tests else '.')}"
     )
-    result = await client.run_command(session, command, timeout_s=min(timeout_s, _COMMAND_TIMEOUT_MAX_S))
-    attempt.test_output = result.output
-    passed = result.exit_code == 0 and not result.timed_out
+
+
+def how_it_ended(command: str, result: CommandResult) -> str:
+    """With the end of its output."""
     ending = "timed out" if result.timed_out else f"exited with {result.exit_code}"
-    detail = "\n".join([f"`{command}` {ending}", *result.output.splitlines()[-_TAIL_LINES:]])
-    attempt.assertions.append(Assertion("validation_tests", float(passed), "" if passed else detail))
+    return "\n".join([f"`{command}` {ending}", *result.output.splitlines()[-_TAIL_LINES:]])

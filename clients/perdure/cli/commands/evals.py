@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import traceback
@@ -20,11 +21,12 @@ from perdure.cli.failures import CommandError, explain
 from perdure.cli.temporary_daemon import TemporaryDaemon, new_folder
 from perdure.client import Client
 from perdure.evals import follow_runs, record_sessions
+from perdure.evals.comparison.changes import compare
+from perdure.evals.comparison.files import locate, read_run
 from perdure.evals.discovery import discover, selected
 from perdure.evals.replay.capture import capture_session, eval_file_name
 from perdure.evals.reports.junit import junit_xml
 from perdure.evals.reports.run_folder import DEFAULT_OUT, check_writable, write_run
-from perdure.evals.results import Attempt
 from perdure.evals.runner import plan_trials, run_trials
 
 app = App(name="eval", help="Record, run and view evals.")
@@ -47,6 +49,7 @@ def run(
     live: bool = False,
     judge: str = "",
     strict: bool = False,
+    baseline: Path | None = None,
     timeout: Annotated[float | None, POSITIVE] = None,
     jobs: Annotated[int, POSITIVE] = 4,
     config: Path | None = None,
@@ -66,6 +69,7 @@ def run(
         live: Replay captured sessions with the agent's model, not the recorded one.
         judge: The configured model that judges answers.
         strict: Fail also when a soft assertion falls short.
+        baseline: A run's folder, or a folder of runs. Print what got worse since, and fail only on that.
         timeout: Seconds for each attempt. By default the eval's own, or 600.
         jobs: How many attempts run at once. 4 by default.
         config: Start a temporary daemon from this config. By default `perdure.toml`.
@@ -81,10 +85,13 @@ def run(
         models=model or experiment.models,
         runs=runs or experiment.runs,
     )
+    root, earlier = locate(baseline) if baseline else (out, [])
+    if len(earlier) == 1:
+        read_run(root, earlier[0])  # A broken one is found before anything is spent.
     check_writable(out)
     stop = asyncio.Event()
 
-    async def main() -> list[Attempt]:
+    async def main() -> bool:
         async with _daemon(config) as client:
             trials = await plan_trials(client, evals, experiment, judge=judge, live=live, timeout_s=timeout)
             report = Report(trials, strict=strict, redact=not no_redact, on_closed_pipe=stop.set)
@@ -92,22 +99,32 @@ def run(
                 attempts = await run_trials(
                     client, trials, jobs=jobs, stop=stop, on_start=report.on_start, on_end=report.on_end
                 )
-            report.finish(attempts)
+            report.rates(attempts)
+            failed, folder, left = (
+                any(it.fails(strict=strict) for it in attempts),
+                None,
+                len(trials) - len(attempts),
+            )
             if attempts:
-                folder = write_run(attempts, out, redact=not no_redact, strict=strict)
+                folder = write_run(attempts, out, redact=not no_redact, strict=strict, not_started=left)
                 if junit:
-                    _write(junit, junit_xml(attempts, strict=strict, redact=not no_redact), "--junit")
-                say(f"Results: {folder}")
-            return attempts
+                    xml = junit_xml(attempts, strict=strict, redact=not no_redact, not_started=left)
+                    _write(junit, xml, "--junit")
+                if baseline:
+                    comparison = compare(read_run(out, folder.name), root, earlier, picked=True)
+                    report.changes(comparison, baseline)
+                    failed = comparison.regressed or bool(comparison.problems) or not comparison.compared
+            report.finish(attempts, folder)
+            return failed
 
     try:
-        attempts = asyncio.run(main())
+        failed = asyncio.run(main())
     except Exception as error:
         if explain(error) is not None or isinstance(error, BrokenPipeError):
             raise
         traceback.print_exc()
         return _CRASHED
-    return _INTERRUPTED if stop.is_set() else _FAILED * any(it.fails(strict=strict) for it in attempts)
+    return _INTERRUPTED if stop.is_set() else _FAILED * failed
 
 
 @app.command(name="list")
@@ -148,7 +165,10 @@ def capture(
         raise CommandError(f"{file} would never be found: an eval's name must end in .eval.py.")
     if file.exists() and not force:
         raise CommandError(f"{file} exists. Name another file with --out, or replace it with --force.")
-    _write(file, asyncio.run(main()).encode(), "--out")
+    source = asyncio.run(main())
+    _write(file, source.encode(), "--out")
+    if cut := re.search(r"^It stops before .*", source, re.MULTILINE):
+        note(cut[0])
     say(str(file))
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from perdure.client import Client, transcript as t
 from perdure.evals.errors import EvalError
 from perdure.evals.logs import SessionLog
-from perdure.evals.replay.recording import as_they_came, steps_of
+from perdure.evals.replay.lineage import as_it_stands
+from perdure.evals.replay.recording import as_they_came, is_cut_off, steps_of
 from perdure.evals.reports.artifacts import safe_name
 from perdure.evals.reports.masking import masked
 from perdure.evals.stream import Json, parsed_input
@@ -38,7 +39,7 @@ RECORDING = {recording}
 
 
 async def capture_session(client: Client, session: str, *, redact: bool = True) -> str:
-    """The text of an `.eval.py` file that replays the session's finished runs."""
+    """The text of an `.eval.py` file that replays the session's finished runs, less any rewound away."""
     return eval_source(session, await client.log(session), redact=redact)
 
 
@@ -62,25 +63,25 @@ def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool 
         agent=_literal(log.agent),
         description=_literal(f"Replays session {session}"),
         actions="\n".join(f"    await t.{action}" for action in _actions(events, iter(inputs), hide)),
-        assertions="\n".join(f"    t.{assertion}" for assertion in _assertions(steps, log.done)),
+        assertions="\n".join(f"    t.{assertion}" for assertion in _assertions(steps, log)),
         recording=_literal(steps),
     )
 
 
 def _replayable(history: Sequence[e.StoredEvent]) -> tuple[Sequence[e.StoredEvent], str]:
-    """The finished runs before the first event that no replay can repeat, and what that event is."""
-    end, run_is_open = 0, False
-    for index, event in enumerate(history):
+    """The runs that have ended, up to the first event that no replay can repeat, and what that event is."""
+    events, end, run_is_open = as_it_stands(history), 0, False
+    for index, event in enumerate(events):
         match event:
-            case e.RunStart() | e.Done():
-                run_is_open = isinstance(event, e.RunStart)
-                end = end if run_is_open else index + 1
-            case e.Rewound() | e.Hidden(withdrawn=False) | e.Forked() | e.Reconfigured():
-                is_harmless = isinstance(event, e.Forked) and not run_is_open
-                is_harmless |= isinstance(event, e.Reconfigured) and not (event.agent and end)
-                if not is_harmless:
-                    return history[:end], f"event {event.seq} ({event.type})"
-    return history[:end], "the run that is still open" if run_is_open and end else ""
+            case e.RunStart():
+                run_is_open = True
+            case e.Done() | e.Forked():
+                end, run_is_open = index + 1, False
+            case e.Hidden(withdrawn=False):
+                return events[:end], f"event {event.seq}, which hid a message"
+            case e.Reconfigured(agent=agent) if agent and any(it.type == "message" for it in events[:end]):
+                return events[:end], f"event {event.seq}, which changed the agent"
+    return events[:end], "the run that is still open" if run_is_open and end else ""
 
 
 def _actions(
@@ -88,25 +89,31 @@ def _actions(
 ) -> Iterator[str]:
     """What people did, in order. Steers are in the recording, which knows just when they came."""
     pending: list[t.Request] = []
-    interrupted = withdrawn = False
+    interrupted = withdrawn = always = False
     for entry in as_they_came(events):
         match entry:
             case t.Said(origin="user" | "agent", mode=""):
                 yield _send(next(inputs))
-            case t.Request(e.ApprovalRequest() | e.InputRequest(kind="question"), t.Call(reply=t.Said())):
-                pending.append(entry)
+            case t.Request(
+                e.ApprovalRequest() | e.InputRequest(kind="question"), t.Call(reply=t.Said()) as call
+            ):
+                pending += [] if is_cut_off(call) else [entry]
             case t.Answer(event=answer, request=t.Request() as request) if request in pending:
                 rivals = [it for it in pending if it.event.tool == request.event.tool]
                 pending.remove(request)
                 if answer.decision == "withdrawn":
                     withdrawn = True
                 else:
+                    always |= isinstance(answer, e.ApprovalResolved) and bool(answer.always)
                     yield _answer(request.event, answer, hide, by_input=len(rivals) > 1)
             case t.Said(mode="interrupt"):
                 interrupted = True
-            case t.Note(e.Done()):
+            case t.Note(e.Done() | e.Forked() as end):
                 if withdrawn:
                     yield "cancel()"
+                if always and isinstance(end, e.Forked):
+                    always = False
+                    yield 'rewind()  # A fork or a rewind here ended "always allow".'
                 if interrupted:
                     yield _send(next(inputs))
                 interrupted = withdrawn = False
@@ -137,8 +144,8 @@ def _answer(request: e.Request, answer: e.Resolved, hide: Callable[[Any], Any], 
     return f"{verb}({', '.join([_literal(first, 4), *named])})"
 
 
-def _assertions(steps: Sequence[Json], done: e.Done | None) -> Iterator[str]:
-    if done and done.reason == "stop":
+def _assertions(steps: Sequence[Json], log: SessionLog) -> Iterator[str]:
+    if log.done.reason == "stop" if log.done else steps[-1].keys() == {"model"}:
         yield "succeeded()"
     calls = [call for step in steps for call in step.get("calls", ())]
     for tool, count in Counter(call["tool"] for call in calls).items():

@@ -30,10 +30,12 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
             case t.ModelCall(e.ModelCallStart(attempt=1)):
                 steps += arrived
                 arrived = []
-            case t.Note(e.Done() as event):
+            case t.Note(e.Done() | e.Forked() as event):
                 # After the final answer a run can only have been waiting, which a replay does not.
                 answered = steps and "model" in steps[-1] and "calls" not in steps[-1]
-                if event.reason != "stop" and not answered:
+                if isinstance(event, e.Forked):
+                    steps += [{"end": "aborted"}] if steps and not (answered or "end" in steps[-1]) else []
+                elif event.reason != "stop" and not answered:
                     steps.append({"end": event.reason} | ({"error": event.error} if event.error else {}))
                 arrived += [{"steer": it.pop("user"), **it} for it in interrupts[1:]]
                 steps += interrupts[:1]
@@ -47,8 +49,15 @@ def as_they_came(events: Sequence[e.StoredEvent]) -> list[t.Entry]:
     return sorted(entries, key=lambda entry: entry.event.seq)
 
 
+def is_cut_off(call: t.Call) -> bool:
+    """Whether a fork or a rewind closed it."""
+    return call.result is not None and isinstance(call.result.event, e.Forked)
+
+
 def _call(call: t.Call) -> Json:
     step: Json = {"tool": call.name, "input": parsed_input(call.asked)}
+    if call.result and is_cut_off(call):
+        return step | {"cut_off": True} | _outcome(call.result)
     for asked in (request.event for request in call.requests):
         if isinstance(asked, e.ApprovalRequest):
             step["approval"] = True
@@ -64,7 +73,9 @@ def _said(kind: str, said: t.Said) -> Json:
 
 def _outcome(result: t.Result) -> Json:
     status = {} if result.status == "completed" else {"status": result.status}
-    return status | {"result": result.content} | _images(result.images)
+    was_rewound = isinstance(result.event, e.Forked) and not result.event.source
+    content = result.content.replace("was forked", "was rewound") if was_rewound else result.content
+    return status | {"result": content} | _images(result.images)
 
 
 def _images(images: Sequence[ImageBlock]) -> Json:

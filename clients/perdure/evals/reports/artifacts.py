@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure.evals.diff import workspace_diff
+from perdure.evals.diff import Diff, workspace_diff
 from perdure.evals.logs import SessionLog
-from perdure.evals.reports.masking import masked, with_masked_files
+from perdure.evals.reports.masking import masked, masked_file, with_masked_files
 from perdure.evals.reports.trace import spans
 from perdure.evals.results import VERDICTS, Assertion, Attempt, Cell, cells, repeats
 from perdure.evals.stream import Json, normalise, observations
 from perdure.kernel import NO_USAGE, Usage
 from perdure.kernel.internal import dump_json
 from perdure.wire import event_to_json
+
+SUBAGENTS = "__subagents__"
 
 _NAME_CHARS_MAX = 80
 _PATH_DEPTH_MAX = 10
@@ -25,7 +27,12 @@ _LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def run_files(
-    attempts: Sequence[Attempt], run_id: str, *, redact: bool = True, strict: bool = False
+    attempts: Sequence[Attempt],
+    run_id: str,
+    *,
+    redact: bool = True,
+    strict: bool = False,
+    not_started: int = 0,
 ) -> Iterator[tuple[str, str]]:
     """Each file's path within the run's folder, and its text. `summary.json` comes last."""
     hide: Callable[[Any], Any] = masked if redact else lambda value: value
@@ -35,12 +42,15 @@ def run_files(
         yield f"{folder}/result.json", json_text(results[-1])
         for name, text in _attempt_files(attempt, hide, redact):
             yield f"{folder}/{name}", text
-    yield "summary.json", json_text({"runId": run_id, **_summary(attempts, strict), "results": results})
+    yield (
+        "summary.json",
+        json_text({"runId": run_id, **_summary(attempts, strict, not_started), "results": results}),
+    )
 
 
 def o11y(log: SessionLog, duration_s: float) -> Json:
     """What `o11y.json` holds, and validation tests find under `o11y` in `__niceeval__/results.json`."""
-    return {**observations(normalise(log.events)), "durationMs": _ms(duration_s), **_spent(log.usage)}
+    return {**observations(normalise(log)), "durationMs": _ms(duration_s), **_spent(log.usage)}
 
 
 def json_text(value: Any) -> str:
@@ -54,6 +64,11 @@ def safe_name(name: str) -> str:
     if len(safe) > _NAME_CHARS_MAX:
         return f"{safe[: _NAME_CHARS_MAX - 9]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
     return safe
+
+
+def subagent_folder(session: str) -> str:
+    """Where a subagent's files are, below its parent's."""
+    return f"{SUBAGENTS}/{safe_name(session)}"
 
 
 def _folders(attempts: Sequence[Attempt]) -> Iterator[str]:
@@ -73,22 +88,35 @@ def _folders(attempts: Sequence[Attempt]) -> Iterator[str]:
 
 
 def _attempt_files(attempt: Attempt, hide: Callable[[Any], Any], redact: bool) -> Iterator[tuple[str, str]]:
-    log, diff = attempt.log, workspace_diff(attempt.log)
-    yield from _log_files(log, _stream(attempt), hide, redact)
+    log = attempt.log
+    yield from _log_files(log, _stream(attempt), hide, redact, has_workspace=attempt.has_workspace)
     yield "trace.json", json_text(hide(spans(log)))
     yield "o11y.json", json_text(hide(o11y(log, attempt.duration_s)))
-    if attempt.has_workspace or diff.changed or diff.deleted:
-        files = {"generatedFiles": diff.changed, "deletedFiles": diff.deleted, "originalFiles": diff.before}
-        yield "diff.json", json_text(hide(files))
     if attempt.test_output is not None:
         yield "test-output.txt", hide(attempt.test_output)
     if attempt.source:
-        yield "sources.json", json_text(hide([{"path": attempt.file, "content": attempt.source}]))
+        source = masked_file(attempt.file, attempt.source) if redact else attempt.source
+        yield "sources.json", json_text([{"path": attempt.file, "content": source}])
+
+
+def _changes(diff: Diff, redact: bool) -> Json:
+    """Masking can make a changed line look unchanged, so a masked file's counts are kept beside it."""
+    after, before = (
+        {path: masked_file(path, text) if redact else text for path, text in files.items()}
+        for files in (diff.changed, diff.before)
+    )
+    counts = {
+        path: dict(zip(("added", "removed"), diff.line_counts(path), strict=True))
+        for path in (*diff.changed, *diff.deleted)
+        if (after.get(path), before.get(path)) != (diff.changed.get(path), diff.before.get(path))
+    }
+    files: Json = {"generatedFiles": after, "deletedFiles": diff.deleted, "originalFiles": before}
+    return files | ({"lineCounts": counts} if counts else {})
 
 
 def _stream(attempt: Attempt) -> list[Json]:
     places = {seq: {"file": attempt.file, "line": line} for seq, line in attempt.sent_at.items()}
-    return normalise(attempt.log.events, places)
+    return normalise(attempt.log, places)
 
 
 def _fits_code_view(stream: Sequence[Json]) -> bool:
@@ -98,16 +126,23 @@ def _fits_code_view(stream: Sequence[Json]) -> bool:
 
 
 def _log_files(
-    log: SessionLog, stream: list[Json], hide: Callable[[Any], Any], redact: bool
+    log: SessionLog,
+    stream: list[Json],
+    hide: Callable[[Any], Any],
+    redact: bool,
+    *,
+    has_workspace: bool = False,
 ) -> Iterator[tuple[str, str]]:
-    stream = hide(stream)
+    stream, diff = hide(stream), workspace_diff(log)
     stored = map(with_masked_files, log.events) if redact else log.events
     yield "events.json", json_text(stream)
     yield "events.jsonl", _json_lines(stream)
     yield "transcript.jsonl", _json_lines(hide(event_to_json(event)) for event in stored)
+    if has_workspace or diff.changed or diff.deleted:
+        yield "diff.json", json_text(_changes(diff, redact))
     for session, child in log.children.items():
-        for name, text in _log_files(child, normalise(child.events), hide, redact):
-            yield f"__subagents__/{safe_name(session)}/{name}", text
+        for name, text in _log_files(child, normalise(child), hide, redact):
+            yield f"{subagent_folder(session)}/{name}", text
 
 
 def _result(attempt: Attempt, strict: bool) -> Json:
@@ -116,7 +151,16 @@ def _result(attempt: Attempt, strict: bool) -> Json:
     outcome = ("failed" if strict else "passed") if verdict == "scored" else verdict
     optional = {
         "model": attempt.model,
+        "modelId": attempt.log.model
+        if attempt.log.model != attempt.model and attempt.log.is_configured
+        else "",
         "description": attempt.description,
+        "row": attempt.row,
+        "rowKey": attempt.row_key,
+        "recorded": attempt.recorded_at is not None,
+        "startupMs": _ms(attempt.startup_s),
+        "unpricedModels": attempt.log.unpriced_models,
+        "usageIncomplete": attempt.log.is_usage_incomplete,
         # Once any result has one, the front page of niceeval's viewers leaves out those that have none.
         "experimentId": f"{attempt.experiment or 'evals'}/{attempt.agent}/{attempt.model}",
         "error": attempt.error,
@@ -163,20 +207,27 @@ def _assertion(assertion: Assertion, file: str) -> Json:
     }
 
 
-def _summary(attempts: Sequence[Attempt], strict: bool) -> Json:
-    began = min(attempt.started_at for attempt in attempts)
-    ended = max(attempt.started_at + attempt.duration_s for attempt in attempts)
+def _summary(attempts: Sequence[Attempt], strict: bool, not_started: int) -> Json:
+    """A recording is dated when it was made, and lasts as long as its sessions did together."""
+    began = min(attempt.recorded_at or attempt.started_at for attempt in attempts)
+    ended = max(attempt.recorded_at or attempt.ended_at for attempt in attempts)
+    recorded = [attempt.duration_s for attempt in attempts if attempt.recorded_at]
     counts = Counter(attempt.verdict for attempt in attempts)
     summary: Json = {
         "agent": ", ".join(dict.fromkeys(attempt.agent for attempt in attempts)),
         "startedAt": _iso(began),
         "completedAt": _iso(ended),
         **{str(verdict): counts[verdict] for verdict in VERDICTS},
-        "durationMs": _ms(ended - began),
+        "durationMs": _ms(sum(recorded) if recorded else ended - began),
         **_spent(sum((attempt.log.usage for attempt in attempts), NO_USAGE)),
     }
-    if models := ", ".join(dict.fromkeys(attempt.model for attempt in attempts if attempt.model)):
-        summary["model"] = models
+    optional = {
+        "model": ", ".join(dict.fromkeys(attempt.model for attempt in attempts if attempt.model)),
+        "unpricedModels": list(dict.fromkeys(model for it in attempts for model in it.log.unpriced_models)),
+        "strict": strict,
+        "notStarted": not_started,
+    }
+    summary |= {key: value for key, value in optional.items() if value}
     if repeats(attempts):
         summary["cells"] = [_cell(cell) for cell in cells(attempts, strict=strict)]
     return summary
@@ -190,6 +241,7 @@ def _cell(cell: Cell) -> Json:
         "k": cell.k,
         "passed": cell.passed,
         "passRate": round(cell.passed / cell.k, 4),
+        "passRateInterval": [round(end, 4) for end in cell.tally.interval],
         "meanDurationMs": _ms(cell.mean_duration_s),
         "meanTokens": round(cell.mean_tokens),
         **({} if cell.mean_cost_usd is None else {"meanCostUSD": round(cell.mean_cost_usd, 8)}),

@@ -17,15 +17,18 @@ from perdure.kernel.internal import clean_text
 DEFAULT_OUT = Path(".niceeval")
 
 
-def write_run(attempts: Sequence[Attempt], out: Path, *, redact: bool = True, strict: bool = False) -> Path:
-    """Write a new folder under `out`, named for when the last attempt ended, and return it."""
-    ended = max(attempt.started_at + attempt.duration_s for attempt in attempts)
+def write_run(
+    attempts: Sequence[Attempt], out: Path, *, redact: bool = True, strict: bool = False, not_started: int = 0
+) -> Path:
+    """Write a new folder under `out`, named for when the last attempt ended or was recorded."""
+    ended = max(attempt.recorded_at or attempt.ended_at for attempt in attempts)
     stamp = datetime.fromtimestamp(ended, UTC).strftime("%Y-%m-%dT%H-%M-%S")
     names = (stamp if copy == 1 else f"{stamp}-{copy:03}" for copy in itertools.count(1))
     try:
         while True:
             folder = next(out / name for name in names if not os.path.lexists(out / name))
-            if _publish(run_files(attempts, folder.name, redact=redact, strict=strict), folder):
+            files = run_files(attempts, folder.name, redact=redact, strict=strict, not_started=not_started)
+            if _publish(files, folder):
                 return folder
     except OSError as error:
         raise unwritable(out, error) from error

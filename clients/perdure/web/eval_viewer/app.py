@@ -15,10 +15,15 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from perdure.evals.comparison.changes import Comparison, compare
+from perdure.evals.comparison.files import Folder, Run, locate, read_run, run_names
+from perdure.evals.comparison.groups import VERDICTS, Group, group_of
+from perdure.evals.comparison.records import Result, Summary
 from perdure.evals.errors import EvalError
-from perdure.web.eval_viewer import rates
+from perdure.evals.reports import figures
 from perdure.web.eval_viewer.attempt import VIEWS, waterfall_of
-from perdure.web.eval_viewer.files import Folder, Run, read_run, run_names
+from perdure.web.eval_viewer.conversation import conversation, side_by_side
+from perdure.web.eval_viewer.plot import plot
 from perdure.web.forms import number
 from perdure.web.guard import Guard
 from perdure.web.hosting import Port, hosting, is_loopback, until_stopped
@@ -27,7 +32,9 @@ from perdure.web.rendering import page, static_files, url
 _DEFAULT_ADDRESS = "127.0.0.1:7439"
 _RUNS_PER_PAGE = 30
 _CELLS_PER_PAGE = 200
-_LOOK_BACK_RUNS = 20
+_CHANGES_PER_PAGE = 30
+_RIVAL_RUNS = 25
+_RIVALS_MAX = 500
 _FILES = {name for view in VIEWS.values() for name in view.files}
 _T = TypeVar("_T")
 
@@ -54,6 +61,7 @@ def viewer_app(root: Path, *, local_only: bool = True) -> Guard:
     routes = [
         Route("/", pages.latest),
         Route("/runs", pages.runs),
+        Route("/side-by-side", pages.side_by_side),
         Route("/runs/{run}", pages.run),
         Route("/runs/{run}/{index}", pages.attempt),
         Route("/runs/{run}/{index}/{file}", pages.file),
@@ -65,16 +73,10 @@ def viewer_app(root: Path, *, local_only: bool = True) -> Guard:
 
 def _locate(folder: Path) -> tuple[Path, str]:
     """The folder of runs, and the page to open."""
-    if Folder(folder, folder).has("summary.json"):
-        run = folder.resolve()
-        read_run(run.parent, run.name)
-        return run.parent, url("runs", run.name)
-    if not (names := run_names(folder)):
-        cause = "holds no run with a summary.json" if folder.exists() else "does not exist"
-        raise EvalError(f"{folder} {cause}. Make a run with `perdure eval run`, or name another folder.")
+    root, names = locate(folder)
     if len(names) == 1:
-        read_run(folder, names[0])  # There is nothing else to show.
-    return folder, "/"
+        read_run(root, names[0])  # There is nothing else to show.
+    return root, "/" if root == folder else url("runs", names[0])
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,12 @@ class _Stretch(Generic[_T]):
     start: int
     size: int
     total: int
+    parameter: str
 
 
-def _stretch(request: Request, rows: Sequence[_T], size: int) -> _Stretch[_T]:
-    start = min(number(request.query_params.get("start", ""), "start"), max(len(rows) - 1, 0))
-    return _Stretch(rows[start : start + size], start, size, len(rows))
+def _stretch(request: Request, rows: Sequence[_T], size: int, parameter: str = "start") -> _Stretch[_T]:
+    start = min(number(request.query_params.get(parameter, ""), parameter), max(len(rows) - 1, 0))
+    return _Stretch(rows[start : start + size], start, size, len(rows), parameter)
 
 
 class _Pages:
@@ -105,32 +108,52 @@ class _Pages:
         for name in names.rows:
             try:
                 summary = read_run(self._root, name).summary
-                runs[name] = summary, rates.group_of(summary.results)
+                runs[name] = summary, group_of(summary.results)
             except EvalError as error:
                 problems[name] = str(error)
-        return page("viewer/runs.html", root=self._root.absolute(), names=names, runs=runs, problems=problems)
+        return _page(
+            "viewer/runs.html", root=self._root.absolute(), names=names, runs=runs, problems=problems
+        )
 
     def run(self, request: Request) -> Response:
-        run = self._run(request)
-        whole, only = rates.group_of(run.summary.results), request.query_params.get("only", "")
+        run, names = self._run(request.path_params["run"]), run_names(self._root)
+        whole, only = group_of(run.summary.results), request.query_params.get("only", "")
         cells = [cell for cell in whole.cells() if not only or only in cell.counts]
-        cells.sort(key=lambda cell: (rates.VERDICTS.index(cell.worst[1].verdict), cell.first.id))
-        contenders, earlier = whole.contenders(), self._run_before(run)
-        before = earlier and rates.group_of(earlier.summary.results)
-        return page(
+        cells.sort(key=lambda cell: (VERDICTS.index(cell.worst[1].verdict), cell.first.id))
+        against = request.query_params.get("against", "")
+        earlier = [self._run(against).name] if against else names[names.index(run.name) + 1 :]
+        comparison = compare(run, self._root, earlier, picked=bool(against))
+        moved = [change for change in comparison.changes if change.kind != "same"]
+        return _page(
             "viewer/run.html",
             run=run,
             whole=whole,
             only=only,
             cells=_stretch(request, cells, _CELLS_PER_PAGE),
-            plot=contenders and rates.plot(contenders),
-            earlier=earlier,
-            before=before,
-            changes=before and rates.changes(before, whole),
+            plot=(contenders := whole.contenders()) and plot(contenders),
+            against=against,
+            others=[name for name in names if name != run.name],
+            comparison=comparison,
+            moved=_stretch(request, moved, _CHANGES_PER_PAGE, "changes"),
+            twin=self._twin(whole, comparison),
+        )
+
+    def side_by_side(self, request: Request) -> Response:
+        sides = [self._attempt(*_run_and_index(request, side)) for side in ("left", "right")]
+        left, right = (
+            conversation(folder, file) if (file := VIEWS[""].file_in(folder)) else []
+            for _, _, folder in sides
+        )
+        pairs = side_by_side(left, right)
+        return _page(
+            "viewer/side_by_side.html",
+            sides=[(run, index, run.summary.results[index]) for run, index, _ in sides],
+            shown=_stretch(request, pairs, VIEWS[""].page_size),
+            different=sum(not pair.is_same for pair in pairs),
         )
 
     def attempt(self, request: Request) -> Response:
-        run, index, folder = self._attempt(request)
+        run, index, folder = self._attempt(request.path_params["run"], request.path_params["index"])
         chosen = request.query_params.get("view", "")
         if chosen not in VIEWS:
             raise HTTPException(404, "An attempt has no such view.")
@@ -139,47 +162,74 @@ class _Pages:
             rows = view.read(folder, file) if (file := view.file_in(folder)) else ()
         except EvalError as error:
             rows, problem = (), str(error)
-        return page(
+        return _page(
             "viewer/attempt.html",
             run=run,
             index=index,
-            cell=next(it for it in rates.group_of(run.summary.results).cells() if index in it.attempts),
+            cell=next(it for it in group_of(run.summary.results).cells() if index in it.attempts),
             views={
                 name: it.label for name, it in VIEWS.items() if name in ("", chosen) or it.file_in(folder)
             },
+            rivals=self._rivals(run, index),
             view=chosen,
             file=file,
+            has_file=bool(file and folder.has(file)),
             shown=_stretch(request, rows, view.page_size),
             problem=problem,
             waterfall_of=waterfall_of,
         )
 
     def file(self, request: Request) -> Response:
-        (_, _, folder), name = self._attempt(request), request.path_params["file"]
-        if name not in _FILES or not folder.has(name):
+        _, _, folder = self._attempt(request.path_params["run"], request.path_params["index"])
+        if (name := request.path_params["file"]) not in _FILES or not folder.has(name):
             raise HTTPException(404, "That attempt has no such file.")
         return PlainTextResponse(folder.text(name))
 
-    def _run(self, request: Request) -> Run:
-        if (name := request.path_params["run"]) not in run_names(self._root):
+    def _run(self, name: str) -> Run:
+        if name not in run_names(self._root):
             raise HTTPException(404, "There is no such run in this folder.")
         return read_run(self._root, name)
 
-    def _attempt(self, request: Request) -> tuple[Run, int, Folder]:
-        run, index = self._run(request), number(request.path_params["index"], "The attempt")
+    def _attempt(self, name: str, place: str) -> tuple[Run, int, Folder]:
+        run, index = self._run(name), number(place, "The attempt")
         if index >= len(run.summary.results):
             raise HTTPException(404, "That run has no such attempt.")
         return run, index, run.artifacts(run.summary.results[index])
 
-    def _run_before(self, run: Run) -> Run | None:
-        """The last one that had any of the same evals. Recorded sessions share the folder."""
-        names, ids = run_names(self._root), {result.id for result in run.summary.results}
-        for name in names[names.index(run.name) + 1 :][:_LOOK_BACK_RUNS]:
-            with contextlib.suppress(EvalError):
-                earlier = read_run(self._root, name)
-                if any(result.id in ids for result in earlier.summary.results):
-                    return earlier
-        return None
+    def _twin(self, whole: Group, comparison: Comparison) -> Summary | None:
+        """The run compared with, if it made the same attempts. Only then can totals stand side by side."""
+        changes = [change for change in comparison.changes if change.before or change.now.tried]
+        if len({it.since for it in changes}) != 1 or not all(
+            it.before and len(it.before.tried) == len(it.now.tried) for it in changes
+        ):
+            return None
+        summary = read_run(self._root, changes[0].since).summary
+        is_twin = len(group_of(summary.results).tried) == len(whole.tried) and not summary.unfinished
+        return summary if is_twin else None
+
+    def _rivals(self, run: Run, index: int) -> list[tuple[str, int, Result]]:
+        """Attempts to offer beside this one: those at the same eval, or for a recording other recordings."""
+        mine, found = run.summary.results[index], []
+        names = run_names(self._root)
+        nearest = names[max(names.index(run.name) - _RIVAL_RUNS, 0) :][: 2 * _RIVAL_RUNS]
+        for name in sorted(nearest, key=lambda name: name != run.name):
+            with contextlib.suppress(EvalError):  # The list of runs says what is wrong with it.
+                found += [
+                    (name, place, it)
+                    for place, it in enumerate(read_run(self._root, name).summary.results)
+                    if (it.id == mine.id or (it.recorded and mine.recorded))
+                    and (name, place) != (run.name, index)
+                ]
+        return found[:_RIVALS_MAX]
+
+
+def _run_and_index(request: Request, side: str) -> tuple[str, str]:
+    name, _, index = request.query_params.get(side, "").rpartition("/")
+    return name, index
+
+
+def _page(template: str, **values: object) -> Response:
+    return page(template, figures=figures, group_of=group_of, **values)
 
 
 def _failed(request: Request, error: Exception) -> Response:

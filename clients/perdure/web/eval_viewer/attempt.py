@@ -1,22 +1,24 @@
 """One attempt's files, as the parts that the console draws too."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from perdure.evals.comparison.files import Folder
+from perdure.evals.comparison.records import Changes, TraceSpan
+from perdure.evals.diff import is_cache
+from perdure.evals.reports.artifacts import SUBAGENTS
+from perdure.kernel.internal import MASK
 from perdure.web.diffs import Diff, compare
-from perdure.web.eval_viewer.files import Folder
-from perdure.web.eval_viewer.records import Changes, TraceSpan
-from perdure.web.text import as_json
-from perdure.web.transcript import Aside, Call, Item, Note, Said
+from perdure.web.eval_viewer.conversation import EVENTS, STORED, conversation
 from perdure.web.waterfall import Span, Waterfall
 
 _Json: TypeAlias = dict[str, Any]
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OPERATION = re.compile(r"^(execute_tool|invoke_agent|chat) ")  # A bar's colour says as much.
+_MASKED = "Some changed lines are masked, and cannot be shown."
 _SPAN_KINDS = ("model", "tool", "agent", "turn")
 
 
@@ -28,77 +30,69 @@ class View:
     files: tuple[str, ...]
     read: Callable[[Folder, str], Sequence[Any]]
     page_size: int
+    with_subagents: bool = False
 
     def file_in(self, folder: Folder) -> str | None:
-        return next(filter(folder.has, self.files), None)
+        folders = [folder, *subagent_folders(folder)] if self.with_subagents else [folder]
+        return next((name for name in self.files if any(it.has(name) for it in folders)), None)
 
 
 def _records(folder: Folder, name: str) -> list[_Json]:
     return folder.read(name, list[_Json])
 
 
-def _conversation(folder: Folder, name: str) -> list[Item]:
-    items: list[Item] = []
-    calls: dict[str, int] = {}
-    for event in _records(folder, name):
-        call_id = str(event.get("callId"))
-        if event.get("type") in ("action.called", "subagent.called"):
-            calls[call_id] = len(items)
-        if event.get("type") not in ("action.result", "subagent.completed"):
-            items.append(_item(event))
-            continue
-        if call_id not in calls:
-            calls[call_id] = len(items)
-            items.append(Call("(call not recorded)"))
-        if isinstance(call := items[calls[call_id]], Call):
-            status = str(event.get("status", "completed")).replace("rejected", "denied")
-            items[calls[call_id]] = replace(call, status=status, result=_output(event.get("output", "")))
-    return items
+@dataclass(frozen=True, slots=True)
+class _MaskedDiff(Diff):
+    """Masking made some of its changed lines look alike. `counts` are those of the real text."""
 
+    counts: tuple[int, int] = (0, 0)
 
-def _item(event: _Json) -> Item:
-    match event:
-        case {"type": "message", "role": "user" | "assistant" as role, "text": str(text)}:
-            return Said(role, text)
-        case {"type": "thinking", "text": str(text)}:
-            return Aside("Thinking", text)
-        case {"type": "action.called", "name": str(name)}:
-            given = event.get("input", {})
-            return Call(name, given if isinstance(given, str) else json.dumps(given))
-        case {"type": "subagent.called", "name": str(name)}:
-            return Call(f"subagent {name}")
-        case {"type": "input.requested", "request": dict(request)}:
-            about = f" about {request['action']}" if request.get("action") else ""
-            return Note(f"Asked a person{about}: {request.get('prompt', '')}".removesuffix(": "))
-        case {"type": "error"}:
-            return Note(str(event.get("message", "An error")), "bad")
-        case {"type": "compaction"}:
-            return Note("Context compacted")
-    return Aside(f"An event that this viewer does not know: {event.get('type', 'no type')}", as_json(event))
+    @property
+    def added(self) -> int:
+        return self.counts[0]
 
-
-def _output(value: Any) -> str:
-    match value:
-        case str():
-            return value
-        case {"output": str(printed), "exitCode": int(code)} if len(value) == 2:
-            return f"{printed}\n[exit code {code}]".lstrip("\n")
-    return as_json(value)
+    @property
+    def removed(self) -> int:
+        return self.counts[1]
 
 
 def _diffs(folder: Folder, name: str) -> list[Diff]:
-    changes = folder.read(name, Changes)
-    before = changes.original_files or {}
+    """Those of the attempt's own workspace, and then those of its subagents'."""
+    diffs = _own_diffs(folder.read(name, Changes)) if folder.has(name) else []
+    for child in subagent_folders(folder):
+        if child.has(name):
+            where = f"In the workspace of the subagent {child.path.name}."
+            diffs += [replace(it, note=f"{where} {it.note}") for it in _own_diffs(child.read(name, Changes))]
+    return diffs
 
-    def note(path: str) -> str:
-        if path not in changes.generated_files:
-            return "Deleted."
-        if changes.original_files is None:
-            return "The file's final text. The run did not record what it held before."
-        return "" if path in before else "A new file."
 
-    paths = sorted({*changes.generated_files, *changes.deleted_files})
-    return [compare(it, before.get(it, ""), changes.generated_files.get(it, ""), note(it)) for it in paths]
+def subagent_folders(folder: Folder) -> list[Folder]:
+    """At any depth."""
+    if not folder.has(STORED):  # Then the folder may not even be inside the run's.
+        return []
+    found = sorted(folder.path.glob(f"{SUBAGENTS}/**/{STORED}"))
+    return [Folder(folder.run, file.parent) for file in found]
+
+
+def _own_diffs(changes: Changes) -> list[Diff]:
+    paths = sorted(path for path in {*changes.generated_files, *changes.deleted_files} if not is_cache(path))
+    return [_diff(path, changes) for path in paths]
+
+
+def _diff(path: str, changes: Changes) -> Diff:
+    old, new = (changes.original_files or {}).get(path), changes.generated_files.get(path)
+    if new is None:
+        note = "Deleted."
+    elif changes.original_files is None:
+        note = "The file's final text. The run did not record what it held before."
+    else:
+        note = "A new file." if old is None else ""
+    shown, real = compare(path, old or "", new or "", note), changes.line_counts.get(path)
+    if real and (real.added, real.removed) != (shown.added, shown.removed):
+        return _MaskedDiff(path, shown.lines, f"{note} {_MASKED}".strip(), counts=(real.added, real.removed))
+    if old and old == new and MASK in old and not real:  # Not every run has the counts.
+        return Diff(path, (), _MASKED)
+    return shown
 
 
 def _test_output(folder: Folder, name: str) -> list[str]:
@@ -133,12 +127,11 @@ def waterfall_of(spans: Sequence[Span]) -> Waterfall:
     return Waterfall("Where the time went", tuple(spans))
 
 
-_EVENTS = ("events.jsonl", "events.json")
 VIEWS = {
-    "": View("Transcript", _EVENTS, _conversation, 200),
-    "events": View("Events", _EVENTS, _records, 400),
-    "diff": View("Diff", ("diff.json",), _diffs, 20),
+    "": View("Transcript", EVENTS, conversation, 200),
+    "events": View("Events", EVENTS, _records, 400),
+    "diff": View("Diff", ("diff.json",), _diffs, 20, with_subagents=True),
     "tests": View("Test output", ("test-output.txt",), _test_output, 5000),
     "timing": View("Timing", ("trace.json",), _timing, 400),
-    "log": View("Raw log", ("transcript.jsonl",), _records, 400),
+    "log": View("Raw log", (STORED,), _records, 400),
 }

@@ -105,6 +105,8 @@ class _Player(Middleware):
         return response
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+        if (call := _recorded_call(ctx)) and call.cut_off:
+            return ToolOutput(call.result, call.status)
         return await next(ctx.replace(tool=_StandIn(ctx.tool)))
 
 

@@ -35,6 +35,7 @@ class RecordedCall(_WithImages):
     tool: str
     input: dict[str, Any] = {}
     approval: bool = False
+    cut_off: bool = False  # A fork or a rewind closed it, perhaps before it was judged.
     questions: tuple[Question, ...] = ()
     status: ToolStatus = "completed"
     result: str

@@ -3,16 +3,20 @@
 import html
 import json
 import re
+import tarfile
 
 import httpx2
 import pytest
 
 from perdure.evals import record_sessions
+from perdure.evals.comparison.groups import group_of
+from perdure.evals.comparison.records import Result
 from perdure.evals.errors import EvalError
-from perdure.web.eval_viewer import rates, serve_viewer
+from perdure.web.eval_viewer import serve_viewer
 from perdure.web.eval_viewer.app import viewer_app
-from perdure.web.eval_viewer.records import Result
+from perdure.web.eval_viewer.plot import plot
 from perdure.web.guard import CONTENT_POLICY
+from tests.evals.results import RELEASED
 from tests.support.model_server import Call
 from tests.web.samples import result, write_run
 
@@ -36,7 +40,7 @@ async def read(tmp_path):
 
 
 def group(*results):
-    return rates.group_of(map(Result.model_validate, results))
+    return group_of(map(Result.model_validate, results))
 
 
 async def test_it_shows_what_the_recorder_writes(shop, client, tmp_path, read):
@@ -47,7 +51,7 @@ async def test_it_shows_what_the_recorder_writes(shop, client, tmp_path, read):
     run = f"/runs/{(await record_sessions(client, [name], tmp_path)).name}"
 
     assert "1 of 1 attempt passed" in await read("/")
-    assert re.search(r"succeeded gate .* write_file a.txt completed .* Rewritten\.", await read(f"{run}/0"))
+    assert re.search(r"succeeded gate .* write_file a.txt .*completed .* Rewritten\.", await read(f"{run}/0"))
     assert "a.txt +1 −1 1 one 1 two" in await read(f"{run}/0?view=diff")
     assert re.search("turn 1 .* write_file .* turn 2", await read(f"{run}/0?view=timing"))
     assert "action.called" in await read(f"{run}/0?view=events")
@@ -63,8 +67,11 @@ async def test_the_latest_run_is_compared_with_the_last_one_like_it(tmp_path, re
     write_run(tmp_path, NEW, [*now, result("added", "skipped", skipReason="no fixture")])
 
     page = await read("/")
-    assert "2 of 3 attempts passed counting 1 scored" in page and " was " not in page  # Other evals ran.
-    assert "Worse broke passed → errored Better mended failed → scored New added skipped" in page
+    assert "2 of 3 attempts passed counting 1 scored" in page and "67% was 67% Time 1.5 s Tokens" in page
+    assert (
+        "Worse broke passed → errored Side by side Better mended failed → scored Side by side New added"
+        in page
+    )
     assert "Not run this time: gone" in page and "unfinished" not in await read("/runs")
     skipped = (await read(f"/runs/{NEW}?only=skipped")).partition("Skipped 1")[2]
     assert "no fixture" in skipped and "timed out" not in skipped
@@ -72,23 +79,39 @@ async def test_the_latest_run_is_compared_with_the_last_one_like_it(tmp_path, re
 
 async def test_totals_are_compared_only_between_runs_of_the_same_evals(tmp_path, read):
     write_run(tmp_path, OLD, [result("a"), result("b", "failed")])
-    write_run(tmp_path, NEW, [result("b", model="new"), result("a"), result("c", "skipped")])
+    write_run(tmp_path, NEW, [result("b"), result("a"), result("c", "skipped")])
     assert "100% was 50% Time 1.5 s was 1.5 s" in await read("/")
     write_run(tmp_path, NEW, [result("a"), result("b")] * 2)
     assert "100% was 50% Time 1.5 s Tokens 4,000 Cost" in await read("/")
+    write_run(tmp_path, NEW, [result("a"), result("b", model="new")])
+    assert (
+        "100% Time" in (page := await read("/")) and "On the 1 eval that both have: 100%, was 100%." in page
+    )
 
 
 def test_rates_leave_out_skips_and_plot_against_cost_or_else_tokens():
     dear = [result("e", it, model="dear", estimatedCostUSD=0.08) for it in ("passed", "passed", "skipped")]
     cheap = [result("e", it, model="cheap", estimatedCostUSD=0.02) for it in ("passed", "failed")]
-    plot = rates.plot(group(*cheap, *dear).contenders())
-    assert (plot.measure, plot.ticks[-1]) == ("cost_usd", (0.08, 100))
-    assert [(it.first.model, x, y) for it, x, y in plot.points] == [("dear", 100, 0), ("cheap", 25, 50)]
-    assert rates.plot(group(*cheap, result("e", model="local")).contenders()).measure == "tokens"
+    drawn = plot(group(*cheap, *dear).contenders())
+    assert (drawn.measure, drawn.ticks[-1]) == ("cost_usd", (0.08, 100))
+    assert [(it.group.first.model, *it.at) for it in drawn.points] == [("dear", 100, 0), ("cheap", 25, 50)]
+    assert plot(group(*cheap, result("e", model="local")).contenders()).measure == "tokens"
     assert group(result("e", "failed", verdict="scored")).rate == 0  # A strict run.
 
-    [change], _ = rates.changes(group(*dear), group(*cheap))  # The same eval on another model.
-    assert (change.kind, change.before.rate, change.now.rate) == ("worse", 1, 0.5)
+
+async def test_a_run_that_release_0_1_0_wrote_reads_as_it_happened(tmp_path, read):
+    with tarfile.open(RELEASED / "results.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    [run] = tmp_path.iterdir()
+
+    assert "1 of 1 attempt passed" in await read("/")
+    told = await read(f"/runs/{run.name}/0")
+    assert re.search("refund amount: 900 .* approved by admin .* asked for .*5 .* helper .* Helped", told), (
+        told
+    )
+    assert "a.txt +1 −0" in await read(f"/runs/{run.name}/0?view=diff")
+    for view in ("events", "timing", "log"):
+        assert "Nothing was recorded" not in await read(f"/runs/{run.name}/0?view={view}")
 
 
 @pytest.mark.parametrize(

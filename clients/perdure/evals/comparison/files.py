@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from perdure.evals.comparison.records import Result, Summary
 from perdure.evals.errors import EvalError
-from perdure.web.eval_viewer.records import Result, Summary
 
 FILE_BYTES_MAX = 200_000_000
 
@@ -89,6 +89,16 @@ class Run:
 def read_run(root: Path, name: str) -> Run:
     folder = Folder(root / name, root / name)
     return Run(name, folder, folder.read("summary.json", Summary))
+
+
+def locate(folder: Path) -> tuple[Path, list[str]]:
+    """The folder of runs, and the runs that `folder` stands for: itself, or those in it, newest first."""
+    if Folder(folder, folder).has("summary.json"):
+        return folder.resolve().parent, [folder.resolve().name]
+    if not (names := run_names(folder)):
+        cause = "holds no run with a summary.json" if folder.exists() else "does not exist"
+        raise EvalError(f"{folder} {cause}. Make a run with `perdure eval run`, or name another folder.")
+    return folder, names
 
 
 def run_names(root: Path) -> list[str]:

@@ -1,0 +1,1 @@
+"""Reading runs back from their folders, and telling what changed between them."""
