@@ -8,7 +8,8 @@ from perdure.kernel import State, fold_events
 from perdure.kernel.core.fold import apply
 from perdure.kernel.window.history_repairs import Repairs
 from tests.simulation.committee import no_call_runs_short_of_its_quorum
-from tests.simulation.workload import FORBIDDEN, NEEDS_APPROVAL, RETRY_SAFE
+from tests.simulation.orders import a_signal_is_taken_once_in_order_and_in_time, no_step_runs_twice
+from tests.simulation.workload import FORBIDDEN, NEEDS_APPROVAL, RUNS_AGAIN
 from tests.support.kernel import assert_calls_have_results
 
 
@@ -17,7 +18,7 @@ def nothing_acknowledged_is_lost(history):
         log = history.logs.get(ack.session, [])
         seqs = [event.seq for event in log if getattr(event, "command_id", "") == ack.command_id]
         assert seqs and seqs[0] == ack.seq, f"{ack} is in the log at {seqs}"
-        kinds = Counter(log[seq - 1].type for seq in seqs)
+        kinds = Counter((log[seq - 1].type, getattr(log[seq - 1], "id", "")) for seq in seqs)
         assert seqs[-1] - seqs[0] < len(seqs) == len(kinds), f"{ack} was applied twice, at {seqs}"
     for stream in history.streams:
         log = history.logs.get(stream.session, [])
@@ -39,7 +40,7 @@ def no_tool_runs_twice(history):
         log = history.logs[run.session]
         starts = [e for e in log[: run.head] if e.type == "tool_call_start" and e.call_id == run.call_id]
         assert len(starts) >= runs[call], f"{run} began before its start was committed"
-        if run.tool not in RETRY_SAFE:
+        if run.tool not in RUNS_AGAIN:
             assert runs[call] <= 1 + _reruns_chosen(log[: run.head], run.call_id), f"{run} ran twice"
         assert keys.setdefault(call, run.key) == run.key, f"{run} changed its idempotency key"
     assert len(set(keys.values())) == len(keys), "two calls share an idempotency key"
@@ -48,7 +49,7 @@ def no_tool_runs_twice(history):
         ids = [event.call_id if event.type == "tool_result" else event.id for event in ends]
         assert len(set(ids)) == len(ids), f"{session}: a call or task has two results"
         for call_id, end in zip(ids, ends, strict=True):
-            if runs[session, call_id] and end.type == "tool_result" and end.name not in RETRY_SAFE:
+            if runs[session, call_id] and end.type == "tool_result" and end.name not in RUNS_AGAIN:
                 honest = end.status not in ("cancelled", "denied") or _reruns_chosen(log, call_id)
                 assert honest, f"{session}: {end} says that a call which ran did not"
 
@@ -88,7 +89,7 @@ def waiting_is_free(history):
     for session in history.resident:
         state = fold_events(history.logs[session])
         questions = [r for r in state.requests.values() if getattr(r, "kind", "") == "question"]
-        tool_is_running = any(request.tool not in RETRY_SAFE for request in questions)
+        tool_is_running = any(request.tool not in RUNS_AGAIN for request in questions)
         assert tool_is_running, f"{session} is held in memory with nothing running"
     assert history.resident or not history.tasks_left, f"{history.tasks_left} asyncio tasks were left behind"
 
@@ -145,8 +146,11 @@ def every_run_ends_or_waits_on_something_named(history):
     assert not history.errors, f"a session failed with no fault to blame: {history.errors!r}"
     states = {session: fold_events(log) for session, log in history.logs.items()}
     for session, state in states.items():
-        assert all(r.deadline is None for r in state.requests.values()), f"{session}: a deadline was missed"
+        assert all(it.deadline is None for it in state.waits.values()), f"{session}: a deadline was missed"
         assert state.run or not any(queued.wakes for queued in state.queue), f"{session}: input lies unread"
+        assert state.run or not any(it.wakes for it in state.signals.values()), (
+            f"{session}: a signal woke nothing"
+        )
         assert not (state.owes_parent and state.idle), f"{session} never reported to its parent"
         assert not (state.run and state.run.aborting), f"{session} was cancelled but did not stop"
         for request in state.requests.values():
@@ -155,7 +159,7 @@ def every_run_ends_or_waits_on_something_named(history):
         for child in state.children.values():
             assert child.session in states, f"{session}: {child} never began"
             assert not states[child.session].idle, f"{session}: {child} has ended, unheard"
-        awaited = {*state.requests, *state.children}
+        awaited = state.waits
         for task_id, task in state.tasks.items():
             call = state.calls.get(task_id)
             assert call and call.waits_for in awaited and not task.cancelling, f"{session}: {task} is stuck"
@@ -178,6 +182,8 @@ def _reruns_chosen(log, call_id):
 CHECKERS = (
     nothing_acknowledged_is_lost,
     no_tool_runs_twice,
+    no_step_runs_twice,
+    a_signal_is_taken_once_in_order_and_in_time,
     a_resumed_run_asks_the_same,
     waiting_is_free,
     every_viewer_sees_the_same_history,

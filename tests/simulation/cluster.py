@@ -294,6 +294,9 @@ class SimulatedHost(Host):
     def new_id(self):
         return f"{self.cluster.random.getrandbits(40):010x}"
 
+    async def callback_url(self, plan, session_id, callback_id):
+        return f"https://callbacks.test/{session_id}/{callback_id}"
+
     def plan_for(self, state):
         return self.cluster.agent.plan(durable=True)
 

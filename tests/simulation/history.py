@@ -41,6 +41,8 @@ class History:
     commands: dict = field(default_factory=dict)  # All that were sent, by id.
     acks: list = field(default_factory=list)
     tool_runs: list = field(default_factory=list)
+    step_runs: list = field(default_factory=list)
+    seen: list = field(default_factory=list)  # What the passes of resumable tools got.
     model_calls: list = field(default_factory=list)
     streams: list = field(default_factory=list)
     deltas: list = field(default_factory=list)  # (session, delta, the log's head at the time)

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.kernel.core import fold, state
+from perdure.kernel.core import fold, state, waits
 from perdure.kernel.core.commands import Cancel
 from perdure.kernel.core.waits.question import QuestionKind
+from perdure.kernel.core.waits.timer import TimerKind
 from perdure.kernel.log.journal import Journal
 from perdure.kernel.permissions import gate
 from perdure.kernel.runtime import call_model, subagents
@@ -158,7 +159,37 @@ def stop_a_child_that_has_yet_to_start(patch):
     patch(subagents, "replace", lambda *_, **__: replace(Cancel()))
 
 
+def run_an_interrupted_step_again(patch):
+    patch(state.Step, "in_doubt", property(lambda _: False))
+    patch(
+        state.Step,
+        "__getattribute__",
+        lambda self, name: None if name == "start" else object.__getattribute__(self, name),
+    )
+
+
+def start_a_step_before_the_commit(patch):
+    async def begin_step(self, start):
+        self.announce(start)
+
+    patch(Effect, "begin_step", begin_step)
+
+
+def let_the_deadline_beat_an_earlier_signal(patch):
+    due = waits.due
+
+    def late_first(state, wait, now, is_running):
+        if wait.kind == "timer" and wait.deadline and wait.deadline <= now:
+            return TimerKind().ending(wait.payload, "expired")
+        return due(state, wait, now, is_running)
+
+    patch(waits, "due", late_first)
+
+
 BREAKAGES = [
+    (run_an_interrupted_step_again, checkers.no_step_runs_twice),
+    (start_a_step_before_the_commit, checkers.no_step_runs_twice),
+    (let_the_deadline_beat_an_earlier_signal, checkers.a_signal_is_taken_once_in_order_and_in_time),
     (acknowledge_before_the_commit, checkers.nothing_acknowledged_is_lost),
     (forget_command_ids, checkers.nothing_acknowledged_is_lost),
     (drop_follow_ups, checkers.nothing_acknowledged_is_lost),

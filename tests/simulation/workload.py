@@ -25,12 +25,14 @@ from perdure.kernel import (
     retry,
 )
 from perdure.kernel.core.commands import Answer, Cancel, Log, Send
+from tests.simulation import orders
 from tests.simulation.history import Ack, ModelCall, ToolRun
 
 ROOT = "root"
 NEEDS_APPROVAL, NEEDS_QUORUM, FORBIDDEN = "refund", "payout", "wipe"
 RETRY_SAFE = {"lookup", "ask_user", "export", "delegate"}
-_NAMES = [*sorted(RETRY_SAFE), NEEDS_APPROVAL, FORBIDDEN, "pay", "transfer", "confirm", "spawn", "stubborn"]
+RUNS_AGAIN = {*RETRY_SAFE, *orders.ORDERS}
+_NAMES = [*sorted(RUNS_AGAIN), NEEDS_APPROVAL, FORBIDDEN, "pay", "transfer", "confirm", "spawn", "stubborn"]
 _POLICY = policy(ask=NEEDS_APPROVAL, deny=FORBIDDEN)
 _WAITS_S = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1)
 
@@ -94,6 +96,7 @@ class Workload(Middleware):
 
     def _react(self, session, events):
         for event in events:
+            orders.react(self, session, event)
             if isinstance(event, ApprovalRequest | InputRequest):
                 for _ in range(self.random.choice((0, 1, 1, 1, 1, 1, 2, 2))):
                     self._answer(session, event)
@@ -173,7 +176,11 @@ class _Tool(Tool):
 
     def __init__(self, name):
         self.name, self.parameters = name, {"type": "object"}
-        self.retry_safe, self.ask_if_unknown = name in RETRY_SAFE, name in ("transfer", NEEDS_QUORUM)
+        self.retry_safe, self.ask_if_unknown = (
+            name in RETRY_SAFE,
+            name in ("transfer", NEEDS_QUORUM, "guarded_order"),
+        )
+        self.resumable = name in orders.ORDERS
 
     async def execute(self, input, ctx):
         host = ctx.effect.session.host
@@ -190,6 +197,8 @@ class _Tool(Tool):
 
     async def _work(self, ctx, random):
         kind = random.choice(("joinable", "detached"))
+        if self.resumable:
+            return await orders.order(ctx)
         if self.name == "stubborn":
             with suppress(asyncio.CancelledError):
                 await _wait(random)

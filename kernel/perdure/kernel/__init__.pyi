@@ -18,7 +18,9 @@ from .events import (
     BackgroundCompleted as BackgroundCompleted,
     BackgroundStarted as BackgroundStarted,
     BackgroundStatus as BackgroundStatus,
+    CallbackCreated as CallbackCreated,
     CancelRequested as CancelRequested,
+    ClockMoved as ClockMoved,
     Compaction as Compaction,
     CompactionRequested as CompactionRequested,
     Configured as Configured,
@@ -49,8 +51,12 @@ from .events import (
     RunStart as RunStart,
     RunStopping as RunStopping,
     SessionCreated as SessionCreated,
+    SignalDelivered as SignalDelivered,
+    SignalReceived as SignalReceived,
     Steer as Steer,
     SteerMode as SteerMode,
+    StepEnded as StepEnded,
+    StepStarted as StepStarted,
     StopReason as StopReason,
     StoredEvent as StoredEvent,
     SubagentCompleted as SubagentCompleted,
@@ -66,6 +72,8 @@ from .events import (
     TurnStart as TurnStart,
     UnknownEvent as UnknownEvent,
     Vote as Vote,
+    WaitEnded as WaitEnded,
+    WaitStarted as WaitStarted,
     WorkspaceChanged as WorkspaceChanged,
 )
 from .interfaces.background import (
@@ -89,6 +97,7 @@ from .interfaces.middleware import (
     compose_tool_call as compose_tool_call,
     run_lifecycle as run_lifecycle,
 )
+from .interfaces.resumable import Callback as Callback
 from .interfaces.strategies import (
     Approval as Approval,
     ApprovalHandler as ApprovalHandler,
@@ -149,7 +158,9 @@ from .types.errors import (
     RefusalCode as RefusalCode,
     RefusedError as RefusedError,
     RefusedPart as RefusedPart,
+    StepError as StepError,
     ToolError as ToolError,
+    WaitTimeoutError as WaitTimeoutError,
 )
 from .types.messages import (
     NO_USAGE as NO_USAGE,

@@ -2,14 +2,17 @@
 
 from .core.commands import (
     Answer as Answer,
+    CallBack as CallBack,
     Cancel as Cancel,
     Log as Log,
     Send as Send,
+    SendSignal as SendSignal,
     SessionCommand as SessionCommand,
     Withdraw as Withdraw,
 )
 from .core.fold import DELEGATION_ID as DELEGATION_ID, apply as apply, credit_parent as credit_parent
 from .core.handle import too_new as too_new
+from .core.limits import SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
 from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
 from .core.waits import wake_time as wake_time
@@ -72,6 +75,7 @@ from .types.text import (
     JSON_DEPTH_MAX as JSON_DEPTH_MAX,
     clean_text as clean_text,
     dump_json as dump_json,
+    parse_json as parse_json,
     parse_object as parse_object,
     same_json as same_json,
     shorten as shorten,

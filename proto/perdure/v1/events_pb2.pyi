@@ -78,6 +78,14 @@ class Event(_message.Message):
     CUSTOM_FIELD_NUMBER: _builtins.int
     VOTE_FIELD_NUMBER: _builtins.int
     ESCALATED_FIELD_NUMBER: _builtins.int
+    STEP_STARTED_FIELD_NUMBER: _builtins.int
+    STEP_ENDED_FIELD_NUMBER: _builtins.int
+    WAIT_STARTED_FIELD_NUMBER: _builtins.int
+    WAIT_ENDED_FIELD_NUMBER: _builtins.int
+    CALLBACK_CREATED_FIELD_NUMBER: _builtins.int
+    SIGNAL_RECEIVED_FIELD_NUMBER: _builtins.int
+    SIGNAL_DELIVERED_FIELD_NUMBER: _builtins.int
+    CLOCK_MOVED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The place in the log: from 1, with no gaps. To resume a stream, ask for what follows the last one seen."""
     time: _builtins.float
@@ -166,6 +174,22 @@ class Event(_message.Message):
     def vote(self) -> Global___Vote: ...
     @_builtins.property
     def escalated(self) -> Global___Escalated: ...
+    @_builtins.property
+    def step_started(self) -> Global___StepStarted: ...
+    @_builtins.property
+    def step_ended(self) -> Global___StepEnded: ...
+    @_builtins.property
+    def wait_started(self) -> Global___WaitStarted: ...
+    @_builtins.property
+    def wait_ended(self) -> Global___WaitEnded: ...
+    @_builtins.property
+    def callback_created(self) -> Global___CallbackCreated: ...
+    @_builtins.property
+    def signal_received(self) -> Global___SignalReceived: ...
+    @_builtins.property
+    def signal_delivered(self) -> Global___SignalDelivered: ...
+    @_builtins.property
+    def clock_moved(self) -> Global___ClockMoved: ...
     def __init__(
         self,
         *,
@@ -212,12 +236,20 @@ class Event(_message.Message):
         custom: Global___Custom | None = ...,
         vote: Global___Vote | None = ...,
         escalated: Global___Escalated | None = ...,
+        step_started: Global___StepStarted | None = ...,
+        step_ended: Global___StepEnded | None = ...,
+        wait_started: Global___WaitStarted | None = ...,
+        wait_ended: Global___WaitEnded | None = ...,
+        callback_created: Global___CallbackCreated | None = ...,
+        signal_received: Global___SignalReceived | None = ...,
+        signal_delivered: Global___SignalDelivered | None = ...,
+        clock_moved: Global___ClockMoved | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "cancel_requested", b"cancel_requested", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "steer", b"steer", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "cancel_requested", b"cancel_requested", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "steer", b"steer", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated", "step_started", "step_ended", "wait_started", "wait_ended", "callback_created", "signal_received", "signal_delivered", "clock_moved"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1735,7 +1767,9 @@ class InputRequest(_message.Message):
     deadline: _builtins.float
     """When the request will expire if nobody has answered."""
     key: _builtins.str
-    """If set, it tells which of a call's questions this is, in place of the prompt."""
+    """If set, it tells which of a call's questions this is, in place of the prompt. For an unknown
+    outcome, it names the step that is in doubt.
+    """
     fingerprint: _builtins.str
     """The version of the tool, if its call has parked."""
     second_person: _builtins.bool
@@ -1838,7 +1872,7 @@ class ToolCallStart(_message.Message):
     RETRY_SAFE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     retry_safe: _builtins.bool
-    """The tool may be run again after a crash."""
+    """The tool is retry-safe or resumable, so it may be run again from its top."""
     def __init__(
         self,
         *,
@@ -1958,6 +1992,283 @@ class WorkspaceChanged(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkspaceChanged: _TypeAlias = WorkspaceChanged  # noqa: Y015
+
+@_typing.final
+class StepStarted(_message.Message):
+    """Steps, sleep and signals
+
+    A step of a call is about to run. This is committed first, so that a crash cannot repeat it unnoticed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    RETRY_SAFE_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    name: _builtins.str
+    """Unique within the call. A step that is run again has another of these events."""
+    retry_safe: _builtins.bool
+    """The step may be run again after a crash."""
+    digest: _builtins.str
+    """Stands for the step's arguments, which are not logged."""
+    fingerprint: _builtins.str
+    """The version of the tool."""
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        retry_safe: _builtins.bool = ...,
+        digest: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "digest", b"digest", "fingerprint", b"fingerprint", "name", b"name", "retry_safe", b"retry_safe"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepStarted: _TypeAlias = StepStarted  # noqa: Y015
+
+@_typing.final
+class StepEnded(_message.Message):
+    """A step returned or raised. If `by` is set, a person recorded its result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ERROR_KIND_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    call_id: _builtins.str
+    name: _builtins.str
+    result: _builtins.str
+    """JSON text, unless the step failed."""
+    error: _builtins.str
+    error_kind: _builtins.str
+    """Set if the step failed: the class of the exception, or "UnstorableResult"."""
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        result: _builtins.str = ...,
+        error: _builtins.str = ...,
+        error_kind: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "error", b"error", "error_kind", b"error_kind", "name", b"name", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepEnded: _TypeAlias = StepEnded  # noqa: Y015
+
+@_typing.final
+class WaitStarted(_message.Message):
+    """A call has parked, until a `wait_ended` with the same `id`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TOPIC_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    ENDS_ON_STEER_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    call_id: _builtins.str
+    kind: _builtins.str
+    """"sleep", "signal" or "callback"."""
+    name: _builtins.str
+    topic: _builtins.str
+    """The topic of the signal, or the id of the callback."""
+    deadline: _builtins.float
+    """When a sleep ends, or when any other wait times out."""
+    ends_on_steer: _builtins.bool
+    """A steer ends the wait early."""
+    fingerprint: _builtins.str
+    """The version of the tool."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        topic: _builtins.str = ...,
+        deadline: _builtins.float | None = ...,
+        ends_on_steer: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "call_id", b"call_id", "deadline", b"deadline", "ends_on_steer", b"ends_on_steer", "fingerprint", b"fingerprint", "id", b"id", "kind", b"kind", "name", b"name", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
+    _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
+
+Global___WaitStarted: _TypeAlias = WaitStarted  # noqa: Y015
+
+@_typing.final
+class WaitEnded(_message.Message):
+    """A wait is over."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    SIGNAL_SEQ_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    call_id: _builtins.str
+    outcome: _builtins.str
+    """"signalled", "expired" (its deadline came), "interrupted" (by a steer) or "withdrawn"."""
+    signal_seq: _builtins.int
+    """The `signal_received` event that the wait took, if it was signalled."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        signal_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "id", b"id", "outcome", b"outcome", "signal_seq", b"signal_seq"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitEnded: _TypeAlias = WaitEnded  # noqa: Y015
+
+@_typing.final
+class CallbackCreated(_message.Message):
+    """A call may now be called back. The URL is a credential, so the log does not hold it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    call_id: _builtins.str
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallbackCreated: _TypeAlias = CallbackCreated  # noqa: Y015
+
+@_typing.final
+class SignalReceived(_message.Message):
+    """A signal or a callback arrived, and is queued until a wait takes it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    TOPIC_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    WAKES_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    topic: _builtins.str
+    """The signal's topic, or the callback's id."""
+    data: _builtins.str
+    """JSON text."""
+    wakes: _builtins.bool
+    """It starts a run if no wait takes it."""
+    call_id: _builtins.str
+    """Set for a callback: the call that made it."""
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        topic: _builtins.str = ...,
+        data: _builtins.str = ...,
+        wakes: _builtins.bool = ...,
+        call_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "data", b"data", "topic", b"topic", "wakes", b"wakes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalReceived: _TypeAlias = SignalReceived  # noqa: Y015
+
+@_typing.final
+class SignalDelivered(_message.Message):
+    """A signal started this run. The message that follows gives it to the model, and no wait can take it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIGNAL_SEQ_FIELD_NUMBER: _builtins.int
+    signal_seq: _builtins.int
+    def __init__(
+        self,
+        *,
+        signal_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["signal_seq", b"signal_seq"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalDelivered: _TypeAlias = SignalDelivered  # noqa: Y015
+
+@_typing.final
+class ClockMoved(_message.Message):
+    """A test put the session's clock forward. Each open wait's deadline is now that much earlier."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClockMoved: _TypeAlias = ClockMoved  # noqa: Y015
 
 @_typing.final
 class BackgroundStarted(_message.Message):

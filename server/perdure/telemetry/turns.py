@@ -79,7 +79,7 @@ class Turns:
         attributes: dict[str, Any] = {names.CONVERSATION: self.session_id, names.CALL_ID: cause.call_id}
         if isinstance(cause, e.SubagentStarted):
             attributes[names.WAIT_SESSION] = cause.session
-        else:
+        elif isinstance(cause, e.Request):
             decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
             attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
             requirements = (wait.result if isinstance(wait.result, e.Resolved) else cause).requirements

@@ -18,11 +18,12 @@ from perdure.tools.processes import CommandResult, run_command
 from perdure.tools.search import glob, grep
 from perdure.tools.shell import bash, bash_output, bash_stop
 from perdure.tools.skills import Skills
+from perdure.tools.waiting import sleep, wait_for_signal
 from perdure.tools.workspace import Workspace, workspace_path
 
 _TOOLS: tuple[Tool, ...] = (
     *(read_file, write_file, edit_file, delete_file, glob, grep),
-    *(bash, bash_output, bash_stop, task_list, ask_user),
+    *(bash, bash_output, bash_stop, task_list, ask_user, sleep, wait_for_signal),
 )
 BUILTIN_TOOLS: Mapping[str, Tool] = MappingProxyType({tool.name: tool for tool in _TOOLS})
 

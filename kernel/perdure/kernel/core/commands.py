@@ -36,7 +36,7 @@ class Cancel(_Command):
 
 @dataclass(frozen=True, slots=True)
 class Withdraw(_Command):
-    """Take back the input that event `seq` queued, or with no `seq` all queued input."""
+    """Take back the input or signal that event `seq` queued, or with no `seq` all queued input."""
 
     seq: int | None = None
 
@@ -55,6 +55,23 @@ class Answer(_Command):
     groups: tuple[str, ...] = ()  # Those that `by` is in.
     demanded: tuple[Requirement, ...] = ()  # Who must approve an edit, which is set along with `shown`.
     failed: bool = False  # The real result in `text` is a failure.
+
+
+@dataclass(frozen=True, slots=True)
+class SendSignal(_Command):
+    """Queue `data`, which is JSON text, on `topic`. If it `wakes`, it starts a run when no wait takes it."""
+
+    topic: str
+    data: str = ""
+    wakes: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CallBack(_Command):
+    """Give `data`, which is JSON text, to a callback. Give it an `id` that derives from the callback's."""
+
+    callback_id: str
+    data: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +97,8 @@ class Log(_Command):
         | e.WorkspaceChanged
         | e.ErrorEvent
         | e.Diagnostic
+        | e.ClockMoved
     )
 
 
-SessionCommand: TypeAlias = Send | Cancel | Withdraw | Answer | Rewind | Log
+SessionCommand: TypeAlias = Send | Cancel | Withdraw | Answer | SendSignal | CallBack | Rewind | Log

@@ -12,6 +12,7 @@ from perdure.kernel import events as e
 from perdure.kernel.core import waits
 from perdure.kernel.core.limits import Limits
 from perdure.kernel.core.notices import closing_result
+from perdure.kernel.core.signals import run_for_signal
 from perdure.kernel.core.state import Call, Run, State, Turn
 from perdure.kernel.core.waits.budget import budget_request, over_budget
 
@@ -51,7 +52,9 @@ def next_events(state: State, at: Situation) -> list[e.StoredEvent]:
             return [*waits.withdraw(state, task.start.id), ended]
     if state.run is None:
         waker = next((queued for queued in state.queue if queued.wakes), None)
-        return [e.RunStart(state.runs + 1, by=waker.by or state.started_by)] if waker else []
+        return (
+            [e.RunStart(state.runs + 1, by=waker.by or state.started_by)] if waker else run_for_signal(state)
+        )
     if state.run.turn:
         return _end_turn(state, at, state.run, state.run.turn)
     return _between_turns(state, at, state.run)
@@ -85,8 +88,8 @@ def _jobs_for_waits(state: State, limits: Limits) -> Iterator[Job]:
     for request in handled[: 1 if limits.asks_one_at_a_time else None]:
         yield Job("ask", request.id)
     for child in state.children.values():
-        if call := state.calls.get(child.call_id):
-            yield Job("stop_child" if _is_unwanted(state, call) else "start_child", child.session)
+        if child.call_id in state.calls:
+            yield Job("stop_child" if state.is_giving_up(child.call_id) else "start_child", child.session)
 
 
 def _end_turn(state: State, at: Situation, run: Run, turn: Turn) -> list[e.StoredEvent]:
@@ -146,11 +149,6 @@ def _model_job(run: Run) -> Job:
 
 def _can_run(call: Call, at: Situation) -> bool:
     return call.result is None and (not call.waits_for or Job("call_tool", call.call.id) in at.running)
-
-
-def _is_unwanted(state: State, call: Call) -> bool:
-    task = state.tasks.get(call.call.id)
-    return task.cancelling if task else bool(state.run and state.run.ending)
 
 
 def _has_stopped(state: State, at: Situation, key: str) -> bool:

@@ -21,7 +21,7 @@ from perdure.kernel.core.notices import (
     closing_result,
     told_to_model,
 )
-from perdure.kernel.core.state import Call, Queued, Run, Shown, State, Task, Turn, remember
+from perdure.kernel.core.state import Call, Queued, Run, Shown, Signal, State, Step, Task, Turn, remember
 from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.types.errors import InvalidLogError
 from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock
@@ -135,6 +135,25 @@ def apply(state: State, event: e.StoredEvent) -> None:
             _start_task(state, event)
         case "background_completed":
             _complete_task(state, event)
+        case "step_started":
+            call = state.calls[event.call_id]
+            call.steps[event.name] = Step(event)
+            call.versions.add(event.fingerprint)
+        case "step_ended":
+            call = state.calls[event.call_id]
+            call.steps.setdefault(event.name, Step()).end = event
+            call.step_chars += len(event.result) + len(event.error)
+        case "callback_created":
+            state.calls[event.call_id].callbacks.setdefault(event.id, False)
+        case "signal_received":
+            _queue_signal(state, event)
+        case "signal_delivered":
+            del state.signals[event.signal_seq]
+            _run(state).needs_reply = True
+        case "clock_moved":
+            state.clock_offset_s += event.seconds
+            for wait in state.waits.values():
+                wait.deadline = wait.deadline and wait.deadline - event.seconds
         case "parent_notified":
             state.owes_parent = False
         case "compaction_requested":
@@ -145,6 +164,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.view.working_state = event.working_state
             if isinstance(event, e.Rewound):
                 state.queue.clear()
+                state.signals.clear()
                 state.always_allowed = []  # What the approver saw may have been taken back.
                 return
             state.spend(event.usage)
@@ -157,6 +177,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.view.hide(event.target_seq)
             state.queue = [queued for queued in state.queue if queued.entry.seq != event.target_seq]
             if event.withdrawn:
+                state.signals.pop(event.target_seq, None)
                 remember(state.withdrawn, event.target_seq, event.by)
         case "session_created":
             state.created, state.agent, state.owes_parent = event, event.agent, bool(event.ancestors)
@@ -192,7 +213,7 @@ def come_to_rest(state: State, cause: str) -> None:
         state.queue.append(Queued(Entry(background_completion_message(ended), "task", task.start.seq)))
     _deliver(state, follow_ups=True)
     state.run = state.compaction_request = None
-    state.calls, state.waits, state.tasks = {}, {}, {}
+    state.calls, state.waits, state.tasks, state.signals = {}, {}, {}, {}
 
 
 def _add_message(state: State, event: e.MessageEvent) -> None:
@@ -246,7 +267,17 @@ def _cancel_everything(state: State) -> None:
         task.cancelling = True
     for queued in state.queue:
         queued.wakes = False
+    for signal in state.signals.values():
+        signal.wakes = False
     state.compaction_request = None
+
+
+def _queue_signal(state: State, event: e.SignalReceived) -> None:
+    if event.call_id:
+        call = state.calls[event.call_id]
+        call.callbacks[event.topic], call.signals[state.seq] = True, Signal(event)
+    else:
+        state.signals[state.seq] = Signal(event, event.wakes)
 
 
 def _start_task(state: State, event: e.BackgroundStarted) -> None:

@@ -4,10 +4,20 @@ from dataclasses import replace
 from typing import assert_never
 
 from perdure.kernel import events as e
-from perdure.kernel.core import waits
-from perdure.kernel.core.commands import Answer, Cancel, Log, Rewind, Send, SessionCommand, Withdraw
+from perdure.kernel.core import signals, waits
+from perdure.kernel.core.commands import (
+    Answer,
+    CallBack,
+    Cancel,
+    Log,
+    Rewind,
+    Send,
+    SendSignal,
+    SessionCommand,
+    Withdraw,
+)
 from perdure.kernel.core.fold import credit_parent
-from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES
+from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES, WAIT_S_MAX
 from perdure.kernel.core.state import State
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import ImageBlock, Message, TextBlock
@@ -30,6 +40,10 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
             events = _withdraw(state, command.seq)
         case Answer():
             events = waits.answer(state, command)
+        case SendSignal():
+            events = signals.receive(state, command)
+        case CallBack():
+            events = signals.receive_callback(state, command)
         case Rewind():
             events = [_rewind(state, command)]
         case Log():
@@ -99,7 +113,7 @@ def _withdraw(state: State, seq: int | None) -> list[e.StoredEvent]:
         return [e.Hidden(each, withdrawn=True) for each in queued]
     if seq in state.withdrawn:
         return []
-    if seq not in queued:
+    if seq not in queued and seq not in state.signals:
         problem = f"event {seq} is not queued input; if the model has been given it, hide it or rewind"
         raise RefusedError("state", problem)
     return [e.Hidden(seq, withdrawn=True)]
@@ -133,6 +147,10 @@ def _admits(state: State, event: e.StoredEvent) -> bool:
             raise RefusedError("state", f"a task or call with the id {event.id!r} is already running")
         case e.SubagentCompleted():
             return event.session in state.waits
+        case e.ClockMoved() if not 0 < event.seconds <= WAIT_S_MAX:
+            raise RefusedError(
+                "invalid", f"the clock moves forward, by up to ten years, not by {event.seconds} s"
+            )
         case e.ErrorEvent():
             return state.run is not None
     return True

@@ -10,6 +10,16 @@ RESULT_CHARS_MAX = 32_000_000
 """For one turn's results together, as they may share a commit, and encoding it holds up every session."""
 RESULT_CHARS_KEPT = 100_000
 """Each result keeps this much, however large the others are."""
+STEPS_MAX = 10_000
+"""For one call, with its waits. Their results together may have `RESULT_CHARS_MAX`."""
+STEP_CHARS_MAX = 1_000_000
+NAME_CHARS_MAX = 200
+WAIT_S_MAX = 10 * 366 * 86_400
+SIGNAL_BYTES_MAX = 64 * 1024
+SIGNALS_PER_TOPIC_MAX = 100
+SIGNALS_MAX = 1_000
+SIGNALS_CHARS_MAX = 8_000_000
+"""These two do not bind a signal that something waits for, so that stray ones cannot shut it out."""
 CANCEL_GRACE_S = 2.0
 """How long a cancelled job may take to clean up before the session goes on without it."""
 AFTER_AGENT_TIMEOUT_S = 300.0

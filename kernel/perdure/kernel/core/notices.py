@@ -8,6 +8,10 @@ from perdure.kernel.core.state import Call
 from perdure.kernel.events import ApprovalResolved, BackgroundStatus, ToolResult, ToolStatus
 from perdure.kernel.types.messages import Message
 
+UNSTORABLE = "UnstorableResult"
+"""The `error_kind` of a step that ran, but whose result the log cannot hold."""
+
+_STEPS_NAMED_MAX = 20
 _TAG = "background-task-completed"
 _TAG_START = re.compile(rf"<(?=\s*/?\s*{_TAG})", re.IGNORECASE)
 _STATUS_ATTRIBUTE = {"completed": "", "partial": "partial", "failed": "error", "cancelled": "cancelled"}
@@ -52,9 +56,25 @@ def result_of(call: Call, content: str, status: ToolStatus) -> ToolResult:
 
 def closing_result(call: Call, cause: str) -> ToolResult:
     """The result of a call that `cause` left without one."""
-    if call.started:
-        return result_of(call, outcome_unknown(cause), "unknown")
-    return result_of(call, f"Cancelled: {cause} before this call could finish.", "cancelled")
+    if call.started or call.step_in_doubt:
+        return result_of(call, outcome_unknown(cause) + account_of_steps(call), "unknown")
+    return result_of(
+        call, f"Cancelled: {cause} before this call could finish.{account_of_steps(call)}", "cancelled"
+    )
+
+
+def account_of_steps(call: Call) -> str:
+    """What a call that did not finish has done all the same, so that it is not simply made again."""
+    done = [
+        repr(name)
+        for name, step in call.steps.items()
+        if step.end and step.end.error_kind in ("", UNSTORABLE)
+    ]
+    more = f" and {len(done) - _STEPS_NAMED_MAX} more" if len(done) > _STEPS_NAMED_MAX else ""
+    said = [f" Step {name!r} began and did not end." for name, step in call.steps.items() if step.in_doubt]
+    return "".join(said) + (
+        f" These steps were done: {', '.join(done[:_STEPS_NAMED_MAX])}{more}." if done else ""
+    )
 
 
 def refusal_of(denial: ApprovalResolved) -> str:

@@ -48,6 +48,27 @@ class Wait:
 
 
 @dataclass(slots=True)
+class Step:
+    """What the log says of one step of a call. One that a person has settled may have no `start`."""
+
+    start: e.StepStarted | None = None
+    end: e.StepEnded | None = None
+    allowed_for: str = ""  # The version of the tool for which a person has had it run regardless.
+
+    @property
+    def in_doubt(self) -> bool:
+        return bool(self.start and not (self.start.retry_safe or self.end or self.allowed_for))
+
+
+@dataclass(slots=True)
+class Signal:
+    """A signal that nothing has taken yet."""
+
+    event: e.SignalReceived
+    wakes: bool = False
+
+
+@dataclass(slots=True)
 class Call:
     """A tool call that is part of the open turn or of a running task.
 
@@ -59,11 +80,18 @@ class Call:
     asked_at: float
     phase: Literal["ready", "started", "parked", "done"] = "ready"
     edited: bool = False
-    retry_safe: bool = False
+    retry_safe: bool = False  # Or resumable: it may run again from its top.
     approvals: list[Shown] = field(default_factory=list)  # Since the last edit.
     wait: Wait | None = None  # Its latest, which may have closed.
     results: dict[str, Wait] = field(default_factory=dict)  # Its closed waits, by id, oldest first.
     result: e.ToolResult | None = None
+
+    steps: dict[str, Step] = field(default_factory=dict)  # By name.
+    step_chars: int = 0
+    versions: set[str] = field(default_factory=set)  # Those of the tool that have taken its steps and waits.
+    callbacks: dict[str, bool] = field(default_factory=dict)  # Whether each has been called, by id.
+    signals: dict[int, Signal] = field(default_factory=dict)  # Those of its callbacks, by event.
+    received: dict[str, str] = field(default_factory=dict)  # The data that each of its waits has taken.
 
     @property
     def started(self) -> bool:
@@ -73,6 +101,11 @@ class Call:
     def waits_for(self) -> str:
         """The id of its open wait, if it has one."""
         return self.wait.id if self.wait and not self.wait.result else ""
+
+    @property
+    def step_in_doubt(self) -> str:
+        """The first step that began and did not end, and that is not safe to repeat."""
+        return next((name for name, step in self.steps.items() if step.in_doubt), "")
 
     def closed(self, kind: str) -> list[Wait]:
         return [wait for wait in self.results.values() if wait.kind == kind]
@@ -145,6 +178,8 @@ class State:
     view: View = field(default_factory=View)
     queue: list[Queued] = field(default_factory=list)
     withdrawn: dict[int, str] = field(default_factory=dict)  # An input's event to who took it back.
+    signals: dict[int, Signal] = field(default_factory=dict)  # By event, oldest first.
+    clock_offset_s: float = 0.0  # How far a test has moved the clock.
     compaction_request: e.CompactionRequested | None = None
 
     run: Run | None = None
@@ -187,6 +222,11 @@ class State:
     def queued_input(self) -> list[Entry]:
         """What people have sent that the model has not been given yet, oldest first."""
         return [queued.entry for queued in self.queue if queued.entry.origin == "user"]
+
+    def is_giving_up(self, call_id: str) -> bool:
+        """Whether a call's run is ending or, if it is a task, the task is being cancelled."""
+        task = self.tasks.get(call_id)
+        return task.cancelling if task else bool(self.run and self.run.ending)
 
     def spend(self, usage: Usage) -> None:
         self.usage += usage

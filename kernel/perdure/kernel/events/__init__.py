@@ -41,6 +41,18 @@ from perdure.kernel.events.sessions import (
     SessionCreated,
     UnknownEvent,
 )
+from perdure.kernel.events.steps import (
+    CallbackCreated,
+    ClockMoved,
+    SignalDelivered,
+    SignalReceived,
+    StepEnded,
+    StepStarted,
+    WaitEnded,
+    WaitKind,
+    WaitOutcome,
+    WaitStarted,
+)
 from perdure.kernel.events.tasks import (
     BackgroundCompleted,
     BackgroundStarted,
@@ -75,9 +87,9 @@ Delta: TypeAlias = TextDelta | ThinkingDelta
 Request: TypeAlias = ApprovalRequest | InputRequest
 Resolved: TypeAlias = ApprovalResolved | InputResolved
 
-WaitOpened: TypeAlias = Request | SubagentStarted
+WaitOpened: TypeAlias = Request | SubagentStarted | WaitStarted
 WaitProgressed: TypeAlias = Vote | Escalated
-WaitClosed: TypeAlias = Resolved | SubagentCompleted
+WaitClosed: TypeAlias = Resolved | SubagentCompleted | WaitEnded
 
 StoredEvent: TypeAlias = (
     SessionCreated
@@ -119,6 +131,14 @@ StoredEvent: TypeAlias = (
     | ContextStatus
     | Diagnostic
     | Custom
+    | StepStarted
+    | StepEnded
+    | WaitStarted
+    | WaitEnded
+    | CallbackCreated
+    | SignalReceived
+    | SignalDelivered
+    | ClockMoved
     | UnknownEvent
 )
 """An event that the log holds."""

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Protocol
 
 from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
-from perdure.kernel.events import StoredEvent, WaitOpened
+from perdure.kernel.events import StepStarted, StoredEvent, WaitOpened
 from perdure.kernel.interfaces.background import TaskRegistry
 from perdure.kernel.interfaces.strategies import ModelProvider, PermissionPolicy, Sandbox, ToolCallCodec
 from perdure.kernel.interfaces.thread import LoopThread
@@ -19,6 +19,8 @@ class Handle(Protocol):
     tenant: str
     durable: bool  # Whether the session is hosted, so that others can reach it.
     closed: bool  # The job has ended or been given up on, and may record nothing more.
+    parked: bool  # Its call has begun to unwind.
+    current_pass: Any  # What `steps` keeps of this pass of its call.
     thread: LoopThread
     tasks: TaskRegistry
     results_used: set[str]  # The closed waits that this pass of a call has taken, by id.
@@ -39,6 +41,8 @@ class Handle(Protocol):
     async def read_log(self, since_seq: int, limit: int | None) -> Sequence[StoredEvent]: ...
     def park(self, opened: WaitOpened) -> NoReturn: ...
     async def wait(self, opened: WaitOpened | None) -> None: ...
+    async def begin_step(self, start: StepStarted) -> None: ...
+    async def callback_url(self, callback_id: str) -> str: ...
     def report_late(self, content: str) -> None: ...
     def leave_work_running(self) -> None: ...
 

@@ -11,8 +11,9 @@ from weakref import WeakValueDictionary
 
 from perdure.kernel.events import InputRequest, SubagentCompleted, SubagentStarted, TaskKind, ToolStatus
 from perdure.kernel.interfaces.background import BackgroundTasks
-from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.questions import ask_question
+from perdure.kernel.interfaces.resumable import ResumableContext
+from perdure.kernel.interfaces.steps import ToolPass, derived_key
 from perdure.kernel.interfaces.strategies import Sandbox
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.messages import ImageBlock, ToolCall
@@ -26,7 +27,7 @@ class Tool(Protocol):
     After a crash, a started call is run again only if the tool is `retry_safe`. Otherwise its outcome
     is unknown: the model is told so or, with `ask_if_unknown`, a person is asked to settle it.
 
-    It may also have `version`, `paths` and `commands`, as `define_tool` describes.
+    It may also have `resumable`, `version`, `paths` and `commands`, as `define_tool` describes.
     """
 
     name: str
@@ -84,7 +85,7 @@ class PreparedCall:
 
 
 @dataclass(slots=True)
-class ToolContext(Context):
+class ToolContext(ResumableContext):
     """Given to `wrap_tool_call` and to tools. Pass `next` a copy with another `call` to change its input.
 
     `call` has the arguments as the tool will get them: validated, and with their defaults.
@@ -110,7 +111,21 @@ class ToolContext(Context):
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt at this call, and different for every other call anywhere."""
+        """The same on every attempt at this call or step, and different for every other one anywhere."""
+        step = self.effect.current_pass and self.effect.current_pass.running_step
+        return derived_key(self._call_key, f"step {step}") if step else self._call_key
+
+    @property
+    def _pass(self) -> ToolPass:
+        effect, tool = self.effect, self.tool
+        effect.current_pass = effect.current_pass or ToolPass(
+            effect, self.call_id, self._call_key, fingerprint(tool), may_rerun(tool)
+        )
+        current: ToolPass = effect.current_pass
+        return current
+
+    @property
+    def _call_key(self) -> str:
         asked_at = self.state.calls[self.call_id].asked_at
         return hashlib.sha256(f"{self.session_id}\0{self.call_id}\0{asked_at!r}".encode()).hexdigest()[:32]
 
@@ -144,7 +159,7 @@ class ToolContext(Context):
     ) -> str:
         """Ask a person and return the answer. Raise `ToolError` if they decline or time runs out.
 
-        A retry-safe tool parks while it waits, and runs again from its top with the answer.
+        A resumable or retry-safe tool parks while it waits, and runs again from its top with the answer.
         Any other keeps waiting in memory, so a restart leaves its outcome unknown.
 
         An answer belongs to the question with the same words and options. Give a `key` to one whose
@@ -154,7 +169,9 @@ class ToolContext(Context):
         choices = tuple(map(clean_text, options))
         request = InputRequest("", clean_text(prompt), "question", choices, self.call.id, self.call.name)
         request = replace(request, deadline=deadline, key=clean_text(key))
-        return await ask_question(self.effect, request, self.tool.retry_safe, self._for_a_later_pass)
+        if self.effect.current_pass:
+            await self._pass.until_no_step_runs()
+        return await ask_question(self.effect, request, may_rerun(self.tool), self._for_a_later_pass)
 
     def ask_blocking(
         self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
@@ -165,19 +182,21 @@ class ToolContext(Context):
     async def delegate(self, agent: str, prompt: str, *, traceparent: str = "") -> SubagentCompleted:
         """Hand `prompt` to a hosted agent in a child session, and return how it ended.
 
-        The tool must be retry-safe: it parks while it waits. A call has at most one child.
+        The tool must be resumable or retry-safe: it parks while it waits. A call has at most one child.
         """
-        child = f"sub-{self.idempotency_key[:16]}"
+        child = f"sub-{self._call_key[:16]}"
         if (wait := self.state.calls[self.call_id].results.get(child)) and isinstance(
             wait.result, SubagentCompleted
         ):
             return wait.result
         if not self.effect.durable:
             raise ToolError("Child sessions need the daemon. In a library, call the other agent's send().")
-        if not self.tool.retry_safe:
+        if not may_rerun(self.tool):
             raise ToolError(
                 f"{self.tool.name} must be retry-safe to delegate, because it runs again afterwards."
             )
+        if self.effect.current_pass:
+            await self._pass.until_no_step_runs()
         version = fingerprint(self.tool)
         self.effect.park(
             SubagentStarted(self.call_id, child, agent, clean_text(prompt), traceparent, version)
@@ -209,6 +228,11 @@ def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any
         return str(value) if isinstance(value, str | int | float) else ""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple | set) else ()
     return tuple(name for name in names if isinstance(name, str))
+
+
+def may_rerun(tool: Tool) -> bool:
+    """Whether a tool may be run again from its top. A wrapper must say so itself, as it may have effects."""
+    return tool.retry_safe or getattr(tool, "resumable", False) is True
 
 
 def fingerprint(tool: Tool) -> str:

@@ -5,38 +5,54 @@ import secrets
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter, is_
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
 
-from perdure.kernel.core.commands import Cancel, Log, Send, SessionCommand, Withdraw
+from perdure.kernel.core.commands import CallBack, Cancel, Log, Send, SendSignal, SessionCommand, Withdraw
 from perdure.kernel.core.handle import checked_input
 from perdure.kernel.core.state import State
-from perdure.kernel.events import AgentEvent, CompactionRequested, Done, Hidden, StopReason, StoredEvent
+from perdure.kernel.events import (
+    AgentEvent,
+    ClockMoved,
+    CompactionRequested,
+    Done,
+    Hidden,
+    StopReason,
+    StoredEvent,
+    WaitOpened,
+)
 from perdure.kernel.interfaces.background import BackgroundTasks
-from perdure.kernel.interfaces.strategies import Checkpointer
+from perdure.kernel.interfaces.strategies import Approval, Checkpointer
 from perdure.kernel.library.local_host import Feed, LocalHost, LocalSessions
 from perdure.kernel.library.steering import SteerController
 from perdure.kernel.log.stores import StoreAdapter
 from perdure.kernel.log.time_travel import fork_session, rewind_command, state_at
+from perdure.kernel.runtime.jobs import as_command
 from perdure.kernel.runtime.parts import AgentParts, OutputT, check_parts
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.testing.fake import FakeProvider
 from perdure.kernel.types.errors import AbortError, AgentError, MaxTurnsError, RefusedError
 from perdure.kernel.types.messages import Input, Message, Usage, to_message
+from perdure.kernel.types.text import dump_json
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class RunResult(Generic[OutputT]):
-    """How a run ended. `output` is the typed answer if there is an output type and the run reached one."""
+    """How a run ended. `output` is the typed answer if there is an output type and the run reached one.
+
+    A run that is `waiting` has the events that opened its `waits`, and the time of their first deadline.
+    """
 
     text: str
     usage: Usage
-    stop_reason: StopReason
+    stop_reason: StopReason | Literal["waiting"]
     output: OutputT | None = None
     error: str = ""
     messages: tuple[Message, ...] = field(default=(), repr=False)
+    waits: tuple[WaitOpened, ...] = ()
+    wake_at: float | None = None
 
 
 @dataclass(eq=False)
@@ -57,7 +73,7 @@ class Agent(AgentParts[OutputT]):
     async def run(
         self, input: Input | None = None, *, session: str | None = None, steer: SteerController | None = None
     ) -> AsyncGenerator[AgentEvent, None]:
-        """Run to a stop, yielding each event once it is committed. The last is `Done`.
+        """Run to a stop, yielding each event once it is committed. The last is `Done`, unless it waits.
 
         With no input, carry on a run that a crash interrupted, if there is one. Leaving early aborts.
         """
@@ -107,6 +123,10 @@ class Agent(AgentParts[OutputT]):
                 async for event in events:
                     if isinstance(event, Done):
                         ends.append(event)
+            if waiting := feed.waiting:
+                return RunResult(
+                    "", waiting.usage, "waiting", None, "", feed.messages, waiting.waits, waiting.wake_at
+                )
             done = ends[-1] if ends else host.session.state.last_done
             if done is None:
                 raise RefusedError("not_found", f"session {host.session.id!r} has no run to resume")
@@ -117,8 +137,40 @@ class Agent(AgentParts[OutputT]):
             return RunResult(done.text, usage, done.reason, typed, done.error, feed.messages)
 
     async def resume(self, session: str | None = None) -> RunResult[OutputT]:
-        """Finish a run that a crash interrupted. If the last run had ended, return its result."""
+        """Carry on a run after a wait or a crash. If the last run had ended, return its result."""
         return await self.send(None, session=session)
+
+    async def answer(self, request_id: str, reply: Approval | bool | str) -> None:
+        """Answer a request that was left open, as a handler would. Text is never an approval."""
+        async with self._sessions.open(request_id.rpartition(".")[0]) as host:
+            request = host.session.state.requests.get(request_id)
+            if (
+                isinstance(reply, str)
+                and request
+                and getattr(request, "kind", "") not in ("question", "unknown_outcome")
+            ):
+                raise RefusedError("invalid", f"request {request_id} takes True or False, not text")
+            if not isinstance(reply, Approval):
+                reply = Approval(bool(reply.strip()), reply) if isinstance(reply, str) else Approval(reply)
+            await host.session.commands.submit(as_command(request_id, reply))
+
+    async def signal(
+        self, topic: str, data: object = None, *, session: str | None = None, wake: bool = False, id: str = ""
+    ) -> None:
+        """Queue a signal, once for each `id`. With `wake` it starts a run, if no wait takes it."""
+        await self._command(session, SendSignal(topic, dump_json(data), wake, id=id))
+
+    async def call_back(self, callback_id: str, data: object = None, *, session: str | None = None) -> None:
+        """Pass on what was posted to a callback's URL. A repeat changes nothing."""
+        await self._command(session, CallBack(callback_id, dump_json(data), id=f"callback:{callback_id}"))
+
+    async def cancel(self, *, session: str | None = None) -> None:
+        """Stop a session's run and tasks. One that was left waiting ends when it is next resumed."""
+        await self._command(session, Cancel())
+
+    async def move_clock(self, seconds: float, *, session: str | None = None) -> None:
+        """Bring each of a session's deadlines so much nearer. It is for tests."""
+        await self._command(session, Log(ClockMoved(seconds)))
 
     async def history(self, session: str | None = None) -> Sequence[StoredEvent]:
         """Return the session's whole log."""
@@ -191,14 +243,14 @@ class Agent(AgentParts[OutputT]):
         session = host.session
         message = None if input is None else checked_input(to_message(input))
         _refuse_own_job(session)
-        await session.until(lambda: not session.driving or _run_has_ended(session))
+        await session.until(lambda: not session.driving or _run_has_ended(session) or host.is_left_waiting)
         self.plan(output=output)
         if host.feed:
             host.feed.close()
         host.output, session.error = output, None
         if message is not None and (refusal := session.commands.post(Send(message)).refusal):
             raise refusal
-        host.feed = Feed(session)
+        host.feed, host.is_left_waiting = Feed(session, until_waiting=self.until == "waiting"), False
         return host.feed
 
     async def _command(self, session: str | None, command: SessionCommand) -> None:
@@ -242,7 +294,10 @@ async def _follow_run(
             steer.attach(None)
         if host.feed is feed:
             host.feed = None
-            if session.state.run and not session.journal.failure:
+            if feed.waiting:
+                host.is_left_waiting = True
+                session.wake_waiters()
+            elif session.state.run and not session.journal.failure:
                 session.commands.post(Cancel(reason="the caller stopped listening"))
                 await session.until(lambda: host.feed or _run_has_ended(session))
 

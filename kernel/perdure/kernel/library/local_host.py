@@ -8,28 +8,39 @@ import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
-from perdure.kernel.events import AgentEvent, Delta, Event, StoredEvent
+from perdure.kernel.core.waits import wake_time
+from perdure.kernel.events import AgentEvent, Delta, Event, StoredEvent, WaitOpened
 from perdure.kernel.interfaces.strategies import Checkpointer
 from perdure.kernel.log.checkpointer import read_page
 from perdure.kernel.runtime.host import Host
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.session import Session
-from perdure.kernel.types.messages import Message
+from perdure.kernel.types.messages import Message, Usage
 
 _FEED_EVENTS_MAX = 10_000
 
 logger = logging.getLogger(__name__)
 
 
+class Waiting(NamedTuple):
+    """A run as it stood when its caller left it to wait."""
+
+    usage: Usage
+    waits: tuple[WaitOpened, ...]
+    wake_at: float | None
+
+
 class Feed:
     """Events on their way to a caller. One that falls far behind loses deltas and rereads the log."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, *, until_waiting: bool) -> None:
         self.closed = False
+        self.waiting: Waiting | None = None
+        self._until_waiting = until_waiting
         self.error: Exception | None = None
         self.messages: tuple[Message, ...] = ()
         self._session = session
@@ -49,11 +60,17 @@ class Feed:
                 self._session.error,
                 self._session.state.view.messages,
             )
+            if self._can_only_wait() and (state := self._session.state).run:
+                waits = tuple(wait.payload for wait in state.waits.values())
+                self.waiting = Waiting(state.run.usage, waits, wake_time(state))
+
+    def _can_only_wait(self) -> bool:
+        return self._until_waiting and self._session.at_rest and self._session.state.run is not None
 
     async def get(self) -> AgentEvent | None:
-        """The next event, or `None` once the feed is closed and empty."""
+        """The next event, or `None` once the feed is closed and empty, or the run is left to wait."""
         if not self._items:
-            await self._session.until(lambda: self._items or self.closed)
+            await self._session.until(lambda: self._items or self.closed or self._can_only_wait())
         while self._items and isinstance(first := self._items[0], Event) and first.seq > self._cursor + 1:
             missed = min(first.seq - self._cursor - 1, _FEED_EVENTS_MAX // 2)
             page = await read_page(self._session.journal.log, self._session.id, self._cursor, missed)
@@ -73,6 +90,7 @@ class LocalHost(Host):
         self.feed: Feed | None = None
         self.output: Any = None  # The current run's own output type, if it has one.
         self.users = 0
+        self.is_left_waiting = False  # Its run is open, and has no caller.
         self.loop = asyncio.get_running_loop()
         self.handler_lock = sessions.handler_lock
         self._sessions = sessions

@@ -8,8 +8,9 @@ from typing import NoReturn
 from perdure.kernel.core.commands import Log, SessionCommand
 from perdure.kernel.core.decide import Job
 from perdure.kernel.core.state import State
-from perdure.kernel.events import Diagnostic, StoredEvent, WaitOpened
+from perdure.kernel.events import Diagnostic, StepStarted, StoredEvent, WaitOpened
 from perdure.kernel.interfaces.handle import Handle
+from perdure.kernel.interfaces.steps import ToolPass
 from perdure.kernel.interfaces.tool import PreparedCall
 from perdure.kernel.log.checkpointer import read_page
 from perdure.kernel.runtime.open_session import OpenSession
@@ -35,7 +36,8 @@ class Effect(Handle):
         self.session_id, self.tenant, self.durable = session.id, session.host.tenant, session.host.durable
         self.thread = session.thread
         self.tasks: SessionTasks = tasks
-        self.start_committed = self.cancelled = self.closed = self.tool_started = False
+        self.start_committed = self.cancelled = self.closed = self.tool_started = self.parked = False
+        self.current_pass: ToolPass | None = None
         self.task: asyncio.Task[None] | None = None
         self.timeout: asyncio.Timeout | None = None
         self.results_used, self.passed_gates = set(), {}
@@ -70,6 +72,7 @@ class Effect(Handle):
     def park(self, opened: WaitOpened) -> NoReturn:
         """Open a wait and unwind. When it has closed, any process runs the call again from its top."""
         self.record(opened)
+        self.parked = True
         raise Park
 
     async def wait(self, opened: WaitOpened | None) -> None:
@@ -129,3 +132,12 @@ class Effect(Handle):
         if not await self.session.journal.barrier():
             raise Superseded
         self.start_committed = True
+
+    async def begin_step(self, start: StepStarted) -> None:
+        """`announce` and `begin` in a running tool, which losing a race to a command must not unwind."""
+        self.announce(start)
+        while not await self.session.journal.barrier():
+            self.announce(start)
+
+    async def callback_url(self, callback_id: str) -> str:
+        return await self.session.host.callback_url(self.plan, self.session_id, callback_id)

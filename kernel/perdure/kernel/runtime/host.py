@@ -10,6 +10,7 @@ from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
 from perdure.kernel.events import Delta, StoredEvent
 from perdure.kernel.runtime.plan import Plan
+from perdure.kernel.types.errors import ToolError
 
 
 class Host(ABC):
@@ -29,6 +30,12 @@ class Host(ABC):
     def needs_second_person(self, state: State) -> bool:
         """Whether those who start work in this session may not approve it."""
         return False
+
+    async def callback_url(self, plan: Plan, session_id: str, callback_id: str) -> str:
+        """The URL that stands for a callback. It must be the same whenever it is asked for."""
+        if plan.callback_url is None:
+            raise ToolError("A callback needs a URL. Give the agent callback_url, a function that makes one.")
+        return plan.callback_url(session_id, callback_id)
 
     @abstractmethod
     def plan_for(self, state: State) -> Plan:

@@ -46,15 +46,20 @@ async def _get_an_answer(effect: Effect) -> None:
         reply = await _handler_reply(
             effect, replace(request, note=note) if note and isinstance(request, ApprovalRequest) else request
         )
-        edit = "" if reply.input is None else dump_json(reply.input)
-        answer = Answer(request.id, reply.allow, reply.reason, edit, reply.always, by=reply.by or HANDLER)
         try:
-            await effect.session.commands.submit(replace(answer, groups=read_groups(reply.groups, "groups")))
+            await effect.session.commands.submit(as_command(request.id, reply))
             return
         except RefusedError as refusal:
             if not (tries_left and "needs" in refusal.details):
                 raise
             note = f"The last answer was refused: {refusal}."
+
+
+def as_command(request_id: str, reply: Approval) -> Answer:
+    edit, groups = "" if reply.input is None else dump_json(reply.input), read_groups(reply.groups, "groups")
+    return Answer(
+        request_id, reply.allow, reply.reason, edit, reply.always, groups=groups, by=reply.by or HANDLER
+    )
 
 
 async def _handler_reply(effect: Effect, request: Request) -> Approval:

@@ -34,6 +34,7 @@ class Plan(Parts):
         self.output = OutputFormat(output)
         self.system = clean_text("\n\n".join(filter(None, [agent.system, self.output.instructions])))
         self.max_repairs = agent.max_repairs
+        self.callback_url = agent.callback_url
         self.max_tasks = agent.max_tasks
         self.task_timeout_s = agent.task_timeout_s
         self.approval_deadline_s = agent.approval_deadline_s
@@ -67,6 +68,7 @@ class Plan(Parts):
         self.approval_handler = next((handler for handler in approvers if handler is not None), None)
         self.input_handler = agent.input_handler
         handlers = {"approval_request": self.approval_handler, "input_request": self.input_handler}
+        can_be_left = durable or agent.until == "waiting"  # Otherwise a request with no handler is denied.
         self.limits = Limits(
             agent.max_turns,
             agent.max_parallel_tools,
@@ -74,7 +76,7 @@ class Plan(Parts):
             agent.max_cost_usd,
             wraps_up=bool(hooks(layers, "after_agent")),
             handled_requests=frozenset(
-                kind for kind, handler in handlers.items() if handler is not None or not durable
+                kind for kind, handler in handlers.items() if handler is not None or not can_be_left
             ),
             asks_one_at_a_time=not durable,
         )

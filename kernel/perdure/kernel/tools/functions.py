@@ -70,6 +70,7 @@ class FunctionTool(Generic[_P, _R]):
         description: str | None = None,
         timeout_s: float | None = 600.0,
         retry_safe: bool = False,
+        resumable: bool = False,
         ask_if_unknown: bool = False,
         version: str | int = "",
         paths: str | Sequence[str] = (),
@@ -87,7 +88,8 @@ class FunctionTool(Generic[_P, _R]):
             raise TypeError(f"tool {self.name} must return its result, not yield it")
         if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s > 0):
             raise ValueError(f"tool {self.name}: timeout_s must be over 0, or None, not {timeout_s!r}")
-        for option, value in (("retry_safe", retry_safe), ("ask_if_unknown", ask_if_unknown)):
+        switches = {"retry_safe": retry_safe, "resumable": resumable, "ask_if_unknown": ask_if_unknown}
+        for option, value in switches.items():
             if not isinstance(value, bool):  # Or "false" would count as true.
                 raise TypeError(f"tool {self.name}: {option} must be True or False, not {value!r}")
         if type(version) not in (str, int):
@@ -97,6 +99,7 @@ class FunctionTool(Generic[_P, _R]):
         self.parameters: Mapping[str, Any] = self._signature.schema
         self.timeout_s = timeout_s
         self.retry_safe = retry_safe
+        self.resumable = resumable
         self.ask_if_unknown = ask_if_unknown
         self.version = str(version)
         self.paths = self._argument_names("paths", paths)
@@ -179,6 +182,7 @@ class _Options(TypedDict, total=False):
     description: str
     timeout_s: float | None
     retry_safe: bool
+    resumable: bool
     ask_if_unknown: bool
     version: str | int
     paths: str | Sequence[str]
@@ -198,6 +202,7 @@ def define_tool(function: Callable[..., Any] | None = None, /, **options: Unpack
 
     `timeout_s` is 600 unless set. `retry_safe` says that the tool may run again after a crash, with the
     same `ctx.idempotency_key`. `ask_if_unknown` has a person settle a call that was interrupted.
+    `resumable` says that all its effects are inside `ctx.step`, so it may wait and run again from its top.
 
     Change `version` when the same arguments come to mean something else: calls that were approved before
     are then asked about again. `paths` names arguments that are relative paths, which rules and the

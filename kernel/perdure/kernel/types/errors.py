@@ -46,6 +46,19 @@ class ToolError(AgentError):
     """Raised by a tool to give the model an error result in exactly these words."""
 
 
+class StepError(ToolError):
+    """The step `step` failed, on this pass or an earlier one. `kind` is the class of what it raised."""
+
+    def __init__(self, step: str, error: str, kind: str) -> None:
+        super().__init__(f"Step {step!r} failed: {error}")
+        self.step = step
+        self.kind = kind
+
+
+class WaitTimeoutError(ToolError, TimeoutError):
+    """A wait for a signal or a callback ended without one."""
+
+
 class CodecError(AgentError):
     """A model's output could not be decoded. `output` holds the text that it wrote."""
 

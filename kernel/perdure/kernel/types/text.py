@@ -33,16 +33,18 @@ def dump_json(value: object) -> str:
 
 def parse_object(text: str) -> dict[str, Any]:
     """Parse a strict JSON object, such as a call's arguments. Raise `ValueError` with the cause."""
+    if not isinstance(value := parse_json(text), dict):
+        raise ValueError(f"expected a JSON object, got {type(value).__name__}")
+    return value
+
+
+def parse_json(text: str) -> Any:
     try:
         value = _from_json(text)
     except RecursionError:
         raise _too_deep() from None
-    if not isinstance(value, dict):
-        raise ValueError(f"expected a JSON object, got {type(value).__name__}")
-    if "\\u" in text or text.count("{") + text.count("[") > JSON_DEPTH_MAX:
-        cleaned: dict[str, Any] = _cleaned(value, depth=0)
-        return cleaned
-    return value
+    is_plain = "\\u" not in text and text.count("{") + text.count("[") <= JSON_DEPTH_MAX
+    return value if is_plain else _cleaned(value, depth=0)
 
 
 def shorten(text: str, chars_max: int) -> str:

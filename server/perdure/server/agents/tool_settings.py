@@ -35,6 +35,7 @@ class _Adjusted(Tool):
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         # A tool without a timeout waits for a person, or keeps time itself.
         self.timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
+        self.resumable = getattr(tool, "resumable", False)
         must_ask = _names(settings.ask_if_unknown, tool.name)
         self.ask_if_unknown = tool.ask_if_unknown or must_ask
         self.retry_safe = tool.retry_safe or (_names(settings.retry_safe, tool.name) and not must_ask)

@@ -18,6 +18,7 @@ from perdure.kernel.core.waits.budget import BudgetKind
 from perdure.kernel.core.waits.kind import Kind
 from perdure.kernel.core.waits.question import QuestionKind
 from perdure.kernel.core.waits.subagent import SubagentKind
+from perdure.kernel.core.waits.timer import TimerKind
 from perdure.kernel.core.waits.unknown_outcome import UnknownOutcomeKind
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.text import clean_text
@@ -29,6 +30,7 @@ _KINDS: dict[str, Kind[Any, Any]] = {
     "unknown_outcome": UnknownOutcomeKind(),
     "budget": BudgetKind(),
     "subagent_started": SubagentKind(),
+    "wait_started": TimerKind(),
 }
 
 
@@ -74,6 +76,9 @@ def answer(state: State, command: Answer) -> list[e.StoredEvent]:
 def due(state: State, wait: Wait, now: float, call_is_running: bool) -> e.StoredEvent | None:
     """What is to be logged of an open wait now, if anything."""
     kind = _kind_of(wait.payload)
+    result: e.StoredEvent | None = kind.result(state, wait.payload)
+    if result:
+        return result
     if wait.deadline is not None and wait.deadline <= now:
         return kind.ending(wait.payload, "expired")
     return kind.due(state, wait, wait.payload, call_is_running) or votes.due_escalation(wait, now)

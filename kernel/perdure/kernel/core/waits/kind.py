@@ -30,6 +30,10 @@ class Kind(ABC, Generic[Opened, Closed]):
         """The events that a person's answer leads to. Raise `RefusedError` if it does not fit."""
         raise RefusedError("invalid", f"{wait.id} does not wait for a person")
 
+    def result(self, state: State, opened: Opened) -> Closed | None:
+        """The event that closes it, if what it waits for is already in the state."""
+        return None
+
     def due(self, state: State, wait: Wait, opened: Opened, call_is_running: bool) -> e.StoredEvent | None:
         """An event that the state calls for before the deadline."""
         return None
