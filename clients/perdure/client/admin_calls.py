@@ -37,10 +37,24 @@ class AdminCalls:
         """End the sign-in whose secret this client has as its token, with its streams on every replica."""
         await self._connection.call(lambda to: to.tokens.SignOut, tokens_pb2.SignOutRequest())
 
-    async def create_token(self, name: str, roles: Iterable[str], *, tenant: str = "") -> NewToken:
-        """Make a token with any of the roles view, run, approve and admin."""
-        listed = [roles] if isinstance(roles, str) else roles
-        request = build(tokens_pb2.CreateTokenRequest, name=name, roles=listed, tenant=tenant)
+    async def create_token(
+        self,
+        name: str,
+        roles: Iterable[str],
+        *,
+        tenant: str = "",
+        groups: Iterable[str] = (),
+        expires_in_s: float | None = None,
+    ) -> NewToken:
+        """Make a token with any of the roles view, run, approve and admin. Rules can name its `groups`."""
+        request = build(
+            tokens_pb2.CreateTokenRequest,
+            name=name,
+            roles=[roles] if isinstance(roles, str) else roles,
+            tenant=tenant,
+            groups=[groups] if isinstance(groups, str) else groups,
+            expires_in_s=expires_in_s,
+        )
         response = await self._connection.call(lambda to: to.tokens.CreateToken, request, repeatable=False)
         return from_proto(response, NewToken)
 

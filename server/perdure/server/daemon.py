@@ -58,7 +58,7 @@ class Serving:
     config: Config
 
 
-Frontend: TypeAlias = Callable[[Serving], AbstractAsyncContextManager[object]]
+Frontend: TypeAlias = Callable[[Serving], AbstractAsyncContextManager[str]]  # It yields its URL.
 
 
 def serve(config: Path | None = None, *, frontend: Frontend | None = None, **flags: Any) -> None:
@@ -95,8 +95,11 @@ async def _serve(
         telemetry.watch(backend)
         await listener.start(backend)
         folder.publish_address(listener.local_address)
+        console = ""
         if frontend and config.server.web != "off":
-            await stack.enter_async_context(frontend(Serving(listener.local_address, secret, config)))
+            console = await stack.enter_async_context(
+                frontend(Serving(listener.local_address, secret, config))
+            )
         gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
         log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
         database, poll_s = backend.runtime.replica.database, config.server.poll_interval_s
@@ -111,7 +114,15 @@ async def _serve(
             folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
             _keep_reloading(reload_asked, read_config, backend),
-            *([Announcer(database, config.webhook, poll_s).keep_announcing()] if config.webhook else []),
+            *(
+                [
+                    Announcer(
+                        database, config.webhook, poll_s, config.server.public_url or console
+                    ).keep_announcing()
+                ]
+                if config.webhook
+                else []
+            ),
         )
         backend.access.end_all_streams()
         await listener.stop()

@@ -9,6 +9,7 @@ from standardwebhooks import Webhook
 
 from tests.support.daemon import eventually
 from tests.support.model_server import Call
+from tests.support.shop_fixtures import logged, pending
 
 SECRET = "whsec_" + base64.b64encode(b"a secret of twenty-four b").decode()
 
@@ -58,7 +59,8 @@ async def test_requests_and_finished_runs_are_announced_through_failures_and_a_c
         daemon.start()
         [(id, asked)] = await eventually(lambda: delivered(1))
         await client.approve(asked["data"]["event"]["id"])
-        _, (other_id, ended) = await eventually(lambda: delivered(2))
+        later = {body["type"]: (id, body) for id, body in await eventually(lambda: delivered(3))}
+        other_id, ended = later["run.finished"]
 
     assert receiver.received[0][1] == id != other_id
     assert (asked["type"], asked["data"]["session"], ended["type"]) == (
@@ -68,3 +70,43 @@ async def test_requests_and_finished_runs_are_announced_through_failures_and_a_c
     )
     assert "hunter2" not in str(asked)
     assert ended["data"]["event"]["text"] == "Sent with [redacted]"
+
+
+@pytest.mark.system
+async def test_votes_escalations_and_decisions_are_announced_with_a_link(own_shop, start_daemon, receiver):
+    rule = '[[agents.helper.rules]]\ntool = "refund"\ndecision = "ask"\napprovers = "finance"\nquorum = 2\n'
+    rule += 'escalate = [{ after_s = 0.1, to = "managers" }]\n'
+    webhook = f'[webhook]\nurl = "http://127.0.0.1:{receiver.server_port}/hook"\nsecret = "{SECRET}"\n'
+    options = own_shop.daemon_options(public_url="https://agents.example.com/")
+    daemon, receiver.status = start_daemon(own_shop.config() + rule + webhook, **options), 204
+    name = own_shop.script(Call("refund", {"amount": 900, "token": "hunter2hunter2"}), "Done.")
+
+    async with daemon.client() as client:
+        secrets = [
+            (await client.create_token(it, "approve", groups="finance")).secret for it in ("ann", "bo")
+        ]
+        await client.start(name, session=name, agent="helper")
+        await logged(client, name, "escalated")
+        async with daemon.client(secrets[0]) as ann, daemon.client(secrets[1]) as bo:
+            [first] = await pending(client, name)
+            await ann.approve(first.id)
+            await bo.approve(first.id, input=first.input | {"amount": 800})
+            [second] = await pending(client, name)
+            await ann.approve(second.id)
+        await eventually(lambda: len({id for _, id, _ in receiver.received}) == 7)
+
+    by_seq = {body["data"]["event"]["seq"]: body for *_, body in receiver.received}
+    told = [(it["type"], it["data"].get("needs"), it["data"]["link"]) for _, it in sorted(by_seq.items())]
+    one, other = (f"https://agents.example.com/requests/{it.id}" for it in (first, second))
+    assert told == [
+        ("approval.requested", "2 from finance", one),
+        ("approval.escalated", "2 from finance or managers", one),
+        ("approval.voted", "1 more from finance or managers", one),
+        ("approval.decided", "1 more from finance or managers", one),
+        ("approval.requested", "1 more from finance or managers", other),
+        ("approval.decided", "", other),
+        ("run.finished", None, f"https://agents.example.com/sessions/{name}"),
+    ]
+    assert "hunter2" not in str(receiver.received) and own_shop.journal(name) == [
+        "refund 800 0 hunter2hunter2"
+    ]

@@ -40,7 +40,7 @@ def serve(
     )
 
 
-def _console(serving: "Serving") -> AbstractAsyncContextManager[object]:
+def _console(serving: "Serving") -> AbstractAsyncContextManager[str]:
     from perdure.client import Client
     from perdure.web.console import running_console
     from perdure.web.hosting import Tls

@@ -27,6 +27,7 @@ class ServerConfig(values.Table):
 
     listen: values.Address = "127.0.0.1:7437"
     web: values.AddressOrOff = "127.0.0.1:7438"
+    public_url: values.Url | None = None
     database: values.Secret | None = None
     listen_database: values.Secret | None = None
     data_dir: values.AnyPath | None = None

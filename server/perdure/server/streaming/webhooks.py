@@ -1,13 +1,15 @@
-"""Announcing new requests and finished runs to the webhook that the config names, at least once each."""
+"""Announcing requests, what becomes of them, and finished runs to the config's webhook, at least once each."""
 
 import asyncio
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 import structlog
 from standardwebhooks import Webhook
 
-from perdure.kernel import default_redactor
+from perdure.kernel import default_redactor, events as e, still_needed
 from perdure.kernel.internal import dump_json
 from perdure.server.config import WebhookConfig
 from perdure.server.failures import reported
@@ -22,7 +24,11 @@ if TYPE_CHECKING:
 
 _TYPES = {
     "approval_request": "approval.requested",
+    "vote": "approval.voted",
+    "escalated": "approval.escalated",
+    "approval_resolved": "approval.decided",
     "input_request": "input.requested",
+    "input_resolved": "input.decided",
     "done": "run.finished",
 }
 _TIMEOUT_S = 15.0
@@ -34,9 +40,12 @@ log = structlog.get_logger()
 
 
 class Announcer:
-    def __init__(self, database: Database, webhook: WebhookConfig, poll_interval_s: float) -> None:
+    def __init__(
+        self, database: Database, webhook: WebhookConfig, poll_interval_s: float, console: str
+    ) -> None:
         self._database = database
         self._url = str(webhook.url)
+        self._console = console.rstrip("/")
         self._signer = Webhook(webhook.secret.get_secret_value())
         self._queued = Hints[None](poll_interval_s)
         database.on_commit.append(self._on_commit)
@@ -63,7 +72,7 @@ class Announcer:
 
     async def _post(self, http: "httpx2.AsyncClient", entry: outbox.OutboxEntry) -> str:
         """Return what went wrong, if anything. The URL may hold a secret, so it is never named."""
-        id, now, body = f"msg_{entry.id}", datetime.now(UTC), _body(entry)
+        id, now, body = f"msg_{entry.id}", datetime.now(UTC), _body(entry, self._console)
         headers = {
             "content-type": "application/json",
             "webhook-id": id,
@@ -84,8 +93,11 @@ class Announcer:
             self._queued.wake()
 
 
-def _body(entry: outbox.OutboxEntry) -> str:
-    event = event_to_json(entry.event)
+def _body(entry: outbox.OutboxEntry, console: str) -> str:
+    stored = entry.event
+    if isinstance(stored, e.ApprovalResolved):  # An edit's `arguments` have their secrets put back.
+        stored = replace(stored, arguments=stored.shown)
+    event = event_to_json(stored)
     arguments = event.get("arguments")  # Redacted already, by whichever redactor the agent has.
     data = {
         "tenant": entry.tenant,
@@ -94,5 +106,12 @@ def _body(entry: outbox.OutboxEntry) -> str:
         "ancestors": entry.ancestors,
         "event": default_redactor(event) | ({"arguments": arguments} if arguments else {}),
     }
+    page = f"sessions/{quote(entry.session, safe='')}"
+    if isinstance(stored, e.Request | e.WaitProgressed | e.Resolved):
+        page = f"requests/{quote(stored.id, safe='')}"
+        is_over = isinstance(stored, e.Resolved) and stored.decision != "edited"
+        data["needs"] = "" if is_over else still_needed(stored.requirements)
+    if console:
+        data["link"] = f"{console}/{page}"
     timestamp = datetime.fromtimestamp(entry.event.time, UTC).isoformat()
     return dump_json({"type": _TYPES[entry.event.type], "timestamp": timestamp, "data": data})

@@ -1,4 +1,4 @@
-"""New requests and finished runs that are still to be announced, at least once each."""
+"""Requests, what becomes of them, and finished runs that are still to be announced, at least once each."""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ _ENTRY = "(tenant, session_key, seq) = ($1, $2, $3)"
 
 @dataclass(frozen=True, slots=True)
 class OutboxEntry:
-    """A request or a `done`, as a preview if it is large. `attempts` counts this one."""
+    """An event, as a preview if it is large. `attempts` counts this one."""
 
     tenant: str
     session: str

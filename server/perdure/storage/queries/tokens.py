@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from perdure.storage.database import Database
 
-_COLUMNS = "name, tenant, roles, extract(epoch from created_at)::float8"
+_COLUMNS = """
+name, tenant, roles, extract(epoch from created_at)::float8, groups, extract(epoch from expires_at)::float8
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +21,18 @@ class Token:
 
 
 async def add_token(database: Database, token: Token, digest: bytes) -> bool:
-    """Store a token, unless its tenant has another of that name."""
+    """Store a token, unless its tenant has another of that name which has not expired."""
+    expired = (
+        "delete from perdure.tokens where (tenant, name) = ($1, $2) and expires_at <= now() and digest <> $3"
+    )
+    await database.fetch(expired, token.tenant, token.name, digest)
     sql = """
-    insert into perdure.tokens (tenant, name, roles, digest) values ($1, $2, $3, $4)
+    insert into perdure.tokens (tenant, name, roles, digest, groups, expires_at)
+    values ($1, $2, $3, $4, $5, to_timestamp($6))
     on conflict (tenant, name) do update set digest = $4 where tokens.digest = $4 returning 1
     """
-    return bool(await database.fetch(sql, token.tenant, token.name, list(token.roles), digest))
+    values = token.tenant, token.name, list(token.roles), digest, list(token.groups), token.expires_at
+    return bool(await database.fetch(sql, *values))
 
 
 async def find_tokens(database: Database, digests: Collection[bytes]) -> dict[bytes, Token]:
@@ -51,5 +59,7 @@ async def relay_secret(database: Database) -> str:
     return str((await database.fetch("select secret from perdure.relay"))[0][0])
 
 
-def _token(name: str, tenant: str, roles: list[str], created_at: float) -> Token:
-    return Token(name, tenant, tuple(roles), created_at)
+def _token(
+    name: str, tenant: str, roles: list[str], created_at: float, groups: list[str], expires_at: float | None
+) -> Token:
+    return Token(name, tenant, tuple(roles), created_at, tuple(groups), expires_at)

@@ -3,6 +3,7 @@
 import time
 
 from perdure.kernel import RefusedError
+from perdure.kernel.internal import read_groups
 from perdure.server.access import OWNER, ROLES, digest, new_secret
 from perdure.server.api.checks import check_id
 from perdure.server.api.rpc import Call, rpc
@@ -12,6 +13,7 @@ from perdure.v1 import tokens_pb2 as pb
 from perdure.wire import to_proto
 
 _RESERVED_NAMES = (OWNER.name, "handler")  # Events would credit these to someone else.
+_LIFE_S_MAX = 100 * 365 * 86_400
 
 
 class TokenService(Service):
@@ -34,7 +36,8 @@ class TokenService(Service):
         roles = tuple(role for role in ROLES if role in request.roles)
         if not roles or set(request.roles) - set(roles):
             raise RefusedError("invalid", f"give a token one or more of the roles {', '.join(ROLES)}")
-        token = Token(check_id("token", request.name), _tenant(request.tenant, call), roles, time.time())
+        name, tenant, now = check_id("token", request.name), _tenant(request.tenant, call), time.time()
+        token = Token(name, tenant, roles, now, _groups(request), _expiry(request, call, now))
         secret = new_secret()
         if token.name in _RESERVED_NAMES or not await add_token(self.database, token, digest(secret)):
             raise RefusedError(
@@ -55,6 +58,23 @@ class TokenService(Service):
             raise RefusedError("not_found", f"there is no token named {request.name!r}")
         await self.backend.access.forget_revoked()
         return pb.RevokeTokenResponse()
+
+
+def _groups(request: pb.CreateTokenRequest) -> tuple[str, ...]:
+    try:
+        return read_groups(list(request.groups), "groups")
+    except ValueError as error:
+        raise RefusedError("invalid", str(error)) from None
+
+
+def _expiry(request: pb.CreateTokenRequest, call: Call, now: float) -> float | None:
+    """No later than its maker's, or a token could outlast its own end."""
+    ends = [call.caller.token.expires_at]
+    if request.HasField("expires_in_s"):
+        if not 0 < request.expires_in_s <= _LIFE_S_MAX:
+            raise RefusedError("invalid", "a token's life must be more than nothing, and at most 100 years")
+        ends.append(now + request.expires_in_s)
+    return min(filter(None, ends), default=None)
 
 
 def _tenant(named: str, call: Call) -> str:
