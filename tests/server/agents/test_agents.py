@@ -204,6 +204,22 @@ async def test_a_mistake_stops_the_start_in_one_line(load, keys, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("decision = 'allow', quorum = 2", "only a rule that asks"),
+        ("decision = 'ask', approvers = []", "approvers must name a group"),
+        ("decision = 'ask', approvers = 'finance, legal'", "a group's name"),
+        ("decision = 'ask', aprovers = 'finance'", "approvers"),
+        ("decision = 'ask', escalate = [{ after_s = 60, to = 'board' }]", "before it would escalate"),
+    ],
+)
+async def test_a_faulty_quorum_stops_the_start(load, keys, message):
+    table = f"tools = 'read_file'\napproval_deadline_s = 60\nrules = [{{ tool = 'read_file', {keys} }}]"
+    with pytest.raises(SetupError, match=message):
+        await load(f"[agents.a]\n{table}")
+
+
 async def test_bash_is_refused_without_a_sandbox_unless_that_is_asked_for(load, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PERDURE_CACHE_DIR", str(tmp_path))

@@ -12,6 +12,7 @@ from perdure.server.doctor import examine
 from perdure.server.migrate import migrate_database
 from perdure.storage import PostgresCheckpointer
 from perdure.storage.queries.listings import get_session
+from perdure.storage.queries.tokens import Token, add_token
 from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
 from tests.support.model_server import Call, HttpError
 from tests.support.shop_fixtures import pending
@@ -231,3 +232,18 @@ async def test_it_lists_the_waiting_sessions_that_a_new_config_would_ask_again_o
         "warning: default/spare would be stuck, unless another replica can run it: this session's agent",
     ]
     assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
+
+
+async def test_it_warns_of_a_quorum_that_too_few_people_can_meet(
+    doctor, model_server, database, database_url
+):
+    config = agent_table(model_server, tools=["read_file"])
+    config += 'rules = [{ tool = "read_file", decision = "ask", approvers = "finance", quorum = 2 }]'
+
+    async def finding(name, role="approve", expires_at=None):
+        await add_token(database, Token(name, "default", (role,), 0, ("finance",), expires_at), name.encode())
+        return (await doctor(config, database=database_url))["approvers"]
+
+    for token in (("ann",), ("ANN",), ("viewer", "view"), ("gone", "approve", 1.0)):
+        assert "lacks approvers: 1 more from finance" in await finding(*token)
+    assert (await finding("bo")).startswith("ok: ")

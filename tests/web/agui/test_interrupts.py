@@ -4,13 +4,16 @@ import asyncio
 import dataclasses
 from datetime import datetime
 
+import httpx2
+import pytest
+
 from perdure.client import PendingRequest
 from perdure.kernel.events import ApprovalRequest
 from perdure.web.agui.interrupts import to_interrupt
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import finished, pending
-from tests.web.agui.ui import cancelled, resolved
+from tests.web.agui.ui import Ui, cancelled, resolved
 
 SUCCESS = {"type": "success"}
 
@@ -128,3 +131,21 @@ async def test_a_stream_outlasts_a_killed_daemon_and_asks_what_became_of_the_cal
     assert (await ui.run(resolved(interrupt, result="transfer 77")))["outcome"] == SUCCESS
     assert "transfer 77" in ui.shown[2][1]
     assert shop.journal(ui.thread) == ["wire"]
+
+
+@pytest.mark.system
+async def test_under_a_quorum_the_interrupt_comes_again_until_enough_people_have_answered(team):
+    for name in ("ann", "bo"):
+        await team.person(name, "finance")
+    async with httpx2.AsyncClient(base_url=team.shop.console, timeout=60, trust_env=False) as http:
+        ui = Ui(http, name := team.shop.script(refund(900), "Refunded.")).say(name)
+        http.headers["Authorization"] = f"Bearer {team.secrets['ann']}"
+        [first] = await ui.interrupts()
+        [again] = await ui.interrupts(resolved(first, approved=True))
+        assert (first["metadata"]["needs"], again["metadata"]["voters"]) == ("2 from finance", ["ann"])
+        assert [it["value"]["by"] for it in ui.events if it.get("name") == "perdure.vote"] == ["ann"]
+        assert (await ui.post(resolved(again, approved=True))).status_code == 403
+
+        http.headers["Authorization"] = f"Bearer {team.secrets['bo']}"
+        assert (await ui.run(resolved(again, approved=True)))["outcome"] == SUCCESS
+    assert team.shop.journal(name) == ["refund 900 0"]

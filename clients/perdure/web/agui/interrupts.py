@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic.alias_generators import to_camel
 
 from perdure.client import Client, PendingRequest, reveal
-from perdure.kernel import ApprovalRequest, MatchedRule
+from perdure.kernel import ApprovalRequest, MatchedRule, still_needed, voters_of
 from perdure.web.agui.inputs import invalid
 
 # An interrupt's id also says how far its run had streamed, so that any replica can carry on from there.
@@ -89,6 +89,9 @@ def to_interrupt(request: PendingRequest, cursor: int, *, call_is_shown: bool) -
         reason = "confirmation" if event.kind == "budget" else "input_required"
         message = event.prompt
         metadata["options"] = list(event.options)
+    if needed := still_needed(request.requirements):
+        message += f" It needs {needed}."
+        metadata |= {"needs": needed, "voters": [voter.name for voter in voters_of(request.requirements)]}
     return ag.Interrupt(
         id=f"{request.id}~{cursor}",
         reason=reason,

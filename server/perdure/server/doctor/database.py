@@ -5,6 +5,7 @@ from pathlib import Path
 
 from perdure.migrations import REVISION
 from perdure.server.config import Config, ServerConfig
+from perdure.server.doctor.approvers import examine_approvers
 from perdure.server.doctor.findings import Finding, counted, some_of
 from perdure.server.doctor.logs import examine_logs
 from perdure.server.doctor.waiting import examine_waiting
@@ -31,6 +32,9 @@ async def examine_database(config: Config, data_dir: Path, *, rebuild: bool) -> 
             yield await _daemons(database)
             check = "logs"
             async for finding in examine_logs(database, rebuild=rebuild):
+                yield finding
+            check = "approvers"
+            async for finding in examine_approvers(database, config):
                 yield finding
             check = "waiting"
             async for finding in examine_waiting(database, config, data_dir):

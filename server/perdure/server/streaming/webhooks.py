@@ -1,4 +1,4 @@
-"""Announcing requests, what becomes of them, and finished runs to the config's webhook, at least once each."""
+"""Announcing requests, what becomes of them, and finished runs to the webhook, at least once each."""
 
 import asyncio
 from dataclasses import replace
