@@ -5,6 +5,7 @@ async with Client() as client:
         print(event)
 """
 
+from perdure.client.choices import Choices, choices_for
 from perdure.client.client import Client
 from perdure.client.commands import Arguments, IfBusy
 from perdure.client.conversation import Conversation
@@ -46,6 +47,7 @@ __all__ = [
     "AgentInfo",
     "Arguments",
     "Catalog",
+    "Choices",
     "Client",
     "ClientError",
     "ClosedRequest",
@@ -83,5 +85,6 @@ __all__ = [
     "Transcript",
     "UnauthenticatedError",
     "UnreachableError",
+    "choices_for",
     "reveal",
 ]

@@ -264,6 +264,8 @@ class Token:
     tenant: str
     roles: tuple[str, ...]
     created_at: float
+    groups: tuple[str, ...] = ()
+    expires_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,8 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
+from perdure.client import choices_for
+from perdure.kernel import still_needed
 from perdure.kernel.internal import clean_text, shorten
 from perdure.web import diffs, text
 from perdure.web.outlines import outline
@@ -91,6 +93,7 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.globals |= {"url": url, "compare": diffs.compare, "event_to_json": event_to_json}
+_templates.globals |= {"choices_for": choices_for, "still_needed": still_needed}
 _FILTERS = (text.exact, text.prose, text.markdown, text.as_json, outline, shorten)
 _FORMATS = (duration, money, percent, figure, plural, moment)
 _templates.filters |= {function.__name__: function for function in (*_FILTERS, *_FORMATS)}

@@ -7,6 +7,7 @@ import { RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
 import type { RewindResponse } from "./gen/perdure/v1/sessions_pb.js";
+import type { Token } from "./gen/perdure/v1/tokens_pb.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
 export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
@@ -126,7 +127,15 @@ export class Client {
     return requests;
   }
 
-  /** Allows a call. For an unknown outcome this runs the call again; for a budget it raises the caps. */
+  /** The client's own token, with its roles and groups. */
+  async whoami(): Promise<Token> {
+    return (await this.call((to, call) => to.tokens.whoAmI({}, call))).token!;
+  }
+
+  /**
+   * Allows a call. For an unknown outcome this runs the call again; for a budget it raises the caps.
+   * Under a quorum it is one vote, and the request stays pending until there are enough.
+   */
   async approve(id: string, options: ApproveOptions = {}): Promise<number> {
     // Or `approve(id, { amount: 5 })` and `approve(id, false)` would allow the call as it stands.
     if (typeof options !== "object" || Object.keys(options).some((key) => !APPROVE_OPTIONS.includes(key))) {

@@ -1,5 +1,6 @@
 /** The TypeScript client of a perdure daemon. The generated messages are in `perdure/v1/*`. */
 
+export { stillNeeded, whyNotApprove } from "./approvers.js";
 export { Client } from "./client.js";
 export type { ApproveOptions, CancelOptions, CommandOptions, Input, RewindOptions, RunOptions } from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";

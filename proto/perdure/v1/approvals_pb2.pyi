@@ -78,7 +78,7 @@ class ClosedRequest(_message.Message):
     id: _builtins.str
     session: _builtins.str
     decision: _builtins.str
-    """"allow", "deny", "expired" or "withdrawn"."""
+    """"allow", "deny", "expired", "withdrawn" or "edited"."""
     by: _builtins.str
     """The name of the token that answered."""
     def __init__(

@@ -72,7 +72,8 @@ class ApprovalServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Answer(self, request, context):
-        """Answers one request. The first answer wins. A later one gets FAILED_PRECONDITION with the reason
+        """Answers one request. If it has `requirements`, an approval is one vote, and an answer that may not count
+        gets PERMISSION_DENIED with the metadata `needs`. An answer to a request that has closed gets FAILED_PRECONDITION with the reason
         ANSWERED and the metadata `decision` and `by`; an unknown id gets NOT_FOUND. Role: approve. The role
         run is enough to answer a question.
         """

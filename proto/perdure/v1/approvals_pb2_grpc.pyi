@@ -40,7 +40,8 @@ class ApprovalServiceStub:
     with the new one. Role: view.
     """
     Answer: _grpc.UnaryUnaryMultiCallable[_approvals_pb2.AnswerRequest, _approvals_pb2.AnswerResponse]
-    """Answers one request. The first answer wins. A later one gets FAILED_PRECONDITION with the reason
+    """Answers one request. If it has `requirements`, an approval is one vote, and an answer that may not count
+    gets PERMISSION_DENIED with the metadata `needs`. An answer to a request that has closed gets FAILED_PRECONDITION with the reason
     ANSWERED and the metadata `decision` and `by`; an unknown id gets NOT_FOUND. Role: approve. The role
     run is enough to answer a question.
     """
@@ -57,7 +58,8 @@ class ApprovalServiceAsyncStub(ApprovalServiceStub):
     with the new one. Role: view.
     """
     Answer: _aio.UnaryUnaryMultiCallable[_approvals_pb2.AnswerRequest, _approvals_pb2.AnswerResponse]  # type: ignore[assignment]
-    """Answers one request. The first answer wins. A later one gets FAILED_PRECONDITION with the reason
+    """Answers one request. If it has `requirements`, an approval is one vote, and an answer that may not count
+    gets PERMISSION_DENIED with the metadata `needs`. An answer to a request that has closed gets FAILED_PRECONDITION with the reason
     ANSWERED and the metadata `decision` and `by`; an unknown id gets NOT_FOUND. Role: approve. The role
     run is enough to answer a question.
     """
@@ -89,7 +91,8 @@ class ApprovalServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _approvals_pb2.AnswerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_approvals_pb2.AnswerResponse, _abc.Awaitable[_approvals_pb2.AnswerResponse]]:
-        """Answers one request. The first answer wins. A later one gets FAILED_PRECONDITION with the reason
+        """Answers one request. If it has `requirements`, an approval is one vote, and an answer that may not count
+        gets PERMISSION_DENIED with the metadata `needs`. An answer to a request that has closed gets FAILED_PRECONDITION with the reason
         ANSWERED and the metadata `decision` and `by`; an unknown id gets NOT_FOUND. Role: approve. The role
         run is enough to answer a question.
         """

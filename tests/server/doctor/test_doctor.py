@@ -235,13 +235,15 @@ async def test_it_lists_the_waiting_sessions_that_a_new_config_would_ask_again_o
 
 
 async def test_it_warns_of_a_quorum_that_too_few_people_can_meet(
-    doctor, model_server, database, database_url
+    doctor, model_server, storage_database, database_url
 ):
     config = agent_table(model_server, tools=["read_file"])
     config += 'rules = [{ tool = "read_file", decision = "ask", approvers = "finance", quorum = 2 }]'
 
     async def finding(name, role="approve", expires_at=None):
-        await add_token(database, Token(name, "default", (role,), 0, ("finance",), expires_at), name.encode())
+        await add_token(
+            storage_database, Token(name, "default", (role,), 0, ("finance",), expires_at), name.encode()
+        )
         return (await doctor(config, database=database_url))["approvers"]
 
     for token in (("ann",), ("ANN",), ("viewer", "view"), ("gone", "approve", 1.0)):

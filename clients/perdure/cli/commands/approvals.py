@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
@@ -10,11 +11,11 @@ from perdure.cli.commands.batches import answer_several
 from perdure.cli.commands.decided import export_decided, list_decided
 from perdure.cli.common import POSITIVE, Json, JsonObject, Moment, Text, confirm, connect, unix_time
 from perdure.cli.display.output import ago, is_interactive, note, print_json, print_table, say
-from perdure.cli.display.wording import later_lines, request_card, verdict, wanted
+from perdure.cli.display.wording import later_lines, request_card, standing, verdict, wanted
 from perdure.cli.failures import CommandError
 from perdure.client import Client, Inputs, PendingRequest, RefusedError
 from perdure.client.racing import first_of
-from perdure.kernel import Always
+from perdure.kernel import Always, events as e, still_needed
 from perdure.kernel.events import Resolution
 from perdure.wire import event_to_json
 
@@ -92,7 +93,7 @@ async def approvals(
         else:
             marked = await _with_later_input(client, pending[:_ROWS_CHECKED_MAX])
             rows = [
-                (it.id, it.agent, it.kind + "*" * (it.id in marked), ago(it.event.time), wanted(it.event))
+                (it.id, it.agent, it.kind + "*" * (it.id in marked), ago(it.event.time), _gist(it))
                 for it in pending
             ]
             where = f" in session {session!r}" * bool(session) + f" for agent {agent!r}" * bool(agent)
@@ -118,7 +119,7 @@ def approve(
     yes: Yes = False,
     json: Json = False,
 ) -> None:
-    """Allow a call, or several.
+    """Allow a call, or several. Under a quorum, this is one vote.
 
     Args:
         more: The ids of more requests. Each is shown, and one question confirms them all.
@@ -142,7 +143,17 @@ def approve(
 
 async def _approve(id: str, input: str | None, scope: Always, json: bool) -> None:
     async with connect() as client:
-        _report("Approved", id, await client.approve(id, input=input, always=scope), json)
+        seq = await client.approve(id, input=input, always=scope)
+        logged = await client.event(id.rpartition(".")[0], seq)
+    needs = still_needed(logged.requirements) if isinstance(logged, e.Vote | e.Resolved) else ""
+    if json:
+        print_json({"id": id, "seq": seq} | ({"needs": needs} if needs else {}))
+    elif isinstance(logged, e.Vote):
+        say(f"Your approval of {id} is counted. It still needs {needs}.")
+    elif isinstance(logged, e.Resolved) and logged.decision == "edited":
+        say(f"Edited {id}. A new request for the edited call needs {needs}.")
+    else:
+        say(f"Approved {id}.")
 
 
 async def _unread_lines(id: str) -> list[tuple[str, str]]:
@@ -185,6 +196,11 @@ def _report(verb: str, id: str, seq: int, json: bool) -> None:
     print_json({"id": id, "seq": seq}) if json else say(f"{verb} {id}.")
 
 
+def _gist(request: PendingRequest) -> str:
+    needs = still_needed(request.requirements)
+    return f"(needs {needs}) " * bool(needs) + wanted(request.event)
+
+
 def _as_json(request: PendingRequest) -> dict[str, Any]:
     return {
         "id": request.id,
@@ -195,7 +211,8 @@ def _as_json(request: PendingRequest) -> dict[str, Any]:
         "kind": request.kind,
         "agent": request.agent,
         "ancestors": request.ancestors,
-        **event_to_json(request.event),
+        "needs": still_needed(request.requirements),
+        **event_to_json(replace(request.event, requirements=request.requirements)),
     }
 
 
@@ -233,6 +250,12 @@ async def _stream(client: Client, agent: str, session: str, json: bool) -> None:
         for request in change.opened:
             shown[request.id] = request
             await _print(client, request, json)
+        for request in change.updated:
+            shown[request.id] = request
+            if json:
+                print_json(_as_json(request) | {"status": "updated"})
+            else:
+                say(f"{request.id}: {standing(request.requirements)}")
         for closed in change.closed:
             ending = {"status": "closed", "decision": closed.decision, "by": closed.by}
             request = shown.pop(closed.id)

@@ -11,9 +11,9 @@ from prompt_toolkit import PromptSession
 
 from perdure.cli.display.keyboard import InterruptError, came_with_more, drop_keys_until_quiet
 from perdure.cli.display.wording import later_lines, request_card, verdict
-from perdure.client import Client, PendingRequest, RefusedError, SentInput
+from perdure.client import Choices, Client, PendingRequest, RefusedError, SentInput, choices_for
 from perdure.client.racing import first_of
-from perdure.kernel import Always
+from perdure.kernel import Always, Vote, still_needed
 
 # For this long after someone else closed a request, the next line may still be an answer to that one.
 _LATE_ANSWER_S = 30.0
@@ -46,6 +46,7 @@ class Asker:
         self._may_skip = may_skip
         self._shown_seq = 0
         self._waiting: dict[str, PendingRequest] = {}
+        self._dismissed: dict[str, PendingRequest] = {}
         self._asked: PendingRequest | None = None
         self._closed_elsewhere_at: float | None = None
         self._changed = asyncio.Event()
@@ -58,7 +59,12 @@ class Asker:
         """Keep up with the inbox. Nothing is asked unless this is running."""
         async for change in self._client.watch_approvals(agent=agent, session=session):
             self._waiting |= {request.id: request for request in change.opened}
+            for request in change.updated:
+                earlier = self._dismissed.get(request.id)
+                if request.id in self._waiting or (earlier and _groups(earlier) != _groups(request)):
+                    self._waiting[request.id] = request  # An escalation may have made it this person's.
             for closed in change.closed:
+                self._dismissed.pop(closed.id, None)
                 self._waiting.pop(closed.id, None)
                 if self._asked and closed.id == self._asked.id and closed.session != self._transcribed:
                     self._tell(f"{closed.id} was {verdict(closed)}.", "yellow")
@@ -100,7 +106,8 @@ class Asker:
             self._closed_elsewhere_at = time.monotonic()
 
     def dismiss(self, request: PendingRequest) -> None:
-        self._waiting.pop(request.id, None)
+        if self._waiting.pop(request.id, None):
+            self._dismissed[request.id] = request
 
     async def _until_closed(self, request: PendingRequest) -> None:
         while request.id in self._waiting:
@@ -122,6 +129,7 @@ class _Dialogue:
         self._tell = tell
         self._request = request
         self._may_skip = may_skip
+        self._has_voted = False
         self._prompt: PromptSession[str] = PromptSession(
             erase_when_done=True, interrupt_exception=InterruptError
         )
@@ -133,14 +141,20 @@ class _Dialogue:
         return self._prompt.default_buffer.text if self.is_waiting_for_keys else ""
 
     async def run(self, *, replaces_another: bool) -> bool:
-        """Return whether the request is now closed. Otherwise it was skipped, or its session is gone."""
+        """Return whether the request is now closed. Otherwise it was skipped, waits for others, or is gone."""
         try:
             self._request = request = await self._client.whole_request(self._request)
             inputs = await self._client.inputs(request.session, request.event.seq)
             for line, style in request_card(request, inputs):
                 self._tell(line, style)
             self._shown = set(map(_place, inputs.later))
-            return await first_of(self._ask(replaces_another=replaces_another), self._follow_inputs())
+            may = choices_for(request, await self._client.whoami())
+            if may.why_not and (request.requirements or may.deny):
+                self._tell(f"You cannot approve this: {may.why_not}.", "yellow")
+                if request.requirements:
+                    self.is_waiting_for_keys = False
+                    return False
+            return await first_of(self._ask(may, replaces_another=replaces_another), self._follow_inputs())
         except RefusedError as refusal:
             if refusal.code not in ("not_found", "answered"):
                 raise
@@ -150,18 +164,18 @@ class _Dialogue:
     async def swallow_line(self, why: str) -> None:
         await self._read(why, self.unfinished_line)
 
-    async def _ask(self, *, replaces_another: bool) -> bool:
+    async def _ask(self, may: Choices, *, replaces_another: bool) -> bool:
         if await drop_keys_until_quiet():
             await self.swallow_line("You were typing when this came. Press Enter to answer it")
         elif replaces_another:
             await self.swallow_line("This is another request. Press Enter to answer it")
-        choices = _CHOICES.get(self._request.kind, _CHOICES["budget"]) + (", /skip" if self._may_skip else "")
+        choices = _offer(self._request.kind, may) + (", /skip" if self._may_skip else "")
         while True:
             typed = await self._read(choices)
             if self._may_skip and typed == "/skip":
                 return False
             if typed and await self._accepts(self._act(typed)):
-                return True
+                return not self._has_voted
 
     async def _read(self, question: str, default: str = "") -> str | None:
         """A line, or `None` if it was only the first of several that came at once."""
@@ -231,7 +245,14 @@ class _Dialogue:
         if text:
             await self._client.answer(self._request.id, text)
         else:
-            await self._client.approve(self._request.id, input=input, always=always)
+            seq = await self._client.approve(self._request.id, input=input, always=always)
+            if self._request.requirements and isinstance(
+                vote := await self._client.event(self._request.session, seq), Vote
+            ):
+                self._has_voted = True
+                self._tell(
+                    f"Your approval is counted. It still needs {still_needed(vote.requirements)}.", "yellow"
+                )
         return True
 
     async def _follow_inputs(self) -> NoReturn:
@@ -249,6 +270,16 @@ class _Dialogue:
         self._shown |= set(map(_place, new))
         for line, style in later_lines(new):
             self._tell(line, style)
+
+
+def _offer(kind: str, may: Choices) -> str:
+    if kind == "approval" and may.deny and not may.always:
+        return "[y]es, [n]o REASON, [e]dit" if may.approve else "[n]o REASON"
+    return _CHOICES.get(kind, _CHOICES["budget"])
+
+
+def _groups(request: PendingRequest) -> list[tuple[str, ...]]:
+    return [requirement.groups for requirement in request.requirements]
 
 
 def _place(sent: SentInput) -> tuple[str, int]:

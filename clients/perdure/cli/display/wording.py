@@ -7,7 +7,8 @@ from typing import Any
 
 from perdure.cli.display.output import ago, one_line, span, spent
 from perdure.client import ClosedRequest, Inputs, PendingRequest, SentInput
-from perdure.kernel import default_redactor, events as e
+from perdure.client.transcript import answered_by
+from perdure.kernel import Requirement, default_redactor, events as e, still_needed, voters_of
 from perdure.kernel.internal import shorten
 from perdure.wire import event_to_json
 
@@ -30,7 +31,14 @@ def verdict(closed: ClosedRequest | e.Resolved) -> str:
     """What became of a request, such as "allowed by ada"."""
     answered = isinstance(closed, e.InputResolved) and closed.decision == "allow" and closed.text
     decision = "answered" if answered else _DECISIONS.get(closed.decision, closed.decision)
-    return f"{decision} by {closed.by}" if closed.by else decision
+    by = closed.by if isinstance(closed, ClosedRequest) else answered_by(closed)
+    return f"{decision} by {by}" if by else decision
+
+
+def standing(requirements: Sequence[Requirement]) -> str:
+    """Who has approved, and who has yet to."""
+    voters, needed = ", ".join(voter.name for voter in voters_of(requirements)), still_needed(requirements)
+    return " ".join(filter(None, [voters and f"Approved by {voters}.", needed and f"Needs {needed}."]))
 
 
 def wanted(request: e.Request) -> str:
@@ -54,7 +62,8 @@ def how_to_answer(request: e.Request) -> str:
 
 def waiting_line(request: e.Request) -> str:
     what = "approval of" if isinstance(request, e.ApprovalRequest) else "an answer to:"
-    return f"Waiting for {what} {wanted(request)}\n  Run {how_to_answer(request)}."
+    needs = f"\n  {standing(request.requirements)}" if request.requirements else ""
+    return f"Waiting for {what} {wanted(request)}{needs}\n  Run {how_to_answer(request)}."
 
 
 def queued_lines(queued: Sequence[SentInput], remedy: str = "") -> list[tuple[str, str]]:
@@ -102,6 +111,8 @@ def request_card(request: PendingRequest, inputs: Inputs) -> list[tuple[str, str
         lines += [
             (f"    {line}", "") for name, value in event.input.items() for line in argument_lines(name, value)
         ]
+    if request.requirements:
+        lines.append((f"  {one_line(standing(request.requirements))}", "yellow"))
     return lines + later_lines(inputs.later, has_more=inputs.has_more)
 
 
@@ -140,6 +151,8 @@ def summary(event: e.StoredEvent) -> str:
             return f"{event.id} {wanted(event)}"
         case e.ApprovalResolved() | e.InputResolved():
             return f"{event.id} {verdict(event)}"
+        case e.Vote() | e.Escalated():
+            return gist(f"{event.id} {standing(event.requirements)}")
         case e.Configured():
             return gist(f"{event.model}; tools: {', '.join(tool.name for tool in event.tools) or 'none'}")
         case e.ModelCallEnd():

@@ -6,8 +6,9 @@ from typing import TypeAlias, cast
 from starlette.exceptions import HTTPException
 
 from perdure.client import Client, IfBusy, RefusedError
-from perdure.kernel import Always
-from perdure.kernel.internal import parse_object
+from perdure.kernel import Always, Request
+from perdure.kernel.internal import dump_json, parse_object
+from perdure.web.console.argument_fields import edited_arguments
 from perdure.web.console.cards import input_ids, text_digest
 from perdure.web.console.live import Person
 from perdure.web.forms import number
@@ -35,7 +36,8 @@ async def answer(client: Client, form: Form) -> None:
         await _require_read(client, id, number(form["seq"], "seq"), form["read"].split())
     match form["choice"]:
         case choice if choice in _ALLOWING:
-            await client.approve(id, input=_edit(form), always=_ALLOWING[choice], command_id=command_id)
+            edit = await _edit(client, form)
+            await client.approve(id, input=edit, always=_ALLOWING[choice], command_id=command_id)
         case "answer":
             await client.answer(id, form["text"], command_id=command_id)
         case "deny":
@@ -55,7 +57,28 @@ async def _require_read(client: Client, id: str, seq: int, read: list[str]) -> N
         raise HTTPException(409, f"{problem} Read the message on the card, then answer again.")
 
 
-def _edit(form: Form) -> str | None:
+async def _edit(client: Client, form: Form) -> str | None:
+    as_json, in_fields = _edit_as_json(form), await _edit_in_fields(client, form)
+    if as_json and in_fields:
+        raise HTTPException(400, "Both the fields and the JSON were changed. Edit only one of them.")
+    return as_json or in_fields
+
+
+async def _edit_in_fields(client: Client, form: Form) -> str | None:
+    """What was left alone comes from the log, so it never passes through a browser's idea of a number."""
+    if not form["layout"]:
+        return None
+    request = await client.event(form["id"].rpartition(".")[0], number(form["seq"], "seq"))
+    if not (isinstance(request, Request) and request.id == form["id"]):
+        raise HTTPException(400, "The form does not say which request it edits.")
+    try:
+        edited = edited_arguments(request.input, form["layout"], form)
+    except ValueError as error:
+        raise HTTPException(400, f"Nothing was sent: {error}.") from None
+    return None if edited is None else dump_json(edited)
+
+
+def _edit_as_json(form: Form) -> str | None:
     if form["choice"] != "edit" and form["unedited"] in ("", text_digest(form["arguments"])):
         return None
     try:  # Checked here because, to the daemon, no arguments means the unedited call.

@@ -20,6 +20,7 @@ from perdure.web.console.clients import Clients, while_online
 from perdure.web.console.inbox import InboxPage
 from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
+from perdure.web.console.one_request import RequestPage
 from perdure.web.console.outcomes import outcome
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
@@ -86,6 +87,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/several/done", _showing(batches.ResultPage), "POST"),
         signed_in("/decided", _showing(decided.DecidedPage)),
         signed_in("/decided.{form}", decided.download),
+        signed_in("/requests/{id}", _showing(RequestPage)),
         signed_in("/sessions", _showing(SessionsPage)),
         signed_in("/new", _showing(NewSessionPage)),
         signed_in("/sessions/{session}", _showing(SessionPage)),

@@ -7,9 +7,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.client import Client, Inputs, PendingRequest, RefusedError, SentInput, Transcript
+from perdure.client import AgentInfo, Client, Inputs, PendingRequest, RefusedError, SentInput, Transcript
 from perdure.kernel import default_redactor, events as e
-from perdure.kernel.internal import MASK, shorten
+from perdure.kernel.internal import MASK, parse_object, shorten
+from perdure.web.console.argument_fields import ArgumentField, Schema, argument_fields, layout_of
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import read_between
 from perdure.web.diffs import Diff, compare
@@ -35,10 +36,15 @@ class Card:
     diff: Diff | None = None
     later: tuple[SentInput, ...] = ()  # What people wrote that the agent had not read when it asked.
     has_more_later: bool = False
+    editable: tuple[ArgumentField, ...] = ()
 
     @property
     def form_id(self) -> str:
         return f"{_element_id(self.request.id)}-allow"
+
+    @property
+    def layout(self) -> str:
+        return layout_of(self.editable)
 
     @property
     def arguments_digest(self) -> str:
@@ -63,6 +69,7 @@ class Cards:
     def __init__(self, page: LivePage) -> None:
         self._page = page
         self._cards: dict[str, Card] = {}
+        self._agents: dict[str, AgentInfo] = {}
         self._reading = asyncio.Lock()
         self._has_had_cards = asyncio.Event()
 
@@ -107,8 +114,15 @@ class Cards:
             for id, card in self._cards.items()
         ]
 
+    def _schema_of(self, request: PendingRequest) -> Schema:
+        """Empty if this daemon lacks the agent, or middleware adds the tool."""
+        tools = agent.tools if (agent := self._agents.get(request.agent)) else ()
+        return next((parse_object(it.parameters) for it in tools if it.name == request.tool), {})
+
     async def _read(self, requests: Sequence[PendingRequest], stale: Collection[str]) -> None:
         client, room = self._page.client, asyncio.Semaphore(_READS_AT_ONCE)
+        if not self._agents and any(request.kind == "approval" for request in requests):
+            self._agents = {agent.name: agent for agent in await client.agents()}
 
         async def find(request: PendingRequest) -> Card | None:
             card = self._cards.get(request.id)
@@ -119,7 +133,7 @@ class Cards:
             try:
                 async with room:
                     inputs = await client.inputs(request.session, request.event.seq)
-                    card = card or await _read_card(client, request, inputs)
+                    card = card or await _read_card(client, request, inputs, self._schema_of(request))
             except RefusedError as error:
                 if error.code != "not_found":  # Otherwise its session was deleted just now.
                     raise
@@ -138,7 +152,7 @@ def text_digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=16).hexdigest()
 
 
-async def _read_card(client: Client, request: PendingRequest, inputs: Inputs) -> Card:
+async def _read_card(client: Client, request: PendingRequest, inputs: Inputs, schema: Schema) -> Card:
     request = await client.whole_request(request)
     session = await client.session(request.session)
     seq = request.event.seq
@@ -163,7 +177,8 @@ async def _read_card(client: Client, request: PendingRequest, inputs: Inputs) ->
             path, new = fields.pop("path"), fields.pop("content") if request.tool == "write_file" else ""
             recorded = await _last_recorded(client, request.session, path, seq)
             diff = await asyncio.to_thread(_write_diff, path, recorded, new)
-    return Card(request, default_redactor(session.title), before, fields, command, diff)
+    editable = argument_fields(request.input, schema) if request.kind in ("approval", "budget") else ()
+    return Card(request, default_redactor(session.title), before, fields, command, diff, editable=editable)
 
 
 def _edit_diff(path: str, recorded: str | None, old: str, new: str) -> Diff:

@@ -30,6 +30,7 @@ from perdure.client import (
     UnauthenticatedError,
 )
 from perdure.web.console.clients import while_online
+from perdure.web.console.notices import Notices
 from perdure.web.rendering import fragment, page
 
 _FIRST_REQUESTS = 100
@@ -122,8 +123,10 @@ class LivePage:
                 await self.load()
                 await self.on_pending()
                 tasks.create_task(self.follow(tasks))
-                tasks.create_task(self._send_changes(emit))
+                notices = Notices(self.person.token, self.pending)
+                tasks.create_task(self._send_changes(emit, notices))
                 async for change in inbox:
+                    notices.add(change)
                     self.pending = list(change.pending.values())
                     await self.on_pending()
                     self.changed.set()
@@ -133,7 +136,7 @@ class LivePage:
             is_outdated = is_gone or isinstance(error, UnauthenticatedError | LostEventsError)
             await emit({"reload": True} if is_outdated else {"offline": True})
 
-    async def _send_changes(self, emit: Callable[[object], Awaitable[None]]) -> None:
+    async def _send_changes(self, emit: Callable[[object], Awaitable[None]], notices: Notices) -> None:
         sent: dict[str, list[tuple[str, str]]] = {}
         while True:
             self.changed.clear()
@@ -145,7 +148,7 @@ class LivePage:
                     changes[name], sent[name] = {"order": order, "html": html}, order
             drawing_s = time.perf_counter() - began
             # With no changes, this is the ping. A page that was drawn for someone else reloads itself.
-            await emit({"regions": changes, "person": self.person.id})
+            await emit({"regions": changes, "person": self.person.id, "notices": notices.take()})
             await asyncio.sleep(min(_PAUSE_S_MIN + drawing_s * _PAUSE_PER_DRAWING_TIME, 1.0))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PING_INTERVAL_S):

@@ -6,22 +6,43 @@ import { toast } from "./toast.js";
 const CLOSED_MAX = 50;
 const LINGER_MS = 10_000;
 export const TEXT_FIELDS = "textarea, input:not([type=hidden])";
+const ARGUMENT_FIELDS = ".argument > [name]";
 let lingering;
 
 export function isChanged(field) {
+  if (field.matches("select")) return !field.selectedOptions[0]?.defaultSelected;
   return field.value !== field.defaultValue;
 }
 
 // Every way of approving sends the edit, so it stays on show when its drawer is closed.
+// It is made in the fields or as JSON. While one holds a change, the other takes none and is not sent.
 export function showEdit(place) {
   const box = place.querySelector(".card [name=arguments]");
   if (!box) return;
   const card = box.closest(".card");
+  const fields = [...card.querySelectorAll(ARGUMENT_FIELDS)];
+  const changed = fields.filter(isChanged);
+  const isEdited = isChanged(box) || changed.length > 0;
+  for (const field of fields) field.classList.toggle("changed", changed.includes(field));
+  card.querySelector(".arguments")?.toggleAttribute("disabled", isChanged(box));
+  box.disabled = !isChanged(box) && changed.length > 0;
+
   const approve = card.querySelector("[data-edited-label]");
   approve.dataset.label ??= approve.textContent;
-  approve.textContent = isChanged(box) ? approve.dataset.editedLabel : approve.dataset.label;
-  card.classList.toggle("edited", isChanged(box));
-  card.querySelector(".edit-note pre").textContent = isChanged(box) ? box.value : "";
+  approve.textContent = isEdited ? approve.dataset.editedLabel : approve.dataset.label;
+  card.classList.toggle("edited", isEdited);
+  const lines = changed.map((field) => `${field.labels[0].textContent}: ${field.selectedOptions?.[0].text ?? field.value}`);
+  card.querySelector(".edit-note pre").textContent = isChanged(box) ? box.value : lines.join("\n");
+}
+
+// Unedited arguments need not travel back, and may be too large to.
+export function dropUnedited(body, form) {
+  if (!body.has("unedited")) return;
+  const isEdited = form.closest(".card").classList.contains("edited");
+  for (const name of [...body.keys()]) {
+    if (!isEdited && /^(argument|layout)/.test(name)) body.delete(name);
+  }
+  if (!body.has("arguments")) body.delete("unedited");
 }
 
 // Returns whether `part`, which the server no longer lists, is to stay where it is.
@@ -82,15 +103,14 @@ function clearClosed(condition = "") {
 }
 
 document.addEventListener("input", ({ target }) => {
-  if (target.name === "arguments") steadily(() => showEdit(target.closest(".request")));
+  if (target.name?.startsWith("argument")) steadily(() => showEdit(target.closest(".request")));
 });
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches("#clear-closed")) clearClosed();
   if (target.matches("[data-discard]")) {
     const card = target.closest(".card");
-    const box = card.querySelector("[name=arguments]");
-    box.value = box.defaultValue;
+    card.querySelector("[name=arguments]").form.reset();
     steadily(() => showEdit(card));
   }
 });

@@ -1,6 +1,6 @@
 // Sends a form without leaving the page, so that a refusal or an outage loses nothing that was typed.
 
-import { isChanged } from "./cards.js";
+import { dropUnedited } from "./cards.js";
 import { steadily } from "./steady.js";
 import { toast } from "./toast.js";
 
@@ -15,10 +15,10 @@ document.addEventListener("submit", async (event) => {
   if (form.ariaBusy === "true" || (submitter?.dataset.confirm && !confirm(submitter.dataset.confirm))) return;
 
   const card = form.closest(".card");
+  const isEdited = card?.classList.contains("edited") && submitter?.value === "approve";
   const place = form.closest("footer, .dock") ?? form;
   const body = new URLSearchParams(new FormData(form, submitter));
-  // Unedited arguments need not travel back, and may be too large to.
-  if (body.has("unedited") && !isChanged(form.elements.arguments)) ["arguments", "unedited"].forEach((name) => body.delete(name));
+  dropUnedited(body, form);
   steadily(() => place.querySelector(".problem")?.remove());
   form.ariaBusy = "true";
   card?.classList.add("answered");
@@ -37,7 +37,7 @@ document.addEventListener("submit", async (event) => {
     const { text } = form.elements;
     if (text.value.startsWith(body.get("text"))) text.value = text.value.slice(body.get("text").length);
   } else if (form.dataset.done) {
-    toast(submitter?.dataset.done ?? form.dataset.done);
+    toast(submitter?.dataset.done ?? (isEdited ? "Your edit was sent" : form.dataset.done));
   }
 });
 

@@ -1,6 +1,7 @@
 // The tab's one event stream. It is the page's own address, and sends the parts of regions that changed.
 
 import { holdPlace, isChanged, showEdit, TEXT_FIELDS, tidy } from "./cards.js";
+import { notify } from "./notify.js";
 import { showTimes } from "./page.js";
 import { steadily } from "./steady.js";
 
@@ -34,6 +35,7 @@ function connect() {
     clearTimeout(timer);
     timer = setTimeout(retry, SILENCE_MS);
     steadily(() => update(message.regions));
+    notify(message.notices);
     show("live");
   };
   timer = setTimeout(retry, SILENCE_MS);
@@ -90,23 +92,32 @@ function reconcile(region, { order, html }) {
 // Keeps what the reader had opened, typed or focused. A button whose label has changed loses the focus.
 function redraw(part, html, version) {
   const all = (selector) => [...part.querySelectorAll(selector)];
-  const opened = all("details").map((details) => details.open);
-  const fields = all(TEXT_FIELDS);
+  const opened = all("details").map((details) => details.open && labelOf(details));
+  const fields = all(`${TEXT_FIELDS}, select`);
   const focused = part.contains(document.activeElement) ? document.activeElement : null;
   part.innerHTML = html;
   part.dataset.version = version;
-  all("details").forEach((details, index) => (details.open ||= opened[index]));
-  all(TEXT_FIELDS).forEach((field, index) => {
-    const old = fields[index];
-    if (old?.name !== field.name) return;
+  all("details").forEach((details, index) => (details.open ||= details.closest(".card") ? opened.includes(labelOf(details)) : opened[index]));
+  all(`${TEXT_FIELDS}, select`).forEach((field) => {
+    const old = fields.find((each) => keyOf(each) === keyOf(field));
+    if (!old) return;
     if (isChanged(old)) field.value = old.value;
     if (old !== focused) return;
     field.focus({ preventScroll: true });
-    field.setSelectionRange(old.selectionStart, old.selectionEnd);
+    field.setSelectionRange?.(old.selectionStart, old.selectionEnd);
   });
   showEdit(part);
   const twins = focused && !fields.includes(focused) ? all(focused.tagName) : [];
   twins.find((twin) => twin.href === focused.href && twin.textContent === focused.textContent)?.focus({ preventScroll: true });
+}
+
+// A vote can take controls off a card, so its drawers and fields are not told apart by their places.
+function labelOf(details) {
+  return details.firstElementChild?.textContent || true;
+}
+
+function keyOf(field) {
+  return `${field.name} ${field.form?.querySelector("[type=hidden][name=choice]")?.value}`;
 }
 
 function belowFold() {

@@ -87,6 +87,9 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 if change.opened.pop(as_column(event.id), None) is None:
                     change.closed.append(as_column(event.id))
                 change.added["pending"] -= 1
+                change.announced.append(event.seq)
+            case "vote" | "escalated":
+                change.announced.append(event.seq)
             case "vote" | "escalated":
                 change.amended = True
             case "session_created":

@@ -103,6 +103,7 @@ class ApprovalService(Service):
                 second_person,
                 id=call.command_id(request.command_id),
                 by=call.by,
+                groups=call.caller.token.groups,
             )
             return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
 
