@@ -1,16 +1,21 @@
 """`perdure agents`, `token` and `whoami`."""
 
 import dataclasses
+import re
+import time
 from typing import Annotated, Literal, TypeAlias
 
 from cyclopts import App, Parameter
 
 from perdure.cli.common import Json, connect
-from perdure.cli.display.output import ago, note, print_fields, print_json, print_table, say
+from perdure.cli.display.output import ago, note, print_fields, print_json, print_table, say, span
+from perdure.client import Token
 
 Tenant: TypeAlias = Annotated[
     str, Parameter(help="Another tenant than yours. It takes the daemon's own token.")
 ]
+
+_UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 
 app = App(name="token")
 
@@ -39,8 +44,24 @@ async def whoami(*, json: Json = False) -> None:
     if json:
         print_json(dataclasses.asdict(token) | {"server": server})
     else:
-        roles = ", ".join(token.roles)
-        print_fields({"server": server, "token": token.name, "tenant": token.tenant, "roles": roles})
+        rights = {
+            "roles": ", ".join(token.roles),
+            "groups": ", ".join(token.groups),
+            "expires": _expiry(token),
+        }
+        print_fields({"server": server, "token": token.name, "tenant": token.tenant, **rights})
+
+
+def _expiry(token: Token) -> str:
+    if token.expires_at is None:
+        return ""
+    left_s = token.expires_at - time.time()
+    return f"in {span(left_s)}" if left_s > 0 else "expired"
+
+
+def _is_a_span(_: object, text: str | None) -> None:
+    if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}[smhd]", text):
+        raise ValueError("Give a whole number and one of the units s, m, h and d, such as 30d.")
 
 
 @app.command
@@ -49,22 +70,29 @@ async def create(
     /,
     *,
     role: list[Literal["view", "run", "approve", "admin"]],
+    group: list[str] | None = None,
+    expires_in: Annotated[str | None, Parameter(validator=_is_a_span)] = None,
     tenant: Tenant = "",
     json: Json = False,
 ) -> None:
     """Make a token and print its secret.
 
     Args:
-        name: What the log is to call its holder.
+        name: What the log is to call its holder. A quorum counts each name as one person.
         role: A role to give it. Repeat this for several.
+        group: A group that its holder is in, which rules name as approvers. Repeat this for several.
+        expires_in: How long it works, such as 12h or 30d. Without this it works until it is revoked.
     """
+    life_s = int(expires_in[:-1]) * _UNITS_S[expires_in[-1]] if expires_in else None
     async with connect() as client:
-        made = await client.create_token(name, role, tenant=tenant)
+        made = await client.create_token(name, role, tenant=tenant, groups=group or (), expires_in_s=life_s)
     if json:
         print_json(dataclasses.asdict(made.token) | {"secret": made.secret})
     else:
         say(made.secret)
         note("Keep it now: it is not shown again. Its holder sets PERDURE_TOKEN to it.")
+        if group and not {"approve", "admin"} & set(role):
+            note("It lacks the role approve, so its groups do not let it answer requests.", "yellow")
 
 
 @app.command(name="list")
@@ -76,8 +104,15 @@ async def list_tokens(*, tenant: Tenant = "", json: Json = False) -> None:
         for token in tokens:
             print_json(token)
     else:
-        rows = [(it.name, it.tenant, ago(it.created_at), ", ".join(it.roles)) for it in tokens]
-        print_table(("name", "tenant", "created", "roles"), rows, empty="No token has been created.")
+        rows = [
+            (it.name, it.tenant, ago(it.created_at), _expiry(it), ", ".join(it.roles), ", ".join(it.groups))
+            for it in tokens
+        ]
+        print_table(
+            ("name", "tenant", "created", "expires", "roles", "groups"),
+            rows,
+            empty="No token has been created.",
+        )
 
 
 @app.command

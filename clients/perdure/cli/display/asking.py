@@ -141,7 +141,7 @@ class _Dialogue:
         return self._prompt.default_buffer.text if self.is_waiting_for_keys else ""
 
     async def run(self, *, replaces_another: bool) -> bool:
-        """Return whether the request is now closed. Otherwise it was skipped, waits for others, or is gone."""
+        """Return whether the request is now closed. If not, it was skipped, waits for others or is gone."""
         try:
             self._request = request = await self._client.whole_request(self._request)
             inputs = await self._client.inputs(request.session, request.event.seq)
