@@ -55,7 +55,7 @@ async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_
                 await expect(tab).to_have_title("(1) Inbox · perdure")
             third = await open_tab(f"{shop.console}/sessions/{name}")
             await button(first, "Edit").click()
-            await first.get_by_label("Arguments, as JSON").fill('{"amount": 120, "order": 7}')
+            await first.get_by_label("amount", exact=True).fill("120")
 
             daemon.kill()
             for tab in (first, second, third):
@@ -213,6 +213,7 @@ async def test_an_edit_keeps_a_big_integer_and_an_emptied_box_approves_nothing(s
     name = await asking(shop, client, Call("refund", {"amount": 300, "order": 2**53 + 1}))
     tab = await open_tab(shop.console)
     await button(tab, "Edit").click()
+    await button(tab, "Edit as JSON instead").click()
     box, send = tab.get_by_label("Arguments, as JSON"), button(tab, "Approve with these arguments")
     shown = await box.input_value()
     for text, problem in ((" ", "must be a JSON object"), ("{}", "edit was refused")):

@@ -48,19 +48,19 @@ async def test_two_people_meet_a_quorum_though_one_edits_while_the_other_votes(t
     assert await offered(bo) == ["Approve", "Edit", "Deny"]
 
     await button(bo, "Edit").click()
-    await bo.get_by_label("currency").select_option("NOK")
-    await bo.get_by_label("amount").fill("750,50")
+    await bo.get_by_label("currency", exact=True).select_option("NOK")
+    await bo.get_by_label("amount", exact=True).fill("750,50")
     await button(ann, "Approve").click()
     await expect(bo.locator(".votes")).to_contain_text("Approved by ann. Needs 1 more from finance")
     await expect(ann.locator(".why-not")).to_contain_text("ann has approved this request already")
     assert await offered(ann) == ["Edit", "Deny"]
     await accessible(ann)
 
-    await expect(bo.get_by_label("amount")).to_be_focused()
+    await expect(bo.get_by_label("amount", exact=True)).to_be_focused()
     await button(bo, "Approve with these arguments").click()
     await expect(bo.get_by_role("alert")).to_contain_text("amount must be a number such as 1250.50")
     await accessible(bo)
-    await bo.get_by_label("amount").fill("750.50")
+    await bo.get_by_label("amount", exact=True).fill("750.50")
     await button(bo, "Approve with these arguments").click()
     await expect(ann.locator(".outcome")).to_have_text("Edited by bo, so it needs 1 more from finance")
     await accessible(ann)
@@ -110,13 +110,13 @@ async def test_fields_work_without_scripts_and_an_edit_can_be_discarded(team, op
     name, _ = await team.request(Call("pay", PAYMENT | {"amount": 40, "note": "\nlate\n"}))
     ann, plain = await open_as("ann"), await open_as("bo", java_script_enabled=False)
     await button(ann, "Edit").click()
-    await ann.get_by_label("urgent").select_option("true")
+    await ann.get_by_label("urgent", exact=True).select_option("true")
     await expect(ann.get_by_label("Arguments, as JSON")).to_be_disabled()
     await button(ann, "Discard the edit").click()
     await expect(button(ann, "Approve")).to_be_visible()
 
     await button(plain, "Edit").click()
-    await plain.get_by_label("payee.name").fill("Ola")
+    await plain.get_by_label("payee.name", exact=True).fill("Ola")
     await button(plain, "Approve with these arguments").click()
     await finished(team.admin, name)
     assert team.shop.journal(name) == [

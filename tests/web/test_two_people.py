@@ -150,7 +150,7 @@ async def test_every_way_of_approving_sends_the_edit(shop, client, open_as, scri
     for name, steps in zip(names, ways, strict=True):
         card = card_of(ada, name)
         await button(card, "Edit").click()
-        await card.get_by_label("Arguments, as JSON").fill('{"amount": 3, "order": 4711, "token": ""}')
+        await card.get_by_label("amount", exact=True).fill("3")
         if scripts:  # A colleague's message redraws the card.
             await client.withdraw(name, await steered(client, card, name))
             await expect(card.locator(".later")).to_have_count(0)

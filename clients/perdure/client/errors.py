@@ -55,6 +55,8 @@ def translate(error: grpc.aio.AioRpcError, address: str, token_source: str) -> A
     from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped,unused-ignore]
 
     message = error.details() or error.code().name
+    if error.code() is _Code.UNAUTHENTICATED and "has expired" in message:
+        return UnauthenticatedError(f"The daemon at {address} says that {message}.")
     if error.code() is _Code.UNAUTHENTICATED:
         cause = f"does not accept the token from {token_source}" if token_source else "needs a token"
         return UnauthenticatedError(

@@ -127,14 +127,14 @@ async def test_votes_and_the_escalation_outlast_a_crash(team):
 
 
 async def test_a_token_that_expires_ends_its_streams_its_sign_ins_and_the_tokens_it_made(team):
-    shop, client = team.shop, team.admin
+    shop = team.shop
     temp = await team.person("temp", roles=["admin"], expires_in_s=3)
     token, sign_in, heir = await temp.whoami(), await temp.sign_in(), await temp.create_token("heir", "view")
     assert sign_in.expires_at <= token.expires_at + 1 and heir.token.expires_at == token.expires_at
 
     async def watch(secret):
         async with shop.daemon.client(secret) as watcher:
-            with pytest.raises(UnauthenticatedError, match=r"expired|has ended"):
+            with pytest.raises(UnauthenticatedError, match=r"expired|does not accept"):
                 async for _ in watcher.watch_approvals():
                     pass
 
