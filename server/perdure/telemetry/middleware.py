@@ -99,6 +99,7 @@ class Tracing(kernel.Middleware):
             span.set_attribute(names.TOOL_ARGUMENTS, content.of_arguments(ctx.call, ctx.plan.redactor))
         outcome, error_type, began = "interrupted", "", time.perf_counter()
         token = context.attach(trace.set_span_in_context(span))
+        turns.running_calls[ctx.call_id] = span
         try:
             output = to_output(await next())
             outcome = output.status
@@ -114,6 +115,7 @@ class Tracing(kernel.Middleware):
         finally:
             if outcome not in ("waiting", "interrupted"):
                 turns.traced_calls.add(ctx.call_id)
+            turns.running_calls.pop(ctx.call_id, None)
             turns.end_tool(span, name, outcome, time.perf_counter() - began, error_type)
             context.detach(token)
 

@@ -34,6 +34,7 @@ class Turns:
         self.new = True
         self.latest: Span = trace.INVALID_SPAN  # The open span, or else the last one.
         self.traced_calls: set[str] = set()  # Those whose result has its span already.
+        self.running_calls: dict[str, Span] = {}
         self.instruments = instruments
         self._tracer = tracer
         self._caller = trace.get_current_span()  # A library's caller. The daemon drives in an empty context.
@@ -75,10 +76,15 @@ class Turns:
         return self._context
 
     def show_wait(self, state: State, wait: Wait, parent: Context) -> None:
-        cause = wait.payload
+        cause, kind, ended = wait.payload, wait.kind, time.time()
         attributes: dict[str, Any] = {names.CONVERSATION: self.session_id, names.CALL_ID: cause.call_id}
         if isinstance(cause, e.SubagentStarted):
             attributes[names.WAIT_SESSION] = cause.session
+        elif isinstance(cause, e.WaitStarted):
+            end = wait.result if isinstance(wait.result, e.WaitEnded) else None
+            kind, ended = cause.kind, end.time if end else ended
+            attributes |= {names.WAIT_NAME: cause.name, names.OUTCOME: end.outcome if end else "withdrawn"}
+            attributes |= {names.WAIT_TOPIC: cause.topic} if cause.kind == "signal" else {}
         elif isinstance(cause, e.Request):
             decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
             attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
@@ -89,7 +95,7 @@ class Turns:
                 attributes[names.WAIT_ESCALATED_TO] = ", ".join(group for step in steps for group in step.to)
             if isinstance(cause, e.ApprovalRequest):
                 attributes[names.WAIT_RULES] = ", ".join(rule.id for rule in cause.rules) or cause.rule
-        self._draw(f"wait {wait.kind}", parent, attributes, cause.time, time.time())
+        self._draw(f"wait {kind}", parent, attributes, cause.time, ended)
 
     def tool_attributes(self, call: ToolCall) -> dict[str, Any]:
         return {
@@ -123,6 +129,8 @@ class Turns:
                 self._end_attempt(event)
             case "tool_result":
                 self._end_call(state, state.calls[event.call_id], event)
+            case "step_ended" if not event.by and (call := state.calls.get(event.call_id)):
+                self._show_step(state, call, event)
             case "background_completed":
                 self.traced_calls.discard(event.id)
             case "compaction":
@@ -211,6 +219,24 @@ class Turns:
         span = start_child(self._tracer, f"execute_tool {attributes[names.TOOL]}", parent, attributes)
         known = call.started or call.wait or (self._plan and result.name in self._plan.tools)
         self.end_tool(span, result.name if known else names.OTHER, result.status, 0.0)
+
+    def _show_step(self, state: State, call: Call, end: e.StepEnded) -> None:
+        """Its result may quote anything, so it stays in the log."""
+        if not (start := (step := call.steps.get(end.name)) and step.start):
+            return
+        attributes = {
+            names.CONVERSATION: self.session_id,
+            names.CALL_ID: end.call_id,
+            names.STEP: end.name,
+            names.STEP_RETRY_SAFE: start.retry_safe,
+        }
+        running = self.running_calls.get(end.call_id)
+        parent = under(running) if running else self.context(state)
+        start_ns = int(min(start.time, time.time()) * 1e9)
+        span = start_child(self._tracer, f"step {end.name}", parent, attributes, start_ns=start_ns)
+        if end.error_kind:
+            mark_failed(span, end.error_kind)
+        span.end()
 
     def _show_compaction(self, state: State, event: e.Compaction) -> None:
         attributes: dict[str, Any] = {
