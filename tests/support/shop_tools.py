@@ -81,5 +81,6 @@ def awkward(kind: str, size: int = 0) -> object:
         "nul_key": {"k\x00": 1},
         "nan": {"x": float("nan")},
         "surrogate": b"caf\xe9.txt".decode(errors="surrogateescape"),
+        "build_log": "compiling\n" * 1000 + "\x1b[31mFAILED\x1b[0m\n[exit code 1]",
         "big": "0123456789" * (size // 10),
     }[kind]

@@ -3,11 +3,13 @@
 import json
 import re
 import uuid
+from dataclasses import replace
 
 import pytest
 
-from perdure.client import Client
+from perdure.client import Client, Inputs
 from perdure.web.console import running_console
+from perdure.web.console.cards import _read_card
 from perdure.web.guard import CONTENT_POLICY
 from tests.support.daemon import TOKEN, free_port
 from tests.support.model_server import Call, Reply
@@ -194,3 +196,45 @@ async def test_a_console_without_a_daemon_says_so(visit):
     async with running_console("127.0.0.1:0", lambda token: Client(nowhere, token)) as address:
         response = await http.post(f"{address}/sign-in", data={"token": TOKEN}, headers={"Origin": address})
     assert response.status_code == 503 and "The daemon is offline" in response.text
+
+
+async def test_a_refusal_leaves_a_token_s_name_as_it_is_and_a_reason_has_a_limit(shop, client, visit):
+    token = await new_token(client, "admin")
+    http, name = await visit(token.secret), shop.script(Call("refund", {"amount": 1}), "Done.")
+    async with Client(shop.daemon.address, token.secret) as starter:
+        await starter.start(name, session=name, agent="guarded")
+    [request] = await pending(client, name)
+
+    async def answer(**form):
+        return (await http.post("/do/answer", data={"id": request.id, **form}, headers=JSON)).json()
+
+    assert (await answer(choice="approve"))["error"].startswith(f"{token.token.name} started this run")
+    assert "4000" in (await answer(choice="deny", text="x" * 4001))["error"].replace(",", "")
+    assert await answer(choice="deny", text="x" * 4000) == {"location": None}
+
+
+async def test_only_the_shell_s_command_is_drawn_as_a_shell_line(shop, client):
+    _, request = await waiting_refund(shop, client)
+    for tool, command, fields in (("bash", "land", {}), ("drone", None, {"command": "land"})):
+        asked = replace(request, event=replace(request.event, tool=tool, arguments='{"command": "land"}'))
+        card = await _read_card(client, asked, Inputs((), (), False), {})
+        assert (card.command, card.fields) == (command, fields)
+
+
+async def test_a_cap_below_what_is_spent_is_refused(shop, client, visit):
+    name = shop.script(Reply(Call("lookup"), input_tokens=1200), "Done.")
+    await client.start(name, session=name, agent="frugal")
+    [request] = await pending(client, name)
+    form = {"id": request.id, "choice": "edit", "arguments": '{"max_tokens": 500}'}
+    refusal = await (await visit()).post("/do/answer", data=form, headers=JSON)
+    assert "max_tokens must be more" in refusal.json()["error"]
+    await client.deny(request.id)
+
+
+async def test_always_allow_closes_the_parallel_requests_too(shop, client, visit):
+    name = shop.script([Call("refund", {"amount": amount}) for amount in (1, 2, 3)], "Done.")
+    await client.start(name, session=name)
+    first, *_ = await pending(client, name, 3)
+    await (await visit()).post("/do/answer", data={"id": first.id, "choice": "always-tool"})
+    assert [it.by for it in of_type(await finished(client, name), "approval_resolved")] == ["admin"] * 3
+    assert len(shop.journal(name)) == 3 and not await client.approvals(session=name)

@@ -6,7 +6,8 @@ from perdure.kernel import events as e
 from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock, Usage
 from perdure.web.diffs import compare
 from perdure.web.outlines import outline
-from perdure.web.text import as_json, exact, markdown
+from perdure.web.text import as_json, exact, markdown, terminal
+from perdure.web.waterfall import Span, Waterfall, totals
 from perdure.wire import event_to_json
 from tests.web.samples import MARKDOWN, MARKUP
 
@@ -53,3 +54,20 @@ def test_an_event_s_outline_holds_only_what_a_person_can_read():
         "1,200 tokens in, 3 out · stop": e.ModelCallEnd(Usage(1200, 3), "stop", estimated_tokens=9),
     }
     assert [outline(event_to_json(event)) for event in outlines.values()] == list(outlines)
+
+
+def test_command_output_keeps_its_colours_and_no_code_can_hide_text():
+    printed = "\x1b[1;32mok\x1b[0m \x1b[8m<b>\x1b[2K\x1b[38;5;31m9%\r100%\x1b]0;title"
+    assert terminal(printed) == (
+        '<span class="good">ok</span> &lt;b&gt;9%\n100%<mark class="invisible">⟨U+001B⟩</mark>]0;title'
+    )
+
+
+def test_timing_totals_count_calls_side_by_side_once():
+    spans = (
+        Span("model", "model", 0, 1),
+        Span("a", "tool", 1, 4),
+        Span("b", "tool", 2, 3),
+        Span("c", "tool", 3, 5),
+    )
+    assert totals([Waterfall("Turn 1", spans)]) == {"Total": 5, "Model": 1, "Tools": 4}

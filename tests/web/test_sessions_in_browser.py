@@ -134,8 +134,8 @@ async def test_a_session_of_ten_thousand_events_opens_by_reading_a_few(shop, cli
     read = []
 
     class Counting(Client):
-        async def log_page(self, *arguments):
-            page = await super().log_page(*arguments)
+        async def log_page(self, *arguments, **options):
+            page = await super().log_page(*arguments, **options)
             read.extend(page.events)
             return page
 
@@ -150,7 +150,7 @@ async def test_a_session_of_ten_thousand_events_opens_by_reading_a_few(shop, cli
         await expect(tab.get_by_text("The end.")).to_be_in_viewport()
         assert 0 < len(read) <= 2 * WINDOW_EVENTS  # Once for the page, and once for its stream.
         await tab.get_by_role("link", name=re.compile("earlier events")).click()
-        await expect(tab.locator(".past")).to_contain_text(f"of {head}")
+        await expect(tab.get_by_role("link", name=re.compile("later events"))).to_be_visible()
         await expect(tab.locator("#connection")).to_have_text("Live")
         assert len(read) <= 4 * WINDOW_EVENTS
 

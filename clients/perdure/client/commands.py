@@ -70,14 +70,21 @@ class Answers(ABC):
         """Deny a call or decline a question. The model reads `reason`."""
         return await self._close(id, False, reason, command_id)
 
-    async def answer(self, id: str, text: str, *, command_id: str | None = None) -> int:
-        """Answer a question, or give the real result of a call whose outcome is unknown."""
+    async def answer(self, id: str, text: str, *, failed: bool = False, command_id: str | None = None) -> int:
+        """Answer a question, or give the real result of an unknown outcome, which may be that it `failed`."""
         if not text.strip():  # With no text, the call of an unknown outcome would run again.
             raise RefusedError("invalid", "the answer is empty")
-        return await self._close(id, True, text, command_id)
+        return await self._close(id, True, text, command_id, failed=failed)
 
     async def _close(
-        self, id: str, allow: bool, text: str, command_id: str | None, arguments: str = "", always: str = ""
+        self,
+        id: str,
+        allow: bool,
+        text: str,
+        command_id: str | None,
+        arguments: str = "",
+        always: str = "",
+        failed: bool = False,
     ) -> int:
         request = build(
             approvals_pb2.AnswerRequest,
@@ -86,6 +93,7 @@ class Answers(ABC):
             text=text,
             arguments=arguments,
             always=always,
+            failed=failed,
             command_id=command_id_or_new(command_id),
         )
         return await self._answer(request)

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+TERMINAL_CODE = re.compile(r"(\x1b\[[0-9;?]{0,64}[A-Za-z])")  # Such as a change of colour.
+
 _NOT_PLAIN = re.compile(r"[^\t\n\x20-\x7e]")
 _HIDDEN_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Co", "Zl", "Zp", "Zs"})
 # Letters, marks and reserved code points that draw nothing: fillers, variation selectors, tags and so on.

@@ -134,6 +134,7 @@ class SessionState:
     queued: tuple[Entry, ...]
     requests: tuple[StoredEvent, ...]
     tasks: tuple[StoredEvent, ...]
+    unmetered_calls: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,7 +206,7 @@ class InboxChange:
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A background task. `content` is the start of its result; the event `completed_seq` has the whole."""
+    """A background task. `content` is the start of its result, and `tail` the end of all that it put out."""
 
     id: str
     label: str
@@ -216,6 +217,7 @@ class Task:
     started_at: float
     ended_at: float
     completed_seq: int
+    tail: str = ""
 
 
 @dataclass(frozen=True, slots=True)

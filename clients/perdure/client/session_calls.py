@@ -1,7 +1,7 @@
 """The client's calls for sessions, their logs and time travel."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any
 
@@ -135,9 +135,11 @@ class SessionCalls:
                 return
             page = await self.log_page(session, page.events[-1].seq, _LOG_PAGE_EVENTS)
 
-    async def log_page(self, session: str, after_seq: int = 0, limit: int = 0) -> LogPage:
-        """At most `limit` events (500 by default) or about 1 MB, large ones as previews."""
-        request = build(pb.ReadLogRequest, session=session, after_seq=after_seq, limit=limit)
+    async def log_page(
+        self, session: str, after_seq: int = 0, limit: int = 0, *, types: Iterable[str] = ()
+    ) -> LogPage:
+        """At most `limit` events (500 by default) or about 1 MB, large ones as previews. `types` filters."""
+        request = build(pb.ReadLogRequest, session=session, after_seq=after_seq, limit=limit, types=types)
         return from_proto(await self._connection.call(lambda to: to.sessions.ReadLog, request), LogPage)
 
     async def event(self, session: str, seq: int) -> StoredEvent:

@@ -11,9 +11,15 @@ from markdown_it.token import Token
 from markupsafe import Markup, escape
 
 from perdure.client import reveal
+from perdure.client.invisible import TERMINAL_CODE
 
 _MARK = re.compile(r"⟨U\+[0-9A-F]{4,6}⟩")
 _LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
+_COLOURS = dict.fromkeys(("", "30", "37", "39", "90", "97"), "") | {
+    f"{shade}{number}": tone
+    for shade in "39"
+    for number, tone in enumerate(("bad", "good", "warn", "busy", "violet", "accent"), 1)
+}
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
@@ -25,6 +31,20 @@ def exact(text: object) -> Markup:
 def prose(text: object) -> Markup:
     """Like `exact`, but leaves the joiners and spaces that ordinary writing needs."""
     return _marked(reveal(str(text), prose=True))
+
+
+def terminal(output: str) -> Markup:
+    """What a program printed, in its colours. No code can move or hide text: the others are left out."""
+    html, colour = [], ""
+    for index, piece in enumerate(TERMINAL_CODE.split(re.sub(r"\r+\n?", "\n", output))):
+        if index % 2 == 0:
+            html.append(
+                Markup('<span class="{}">{}</span>').format(colour, prose(piece)) if colour else prose(piece)
+            )
+        elif piece.endswith("m"):
+            for code in re.sub(r"[34]8;(5;\d*|2(;\d*){3})", "39", piece[2:-1]).split(";"):
+                colour = _COLOURS.get(code.lstrip("0"), colour)
+    return Markup().join(html)
 
 
 def markdown(text: str) -> Markup:

@@ -5,13 +5,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from markupsafe import Markup
+
 from perdure.client import transcript as t
 from perdure.kernel import events as e, still_needed
 from perdure.kernel.internal import parse_object, shorten
+from perdure.web.text import terminal
 
 _GIST_CHARS_MAX = 160
+_OUTPUT_CHARS_MAX = 8000
 _ORIGINS = {"task": "Task report", "notice": "Notice to the model", "summary": "Summary"}
 _RESOLUTIONS = {"allow": "Approved", "deny": "Denied", "expired": "Expired", "withdrawn": "Withdrawn"}
+_ANSWERS = {
+    "question": {"allow": "Answered", "deny": "Declined"},
+    "unknown_outcome": {"allow": "Result recorded", "deny": "Left unknown"},
+    "budget": {"allow": "Budget raised", "deny": "Stopped"},
+}
 _ENDINGS = {"aborted": "The run was cancelled.", "max_turns": "The run used all its turns."}
 
 
@@ -31,6 +40,8 @@ class Said(_Item):
     by: str = ""
     tag: str = ""
     images: int = 0
+    began_seq: int = 0  # Of the model call that wrote it.
+    done_seq: int = 0  # Where its run ended, if this is its last word. A fork from there has the whole run.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +51,10 @@ class Aside(_Item):
     macro: ClassVar[str] = "aside"
     title: str
     text: str
+
+    @property
+    def html(self) -> Markup:
+        return terminal(shorten(self.text, 20_000))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,19 +79,28 @@ class Call(_Item):
     remarks: tuple[str, ...] = ()
     child: str = ""
     duration_s: float | None = None
+    asked: str = ""  # The model's own arguments, if a person changed them.
+    attempts: int = 0
 
     @property
     def input(self) -> dict[str, Any]:
-        try:
-            return parse_object(self.arguments or "{}")
-        except ValueError:
-            return {"(not a JSON object)": self.arguments}
+        return _parsed(self.arguments)
+
+    @property
+    def asked_input(self) -> dict[str, Any]:
+        return _parsed(self.asked)
+
+    @property
+    def output(self) -> Markup:
+        """A long one keeps its end too, where a command says how it went."""
+        text, half = self.result or "(no output)", _OUTPUT_CHARS_MAX // 2
+        return terminal(text if len(text) <= _OUTPUT_CHARS_MAX else f"{text[:half]}\n…\n{text[-half:]}")
 
     @property
     def gist(self) -> str:
         """The arguments on one line."""
         input = self.input
-        main = input.get("command") or input.get("path")
+        main = input.get("command" if self.name == "bash" else "path")
         pairs = (f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in input.items())
         return shorten(main if isinstance(main, str) else ", ".join(pairs), _GIST_CHARS_MAX)
 
@@ -91,6 +115,8 @@ def items(entries: Iterable[t.Entry]) -> list[Item]:
         event, last = entry.event, found[-1] if found else None
         if isinstance(event, e.ErrorEvent) and isinstance(last, Note) and last.text.endswith(event.message):
             found.pop()  # The model call's failure, which the run's now repeats.
+        if isinstance(event, e.Done) and isinstance(last, Said) and last.role == "assistant":
+            found[-1] = replace(last, done_seq=event.seq)
         for item in _items_of(entry):
             unseen = item.unseen or entry.standing in ("hidden", "rewound")
             cut = item.cut or bool(event.full_bytes)
@@ -98,11 +124,21 @@ def items(entries: Iterable[t.Entry]) -> list[Item]:
     return found
 
 
-def resolution(event: e.Resolved) -> str:
+def _parsed(arguments: str) -> dict[str, Any]:
+    try:
+        return parse_object(arguments or "{}")
+    except ValueError:
+        return {"(not a JSON object)": arguments}
+
+
+def resolution(event: e.Resolved, request: e.Request | None = None) -> str:
     """What became of a request, such as "Denied by ada: too much"."""
     what = _RESOLUTIONS.get(event.decision, event.decision)
     if isinstance(event, e.InputResolved):
-        what, words = {"allow": "Answered", "deny": "Declined"}.get(event.decision, what), event.text
+        kind = getattr(request, "kind", "question")
+        what, words = _ANSWERS.get(kind, _ANSWERS["question"]).get(event.decision, what), event.text
+        if kind == "unknown_outcome" and event.decision == "allow":
+            what = "Recorded as failed" if event.failed else what if words else "Run again"
     else:
         if event.decision == "edited":
             return f"Edited{_by(event)}, so it needs {still_needed(event.requirements)}"
@@ -126,7 +162,10 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
             if entry.thinking:
                 yield Aside("Thinking", "\n\n".join(entry.thinking))
             if entry.message.text.strip():
-                yield Said("assistant", entry.message.text, tag="interrupted" if entry.interrupted else "")
+                began = (entry.model_call or entry).event.seq
+                yield Said(
+                    "assistant", entry.message.text, tag="interrupted" * entry.interrupted, began_seq=began
+                )
         case t.Said():
             yield Aside(_ORIGINS.get(entry.origin, entry.origin), entry.message.text)
         case t.Task(e.CommandEvent() as started):
@@ -146,7 +185,7 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
         case t.Progress(call=None | t.Task()):
             yield Note(entry.text)
         case t.Answer(event, call=None | t.Task()):
-            yield Note(resolution(event))
+            yield Note(resolution(event, entry.request.event if entry.request else None))
         case t.Note(e.Repair(problem=problem)):
             yield Aside("The model was asked to mend its reply", problem)
         case t.Note(call=None | t.Task()) if note := _note_of(entry.event):
@@ -160,9 +199,22 @@ def _call(call: t.Call) -> Call:
     for request in call.requests:
         remarks += [f"Asked: {request.event.prompt}"] if isinstance(request.event, e.InputRequest) else []
         remarks += [progress.text for progress in request.progress]
-        remarks += [resolution(request.answer.event)] if request.answer else []
+        remarks += [resolution(request.answer.event, request.event)] if request.answer else []
     child = call.subagent.session if call.subagent else ""
-    shown = Call(call.name, call.arguments, call.status, remarks=tuple(remarks), child=child)
+    if (attempts := len(call.attempts)) > 1:
+        remarks.append(
+            f"It was started {attempts} times. Any start but the last may have had its effect too."
+        )
+    asked = call.asked if call.asked != call.arguments else ""
+    shown = Call(
+        call.name,
+        call.arguments,
+        call.status,
+        remarks=tuple(remarks),
+        child=child,
+        asked=asked,
+        attempts=attempts,
+    )
     if not (result := call.result):
         return shown
     return replace(
@@ -170,7 +222,7 @@ def _call(call: t.Call) -> Call:
         result=result.content,
         result_seq=result.event.seq,
         images=len(result.images),
-        duration_s=result.event.time - call.attempts[0].event.time if call.attempts else None,
+        duration_s=result.event.time - call.attempts[-1].event.time if call.attempts else None,
         cut=bool(result.event.full_bytes),
         unseen=result.standing != "current",
     )

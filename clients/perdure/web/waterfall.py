@@ -7,6 +7,7 @@ from perdure.client import transcript as t
 from perdure.kernel import events as e
 
 _BAR_PERCENT_MIN = 0.5
+_KINDS = {"model": "Model", "tool": "Tools", "agent": "Subagents", "wait": "Waiting for people"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,18 @@ def turns(transcript: Iterable[t.Entry]) -> Iterator[Waterfall]:
         if isinstance(opening, e.TurnStart) and (spans := tuple(_spans(entries[index:]))):
             title = f"Run {run}, turn {opening.turn}" if run > 1 else f"Turn {opening.turn}"
             yield Waterfall(title, spans, opening.seq)
+
+
+def totals(charts: Sequence[Waterfall]) -> dict[str, float]:
+    """The seconds in which anything of each kind went on, so that calls side by side count once."""
+    spans = sorted((span for chart in charts for span in chart.spans), key=lambda span: span.start_s)
+    sums = {"Total": sum(chart.length_s for chart in charts)}
+    for kind, name in _KINDS.items():
+        reached_s = 0.0
+        for span in (span for span in spans if span.kind == kind):
+            sums[name] = sums.get(name, 0.0) + max(span.end_s - max(span.start_s, reached_s), 0.0)
+            reached_s = max(reached_s, span.end_s)
+    return sums
 
 
 def _spans(rest: Sequence[t.Entry]) -> Iterator[Span]:

@@ -155,11 +155,15 @@ export class Client {
     return this.#close({ id, text: reason }, options);
   }
 
-  /** Answers a question, or gives the real result of a call whose outcome is unknown. */
-  async answer(id: string, text: string, options: CommandOptions = {}): Promise<number> {
+  /** Answers a question, or gives the real result of an unknown outcome, which may be that it `failed`. */
+  async answer(
+    id: string,
+    text: string,
+    options: CommandOptions & { failed?: boolean } = {},
+  ): Promise<number> {
     // With no text, the call of an unknown outcome would run again.
     if (!text.trim()) throw new RefusedError("invalid", "the answer is empty");
-    return this.#close({ id, allow: true, text }, options);
+    return this.#close({ id, allow: true, text, failed: options.failed ?? false }, options);
   }
 
   /**

@@ -254,9 +254,11 @@ class AnswerRequest(_message.Message):
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     ALWAYS_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     allow: _builtins.bool
     text: _builtins.str
+    """An answer, a real result, or the reason for a denial. A reason has at most 4,000 characters."""
     arguments: _builtins.str
     """A JSON object that replaces the call's arguments whole. It is validated and checked against policy.
     A value left as the request showed it keeps its original; an altered mask is refused. So is
@@ -265,6 +267,8 @@ class AnswerRequest(_message.Message):
     always: _builtins.str
     """"call" or "tool": also allow this exact call, or any call of this tool, for the rest of the session."""
     command_id: _builtins.str
+    failed: _builtins.bool
+    """With `allow` and `text`, for an unknown outcome: the call failed, and `text` says how."""
     def __init__(
         self,
         *,
@@ -274,10 +278,11 @@ class AnswerRequest(_message.Message):
         arguments: _builtins.str = ...,
         always: _builtins.str = ...,
         command_id: _builtins.str = ...,
+        failed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "always", b"always", "arguments", b"arguments", "command_id", b"command_id", "id", b"id", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "always", b"always", "arguments", b"arguments", "command_id", b"command_id", "failed", b"failed", "id", b"id", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

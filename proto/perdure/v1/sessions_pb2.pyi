@@ -318,21 +318,27 @@ class ReadLogRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     AFTER_SEQ_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    TYPES_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     after_seq: _builtins.int
     """Exclusive."""
     limit: _builtins.int
     """500 if left out, and at most 5,000. A page also ends at about 1 MB."""
+    @_builtins.property
+    def types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only events of these kinds, named as in `Event.kind`. The page is empty when no more of them follow."""
+
     def __init__(
         self,
         *,
         session: _builtins.str = ...,
         after_seq: _builtins.int = ...,
         limit: _builtins.int = ...,
+        types: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "limit", b"limit", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "limit", b"limit", "session", b"session", "types", b"types"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -463,12 +469,17 @@ class SessionState(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
+    UNMETERED_CALLS_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     agent: _builtins.str
     run_open: _builtins.bool
     tokens: _builtins.int
     """The estimated size of the next request, and the window of the session's model (0 if not known here)."""
     context_window: _builtins.int
+    unmetered_calls: _builtins.int
+    """Model calls, finished subagents' included, that were cancelled, broke off or were lost in a crash.
+    No usage was reported for them, so `usage` is a lower bound unless this is 0.
+    """
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Entry]:
         """The conversation as the model would see it."""
@@ -498,10 +509,11 @@ class SessionState(_message.Message):
         queued: _abc.Iterable[_events_pb2.Entry] | None = ...,
         requests: _abc.Iterable[_events_pb2.Event] | None = ...,
         tasks: _abc.Iterable[_events_pb2.Event] | None = ...,
+        unmetered_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "context_window", b"context_window", "entries", b"entries", "queued", b"queued", "requests", b"requests", "run_open", b"run_open", "seq", b"seq", "tasks", b"tasks", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "context_window", b"context_window", "entries", b"entries", "queued", b"queued", "requests", b"requests", "run_open", b"run_open", "seq", b"seq", "tasks", b"tasks", "tokens", b"tokens", "unmetered_calls", b"unmetered_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

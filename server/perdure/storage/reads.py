@@ -32,6 +32,12 @@ select body from (
     from perdure.events where {OF_SESSION} and seq > $3 and seq <= $4
 ) page where bytes <= $5 or seq = $3 + 1 order by seq
 """
+_ROWS_OF_KINDS = f"""
+select body from (
+    select seq, body, sum(octet_length(body)) over (order by seq) - octet_length(body) as bytes_before
+    from perdure.events where {OF_SESSION} and seq > $3 and kind = any($4::text[]) order by seq limit $5
+) page where bytes_before < $6 order by seq
+"""
 
 
 async def read_events(
@@ -57,6 +63,14 @@ async def read_rows(
     return [
         row[0] for row in await database.fetch(_ROWS, tenant, session, *_span(after_seq, limit), bytes_max)
     ]
+
+
+async def read_rows_of_kinds(
+    database: Database, tenant: str, session: str, kinds: Collection[str], after_seq: int, limit: int
+) -> list[bytes]:
+    """`read_rows`, for the events whose `type` is one of `kinds`."""
+    rows = await database.fetch(_ROWS_OF_KINDS, tenant, session, after_seq, list(kinds), limit, 2**20)
+    return [row[0] for row in rows]
 
 
 async def read_kinds(

@@ -283,3 +283,14 @@ _PROJECTIONS = """
 select to_jsonb(s)::text from perdure.sessions s
 union all select to_jsonb(r)::text from perdure.requests r order by 1
 """
+
+
+async def test_a_page_of_the_log_can_be_of_some_types_only(shop, client):
+    name = shop.script("Hello.")
+    for text in (name, "Again."):
+        await client.send(text, session=name)
+    wanted = [event for event in await client.log(name) if event.type in ("run_start", "done")]
+    page = await client.log_page(name, wanted[0].seq, 2, types=["run_start", "done"])
+    assert list(page.events) == wanted[1:3]
+    with pytest.raises(RefusedError, match="no type of event 'rewind'"):
+        await client.log_page(name, types=["rewind"])

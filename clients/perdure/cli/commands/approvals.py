@@ -182,14 +182,15 @@ async def _deny(id: str, reason: str, json: bool) -> None:
         _report("Denied", id, await client.deny(id, reason), json)
 
 
-async def answer(id: RequestId, text: Text, /, *, json: Json = False) -> None:
+async def answer(id: RequestId, text: Text, /, *, failed: bool = False, json: Json = False) -> None:
     """Answer a question, or give a call's real result.
 
     Args:
         text: The answer, or what a call whose outcome is unknown really did.
+        failed: Record that result as a failure.
     """
     async with connect() as client:
-        _report("Answered", id, await client.answer(id, text), json)
+        _report("Answered", id, await client.answer(id, text, failed=failed), json)
 
 
 def _report(verb: str, id: str, seq: int, json: bool) -> None:

@@ -87,8 +87,9 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
     """Show a session's status and usage."""
     async with connect() as client:
         found = await client.session(session)
-    if json:
-        return output.print_json(found)
+        if json:
+            return output.print_json(found)
+        unmetered = (await client.state(session)).unmetered_calls
     output.print_fields(
         {
             "id": found.id,
@@ -102,7 +103,7 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
             "runs": found.runs,
             "events": found.head,
             "pending": found.pending_requests or "",
-            "usage": output.spent(found.usage),
+            "usage": "at least " * bool(unmetered) + output.spent(found.usage),
             "created": output.ago(found.created_at),
             "active": output.ago(found.active_at),
         }

@@ -76,6 +76,8 @@ async def watch(session: SessionId, task: TaskId, /, *, json: Json = False) -> N
         if last and last.status == "completed" and not (json or had_output):
             ending = await client.event(session, last.completed_seq)
             screen.write(ending.content if isinstance(ending, BackgroundCompleted) else last.content)
+        elif last and not (json or had_output):
+            screen.write(last.tail)
     screen.end_reply()
     if last and last.status != "completed":
         raise CommandError(f"Task {task} ended as {last.status}: {gist(last.content)}")

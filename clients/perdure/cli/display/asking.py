@@ -21,7 +21,7 @@ _LATE_ANSWER_S = 30.0
 _CHOICES = {
     "approval": "[y]es, [n]o REASON, [e]dit, [a]lways this call, always this [t]ool",
     "question": "Type your answer, or /decline",
-    "unknown_outcome": "[r]esult TEXT if it happened, [again] to run it again, [n]o to leave it unknown",
+    "unknown_outcome": "[r]esult TEXT, [f]ailed TEXT, [again] to run it again, [n]o to leave it unknown",
     "budget": "[y]es, [e]dit the caps, [n]o to cancel the run",
 }
 
@@ -212,8 +212,8 @@ class _Dialogue:
                 return await self._allow(text=typed if typed in options else numbered.get(typed, typed))
             case _, "n" | "no", reason:
                 await self._client.deny(request.id, reason)
-            case "unknown_outcome", "r" | "result", result if result:
-                return await self._allow(text=result)
+            case "unknown_outcome", "r" | "result" | "f" | "failed" as how, result if result:
+                return await self._allow(text=result, failed=how.startswith("f"))
             case ("unknown_outcome", "again", "") | ("approval" | "budget", "y" | "yes", ""):
                 return await self._allow()
             case "approval", "a" | "always" | "t" | "tool" as scope, "":
@@ -237,13 +237,15 @@ class _Dialogue:
         )
         return False
 
-    async def _allow(self, *, text: str = "", input: str | None = None, always: Always = "") -> bool:
+    async def _allow(
+        self, *, text: str = "", failed: bool = False, input: str | None = None, always: Always = ""
+    ) -> bool:
         await self._show_new_inputs()
         if len(self._shown) > self._shown_before_prompt:
             self._tell("Nothing was sent, because that message came meanwhile. Answer again.", "red")
             return False
         if text:
-            await self._client.answer(self._request.id, text)
+            await self._client.answer(self._request.id, text, failed=failed)
         else:
             seq = await self._client.approve(self._request.id, input=input, always=always)
             if self._request.requirements and isinstance(

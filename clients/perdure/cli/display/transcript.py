@@ -6,9 +6,11 @@ from typing import Protocol
 from perdure.cli.display.output import note, say
 from perdure.cli.display.wording import gist, verdict
 from perdure.client import reveal, transcript as t
+from perdure.client.invisible import TERMINAL_CODE
 from perdure.kernel import events as e
 
 _ENTRIES_KEPT = 1000
+_OUTPUT_CHARS_READ = 4000
 
 
 class Screen(Protocol):
@@ -109,6 +111,7 @@ def _said(by: str, said: t.Said) -> str:
 
 
 def _activity(entry: t.Entry) -> tuple[str, str] | None:
+    output = TERMINAL_CODE.sub("", entry.content[:_OUTPUT_CHARS_READ]) if isinstance(entry, t.Result) else ""
     match entry:
         case t.Task():
             return gist(f"Task {entry.id} started: {entry.label}"), "dim"
@@ -117,11 +120,11 @@ def _activity(entry: t.Entry) -> tuple[str, str] | None:
         case t.Attempt() if entry.number > 1:
             return gist(f"↻ Running {entry.call.name} again, attempt {entry.number}."), "yellow"
         case t.Result(call=t.Task() as task):
-            return gist(f"Task {task.id} {entry.status}: {entry.content}"), "dim"
+            return gist(f"Task {task.id} {entry.status}: {output}"), "dim"
         case t.Result(status="completed"):
-            return f"← {gist(entry.content) or '(no output)'}", "dim"
+            return f"← {gist(output) or '(no output)'}", "dim"
         case t.Result():
-            return f"← {gist(f'{entry.call.name} {entry.status}: {entry.content}')}", "red"
+            return f"← {gist(f'{entry.call.name} {entry.status}: {output}')}", "red"
         case t.Progress():
             return gist(f"{entry.event.id}: {entry.text}."), "yellow"
         case t.Answer(answer):

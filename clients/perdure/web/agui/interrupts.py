@@ -49,16 +49,19 @@ class Answer(Payload):
 
 class Settlement(Payload):
     result: _Text | None = Field(None, description="What the call really did.")
+    failed: bool = Field(False, description="That result is a failure.")
     run_again: bool = Field(False, description="Run it again, though it may have had its effect.")
 
     @model_validator(mode="after")
     def _says_one_thing(self) -> "Settlement":
-        if bool(self.result) == self.run_again:
+        if bool(self.result) == self.run_again or (self.failed and self.run_again):
             raise ValueError("give either result or runAgain")
         return self
 
     async def send(self, client: Client, request_id: str) -> int:
-        return await (client.answer(request_id, self.result) if self.result else client.approve(request_id))
+        if self.result:
+            return await client.answer(request_id, self.result, failed=self.failed)
+        return await client.approve(request_id)
 
 
 _PAYLOADS: dict[str, type[Payload]] = {

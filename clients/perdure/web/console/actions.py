@@ -39,7 +39,7 @@ async def answer(client: Client, form: Form) -> None:
             edit = await _edit(client, form)
             await client.approve(id, input=edit, always=_ALLOWING[choice], command_id=command_id)
         case "answer":
-            await client.answer(id, form["text"], command_id=command_id)
+            await client.answer(id, form["text"], failed=bool(form["failed"]), command_id=command_id)
         case "deny":
             await client.deny(id, form["text"].strip(), command_id=command_id)
         case _:

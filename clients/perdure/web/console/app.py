@@ -1,6 +1,7 @@
 """The console's routes, and what becomes of a request that fails."""
 
 import contextlib
+import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeAlias
@@ -31,6 +32,8 @@ from perdure.web.hosting import Port, Tls, hosting, is_loopback, split_address
 from perdure.web.rendering import page, static_files, url
 
 _Handler: TypeAlias = Callable[[Request, Client], Awaitable[Response]]
+# A refusal may also begin with the name of a token, a tool or an argument, whose case must not change.
+_OPENING_WORD = re.compile(r"^(an?|the|there|this|that|no|only|give|request|session|event|input)(?= )")
 _TITLES = {403: "Not allowed", 404: "Not found", 500: "The console failed", 503: "The daemon is offline"}
 
 
@@ -142,7 +145,7 @@ async def _failed(request: Request, error: Exception) -> Response:
             status, message = 502, str(error)
         case _:
             status, message = 500, "This is a fault in perdure. The console's log says more."
-    message = message[:1].upper() + message[1:].rstrip(".") + "."
+    message = _OPENING_WORD.sub(lambda word: word[0].capitalize(), message).rstrip(".") + "."
     if _accepts(request, "application/json"):
         return JSONResponse({"error": message}, status)
     title = _TITLES.get(status, "That did not work")

@@ -167,7 +167,7 @@ async def _read_card(client: Client, request: PendingRequest, inputs: Inputs, sc
     )
     fields, command, diff = request.input, None, None
     match request.tool, fields:
-        case _, {"command": str()}:
+        case "bash", {"command": str()}:
             command = fields.pop("command")
         case "edit_file", {"path": str(), "old": str(), "new": str()}:
             path, old, new = fields.pop("path"), fields.pop("old"), fields.pop("new")

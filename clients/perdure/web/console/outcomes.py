@@ -15,15 +15,17 @@ _TEXT_CHARS_MAX = 300
 
 async def outcome(request: Request, client: Client) -> Response:
     session, seq = request.path_params["session"], number(request.path_params["seq"], "seq")
-    after_seq, id = max(seq - 1, 0), None
+    after_seq, asked = max(seq - 1, 0), None
     for _ in range(_PAGES_MAX):
         if not (events := (await client.log_page(session, after_seq)).events):
             break
         for event in events:
             if isinstance(event, e.Request) and event.seq == seq:
-                id = event.id
-            elif isinstance(event, e.Resolved) and event.id == id:
-                text = reveal(shorten(default_redactor(resolution(event)), _TEXT_CHARS_MAX), prose=True)
+                asked = event
+            elif isinstance(event, e.Resolved) and asked and event.id == asked.id:
+                text = reveal(
+                    shorten(default_redactor(resolution(event, asked)), _TEXT_CHARS_MAX), prose=True
+                )
                 return JSONResponse({"text": text, "decision": event.decision})
         after_seq = events[-1].seq
     return JSONResponse({"text": "No longer shown here. The session's page says more."})

@@ -1,6 +1,7 @@
 // The tab's one event stream. It is the page's own address, and sends the parts of regions that changed.
 
 import { holdPlace, isChanged, showEdit, TEXT_FIELDS, tidy } from "./cards.js";
+import { morph } from "./morph.js";
 import { notify } from "./notify.js";
 import { showTimes } from "./page.js";
 import { steadily } from "./steady.js";
@@ -91,12 +92,13 @@ function reconcile(region, { order, html }) {
 
 // Keeps what the reader had opened, typed or focused. A button whose label has changed loses the focus.
 function redraw(part, html, version) {
+  part.dataset.version = version;
+  if (part.closest("#items, #tasks")) return morph(part, html);
   const all = (selector) => [...part.querySelectorAll(selector)];
   const opened = all("details").map((details) => details.open && labelOf(details));
   const fields = all(`${TEXT_FIELDS}, select`);
   const focused = part.contains(document.activeElement) ? document.activeElement : null;
   part.innerHTML = html;
-  part.dataset.version = version;
   all("details").forEach((details, index) => (details.open ||= details.closest(".card") ? opened.includes(labelOf(details)) : opened[index]));
   all(`${TEXT_FIELDS}, select`).forEach((field) => {
     const old = fields.find((each) => keyOf(each) === keyOf(field));

@@ -57,6 +57,10 @@ def check_sizes(request: Any, limits: LimitsConfig) -> None:
             )
 
 
+def check_reason(text: str) -> None:
+    _check_size("reason", len(text), SHORT_TEXT_CHARS_MAX["reason"], "characters")
+
+
 def checked_json(name: str, text: str) -> dict[str, Any]:
     try:
         return parse_object(text)

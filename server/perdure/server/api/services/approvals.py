@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 from perdure.kernel import Always, InputRequest, RefusedError, Request
 from perdure.kernel.internal import Answer
-from perdure.server.api.checks import check_caps, check_id, checked_json, checked_time, one_of
+from perdure.server.api.checks import check_caps, check_id, check_reason, checked_json, checked_time, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.streaming.inbox import size_of, take_batch
@@ -103,6 +103,7 @@ class ApprovalService(Service):
                 second_person,
                 id=call.command_id(request.command_id),
                 by=call.by,
+                failed=request.failed,
                 groups=call.caller.token.groups,
             )
             return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
@@ -128,6 +129,10 @@ def _check_answer(pending: Request, answer: pb.AnswerRequest, call: Call, now: f
     if kind in ("approval", "budget") and answer.allow and answer.text:
         # Or answering "no" would be leave to go ahead.
         raise RefusedError("invalid", f"request {answer.id} is not a question; approve it or deny it")
+    if answer.failed and not (kind == "unknown_outcome" and answer.allow and answer.text):
+        raise RefusedError("invalid", "only the real result of an unknown outcome can be marked as failed")
+    if not answer.allow:
+        check_reason(answer.text)
     if kind == "budget":
         check_caps(arguments)
     elif kind != "approval" and answer.allow and arguments:

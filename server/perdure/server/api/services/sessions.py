@@ -15,12 +15,14 @@ from perdure.server.streaming.streams import Heartbeat, chunks
 from perdure.server.streaming.viewer_memory import Account
 from perdure.storage.queries.listings import SessionInfo, StatusFilter, get_session, list_sessions
 from perdure.storage.queries.paging import PAGE_SIZE_MAX
-from perdure.storage.reads import read_body, read_rows
+from perdure.storage.reads import read_body, read_rows, read_rows_of_kinds
 from perdure.v1 import sessions_pb2 as pb
+from perdure.v1.events_pb2 import Event
 from perdure.wire import to_proto
 
 _PAGE_EVENTS, _PAGE_EVENTS_MAX = 500, 5_000
 _LATE_COMMIT_S = 10.0  # A poll looks this far back, as a session's time is set before its commit.
+_EVENT_TYPES = {field.name for field in Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class SessionState:
     queued: list[Entry]
     requests: list[StoredEvent]
     tasks: list[StoredEvent]
+    unmetered_calls: int
 
 
 class SessionService(HistoryMethods):
@@ -119,7 +122,12 @@ class SessionService(HistoryMethods):
         if request.after_seq > head:
             raise RefusedError("invalid", f"the cursor {request.after_seq} is past the log's end, {head}")
         limit = min(request.limit or _PAGE_EVENTS, _PAGE_EVENTS_MAX, head - request.after_seq)
-        rows = await read_rows(self.database, *key, request.after_seq, limit)
+        if unknown := set(request.types) - _EVENT_TYPES:
+            raise RefusedError("invalid", f"there is no type of event {min(unknown)!r:.100}")
+        if request.types:
+            rows = await read_rows_of_kinds(self.database, *key, set(request.types), request.after_seq, limit)
+        else:
+            rows = await read_rows(self.database, *key, request.after_seq, limit)
         events = b"".join([frames.field(pb.ReadLogResponse.EVENTS_FIELD_NUMBER, row) for row in rows])
         return events + pb.ReadLogResponse(head=head).SerializeToString()
 
@@ -168,5 +176,6 @@ class SessionService(HistoryMethods):
             [queued.entry for queued in state.queue],
             list(state.requests.values()),
             [task.start for task in state.tasks.values()],
+            state.unmetered_calls,
         )
         return to_proto(summary, pb.SessionState).SerializeToString()
