@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from perdure.kernel import tool_call
-from perdure.kernel.tools.sandbox import NoopSandbox
+from perdure.kernel.interfaces.strategies import NoopSandbox
 from perdure.tools import BubblewrapSandbox, files_at, run_command
 from tests.machine.processes import python_process, until
 from tests.tools.helpers import Sleepers, Worker

@@ -1,5 +1,3 @@
 """The `perdure` command."""
 
-from perdure.cli.app import main
-
-__all__ = ["main"]
+from perdure.cli.app import main as main

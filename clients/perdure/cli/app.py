@@ -51,7 +51,7 @@ COMMANDS = {
         ("token", "admin:app", "Create, list and revoke tokens."),
         ("whoami", "admin:whoami", "Show the daemon and the token in use."),
         ("doctor", "doctor:doctor", "Check the config, models, database and logs."),
-        ("migrate", "migrate:migrate", "Bring the database's schema up to date."),
+        ("migrate", "doctor:migrate", "Bring the database's schema up to date."),
         ("completion", "app:completion", "Print a completion script for a shell."),
     ),
 }

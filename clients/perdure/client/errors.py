@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import grpc
 
-from perdure.kernel import AgentError, RefusalCode, RefusedError
+from perdure.kernel import AgentError, RefusalCode, RefusedError as RefusedError
 
 _Code = grpc.StatusCode
 _TRANSIENT = (_Code.UNAVAILABLE, _Code.CANCELLED, _Code.DEADLINE_EXCEEDED)

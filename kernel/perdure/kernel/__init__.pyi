@@ -95,12 +95,13 @@ from .interfaces.strategies import (
     ModelProvider as ModelProvider,
     PermissionPolicy as PermissionPolicy,
     Sandbox as Sandbox,
+    Sink as Sink,
     SnapshotCache as SnapshotCache,
     Store as Store,
     ToolCallCodec as ToolCallCodec,
     Verdict as Verdict,
+    noop_sandbox as noop_sandbox,
 )
-from .interfaces.streams import Sink as Sink
 from .interfaces.task_output import TaskOutput as TaskOutput
 from .interfaces.tool import Tool as Tool, ToolContext as ToolContext, ToolOutput as ToolOutput
 from .library.agent import (
@@ -131,7 +132,6 @@ from .testing.provider_suite import (
     provider_conformance as provider_conformance,
 )
 from .tools.functions import define_tool as define_tool, to_tool_spec as to_tool_spec
-from .tools.sandbox import noop_sandbox as noop_sandbox
 from .types.errors import (
     AbortError as AbortError,
     AgentError as AgentError,

@@ -19,7 +19,7 @@ from .interfaces import stuck_threads as stuck_threads
 from .interfaces.calling import call_without_blocking as call_without_blocking
 from .interfaces.handle import Parts as Parts
 from .interfaces.middleware import hooks as hooks
-from .interfaces.streams import read_stream as read_stream
+from .interfaces.strategies import NoopSandbox as NoopSandbox, read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing
 from .interfaces.tool import declared as declared, fingerprint as fingerprint
 from .log.snapshots import load_state as load_state
@@ -48,7 +48,6 @@ from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
 from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
 from .tools.prepared import prepare as prepare
-from .tools.sandbox import NoopSandbox as NoopSandbox
 from .types.errors import LeaseLost as LeaseLost, Park as Park, describe as describe
 from .types.messages import (
     IMAGE_TYPES as IMAGE_TYPES,

@@ -145,9 +145,8 @@ class Reader:
             case "reasoning":
                 parts = item.get("summary") or item.get("content") or []
                 if text := "\n\n".join(part["text"] for part in parts):
-                    yield kernel.ThinkingBlock(
-                        text, provider=self._provider_id
-                    )  # Unsigned, so only for people.
+                    # Unsigned, so only for people.
+                    yield kernel.ThinkingBlock(text, provider=self._provider_id)
                 if item.get("encrypted_content") and item.get("status") in (None, "completed"):
                     kept = {name: item[name] for name in item.keys() - {"status"} if item[name] is not None}
                     yield kernel.OpaqueBlock(self._provider_id, dump_json(dict(sorted(kept.items()))))

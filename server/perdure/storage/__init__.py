@@ -4,19 +4,6 @@ From the bottom up: `errors`; `connection`; `commits` and `schema`; `database`; 
 `postgres` and `sqlite`; `replicas`, `queries` and `rebuild`. Imports only point down.
 """
 
-from perdure.storage.database import Database
-from perdure.storage.errors import DatabaseUnavailableError, StorageError
-from perdure.storage.postgres import PostgresCheckpointer
-from perdure.storage.rebuild import Difference, check_projections, rebuild_projections
-from perdure.storage.sqlite import SqliteCheckpointer
+import lazy_loader
 
-__all__ = [
-    "Database",
-    "DatabaseUnavailableError",
-    "Difference",
-    "PostgresCheckpointer",
-    "SqliteCheckpointer",
-    "StorageError",
-    "check_projections",
-    "rebuild_projections",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

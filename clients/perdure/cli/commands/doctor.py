@@ -1,11 +1,11 @@
-"""`perdure doctor`."""
+"""`perdure doctor` and `migrate`."""
 
 import contextlib
 import sys
 from pathlib import Path
 
 from perdure.cli.common import Json
-from perdure.cli.display.output import one_line, paint, print_json
+from perdure.cli.display.output import one_line, paint, print_json, say
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red", "skipped": "dim"}
 
@@ -45,3 +45,15 @@ async def doctor(
                     status = paint(f"{finding.status:<7}", _COLOURS[finding.status])
                     print(f"{status}  {finding.check:<14}  {one_line(finding.message)}", flush=True)
     return 1 if faults else 0
+
+
+async def migrate(*, config: Path | None = None, database: str | None = None) -> None:
+    """Bring the database's schema up to date, and exit. `serve` does the same as it starts.
+
+    Args:
+        config: The config file that names the database, as for `serve`.
+        database: A Postgres URL. By default `PERDURE_DATABASE_URL`, or the config's.
+    """
+    from perdure.server.migrate import migrate_database
+
+    say(await migrate_database(config, database))

@@ -14,13 +14,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from perdure.kernel import events as e
-from perdure.kernel.core import waits
-from perdure.kernel.core.notices import (
-    BackgroundCompletion,
-    background_completion_message,
-    closing_result,
-    told_to_model,
-)
+from perdure.kernel.core import notices, waits
 from perdure.kernel.core.state import Call, Queued, Run, Shown, State, Task, Turn, remember
 from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.types.errors import InvalidLogError
@@ -183,8 +177,12 @@ def come_to_rest(state: State, cause: str) -> None:
     if state.run and state.run.turn:
         _end_turn(state, cause)
     for task in state.tasks.values():
-        ended = BackgroundCompletion(task.start.id, task.start.label, f"Cancelled: {cause}.", "cancelled")
-        state.queue.append(Queued(Entry(background_completion_message(ended), "task", task.start.seq)))
+        ended = notices.BackgroundCompletion(
+            task.start.id, task.start.label, f"Cancelled: {cause}.", "cancelled"
+        )
+        state.queue.append(
+            Queued(Entry(notices.background_completion_message(ended), "task", task.start.seq))
+        )
     _deliver(state, follow_ups=True)
     state.run = state.compaction_request = None
     state.calls, state.waits, state.tasks = {}, {}, {}
@@ -213,8 +211,8 @@ def _add_message(state: State, event: e.MessageEvent) -> None:
 def _end_turn(state: State, cause: str) -> None:
     for call_id in _turn(state).call_ids:
         call = state.calls.pop(call_id)
-        result = call.result or closing_result(call, cause)
-        block = ToolResultBlock(call_id, told_to_model(call, result), result.is_error, result.images)
+        result = call.result or notices.closing_result(call, cause)
+        block = ToolResultBlock(call_id, notices.told_to_model(call, result), result.is_error, result.images)
         state.view.add(Entry(Message("tool", (block,)), "tool", result.seq))
     _run(state).turn = None
 
@@ -271,8 +269,8 @@ def _is_cancelled(state: State, call_id: str) -> bool:
 def _complete_task(state: State, event: e.BackgroundCompleted) -> None:
     task = state.tasks.pop(event.id)
     state.calls.pop(event.id, None)
-    completion = BackgroundCompletion(event.id, event.label, event.content, event.status)
-    entry = Entry(background_completion_message(completion), "task", state.seq)
+    completion = notices.BackgroundCompletion(event.id, event.label, event.content, event.status)
+    entry = Entry(notices.background_completion_message(completion), "task", state.seq)
     joined = task.start.kind == "joinable" and state.run is not None and not state.run.ending
     state.queue.append(Queued(entry, wakes=joined or (task.start.wakes and not task.cancelling)))
 

@@ -9,65 +9,10 @@ It may import `types`.
 from typing import TypeAlias
 
 from perdure.kernel.events.base import CommandEvent, Event
-from perdure.kernel.events.runs import (
-    CancelRequested,
-    Done,
-    ErrorEvent,
-    MessageEvent,
-    ModelCallEnd,
-    ModelCallStart,
-    Repair,
-    RunStart,
-    RunStopping,
-    Steer,
-    SteerMode,
-    StopReason,
-    TextDelta,
-    ThinkingDelta,
-    TurnEnd,
-    TurnStart,
-)
-from perdure.kernel.events.sessions import (
-    Compaction,
-    CompactionRequested,
-    Configured,
-    ContextStatus,
-    Custom,
-    Diagnostic,
-    Forked,
-    Hidden,
-    Reconfigured,
-    Rewound,
-    SessionCreated,
-    UnknownEvent,
-)
-from perdure.kernel.events.tasks import (
-    BackgroundCompleted,
-    BackgroundStarted,
-    BackgroundStatus,
-    ParentNotified,
-    SubagentCompleted,
-    SubagentStarted,
-    TaskKind,
-)
-from perdure.kernel.events.tools import (
-    Always,
-    ApprovalRequest,
-    ApprovalResolved,
-    FileChange,
-    InputKind,
-    InputRequest,
-    InputResolved,
-    MatchedRule,
-    Permission,
-    PermissionDecision,
-    Resolution,
-    ToolCallStart,
-    ToolResult,
-    ToolStatus,
-    ToolUse,
-    WorkspaceChanged,
-)
+from perdure.kernel.events.runs import *
+from perdure.kernel.events.sessions import *
+from perdure.kernel.events.tasks import *
+from perdure.kernel.events.tools import *
 
 Delta: TypeAlias = TextDelta | ThinkingDelta
 Request: TypeAlias = ApprovalRequest | InputRequest
@@ -76,46 +21,16 @@ Resolved: TypeAlias = ApprovalResolved | InputResolved
 WaitOpened: TypeAlias = Request | SubagentStarted
 WaitClosed: TypeAlias = Resolved | SubagentCompleted
 
-StoredEvent: TypeAlias = (
-    SessionCreated
-    | Configured
-    | Reconfigured
-    | Forked
-    | Rewound
-    | Hidden
-    | RunStart
-    | Steer
-    | CancelRequested
-    | TurnStart
-    | ModelCallStart
-    | ModelCallEnd
-    | MessageEvent
-    | Repair
-    | TurnEnd
-    | ErrorEvent
-    | RunStopping
-    | Done
-    | ToolUse
-    | PermissionDecision
-    | ApprovalRequest
-    | ApprovalResolved
-    | InputRequest
-    | InputResolved
-    | ToolCallStart
-    | ToolResult
-    | WorkspaceChanged
-    | BackgroundStarted
-    | BackgroundCompleted
-    | SubagentStarted
-    | SubagentCompleted
-    | ParentNotified
-    | CompactionRequested
-    | Compaction
-    | ContextStatus
-    | Diagnostic
-    | Custom
-    | UnknownEvent
-)
+_Session: TypeAlias = SessionCreated | Configured | Reconfigured | Forked | Rewound | Hidden
+_Run: TypeAlias = RunStart | Steer | CancelRequested | ErrorEvent | RunStopping | Done
+_Turn: TypeAlias = TurnStart | ModelCallStart | ModelCallEnd | MessageEvent | Repair | TurnEnd
+_Tool: TypeAlias = ToolUse | PermissionDecision | ToolCallStart | ToolResult | WorkspaceChanged
+_Wait: TypeAlias = WaitOpened | WaitClosed
+_Task: TypeAlias = BackgroundStarted | BackgroundCompleted | ParentNotified
+_Context: TypeAlias = CompactionRequested | Compaction | ContextStatus
+_Other: TypeAlias = Diagnostic | Custom | UnknownEvent
+
+StoredEvent: TypeAlias = _Session | _Run | _Turn | _Tool | _Wait | _Task | _Context | _Other
 """An event that the log holds."""
 
 AgentEvent: TypeAlias = StoredEvent | Delta

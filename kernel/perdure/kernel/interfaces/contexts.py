@@ -9,8 +9,7 @@ from typing import Any, Literal, Protocol, Self
 from perdure.kernel.core.state import State
 from perdure.kernel.events import Custom, Diagnostic, MessageEvent, StoredEvent
 from perdure.kernel.interfaces.handle import Handle, Parts
-from perdure.kernel.interfaces.strategies import ModelProvider
-from perdure.kernel.interfaces.streams import Sink, read_stream
+from perdure.kernel.interfaces.strategies import ModelProvider, Sink, read_stream
 from perdure.kernel.types.messages import NO_USAGE, Input, Message, Usage, to_message
 from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.kernel.types.text import clean_text, dump_json

@@ -21,15 +21,12 @@ class Handle(Protocol):
     closed: bool  # The job has ended or been given up on, and may record nothing more.
     thread: LoopThread
     tasks: TaskRegistry
+    observers: Sequence[object]
     results_used: set[str]  # The closed waits that this pass of a call has taken, by id.
-    passed_gates: dict[
-        int, Any
-    ]  # The gates that this pass has come through, each with the call that it judged.
+    passed_gates: dict[int, Any]  # The gates that this pass has come through, with what each judged.
 
     @property
     def state(self) -> State: ...
-    @property
-    def observers(self) -> Sequence[object]: ...
     def now(self) -> float: ...
     def new_request_id(self) -> str: ...
     def needs_second_person(self) -> bool: ...

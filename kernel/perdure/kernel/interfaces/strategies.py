@@ -10,10 +10,11 @@ import builtins
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from types import CoroutineType
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from perdure.kernel.events import Always, ApprovalRequest, Delta, InputRequest, Permission, StoredEvent
-from perdure.kernel.types.errors import CodecError
+from perdure.kernel.types.errors import CodecError, ProviderError
 from perdure.kernel.types.messages import Message, ToolCall
 from perdure.kernel.types.model import ModelRequest, ModelResponse
 
@@ -188,3 +189,42 @@ class SnapshotCache(Protocol):
 
     async def save_snapshot(self, session: str, version: str, seq: int, data: bytes) -> None:
         """Replace the session's snapshot by one of the state at `seq`. It goes when the session does."""
+
+
+class NoopSandbox:
+    """A `Sandbox` that runs every command as it is. It is a library agent's default."""
+
+    def wrap(self, command: Command) -> Command:
+        return command
+
+
+noop_sandbox = NoopSandbox
+
+
+Sink: TypeAlias = Callable[[Delta], None]
+"""Where a model call's deltas go."""
+
+
+async def read_stream(model: ModelProvider, request: ModelRequest, sink: Sink | None = None) -> ModelResponse:
+    """Call a model, passing its deltas to `sink`, and return its response."""
+    response = None
+    stream = model.stream(request)
+    if isinstance(stream, CoroutineType):
+        stream.close()
+        raise TypeError(f"{model.id}: stream must yield its ModelResponse, not return it")
+    try:
+        async for item in stream:
+            if isinstance(item, ModelResponse):
+                response = item
+            elif not isinstance(item, Delta):
+                raise TypeError(
+                    f"{model.id}: stream must yield deltas and a ModelResponse, not {item!r:.200}"
+                )
+            elif sink:
+                sink(item)
+    finally:
+        if close := getattr(stream, "aclose", None):
+            await close()
+    if response is None:
+        raise ProviderError(f"{model.id} ended its stream without a response", fault="connection")
+    return response

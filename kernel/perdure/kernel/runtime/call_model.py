@@ -10,18 +10,12 @@ from perdure.kernel.codecs.replies import problem_with
 from perdure.kernel.core.waits.budget import capped_by_cost_alone
 from perdure.kernel.interfaces.contexts import ModelCallContext, TurnContext
 from perdure.kernel.interfaces.middleware import bad_return, compose, run_lifecycle
-from perdure.kernel.interfaces.streams import read_stream
+from perdure.kernel.interfaces.strategies import read_stream
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.partial import PartialReply
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.prompt_log import configure, log_changes
-from perdure.kernel.types.errors import (
-    CodecError,
-    ContextOverflowError,
-    IncompleteAnswerError,
-    ProviderError,
-    describe,
-)
+from perdure.kernel.types import errors
 from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage
 from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
@@ -41,14 +35,16 @@ async def call_model(effect: Effect) -> None:
     except Exception as error:
         if effect.closed:
             return
-        attempts.end(error=describe(error))
+        attempts.end(error=errors.describe(error))
         run = effect.session.state.run
-        if isinstance(error, CodecError) and run and run.repairs < effect.plan.max_repairs:
-            effect.record(e.Repair(describe(error), clean_text(effect.plan.codec.repair_prompt(error))))
+        if isinstance(error, errors.CodecError) and run and run.repairs < effect.plan.max_repairs:
+            effect.record(
+                e.Repair(errors.describe(error), clean_text(effect.plan.codec.repair_prompt(error)))
+            )
         else:
             effect.session.error = error
-            status = error.status if isinstance(error, ProviderError) else None
-            effect.record(e.ErrorEvent(describe(error), type(error).__name__, status))
+            status = error.status if isinstance(error, errors.ProviderError) else None
+            effect.record(e.ErrorEvent(errors.describe(error), type(error).__name__, status))
     finally:
         attempts.drop_partial()
 
@@ -69,7 +65,7 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
             specs = await configure(ctx, plan)
     try:
         response = await attempts.ask(ctx, specs)
-    except (ProviderError, ContextOverflowError) as refusal:
+    except (errors.ProviderError, errors.ContextOverflowError) as refusal:
 
         async def ask_again() -> ModelResponse:
             return await attempts.ask(ctx, await configure(ctx, plan))
@@ -78,9 +74,9 @@ async def _take_turn(effect: Effect, attempts: "_Attempts") -> None:
     if not (problem := _incomplete(response, plan)):
         return _record_reply(effect, response.message)
     if plan.output.schema is not None and response.finish_reason == "length":
-        raise CodecError(f"{CUT_OFF}; write a shorter answer", response.message.text)
+        raise errors.CodecError(f"{CUT_OFF}; write a shorter answer", response.message.text)
     effect.record(e.MessageEvent(response.message, interrupted=True))
-    raise IncompleteAnswerError(problem)
+    raise errors.IncompleteAnswerError(problem)
 
 
 def _incomplete(response: ModelResponse, plan: Plan) -> str:
@@ -137,8 +133,8 @@ class _Attempts:
         try:
             response = await onion(ModelCallContext(ctx.effect, plan, self._request, self.show, plan.model))
         except Exception as error:
-            self.end(error=describe(error))
-            if isinstance(error, CodecError):  # The request was accepted.
+            self.end(error=errors.describe(error))
+            if isinstance(error, errors.CodecError):  # The request was accepted.
                 keep_repairs_on_trial(ctx)
             raise
         if not isinstance(response, ModelResponse):
@@ -149,7 +145,7 @@ class _Attempts:
 
     async def start(self) -> None:
         if self.logged >= _ATTEMPTS_MAX:
-            raise ProviderError(f"gave up after {_ATTEMPTS_MAX} attempts at one model call")
+            raise errors.ProviderError(f"gave up after {_ATTEMPTS_MAX} attempts at one model call")
         self._effect.announce(e.ModelCallStart(self.logged + 1))
         self._open = True
         partial = PartialReply(self._effect.session.state.seq)
@@ -176,7 +172,7 @@ class _Attempts:
             usage = response.usage
             message = codec.decode(response, ctx.request)
         except Exception as error:
-            self.end(usage, error=describe(error))
+            self.end(usage, error=errors.describe(error))
             raise
         model = response.model or ctx.model.id
         estimate = self._estimate(ctx, usage)

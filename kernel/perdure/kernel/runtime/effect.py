@@ -33,7 +33,7 @@ class Effect(Handle):
     def __init__(self, session: OpenSession, tasks: SessionTasks, job: Job, plan: Plan) -> None:
         self.session, self.job, self.plan = session, job, plan
         self.session_id, self.tenant, self.durable = session.id, session.host.tenant, session.host.durable
-        self.thread = session.thread
+        self.thread, self.observers = session.thread, session.observers
         self.tasks: SessionTasks = tasks
         self.start_committed = self.cancelled = self.closed = self.tool_started = False
         self.task: asyncio.Task[None] | None = None
@@ -44,10 +44,6 @@ class Effect(Handle):
     @property
     def state(self) -> State:
         return self.session.journal.state
-
-    @property
-    def observers(self) -> Sequence[object]:
-        return self.session.observers
 
     def now(self) -> float:
         return self.session.host.now()

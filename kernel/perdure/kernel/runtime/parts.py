@@ -14,9 +14,9 @@ from perdure.kernel.codecs.native import native_codec
 from perdure.kernel.interfaces import strategies
 from perdure.kernel.interfaces.contexts import Compactor
 from perdure.kernel.interfaces.middleware import Middleware
+from perdure.kernel.interfaces.strategies import NoopSandbox
 from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.log.checkpointer import MemoryCheckpointer
-from perdure.kernel.tools.sandbox import NoopSandbox
 from perdure.kernel.window.engine import ContextEngine
 
 OutputT = TypeVar("OutputT", default=None)

@@ -195,7 +195,7 @@ class Session(OpenSession):
         self._set_alarm(None, 0.0)
         for observer in self.observers:
             observer.close()
-        self.observers = []
+        self.observers.clear()
 
     def close(self) -> None:
         """Free the conversation of a session that is not used again.

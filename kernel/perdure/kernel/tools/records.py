@@ -16,17 +16,7 @@ from pathlib import PurePath
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pydantic import (
-    AliasChoices,
-    AliasPath,
-    BaseModel,
-    PydanticUserError,
-    RootModel,
-    Secret,
-    SecretBytes,
-    SecretStr,
-    TypeAdapter,
-)
+import pydantic
 from pydantic_core import to_jsonable_python
 
 from perdure.kernel.tools.arguments import normal_path, same_but_for_spelling
@@ -39,19 +29,18 @@ _PLAIN = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES = (list, tuple, deque)
 _SETS = (set, frozenset)
 _DIGITS_MAX = 100
-_known_fields: WeakKeyDictionary[type, list[tuple[str, list[str]]]] = (
-    WeakKeyDictionary()
-)  # A reload frees them.
+# Weak, so that a reload frees the classes.
+_known_fields: WeakKeyDictionary[type, list[tuple[str, list[str]]]] = WeakKeyDictionary()
 
 
 def is_record(hint: Any) -> bool:
-    return isinstance(hint, type) and (dataclasses.is_dataclass(hint) or issubclass(hint, BaseModel))
+    return isinstance(hint, type) and (dataclasses.is_dataclass(hint) or issubclass(hint, pydantic.BaseModel))
 
 
 def keys_read_by(record: Any) -> set[str] | None:
     """The keys that a model or dataclass takes, or `None` if it has its own word on others."""
     config = getattr(record, "model_config", None) or getattr(record, "__pydantic_config__", {})
-    if config.get("extra") or issubclass(record, RootModel):
+    if config.get("extra") or issubclass(record, pydantic.RootModel):
         return None
     by_name = config.get("populate_by_name") or config.get("validate_by_name")
     return {key for name, keys in _fields(record) for key in ([*keys, name] if by_name else keys)}
@@ -67,9 +56,9 @@ def json_of(parsed: Any, sent: Any = _MISSING) -> Any:
     match parsed:
         case Enum():
             return json_of(parsed.value, sent)
-        case RootModel():
+        case pydantic.RootModel():
             return json_of(parsed.root, sent)
-        case Secret() | SecretStr() | SecretBytes():
+        case pydantic.Secret() | pydantic.SecretStr() | pydantic.SecretBytes():
             return _secret_json(parsed.get_secret_value(), sent)
         case Decimal():
             return _exact_number(parsed)
@@ -108,7 +97,7 @@ def with_json(parsed: Any, wanted: Any, sent: Any = _MISSING) -> Any:
         return wanted if type(wanted) is type(parsed) and wanted != parsed else parsed
     if isinstance(parsed, PurePath) and isinstance(wanted, str):
         return parsed if parsed.as_posix() == wanted else type(parsed)(wanted)
-    if isinstance(parsed, RootModel):
+    if isinstance(parsed, pydantic.RootModel):
         return _with_fields(parsed, {"root": with_json(parsed.root, wanted, sent)})
     if is_record(type(parsed)) and isinstance(wanted, dict):
         fields = [(name, keys) for name, keys in _fields(type(parsed)) if hasattr(parsed, name)]
@@ -134,8 +123,8 @@ def with_json(parsed: Any, wanted: Any, sent: Any = _MISSING) -> Any:
     if same_json(json_of(parsed, sent), wanted):
         return parsed
     try:
-        return TypeAdapter(type(parsed)).validate_json(dump_json(wanted))
-    except (ValueError, PydanticUserError):
+        return pydantic.TypeAdapter(type(parsed)).validate_json(dump_json(wanted))
+    except (ValueError, pydantic.PydanticUserError):
         return parsed
 
 
@@ -151,13 +140,13 @@ def differences(record: Any, written: dict[str, Any]) -> list[str]:
 
 
 def _spells(written: Any, parsed: Any) -> bool:
-    if is_record(type(parsed)) and not isinstance(parsed, RootModel):
+    if is_record(type(parsed)) and not isinstance(parsed, pydantic.RootModel):
         return isinstance(written, dict) and not differences(parsed, written)
     if isinstance(parsed, _SEQUENCES) and isinstance(written, list):
         return len(written) == len(parsed) and all(map(_spells, written, parsed))
     try:
-        read = TypeAdapter(type(parsed)).validate_json(dump_json(written))
-    except (ValueError, PydanticUserError):
+        read = pydantic.TypeAdapter(type(parsed)).validate_json(dump_json(written))
+    except (ValueError, pydantic.PydanticUserError):
         return False
     return same_json(json_of(read, written), json_of(parsed, written))
 
@@ -238,8 +227,8 @@ def _read_fields(record: Any) -> list[tuple[str, list[str]]]:
     fields = []
     for name, field in described.items():
         alias = field.validation_alias or name
-        choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
-        paths = [it.path if isinstance(it, AliasPath) else [it] for it in choices]
+        choices = alias.choices if isinstance(alias, pydantic.AliasChoices) else [alias]
+        paths = [it.path if isinstance(it, pydantic.AliasPath) else [it] for it in choices]
         whole = [str(path[0]) for path in paths if len(path) == 1] or [name]
         fields.append((name, [*whole, *(str(path[0]) for path in paths if len(path) > 1)]))
     return fields

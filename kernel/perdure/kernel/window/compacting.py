@@ -29,8 +29,20 @@ class Draft(contexts.CompactionContext):
     level: int = 0
 
 
+class Archiving(Middleware):
+    """A layer that may archive text, and so must let the model read it back."""
+
+    @property
+    def archivers(self) -> Sequence[Archiver]:
+        return getattr(getattr(self, "compactor", None), "archivers", ())
+
+    async def tools(self, ctx: contexts.Context) -> Iterable[Tool]:
+        """Offered from the first compaction that archives, which has changed the request anyway."""
+        return (read_spilled_tool(),) if ctx.state.view.archived else ()
+
+
 @dataclass(frozen=True)
-class Compacting(Middleware):
+class Compacting(Archiving):
     """Middleware that consults `compactor` before each model call, and logs only what it changed.
 
     A compactor that parts a call from its result ends the run with an error, and the view stays as it was.
@@ -38,23 +50,11 @@ class Compacting(Middleware):
 
     compactor: contexts.Compactor
 
-    @property
-    def archivers(self) -> Sequence[Archiver]:
-        return getattr(self.compactor, "archivers", ())
-
     async def before_model(self, ctx: contexts.TurnContext) -> None:
         await compact(ctx, self.compactor)
 
-    async def tools(self, ctx: contexts.Context) -> Iterable[Tool]:
-        return reading_tools(ctx)
-
 
 compaction = Compacting
-
-
-def reading_tools(ctx: contexts.Context) -> tuple[Tool, ...]:
-    """Offered from the first compaction that archives, which has changed the request anyway."""
-    return (read_spilled_tool(),) if ctx.state.view.archived else ()
 
 
 async def compact(

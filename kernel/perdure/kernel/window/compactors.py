@@ -2,21 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from perdure.kernel.events import Diagnostic
-from perdure.kernel.interfaces.contexts import CompactionContext, Compactor, Context, ModelCallContext
-from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
+from perdure.kernel.interfaces.contexts import CompactionContext, Compactor, ModelCallContext
+from perdure.kernel.interfaces.middleware import NextModelCall
 from perdure.kernel.interfaces.strategies import ModelProvider
-from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.types.errors import AgentError, describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse
 from perdure.kernel.types.tokens import estimate_tokens
 from perdure.kernel.types.view import Entry
 from perdure.kernel.window import archive
-from perdure.kernel.window.compacting import entries_in, hand_back, reading_tools, retry_on_overflow
+from perdure.kernel.window.compacting import Archiving, entries_in, hand_back, retry_on_overflow
 from perdure.kernel.window.levels import Reduction
 from perdure.kernel.window.passes import (
     HardTrim,
@@ -161,7 +160,7 @@ class LlmCompactor:
 
 
 @dataclass(frozen=True)
-class ReactiveCompaction(Middleware):
+class ReactiveCompaction(Archiving):
     """Middleware that answers a provider's overflow error by trimming hard and calling once more.
 
     The trim is `reactive_trim`, or else `compactor`. If it changes nothing, or the second request
@@ -170,15 +169,8 @@ class ReactiveCompaction(Middleware):
 
     compactor: Compactor = PassCompactor((HardTrim(),))
 
-    @property
-    def archivers(self) -> Sequence[archive.Archiver]:
-        return getattr(self.compactor, "archivers", ())
-
     async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
         return await retry_on_overflow(ctx, next, self.compactor)
-
-    async def tools(self, ctx: Context) -> Iterable[Tool]:
-        return reading_tools(ctx)
 
 
 default_compactor = PassCompactor

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perdure.kernel.events import Diagnostic
 from perdure.kernel.interfaces.contexts import CompactionContext, Context, ModelCallContext, TurnContext
-from perdure.kernel.interfaces.middleware import Middleware, NextModelCall
+from perdure.kernel.interfaces.middleware import NextModelCall
 from perdure.kernel.interfaces.strategies import ModelProvider
-from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelResponse
@@ -27,7 +26,7 @@ _FAILURES_MAX = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContextEngine(Middleware):
+class ContextEngine(compacting.Archiving):
     """A `Compactor` that keeps a session within its model's window for as long as it runs.
 
     It changes nothing until a request would fill `high_mark` of the window, so that each request extends
@@ -66,9 +65,6 @@ class ContextEngine(Middleware):
 
     async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
         return await compacting.retry_on_overflow(ctx, next, self)
-
-    async def tools(self, ctx: Context) -> Iterable[Tool]:
-        return compacting.reading_tools(ctx)
 
     async def compact(self, messages: Sequence[Message], ctx: CompactionContext) -> Sequence[Message]:
         if ctx.reason == "pressure" and not self._is_full(ctx):

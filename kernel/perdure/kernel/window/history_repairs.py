@@ -18,14 +18,8 @@ from perdure.kernel.types.errors import AgentError, ContextOverflowError, Provid
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.kernel.types.view import Entry, View, changes_between
+from perdure.kernel.window import history_edits as edits
 from perdure.kernel.window.compacting import compact
-from perdure.kernel.window.history_edits import (
-    alternating,
-    images_in,
-    is_reasoning,
-    without_images,
-    without_reasoning,
-)
 from perdure.kernel.window.turns import size, unread_start
 
 _Step: TypeAlias = Literal["roles", "reasoning", "new_images", "images", "length"]
@@ -75,7 +69,11 @@ class Repairs:
 
     def arranged(self, encoded: ModelRequest) -> ModelRequest:
         """This comes after the codec, which may turn results into messages from the user."""
-        return replace(encoded, messages=alternating(encoded.messages)) if self.alternate_roles else encoded
+        return (
+            replace(encoded, messages=edits.alternating(encoded.messages))
+            if self.alternate_roles
+            else encoded
+        )
 
     def adding(self, step: _Step, ctx: Context) -> "Repairs":
         entries, repairs = ctx.state.view.entries, replace(self, model=ctx.plan.model.id)
@@ -89,15 +87,15 @@ class Repairs:
         seqs = [
             entry.seq
             for index, entry in enumerate(entries)
-            if (index >= start or entry.seq in self.no_images_in) and images_in(entry.message)
+            if (index >= start or entry.seq in self.no_images_in) and edits.images_in(entry.message)
         ]
         return replace(repairs, no_images_in=seqs)
 
     def _message_of(self, entry: Entry) -> Message:
         message = entry.message
         if entry.seq < self.no_reasoning_before and message.role == "assistant":
-            message = without_reasoning(message)
-        return without_images(message, _IMAGE_NOTE) if entry.seq in self.no_images_in else message
+            message = edits.without_reasoning(message)
+        return edits.without_images(message, _IMAGE_NOTE) if entry.seq in self.no_images_in else message
 
 
 NO_REPAIRS = Repairs()
@@ -162,12 +160,12 @@ def _trials(ctx: Context, error: ProviderError, before: Repairs) -> Iterator[Seq
     """Each repair alone, from the least lossy, and then all of them together."""
     view = ctx.state.view
     messages = before.messages_of(view)
-    images = sum(map(images_in, messages))
-    new_images = sum(map(images_in, messages[unread_start(view.entries) :]))
+    images = sum(map(edits.images_in, messages))
+    new_images = sum(map(edits.images_in, messages[unread_start(view.entries) :]))
     encoded = ctx.plan.codec.encode(ModelRequest(messages)).messages
     fits: dict[_Step, object] = {
-        "roles": not before.alternate_roles and alternating(encoded) != encoded,
-        "reasoning": any(is_reasoning(block) for message in messages for block in message.content),
+        "roles": not before.alternate_roles and edits.alternating(encoded) != encoded,
+        "reasoning": any(edits.is_reasoning(block) for message in messages for block in message.content),
         "new_images": new_images,
         "images": images > new_images,
         "length": _compactor(ctx) is not None and view.tokens >= _WINDOW_TOKENS_MIN,

@@ -13,6 +13,7 @@ from perdure.kernel import Agent, Middleware, RefusedError, State, ToolSpec, com
 from perdure.kernel.internal import Plan
 from perdure.machine import SetupError
 from perdure.providers import Provider
+from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents.assembly import HostedAgent, Site
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
@@ -234,3 +235,17 @@ def _warn_of_secrets_in_reach(config: Config) -> None:
         folder = agent.workspace or agent.workspace_template
         if files := [str(file) for file in config.secret_files if folder and file.is_relative_to(folder)]:
             _log.warning("an agent's workspace holds the config or its secrets", agent=name, files=files)
+
+
+def serves(agents: Agents, name: str, tenant: str) -> bool:
+    """Whether the agent, and every agent that it can hand work to, is open to the tenant."""
+    reached, waiting = set(), {name}
+    while waiting:
+        reached.add(name := waiting.pop())
+        settings = agents.settings(name)
+        # In a folder that all its sessions share, tenants would see each other's files.
+        tenants = settings.tenants or [DEFAULT_TENANT if agents.workspace(name).folder else tenant]
+        if tenant not in tenants:
+            return False
+        waiting |= set(settings.subagents) - reached
+    return True

@@ -12,55 +12,29 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from perdure.kernel import (
-    Agent,
-    AgentError,
-    Context,
-    Message,
-    Middleware,
-    ModelCallContext,
-    ModelRequest,
-    ModelResponse,
-    NextModelCall,
-    NextToolCall,
-    Tool,
-    ToolContext,
-    ToolError,
-    ToolOutput,
-    TurnContext,
-    events as e,
-    native_codec,
-)
+from perdure import kernel
+from perdure.kernel import events as e
 from perdure.kernel.internal import Cancel, declared, hooks, to_tool
-from perdure.server.agents.replay_recording import (
-    EndStep,
-    ModelStep,
-    RecordedCall,
-    Recording,
-    SteerStep,
-    TaskStep,
-    UserStep,
-    parse_recording,
-)
+from perdure.server.agents import replay_recording as steps
 
 _PLACE = "perdure.replay"
-_SUMMARY = Message.assistant("[No summary: this is an offline replay.]")
-_variants: WeakKeyDictionary[Agent[Any], dict[bool, Agent[Any]]] = WeakKeyDictionary()
+_SUMMARY = kernel.Message.assistant("[No summary: this is an offline replay.]")
+_variants: WeakKeyDictionary[kernel.Agent[Any], dict[bool, kernel.Agent[Any]]] = WeakKeyDictionary()
 
 
-class LeftRecording(AgentError):
+class LeftRecording(kernel.AgentError):
     """The run did something for which the recording has no answer. Clients know it by this name."""
 
 
-def replaying(agent: Agent[Any], recording: str) -> Agent[Any]:
+def replaying(agent: kernel.Agent[Any], recording: str) -> kernel.Agent[Any]:
     """`agent` as it runs a session that was started from `recording`."""
-    live, variants = parse_recording(recording).live, _variants.setdefault(agent, {})
+    live, variants = steps.parse_recording(recording).live, _variants.setdefault(agent, {})
     if live not in variants:
         layers = [_Player(), *agent.middleware, _Floor(agent.middleware)]
         variant = replace(agent, tools=[_StandIn(to_tool(tool)) for tool in agent.tools], middleware=layers)
         if not live:
             variant.model = _RecordedModel(_SUMMARY, getattr(agent.model, "context_window", None))
-            variant.codec = native_codec()  # Recorded replies have been decoded already.
+            variant.codec = kernel.native_codec()  # Recorded replies have been decoded already.
         variants[live] = variant
     return variants[live]
 
@@ -74,25 +48,27 @@ class _Place:
     next: int = 0
 
     @classmethod
-    def of(cls, ctx: Context) -> "_Place":
+    def of(cls, ctx: kernel.Context) -> "_Place":
         return cls(*json.loads(ctx.state.custom.get(_PLACE, "[]")))
 
 
-class _Player(Middleware):
+class _Player(kernel.Middleware):
     """The outermost layer, so that its place is committed together with each reply."""
 
-    async def before_agent(self, ctx: TurnContext) -> None:
+    async def before_agent(self, ctx: kernel.TurnContext) -> None:
         recording, place = _recording(ctx), _Place.of(ctx)
         if place.run != ctx.state.runs:
             index = place.next
-            for kind in (EndStep, UserStep):
+            for kind in (steps.EndStep, steps.UserStep):
                 index += isinstance(recording.step(index), kind)
             _move_on(ctx, place.reply, index)
 
-    async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
+    async def wrap_model_call(
+        self, ctx: kernel.ModelCallContext, next: kernel.NextModelCall
+    ) -> kernel.ModelResponse:
         recording, index = _recording(ctx), _Place.of(ctx).next
         step = recording.step(index)
-        if isinstance(step, EndStep) and step.end == "aborted":
+        if isinstance(step, steps.EndStep) and step.end == "aborted":
             ctx.effect.post(Cancel(reason="the recorded run was cancelled here"))
             await asyncio.Future()  # The cancellation ends this wait.
         response = await next()
@@ -104,40 +80,42 @@ class _Player(Middleware):
             )
         return response
 
-    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+    async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         return await next(ctx.replace(tool=_StandIn(ctx.tool)))
 
 
 @dataclass(frozen=True)
-class _Floor(Middleware):
+class _Floor(kernel.Middleware):
     """Below the agent's own layers, so that none of them can put a real tool or model back."""
 
-    above: Sequence[Middleware]
+    above: Sequence[kernel.Middleware]
 
-    async def tools(self, ctx: Context) -> Iterable[Tool]:
+    async def tools(self, ctx: kernel.Context) -> Iterable[kernel.Tool]:
         return [_StandIn(tool) for offer in hooks(self.above, "tools") for tool in await offer(ctx)]
 
-    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+    async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         return await next(ctx.replace(tool=_StandIn(ctx.tool)))
 
-    async def wrap_model_call(self, ctx: ModelCallContext, next: NextModelCall) -> ModelResponse:
+    async def wrap_model_call(
+        self, ctx: kernel.ModelCallContext, next: kernel.NextModelCall
+    ) -> kernel.ModelResponse:
         recording, index = _recording(ctx), _Place.of(ctx).next
         if recording.live:
             return await next()
         match recording.step(index):
-            case ModelStep() as step:
+            case steps.ModelStep() as step:
                 return await next(ctx.replace(model=_RecordedModel(step.message)))
-            case EndStep(end="error") as step:
-                raise AgentError(step.error)
+            case steps.EndStep(end="error") as step:
+                raise kernel.AgentError(step.error)
         raise LeftRecording(f"the run left its recording, which has no reply at step {index + 1}")
 
 
-class _StandIn(Tool):
+class _StandIn(kernel.Tool):
     """Looks like a tool to the model and the policy, and answers from the recording."""
 
     retry_safe = True
 
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, tool: kernel.Tool) -> None:
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
         self._validate = tool.validate
         self.version, self.paths = declared(tool, "version"), declared(tool, "paths")
@@ -146,46 +124,50 @@ class _StandIn(Tool):
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
         return self._validate(input)
 
-    async def execute(self, input: dict[str, Any], ctx: ToolContext) -> ToolOutput:
+    async def execute(self, input: dict[str, Any], ctx: kernel.ToolContext) -> kernel.ToolOutput:
         call = _recorded_call(ctx)
         if call is None or call.status == "denied":
-            raise ToolError("This call never ran in the recorded session, so there is no result to replay.")
+            raise kernel.ToolError(
+                "This call never ran in the recorded session, so there is no result to replay."
+            )
         for question in call.questions:
-            with contextlib.suppress(ToolError):  # What the tool made of a refusal is in its result.
+            with contextlib.suppress(kernel.ToolError):  # What the tool made of a refusal is in its result.
                 await ctx.ask(question.prompt, question.options)
-        return ToolOutput(call.result, call.status, call.image_blocks)
+        return kernel.ToolOutput(call.result, call.status, call.image_blocks)
 
 
 @dataclass(frozen=True)
 class _RecordedModel:
-    reply: Message
+    reply: kernel.Message
     context_window: int | None = None
     id: str = "recorded"
 
-    async def stream(self, request: ModelRequest) -> AsyncIterator[ModelResponse]:
+    async def stream(self, request: kernel.ModelRequest) -> AsyncIterator[kernel.ModelResponse]:
         if self.reply.tool_calls:
-            yield ModelResponse(self.reply, finish_reason="tool_calls")
+            yield kernel.ModelResponse(self.reply, finish_reason="tool_calls")
         else:  # Only a refusal can have been logged with nothing in it.
-            yield ModelResponse(self.reply, finish_reason="stop" if self.reply.text.strip() else "refusal")
+            yield kernel.ModelResponse(
+                self.reply, finish_reason="stop" if self.reply.text.strip() else "refusal"
+            )
 
 
-def _recording(ctx: Context) -> Recording:
-    return parse_recording(ctx.state.created.recording if ctx.state.created else "")
+def _recording(ctx: kernel.Context) -> steps.Recording:
+    return steps.parse_recording(ctx.state.created.recording if ctx.state.created else "")
 
 
-def _recorded_call(ctx: ToolContext) -> RecordedCall | None:
+def _recorded_call(ctx: kernel.ToolContext) -> steps.RecordedCall | None:
     step, run = _recording(ctx).step(_Place.of(ctx).reply), ctx.state.run
-    if not (isinstance(step, ModelStep) and run and run.turn):
+    if not (isinstance(step, steps.ModelStep) and run and run.turn):
         return None
     return dict(zip(run.turn.call_ids, step.calls, strict=False)).get(ctx.call_id)
 
 
-def _move_on(ctx: Context, reply: int, index: int) -> None:
+def _move_on(ctx: kernel.Context, reply: int, index: int) -> None:
     """Queue what arrived from step `index` on, for the model's next call, and remember the place."""
     recording = _recording(ctx)
-    while isinstance(step := recording.step(index), SteerStep | TaskStep):
-        if isinstance(step, SteerStep):
-            ctx.record(e.Steer(Message.user(step.steer, *step.image_blocks), step.mode))
+    while isinstance(step := recording.step(index), steps.SteerStep | steps.TaskStep):
+        if isinstance(step, steps.SteerStep):
+            ctx.record(e.Steer(kernel.Message.user(step.steer, *step.image_blocks), step.mode))
         else:
             ended = e.BackgroundCompleted(step.id, step.task, step.result, step.status)
             ctx.record(e.BackgroundStarted(step.id, step.task), ended)

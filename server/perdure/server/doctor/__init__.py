@@ -8,9 +8,7 @@ from perdure.machine import SetupError
 from perdure.server.config import load_config
 from perdure.server.doctor.agents import examine_agents
 from perdure.server.doctor.database import examine_database
-from perdure.server.doctor.findings import Finding
-
-__all__ = ["Finding", "examine"]
+from perdure.server.doctor.findings import Finding as Finding
 
 
 async def examine(

@@ -18,18 +18,13 @@ from typing import Any, TypeAlias
 import asyncpg
 
 from perdure.kernel import Custom, StoredEvent
+from perdure.storage import errors
 from perdure.storage.commits.append_statement import STEP_STATEMENT, append_statement
 from perdure.storage.commits.writes import Commit, Outcome, Write, prepare_write
 from perdure.storage.connection import faults
 from perdure.storage.connection.connecting import SILENCE_S, Connection
 from perdure.storage.connection.health import tell
 from perdure.storage.connection.pool import Line, Pool
-from perdure.storage.errors import (
-    DatabaseUnavailableError,
-    SilentConnectionError,
-    StorageError,
-    WriteTooLargeError,
-)
 
 CommitListener: TypeAlias = Callable[[Commit], object]
 BatchListener: TypeAlias = Callable[[int, int, float], object]
@@ -106,7 +101,7 @@ class Committer:
 
     def _enqueue(self, write: Write) -> None:
         if self._closed:
-            _fail(write, StorageError("the connection to the database has been closed"))
+            _fail(write, errors.StorageError("the connection to the database has been closed"))
             return
         goes_apart = write.strikes or write.size_bytes > BATCH_BYTES_MAX
         queue = self._apart if goes_apart else self._shared
@@ -214,7 +209,7 @@ class Committer:
         )
 
     def _retry_later(self, write: Write) -> None:
-        held = DatabaseUnavailableError(f"another transaction keeps session {write.session!r} locked")
+        held = errors.DatabaseUnavailableError(f"another transaction keeps session {write.session!r} locked")
         if time.monotonic() > write.deadline:
             _fail(write, held)
             return
@@ -228,7 +223,7 @@ class Committer:
         rolled_back = not transient or (too_much and isinstance(error, asyncpg.PostgresError))
         for write in batch:
             write.unclear |= not rolled_back
-            write.times_silent += isinstance(error, SilentConnectionError)
+            write.times_silent += isinstance(error, errors.SilentConnectionError)
         # A pooler or a backend may answer a message that is too large for it by hanging up.
         hung_up = queue is self._apart and isinstance(
             error, asyncpg.PostgresConnectionError | ConnectionError
@@ -252,7 +247,7 @@ class Committer:
 
     async def _may_need_longer(self, write: Write, error: Exception) -> bool:
         """Whether a write that got no reply may only be too large for a slow link, which is no outage."""
-        gets_longer = isinstance(error, SilentConnectionError) and write.times_silent <= _DOUBLINGS_MAX
+        gets_longer = isinstance(error, errors.SilentConnectionError) and write.times_silent <= _DOUBLINGS_MAX
         return gets_longer and await self._takes_other_writes([write])
 
     async def _takes_other_writes(self, batch: list[Write]) -> bool:
@@ -271,7 +266,7 @@ class Committer:
                 )
                 await connection.execute("rollback")
                 return not await connection.fetch(_WAITING_FOR_STANDBY)
-        except (*faults.DRIVER_ERRORS, StorageError):
+        except (*faults.DRIVER_ERRORS, errors.StorageError):
             return False  # The caller reports its own error, which says the same.
 
     def _single_out(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
@@ -291,7 +286,10 @@ class Committer:
                 f"the database takes other writes, but failed {strikes} times to store "
                 f"{write.size_bytes:,} bytes for session {write.session!r}: {faults.cause_of(error)}"
             )
-            _fail(write, (DatabaseUnavailableError if write.unclear else WriteTooLargeError)(problem))
+            _fail(
+                write,
+                (errors.DatabaseUnavailableError if write.unclear else errors.WriteTooLargeError)(problem),
+            )
 
 
 def _take_batch(writes: deque[Write]) -> list[Write]:
@@ -330,6 +328,6 @@ def _settle(write: Write, outcome: Outcome) -> None:
         write.outcome.set_result(outcome)
 
 
-def _fail(write: Write, error: StorageError) -> None:
+def _fail(write: Write, error: errors.StorageError) -> None:
     if not write.outcome.done():
         write.outcome.set_exception(error)

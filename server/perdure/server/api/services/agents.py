@@ -1,6 +1,6 @@
 """AgentService: what this daemon hosts."""
 
-from perdure.server.agents.tenants import serves
+from perdure.server.agents.registry import serves
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.v1 import agents_pb2 as pb

@@ -8,7 +8,7 @@ from typing import Any
 from perdure.kernel import RefusedError, SessionCreated
 from perdure.kernel.internal import Log, SessionCommand
 from perdure.server.access import Access
-from perdure.server.agents.tenants import serves
+from perdure.server.agents.registry import serves
 from perdure.server.api.rpc import Call
 from perdure.server.data_folder import DataFolder
 from perdure.server.sessions.eraser import Eraser

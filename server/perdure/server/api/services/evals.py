@@ -5,17 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from perdure.kernel import (
-    CodecError,
-    Command,
-    Message,
-    ModelRequest,
-    ProviderError,
-    RefusedError,
-    State,
-    ToolError,
-    WorkspaceChanged,
-)
+from perdure import kernel
 from perdure.kernel.internal import Log, NoopSandbox, read_stream, state_at
 from perdure.server.agents.replay_recording import parse_recording
 from perdure.server.api.checks import checked_json
@@ -32,7 +22,7 @@ _OUTPUT_CHARS_MAX = 900_000
 class _WithOurPython:
     """No sandbox, but the same `python` that one with `python = true` has, for validation tests."""
 
-    def wrap(self, command: Command) -> Command:
+    def wrap(self, command: kernel.Command) -> kernel.Command:
         path = f"{Path(sys.executable).parent}:{command.env['PATH']}"
         return replace(command, env={**command.env, "PATH": path})
 
@@ -61,19 +51,21 @@ class EvalService(Service):
             return pb.PutFilesResponse(seq=state.commands[command_id])
         workspace = self.agents.workspace(self.agents.resolve(state.agent))
         if workspace.folder:  # A fixture would overwrite real files, and later attempts see the tests.
-            raise RefusedError("state", "this agent's sessions share one workspace: use one that has its own")
+            raise kernel.RefusedError(
+                "state", "this agent's sessions share one workspace: use one that has its own"
+            )
         try:
             changes = await workspace.put(*key, dict(request.files))
         except ValueError as error:
-            raise RefusedError("invalid", str(error)) from None
-        command = Log(WorkspaceChanged(changes, baseline=True), id=command_id, by=call.by)
+            raise kernel.RefusedError("invalid", str(error)) from None
+        command = Log(kernel.WorkspaceChanged(changes, baseline=True), id=command_id, by=call.by)
         return pb.PutFilesResponse(seq=await self.runtime.submit(key, command))
 
     @rpc("admin", timeout_s=_COMMAND_TIMEOUT_MAX_S + 60)
     async def run_command(self, request: pb.RunCommandRequest, call: Call) -> pb.RunCommandResponse:
         key, timeout_s = call.key(request.session), request.timeout_s or _COMMAND_TIMEOUT_S
         if not 0 < timeout_s <= _COMMAND_TIMEOUT_MAX_S:
-            raise RefusedError("limit", f"timeout_s is at most {_COMMAND_TIMEOUT_MAX_S:g}")
+            raise kernel.RefusedError("limit", f"timeout_s is at most {_COMMAND_TIMEOUT_MAX_S:g}")
         state = await self._idle_state(request.session, call)
         sandbox, workspace = self.agents.agent_for(state).sandbox, self.agents.workspace(state.agent)
         try:
@@ -81,8 +73,8 @@ class EvalService(Service):
             sandbox = _WithOurPython() if isinstance(sandbox, NoopSandbox) else sandbox
             output = _LongOutput()
             result = await run_command(sandbox, folder, request.command, timeout_s, on_output=output.add)
-        except (ValueError, ToolError) as error:
-            raise RefusedError("invalid", str(error)) from None
+        except (ValueError, kernel.ToolError) as error:
+            raise kernel.RefusedError("invalid", str(error)) from None
         return to_proto(replace(result, output=output.whole() or result.output), pb.RunCommandResponse)
 
     @rpc("admin")
@@ -97,27 +89,31 @@ class EvalService(Service):
     @rpc("admin", timeout_s=_COMMAND_TIMEOUT_MAX_S)
     async def complete(self, request: pb.CompleteRequest, call: Call) -> pb.CompleteResponse:
         model = (
-            self.agents.agent_for(State(agent=self.agents.resolve(""))).model
+            self.agents.agent_for(kernel.State(agent=self.agents.resolve(""))).model
             if not request.model
             else self.agents.model(request.model)
         )
         schema = checked_json("response_schema", request.response_schema) if request.response_schema else None
-        question = ModelRequest((Message.user(request.prompt),), request.system, response_schema=schema)
+        question = kernel.ModelRequest(
+            (kernel.Message.user(request.prompt),), request.system, response_schema=schema
+        )
         try:
             if prepare := getattr(model, "prepare", None):
                 await prepare()
             response = await read_stream(model, question)
-        except (ProviderError, CodecError) as error:
-            raise RefusedError("state", str(error)) from None
+        except (kernel.ProviderError, kernel.CodecError) as error:
+            raise kernel.RefusedError("state", str(error)) from None
         if response.finish_reason in ("length", "refusal"):
-            raise RefusedError("state", f"{model.id} did not finish its answer: {response.finish_reason}")
+            raise kernel.RefusedError(
+                "state", f"{model.id} did not finish its answer: {response.finish_reason}"
+            )
         return pb.CompleteResponse(
             text=response.message.text, usage=to_proto(response.usage, events_pb2.Usage)
         )
 
-    async def _idle_state(self, session: str, call: Call) -> State:
+    async def _idle_state(self, session: str, call: Call) -> kernel.State:
         await self.existing(call.key(session))
         state = await state_at(self.log_of(call), session)
         if not state.idle:
-            raise RefusedError("busy", "the session has a run or task open; wait for it or cancel it")
+            raise kernel.RefusedError("busy", "the session has a run or task open; wait for it or cancel it")
         return state

@@ -13,13 +13,7 @@ from perdure.server.api.services.history import HistoryMethods
 from perdure.server.streaming import frames
 from perdure.server.streaming.streams import Heartbeat, chunks
 from perdure.server.streaming.viewer_memory import Account
-from perdure.storage.queries.listings import (
-    PAGE_SIZE_MAX,
-    SessionInfo,
-    SessionStatus,
-    get_session,
-    list_sessions,
-)
+from perdure.storage.queries import listings
 from perdure.storage.reads import read_body, read_rows
 from perdure.v1 import sessions_pb2 as pb
 from perdure.wire import to_proto
@@ -50,11 +44,11 @@ class SessionService(HistoryMethods):
 
     @rpc("view")
     async def list_sessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
-        page = await list_sessions(
+        page = await listings.list_sessions(
             self.database,
             call.tenant,
             request.agent,
-            one_of("status", request.status, SessionStatus, ""),
+            one_of("status", request.status, listings.SessionStatus, ""),
             request.parent if request.HasField("parent") else None,
             request.search,
             _checked_time(request.active_after),
@@ -80,7 +74,7 @@ class SessionService(HistoryMethods):
         )
         sent: dict[str, tuple[float, str, str]] = {}
 
-        def news(sessions: list[SessionInfo]) -> list[pb.Session]:
+        def news(sessions: list[listings.SessionInfo]) -> list[pb.Session]:
             fresh = [s for s in sessions if sent.get(s.id) != (s.active_at, s.status, s.problem)]
             sent.update((s.id, (s.active_at, s.status, s.problem)) for s in fresh)
             return [to_proto(session, pb.Session) for session in fresh]
@@ -91,7 +85,7 @@ class SessionService(HistoryMethods):
             yield pb.WatchSessionsResponse()
             while True:
                 if (stale := await changed.take()) is not None:
-                    found = {id: await get_session(self.database, call.tenant, id) for id in stale}
+                    found = {id: await listings.get_session(self.database, call.tenant, id) for id in stale}
                     deleted = [id for id, info in found.items() if info is None]
                     if (fresh := news([info for info in found.values() if info])) or deleted:
                         heartbeat.should_send(True)
@@ -99,11 +93,11 @@ class SessionService(HistoryMethods):
                     continue
                 began, token = time.time(), None
                 while token != "":
-                    page, token = await list_sessions(
+                    page, token = await listings.list_sessions(
                         self.database,
                         call.tenant,
                         active_after=since,
-                        page_size=PAGE_SIZE_MAX,
+                        page_size=listings.PAGE_SIZE_MAX,
                         page_token=token or "",
                     )
                     if heartbeat.should_send(fresh := news(page)):

@@ -1,0 +1,42 @@
+"""Every name that `perdure.client` exports."""
+
+from .client import Client as Client
+from .commands import Arguments as Arguments, IfBusy as IfBusy
+from .conversation import Conversation as Conversation
+from .errors import (
+    ClientError as ClientError,
+    LostEventsError as LostEventsError,
+    RefusedError as RefusedError,
+    UnauthenticatedError as UnauthenticatedError,
+    UnreachableError as UnreachableError,
+)
+from .invisible import reveal as reveal
+from .records import (
+    AgentInfo as AgentInfo,
+    Catalog as Catalog,
+    ClosedRequest as ClosedRequest,
+    CommandResult as CommandResult,
+    Completion as Completion,
+    Fork as Fork,
+    InboxChange as InboxChange,
+    Inputs as Inputs,
+    LogPage as LogPage,
+    NewToken as NewToken,
+    Page as Page,
+    PendingRequest as PendingRequest,
+    Receipt as Receipt,
+    Rewind as Rewind,
+    RunResult as RunResult,
+    SentInput as SentInput,
+    Session as Session,
+    SessionChanges as SessionChanges,
+    SessionState as SessionState,
+    SignIn as SignIn,
+    StartedTask as StartedTask,
+    Task as Task,
+    TaskUpdate as TaskUpdate,
+    Token as Token,
+)
+from .streams import EventStream as EventStream, OnNested as OnNested
+from .sync import SyncClient as SyncClient
+from .transcript import Transcript as Transcript
