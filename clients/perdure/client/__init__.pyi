@@ -37,6 +37,7 @@ from .records import (
     Session as Session,
     SessionChanges as SessionChanges,
     SessionState as SessionState,
+    SessionWait as SessionWait,
     SignIn as SignIn,
     StartedTask as StartedTask,
     Task as Task,

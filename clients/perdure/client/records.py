@@ -82,6 +82,17 @@ class Inputs:
 
 
 @dataclass(frozen=True, slots=True)
+class SessionWait:
+    """A call has parked. `kind` is sleep, signal or callback, and at `deadline` it goes on regardless."""
+
+    kind: str
+    name: str
+    topic: str = ""
+    since: float = 0.0
+    deadline: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Session:
     """A session at a glance. `status` is idle, queued, running, waiting, stopping or stuck."""
 
@@ -102,6 +113,7 @@ class Session:
     problem: str = ""
     forked_from: str = ""
     forked_at_seq: int = 0
+    waits: tuple[SessionWait, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

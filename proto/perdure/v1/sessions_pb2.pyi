@@ -42,13 +42,15 @@ class Session(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     FORKED_FROM_FIELD_NUMBER: _builtins.int
     FORKED_AT_SEQ_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     model: _builtins.str
     title: _builtins.str
     """The start of its first input."""
     status: _builtins.str
-    """"idle", "queued" (its run waits for a place on a replica), "running", "waiting" (for a person),
+    """"idle", "queued" (its run waits for a place on a replica), "running", "waiting" (for a person,
+    or for what `waits` lists),
     "stopping" (cancelled, but not yet stopped) or "stuck" (it has work that no daemon can do: see `problem`).
     """
     stop_reason: _builtins.str
@@ -73,6 +75,10 @@ class Session(_message.Message):
     def usage(self) -> _events_pb2.Usage:
         """Summaries and finished subagents included."""
 
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___SessionWait]:
+        """What its calls wait for besides people, oldest first."""
+
     def __init__(
         self,
         *,
@@ -93,14 +99,54 @@ class Session(_message.Message):
         problem: _builtins.str = ...,
         forked_from: _builtins.str = ...,
         forked_at_seq: _builtins.int = ...,
+        waits: _abc.Iterable[Global___SessionWait] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_at", b"active_at", "agent", b"agent", "ancestors", b"ancestors", "created_at", b"created_at", "forked_at_seq", b"forked_at_seq", "forked_from", b"forked_from", "head", b"head", "id", b"id", "model", b"model", "parent", b"parent", "pending_requests", b"pending_requests", "problem", b"problem", "runs", b"runs", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_at", b"active_at", "agent", b"agent", "ancestors", b"ancestors", "created_at", b"created_at", "forked_at_seq", b"forked_at_seq", "forked_from", b"forked_from", "head", b"head", "id", b"id", "model", b"model", "parent", b"parent", "pending_requests", b"pending_requests", "problem", b"problem", "runs", b"runs", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "usage", b"usage", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class SessionWait(_message.Message):
+    """A call that has parked until a time, a signal or a callback."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TOPIC_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"sleep", "signal" or "callback"."""
+    name: _builtins.str
+    """What the tool calls this wait."""
+    topic: _builtins.str
+    """The topic of the signal, or the id of the callback."""
+    since: _builtins.float
+    deadline: _builtins.float
+    """When the sleep ends, or the wait gives up."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        topic: _builtins.str = ...,
+        since: _builtins.float = ...,
+        deadline: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "kind", b"kind", "name", b"name", "since", b"since", "topic", b"topic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
+    _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
+
+Global___SessionWait: _TypeAlias = SessionWait  # noqa: Y015
 
 @_typing.final
 class CreateSessionRequest(_message.Message):

@@ -1,7 +1,7 @@
 """The daemon. `daemon.py` puts its parts together, and is the place to start reading.
 
-From the bottom up: `config`, `hints` and `failures`; `access`; `agents`, `embedded` and `data_folder`;
-`sessions`; `streaming`; `api`; `observability`; `daemon`, `doctor` and `migrate`. Imports only point down.
+From the bottom up: `config`, `hints`, `failures` and `callbacks`; `access`; `agents`, `embedded` and
+`data_folder`; `sessions`; `streaming`; `api`; `observability`; `daemon`, `doctor` and `migrate`.
 """
 
 import os

@@ -17,6 +17,9 @@ class Hints(Generic[_Key]):
         self._keys: set[_Key] | None = None
         self._poll_at: float | None = None  # Counted from the end of the last look at everything.
         self._any = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
+        self.has_rung = False  # The loop clears this once it has looked for the next time.
         self.wake = self._any.set
 
     def add(self, key: _Key | None = None) -> None:
@@ -25,6 +28,14 @@ class Hints(Generic[_Key]):
         else:
             self._keys.add(key)
         self.wake()
+
+    def wake_in(self, seconds: float) -> None:
+        """Wake the loop then. Only the soonest time is kept."""
+        loop = asyncio.get_running_loop()
+        if loop.time() + seconds < self._alarm_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = loop.call_later(seconds, self._ring), loop.time() + seconds
 
     async def take(self, timeout_s: float = math.inf) -> set[_Key] | None:
         """Wait for a hint, the next poll or the timeout."""
@@ -38,3 +49,7 @@ class Hints(Generic[_Key]):
         keys, self._keys = None if now() >= poll_at else self._keys, set()
         self._poll_at = None if keys is None else poll_at
         return keys
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at, self.has_rung = None, math.inf, True
+        self.wake()

@@ -1,6 +1,7 @@
 """Checking the projections against the log, and making them again from it. Daemons may keep running."""
 
 import functools
+import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _EMPTY: dict[str, Any] = {
     "ancestor_agents": [],
     "cost_nanousd": None,
     "head": 0,
+    "waits": {},
 }
 
 _OF_KEY = "(tenant, session_key) = ($1, $2)"
@@ -96,8 +98,8 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
             change, head = await _project_log(connection, tenant, session, key, fold)
         except StorageError as error:
             return [Difference(tenant, session, "log", str(error), "a readable log")]
-        expected = {**_EMPTY, **change.columns, **change.added, "head": head}
-        stored = {name: row[name] for name in _EMPTY}
+        expected = {**_EMPTY, **change.columns, **change.added, "head": head, "waits": change.waits}
+        stored = {name: row[name] for name in _EMPTY} | {"waits": json.loads(row["waits"])}
         for name in _TIMES:  # Postgres keeps whole microseconds.
             seconds = stored[name].timestamp()
             stored[name] = expected[name] if abs(seconds - expected[name]) < 1e-5 else seconds
@@ -111,6 +113,7 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
             Difference(tenant, session, what, *pair) for what, pair in pairs.items() if pair[0] != pair[1]
         ]
         if found and repair:
+            expected["waits"] = json.dumps(change.waits)
             await connection.execute(_SET_ROW, key, *(expected[name] for name in _EMPTY))
             await connection.execute(f"delete from perdure.requests where {_OF_KEY}", tenant, key)
             await connection.execute(_ADD_REQUESTS, tenant, key, [*change.opened], [*change.opened.values()])

@@ -26,7 +26,7 @@ _GAUGES = {
     "perdure.data_folder.free": ("By", "Free space in the data folder."),
     "perdure.database.up": ("", "1 while the database answers and takes writes."),
     "perdure.cluster.sessions.active": ("{session}", "Sessions with a run under way."),
-    "perdure.cluster.sessions.waiting": ("{session}", "Sessions that wait for a person."),
+    "perdure.cluster.sessions.waiting": ("{session}", "Sessions that wait for a person, a time or a signal."),
     "perdure.cluster.sessions.unclaimed": ("{session}", "Sessions that are due and have no live owner."),
     "perdure.cluster.sessions.stuck": ("{session}", "Sessions with work that no replica can do."),
     "perdure.cluster.approvals.pending": ("{request}", "Approvals and questions that wait for a person."),

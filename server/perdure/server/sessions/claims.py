@@ -18,6 +18,9 @@ from perdure.storage.replicas.notifier import Notice
 from perdure.storage.replicas.positions import positions
 
 _CLAIM_BATCH = 100
+_WAKING_BATCH = 20  # While sleepers are being woken.
+_BUSY_LOOP_S = 0.002
+_GIVE_WAY_S_MAX = 0.1
 _CLAIM_PAUSE_S = 0.02  # Others' notices prompt a claim at most this often.
 _PROBE_POLL_S = 0.1
 _EMPTYING_S = 10.0  # How long to wait for other sessions' tools to end, so that one session can run alone.
@@ -39,19 +42,29 @@ class Claimer:
         slots, crash_loops = self._slots, self._crash_loops
         while True:
             wait_s = _PROBE_POLL_S if crash_loops.is_probing else math.inf
-            polling = await self._runtime.work.take(wait_s) is None
+            polling, has_more = await self._runtime.work.take(wait_s) is None, False
             with reported("claiming sessions", StorageError):
                 await self._announce_agents()
                 slots.ran_out = False
                 self._probes_due |= polling or crash_loops.is_probing
                 if polling and not slots.shared:
                     slots.shared |= await has_other_tenants(self._replica.database, DEFAULT_TENANT)
+                if polling or self._runtime.work.has_rung:
+                    await self._set_alarm()
                 await self._claim_crash_looping()
-                while await self._claim_trusted():
+                while (has_more := await self._claim_trusted()) and not slots.woken:
                     pass
+                if has_more:
+                    self._runtime.work.wake()
                 if polling:
                     await self._poll_owned()
-            await asyncio.sleep(_CLAIM_PAUSE_S)
+            await (_give_way() if has_more else asyncio.sleep(_CLAIM_PAUSE_S))
+
+    async def _set_alarm(self) -> None:
+        """Before a claim, so that whatever this leaves out is due by the time of that."""
+        self._runtime.work.has_rung = False
+        if (seconds := await self._replica.next_due_in_s()) is not None:
+            self._runtime.work.wake_in(seconds)
 
     async def _announce_agents(self) -> None:
         """After a start, a reload, or joining again under a new id."""
@@ -69,7 +82,10 @@ class Claimer:
 
     async def _claim_trusted(self) -> bool:
         count, barred, served = self._slots.offer()
-        return await self._claim(min(count, _CLAIM_BATCH), TAKEOVERS_TRUSTED, barred=barred, served=served)
+        count = min(
+            count, self._slots.free_for_claims(), _WAKING_BATCH if self._slots.woken else _CLAIM_BATCH
+        )
+        return await self._claim(count, TAKEOVERS_TRUSTED, barred=barred, served=served)
 
     async def _claim(self, count: int, takeovers_max: int | None, **choice: Any) -> bool:
         """Claim up to `count` sessions, as the slots allow, and return whether there may be more."""
@@ -118,3 +134,13 @@ class Claimer:
             session.journal.catch_up_soon()
         if notice is None or notice.listing_changed:
             self._runtime.work.wake()
+
+
+async def _give_way() -> None:
+    """Wait until the event loop has time to spare, so that a crowd of timers does not slow other runs."""
+    now = asyncio.get_running_loop().time
+    deadline = now() + _GIVE_WAY_S_MAX
+    while (began := now()) < deadline:
+        await asyncio.sleep(_BUSY_LOOP_S)
+        if now() - began < 2 * _BUSY_LOOP_S:
+            return

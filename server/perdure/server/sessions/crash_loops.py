@@ -92,10 +92,12 @@ class Progress:
         }
 
     def is_in(self, events: Sequence[StoredEvent]) -> bool:
-        """Judge events among which is a known tool result or a run's end."""
+        """Judge events among which is a known tool result, or the end of a step or a run."""
         for event in events:
             if event.type == "done":
                 return True
+            if event.type == "step_ended" and (stepping := self._session.state.calls.get(event.call_id)):
+                self._unproven.discard((stepping.call.name, None))
             if event.type == "tool_result" and event.status == "completed":
                 self._unproven.discard((event.name, None))
                 if call := _calls_in_view(self._session.state).get(event.call_id):

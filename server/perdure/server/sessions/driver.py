@@ -9,6 +9,7 @@ from perdure.kernel import ErrorEvent, RefusedError
 from perdure.kernel.internal import Cancel, LeaseLost, Log, describe, wake_time
 from perdure.server.agents import Agents
 from perdure.server.failures import reported
+from perdure.server.hints import Hints
 from perdure.server.sessions.changes import Changes
 from perdure.server.sessions.crash_loops import Progress
 from perdure.server.sessions.hosted import Hosted, Key
@@ -27,10 +28,11 @@ log = structlog.get_logger()
 class Driver:
     erase: Callable[[Key], Awaitable[object]]  # The eraser sets this.
 
-    def __init__(self, replica: Replica, agents: Agents, changes: Changes) -> None:
+    def __init__(self, replica: Replica, agents: Agents, changes: Changes, work: Hints[None]) -> None:
         self._replica = replica
         self._agents = agents
         self._changes = changes
+        self._work = work
 
     async def drive(self, hosted: Hosted) -> None:
         structlog.contextvars.bind_contextvars(tenant=hosted.tenant, session=hosted.lease.session)
@@ -68,6 +70,8 @@ class Driver:
             await session.journal.catch_up()
         if hosted.drained:
             self._changes.announce(Notice(*hosted.key, session.journal.head, listing_changed=True))
+        elif wake_at is not None:
+            self._work.wake_in(wake_at - hosted.now())
 
     async def _erase_if_orphaned(self, hosted: Hosted) -> None:
         """A subagent's first events can land just after its parent was erased with all that it knew of."""

@@ -12,8 +12,9 @@ from typing import TypeAlias
 import structlog
 
 from perdure.kernel import CheckpointConflictError, Delta, Diagnostic, RefusedError, SessionCreated, State
-from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, Session, SessionCommand
+from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, SendSignal, Session, SessionCommand
 from perdure.server.agents import Agents
+from perdure.server.callbacks import CallbackTarget
 from perdure.server.config import Config
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
@@ -40,13 +41,15 @@ class _ChangedHandsError(DatabaseUnavailableError):
 
 
 class Runtime:
+    callback_url: Callable[[CallbackTarget], str]  # The daemon sets this.
+
     def __init__(self, replica: Replica, agents: Agents, changes: Changes, config: Config) -> None:
         self.replica = replica
         self.agents = agents
         self.changes = changes
-        self.driver = Driver(replica, agents, changes)
         self.slots = Slots(config.server.max_sessions)
         self.work = Hints[None](config.server.poll_interval_s)  # That there may be sessions to claim.
+        self.driver = Driver(replica, agents, changes, self.work)
         self.show_delta: Callable[[Key, Delta], None] = lambda key, delta: None
         self.on_takeover: list[Callable[[Key], object]] = []
         self._drain_s = config.server.drain_s
@@ -69,7 +72,11 @@ class Runtime:
                     seq = await hosted.session.commands.submit(command)
                     if crowded:  # A slot may have come free while the command was being committed.
                         self.work.wake()
-                    if seq and agent not in self.agents.names and isinstance(command, Send | Answer | Cancel):
+                    if (
+                        seq
+                        and agent not in self.agents.names
+                        and isinstance(command, Send | Answer | Cancel | SendSignal)
+                    ):
                         await self._warn_if_stuck(hosted.session, agent)
                     return seq
             except _ChangedHandsError:
@@ -145,6 +152,8 @@ class Runtime:
         hosted.driven = True
         self.slots.reserved.discard(lease)
         self.slots.running[lease.tenant] += 1
+        if lease.was_asleep:
+            self.slots.woken.add(lease)
         # It runs apart from the context of whichever call woke it.
         self._tasks.add(task := asyncio.create_task(self._drive(hosted), context=contextvars.Context()))
         task.add_done_callback(self._tasks.discard)
@@ -163,6 +172,7 @@ class Runtime:
         finally:
             hosted.driven = False
             self.slots.running[hosted.tenant] -= 1
+            self.slots.woken.discard(hosted.lease)
             if hosted.users and hosted.usable and hosted.lease.wants_claim:
                 self.slots.reserved.add(hosted.lease)
             self._close_if_unused(hosted)

@@ -18,10 +18,17 @@ class Slots:
         self.running = Counter[str]()  # By tenant.
         self.reserved: set[Lease] = set()  # A command that is under way may claim each of these.
         self.being_claimed = 0
+        self.woken: set[Lease] = set()  # Those running that were claimed from their sleep.
 
     def free(self) -> int:
         taken = self.running.total() + len(self.reserved) + self.being_claimed
         free = 0 if self.draining or self.crash_loops.isolated else self.capacity - taken
+        self.ran_out |= free <= 0
+        return free
+
+    def free_for_claims(self) -> int:
+        """Any number of timers can fall due together, so they leave a tenth of the slots to commands."""
+        free = min(self.free(), self.capacity - self.capacity // 10 - len(self.woken))
         self.ran_out |= free <= 0
         return free
 

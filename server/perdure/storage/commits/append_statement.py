@@ -36,6 +36,12 @@ _COLUMNS = {
         name: f"coalesce(w.{name}, 0) + case when w.forked then 0 else coalesce((old).{name}, 0) end"
         for name in ("pending", *_TOKENS)
     },
+    "waits": """coalesce(
+        case when w.forked then null when w.clock_moved_us is null then (old).waits else (
+            select jsonb_object_agg(key, value || jsonb_build_object(
+                'deadline_us', (value->>'deadline_us')::int8 - w.clock_moved_us))
+            from jsonb_each((old).waits)) end,
+        '{}') - coalesce(w.waits_ended, '{}') || coalesce(w.waits, '{}')""",
     "cost_nanousd": """case when w.forked then w.cost_nanousd else
         coalesce((old).cost_nanousd + w.cost_nanousd, (old).cost_nanousd, w.cost_nanousd) end""",
 }
@@ -58,6 +64,7 @@ with found as materialized (
         n int, tenant text, session text, head int, count int, shift int,
         replica int8, epoch int8, ticket int8, wakes bool, releases bool, wake_at float8, problem text,
         progressed bool, forked bool, opened json, closed text[], announced int[],
+        waits jsonb, waits_ended text[], clock_moved_us int8,
         agent text, model text, title text, parent text, ancestors text[], ancestor_agents text[],
         runs int, running bool, stopping bool, stop_reason text, created_at float8, active_at float8,
         pending int, input_tokens int8, output_tokens int8, cache_read_tokens int8, cache_write_tokens int8,

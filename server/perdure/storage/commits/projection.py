@@ -23,6 +23,9 @@ WITHIN_A_STEP = frozenset(
         "tool_use",
         "permission_decision",
         "tool_call_start",
+        "step_started",
+        "step_ended",
+        "callback_created",
         "tool_result",
         "turn_end",
         "repair",
@@ -33,7 +36,7 @@ WITHIN_A_STEP = frozenset(
         "custom",
     }
 )
-_WITHOUT_EFFECT = WITHIN_A_STEP - {"model_call_end", "tool_result", "compaction"}
+_WITHOUT_EFFECT = WITHIN_A_STEP - {"model_call_end", "step_ended", "tool_result", "compaction"}
 
 
 @dataclass(slots=True)
@@ -44,6 +47,9 @@ class Change:
     added: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     opened: dict[str, int] = field(default_factory=dict)  # Request id to seq.
     closed: list[str] = field(default_factory=list)  # Requests that earlier events opened.
+    waits: dict[str, dict[str, Any]] = field(default_factory=dict)  # For a time or a signal, by id.
+    waits_ended: list[str] = field(default_factory=list)  # Those that earlier events started.
+    clock_moved_us: int = 0  # How much nearer the deadlines of those have come.
     announced: list[int] = field(default_factory=list)
     forked: bool = False  # Earlier sums and requests count no more.
     progressed: bool = False
@@ -66,6 +72,8 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 _spend(change.added, event.usage)
             case "tool_result":
                 change.progressed |= event.status != "unknown"
+            case "step_ended":
+                change.progressed = True
             case "message":
                 if event.message.role == "user" and (title := _title(event.message.text)):
                     columns.setdefault("title", title)
@@ -92,6 +100,19 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 change.announced.append(event.seq)
             case "vote" | "escalated":
                 change.amended = True
+            case "wait_started":
+                words = {name: as_column(getattr(event, name)) for name in ("kind", "name", "topic")}
+                deadline = None if event.deadline is None else _us(event.deadline)
+                change.waits[event.id] = words | {"since_us": _us(event.time), "deadline_us": deadline}
+                change.added["pending"] += 1
+            case "wait_ended":
+                if change.waits.pop(event.id, None) is None:
+                    change.waits_ended.append(event.id)
+                change.added["pending"] -= 1
+            case "clock_moved":
+                change.clock_moved_us += _us(event.seconds)
+                for wait in change.waits.values():
+                    wait["deadline_us"] = wait["deadline_us"] and wait["deadline_us"] - _us(event.seconds)
             case "session_created":
                 columns["agent"] = as_column(event.agent)
                 columns.update(_lineage(event.ancestors, event.ancestor_agents))
@@ -106,12 +127,18 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 columns["created_at"] = event.time
                 change.opened, change.announced, change.forked = {}, [], True
                 change.added.clear()
+                change.waits.clear()
     return change
 
 
 def as_column(text: str) -> str:
     """`text` as a Postgres text column can hold it. The event itself keeps its NULs."""
     return clean_text(text).replace("\0", "\ufffd")
+
+
+def _us(seconds: float) -> int:
+    """Whole numbers add up to the same in any order."""
+    return round(seconds * 1e6)
 
 
 def _title(text: str) -> str:

@@ -97,6 +97,10 @@ def prepare_write(
     fields.update(change.added)
     if change.progressed:
         fields["progressed"] = True
+    if change.clock_moved_us:
+        fields["clock_moved_us"] = change.clock_moved_us
+    if change.waits or change.waits_ended:
+        fields.update(waits=change.waits, waits_ended=change.waits_ended)
     if change.opened:
         fields["opened"] = change.opened
         write.parts.add("opened")

@@ -41,12 +41,14 @@ class Lease(PostgresCheckpointer):
         epoch: int | None = None,
         takeovers: int = 0,
         lone_deaths: int = 0,
+        was_asleep: bool = False,
     ) -> None:
         super().__init__(replica.database, tenant)
         self.session = session
         self.epoch = epoch
         self.takeovers = takeovers
         self.lone_deaths = lone_deaths
+        self.was_asleep = was_asleep  # It was claimed while it waited for a time or a signal.
         self.is_progress: Callable[[Sequence[StoredEvent]], bool] = lambda events: True
         self.wants_claim = False
         self._replica = replica

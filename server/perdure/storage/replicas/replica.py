@@ -26,12 +26,15 @@ where key = any(array(
         and exists (select from perdure.replicas where id = $1)
     order by {{order}} limit $5 for no key update skip locked
 ))
-returning tenant, id, epoch, takeovers, lone_deaths
+returning tenant, id, epoch, takeovers, lone_deaths, waits <> '{{{{}}}}'
 """
 # Only the first follows an index. The others sort all that is due, so they are used only when they matter.
 _CLAIM_OLDEST = _CLAIM.format(order="wake_at")
 _CLAIM_CRASH_LOOPING = _CLAIM.format(order="takeovers desc, wake_at")
 _CLAIM_IN_TURN = _CLAIM.format(order="array_position($10::text[], tenant) nulls first, wake_at")
+_NEXT_DUE = (
+    "select extract(epoch from min(wake_at) - now())::float8 from perdure.sessions where wake_at > now()"
+)
 _OWNER_ADDRESS = """
 select address from perdure.replicas
 where id = (select owner from perdure.sessions where (tenant, id) = ($1, $2)) and expires_at > now()
@@ -71,6 +74,11 @@ class Replica(Membership):
         finally:
             self._abandoned.extend(tickets)
         return [Lease(self, *row) for row in rows]
+
+    async def next_due_in_s(self) -> float | None:
+        """How long it is, by the database's clock, until the next session falls due."""
+        seconds: float | None = (await self.database.fetch(_NEXT_DUE))[0][0]
+        return seconds
 
     def lease(self, tenant: str, session: str) -> Lease:
         """An unowned lease, through which to send the session commands."""
