@@ -25,6 +25,7 @@ COMMANDS = {
         ("steer", "runs:steer", "Give the model a message before its next call."),
         ("cancel", "runs:cancel", "Stop a run, its tasks and its subagents."),
         ("withdraw", "runs:withdraw", "Take back input that the model has not read."),
+        ("signal", "signals:signal", "Send a session an event that a tool waits for."),
         ("tasks", "tasks:app", "List, start, follow and cancel background tasks."),
     ),
     "Approvals": (

@@ -107,6 +107,14 @@ class AdminCalls:
         )
         return (await self._connection.call(lambda to: to.evals.StartRecorded, request)).session
 
+    async def move_clock(
+        self, session: str, seconds: float | None = None, *, command_id: str | None = None
+    ) -> int:
+        """Put a session's clock forward, by default to its next deadline. It is for tests."""
+        command_id = command_id_or_new(command_id)
+        request = build(evals_pb2.MoveClockRequest, session=session, seconds=seconds, command_id=command_id)
+        return (await self._connection.call(lambda to: to.evals.MoveClock, request)).seq
+
     async def complete(
         self, prompt: str, *, model: str = "", system: str = "", response_schema: Arguments | None = None
     ) -> Completion:

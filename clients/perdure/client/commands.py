@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from perdure.client.connection import build, command_id_or_new, session_or_new
 from perdure.kernel import Always, ImageBlock, Input, RefusedError, SteerMode, TextBlock
-from perdure.kernel.internal import to_message
+from perdure.kernel.internal import clean_text, to_message
 from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
 from perdure.wire import to_proto
 
@@ -43,6 +43,14 @@ def json_text(value: Arguments | None) -> str:
         return json.dumps(dict(value), allow_nan=False)
     except (TypeError, ValueError) as error:
         raise RefusedError("invalid", f"the arguments cannot be written as JSON: {error}") from None
+
+
+def json_value(data: object) -> str:
+    """Any value as JSON text. A string is a value too, and is not read as JSON."""
+    try:
+        return clean_text(json.dumps(data, allow_nan=False, ensure_ascii=False, separators=(",", ":")))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RefusedError("invalid", f"the data cannot be written as JSON: {error}") from None
 
 
 class Answers(ABC):

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from perdure.client.commands import Arguments, IfBusy, input_request, json_text
+from perdure.client.commands import Arguments, IfBusy, input_request, json_text, json_value
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
@@ -126,6 +126,36 @@ class RunCalls:
         command_id = command_id_or_new(command_id)
         request = build(runs_pb2.WithdrawRequest, session=session, seq=seq, command_id=command_id)
         return (await self._connection.call(lambda to: to.runs.Withdraw, request)).seq
+
+    async def signal(
+        self,
+        session: str,
+        topic: str,
+        data: object = None,
+        *,
+        wake: bool = False,
+        agent: str = "",
+        command_id: str | None = None,
+    ) -> int:
+        """Queue any JSON value for the call that waits on `topic`, now or later, and return its `seq`.
+
+        With `wake`, a signal that no wait takes starts a run. With `agent`, a new session is created.
+        """
+        request = build(
+            runs_pb2.SignalRequest,
+            session=session,
+            topic=topic,
+            data=json_value(data),
+            wake=wake,
+            agent=agent,
+            command_id=command_id_or_new(command_id),
+        )
+        return (await self._connection.call(lambda to: to.runs.Signal, request)).seq
+
+    async def call_back(self, data: object = None) -> None:
+        """Do what a POST to a callback URL does. This client's token must be that URL's last segment."""
+        request = build(runs_pb2.CallBackRequest, data=json_value(data))
+        await self._connection.call(lambda to: to.runs.CallBack, request)
 
     async def queued(self, session: str) -> list[SentInput]:
         """The input that the model has not been given yet, oldest first."""

@@ -81,8 +81,11 @@ class Call(Entry):
     verdict: e.PermissionDecision | None = None
     requests: list["Request"] = field(default_factory=list, repr=False)
     attempts: list["Attempt"] = field(default_factory=list, repr=False)
+    steps: list["Step"] = field(default_factory=list, repr=False)
+    waits: list["Wait"] = field(default_factory=list, repr=False)
     result: "Result | None" = field(default=None, repr=False)
     subagent: e.SubagentStarted | None = None
+    resumed_seq: int = field(default=0, repr=False)  # Where its tool last started from its top.
     moved: bool = False  # It went on as a task, which has the real result.
 
 
@@ -101,6 +104,38 @@ class Attempt(Entry):
     event: e.ToolCallStart
     call: Call
     number: int
+
+
+@dataclass(eq=False)
+class Step(Entry):
+    """One attempt at a step of a call. One that a person settled without its having begun has no start."""
+
+    event: e.StepStarted | e.StepEnded
+    call: Call
+    end: e.StepEnded | None = None
+
+    @property
+    def status(self) -> str:
+        """It is "unknown" once the call has moved on without seeing it end."""
+        if self.end:
+            return "failed" if self.end.error_kind else "completed"
+        is_current = self.call.status == "running" and self.event.seq > self.call.resumed_seq
+        return "running" if is_current else "unknown"
+
+
+@dataclass(eq=False)
+class Wait(Entry):
+    """A call parked until a time, a signal or a callback. `deadline` follows any move of the clock."""
+
+    event: e.WaitStarted
+    call: Call
+    deadline: float | None
+    end: e.WaitEnded | None = None
+    signal: e.SignalReceived | None = None  # The one that it took.
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.end or self.call.result)
 
 
 @dataclass(eq=False)
@@ -190,6 +225,7 @@ class Transcript:
         self._calls: dict[str, Call] = {}
         self._parked: set[str] = set()  # These calls start again only to take the answer they waited for.
         self._requests: dict[str, Request] = {}
+        self._signals: dict[int, e.SignalReceived] = {}  # Those that nothing has taken.
         self._retractions: deque[e.Rewound | e.Hidden] = deque(maxlen=keep)
         for event in events:
             self.add(event)
@@ -201,6 +237,7 @@ class Transcript:
         """Take the next event or delta, and return the entries that are new or have a new standing.
 
         A new entry has this `event`. A `ModelCall` also comes again as it grows, and if it is dropped.
+        The end of a `Step` or a `Wait` is a `Note`, and is also set as its `end`.
         """
         if not isinstance(event, e.Delta):
             return [*self._close(event), *self._deliver(event), *self._place(event), *self._retract(event)]
@@ -294,6 +331,26 @@ class Transcript:
             case e.SubagentStarted() if call:
                 call.subagent = event
                 self._parked.add(call.id)
+            case e.StepStarted() | e.StepEnded() if call:
+                return self._step(event, call)
+            case e.WaitStarted() if call:
+                call.status = "waiting"
+                self._parked.add(call.id)
+                call.waits.append(Wait(event, call, event.deadline))
+                return call.waits[-1]
+            case e.WaitEnded():
+                signal = self._signals.pop(event.signal_seq, None)
+                if call and call.waits and (wait := call.waits[-1]).event.id == event.id:
+                    wait.end, wait.signal, call.status = event, signal, "pending"
+            case e.SignalReceived():
+                self._signals[event.seq] = event
+            case e.SignalDelivered():
+                self._signals.pop(event.signal_seq, None)
+            case e.Hidden():
+                self._signals.pop(event.target_seq, None)
+            case e.ClockMoved():
+                for wait in (it for each in self._calls.values() for it in each.waits[-1:] if it.is_open):
+                    wait.deadline = wait.deadline and wait.deadline - event.seconds
             case e.ApprovalRequest() | e.InputRequest():
                 return self._ask(event, call)
             case e.Vote() | e.Escalated():
@@ -323,12 +380,20 @@ class Transcript:
         return said
 
     def _start(self, event: e.ToolCallStart, call: Call) -> Attempt | None:
-        call.status = "running"
+        call.status, call.resumed_seq = "running", event.seq
         if call.id in self._parked:
             self._parked.remove(call.id)
             return None
         call.attempts.append(Attempt(event, call, len(call.attempts) + 1))
         return call.attempts[-1]
+
+    def _step(self, event: e.StepStarted | e.StepEnded, call: Call) -> Entry:
+        begun = next((it for it in reversed(call.steps) if it.event.name == event.name), None)
+        if isinstance(event, e.StepEnded) and begun and not begun.end:
+            begun.end = event
+            return Note(event, call)
+        call.steps.append(Step(event, call, event if isinstance(event, e.StepEnded) else None))
+        return call.steps[-1]
 
     def _ask(self, event: e.Request, call: Call | None) -> Request:
         request = self._requests[event.id] = Request(event, call)

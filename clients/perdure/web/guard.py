@@ -6,6 +6,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from perdure.web import callbacks
 from perdure.web.hosting import is_loopback
 
 CONTENT_POLICY = (
@@ -44,6 +45,10 @@ class Guard:
         await (self._refusal(scope) or self._app)(scope, receive, send_guarded)
 
     def _refusal(self, scope: Scope) -> ASGIApp | None:
+        if scope["path"].startswith(
+            f"{callbacks.PREFIX}/"
+        ):  # Its secret is in the path, so any host will do.
+            return None
         headers = Headers(scope=scope)
         if self._local_only and not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):
             return PlainTextResponse(

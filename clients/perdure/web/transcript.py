@@ -14,6 +14,14 @@ from perdure.web.text import terminal
 
 _GIST_CHARS_MAX = 160
 _OUTPUT_CHARS_MAX = 8000
+_STAGES_MAX = 50
+_WAITS = {"sleep": "Sleep", "signal": "Signal", "callback": "Callback"}
+_WAIT_ENDS = {
+    "signalled": "received",
+    "expired": "timed out",
+    "interrupted": "ended early",
+    "withdrawn": "cancelled",
+}
 _ORIGINS = {"task": "Task report", "notice": "Notice to the model", "summary": "Summary"}
 _RESOLUTIONS = {"allow": "Approved", "deny": "Denied", "expired": "Expired", "withdrawn": "Withdrawn"}
 _ANSWERS = {
@@ -66,6 +74,18 @@ class Note(_Item):
 
 
 @dataclass(frozen=True, slots=True)
+class Stage:
+    """A step or a wait within a call. `until` is the deadline of a wait that is still open."""
+
+    name: str
+    status: str
+    label: str = ""
+    detail: str = ""
+    until: float | None = None
+    duration_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Call(_Item):
     """A tool call and all that became of it. `child` is the session of a subagent."""
 
@@ -77,6 +97,8 @@ class Call(_Item):
     result_seq: int = 0
     images: int = 0
     remarks: tuple[str, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    stages_left_out: int = 0
     child: str = ""
     duration_s: float | None = None
     asked: str = ""  # The model's own arguments, if a person changed them.
@@ -186,6 +208,9 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
             yield Note(entry.text)
         case t.Answer(event, call=None | t.Task()):
             yield Note(resolution(event, entry.request.event if entry.request else None))
+        case t.Step(call=t.Task() as task) | t.Wait(call=t.Task() as task):
+            stage = _stage(entry)
+            yield Note(f"Task {task.label}: {stage.name}, {stage.label or stage.status}")
         case t.Note(e.Repair(problem=problem)):
             yield Aside("The model was asked to mend its reply", problem)
         case t.Note(call=None | t.Task()) if note := _note_of(entry.event):
@@ -215,6 +240,10 @@ def _call(call: t.Call) -> Call:
         asked=asked,
         attempts=attempts,
     )
+    parts: list[t.Step | t.Wait] = [*call.steps, *call.waits]
+    parts.sort(key=lambda it: it.event.seq)
+    stages = tuple(map(_stage, parts[-_STAGES_MAX:]))
+    shown = replace(shown, stages=stages, stages_left_out=len(parts) - len(stages))
     if not (result := call.result):
         return shown
     return replace(
@@ -226,6 +255,25 @@ def _call(call: t.Call) -> Call:
         cut=bool(result.event.full_bytes),
         unseen=result.standing != "current",
     )
+
+
+def _stage(entry: t.Step | t.Wait) -> Stage:
+    duration_s = entry.end.time - entry.event.time if entry.end else None
+    if isinstance(entry, t.Step):
+        end = entry.end
+        detail = shorten(end.error or end.result, _GIST_CHARS_MAX) if end else ""
+        label = f"recorded{_by(end)}" if end and end.by else ""
+        return Stage(entry.event.name, entry.status, label, detail * (detail != "null"), None, duration_s)
+    start = entry.event
+    name = f"{_WAITS.get(start.kind, 'Wait')}: {start.topic if start.kind == 'signal' else start.name}"
+    if entry.is_open:
+        return Stage(name, "waiting", until=entry.deadline)
+    outcome = entry.end.outcome if entry.end else "withdrawn"
+    if outcome == "expired" and entry.event.kind == "sleep":
+        return Stage(name, "completed", duration_s=duration_s)
+    detail = shorten(entry.signal.data, _GIST_CHARS_MAX) if entry.signal else ""
+    status = "completed" if outcome == "signalled" else ""
+    return Stage(name, status, _WAIT_ENDS.get(outcome, outcome), detail, None, duration_s)
 
 
 def _note_of(event: e.StoredEvent) -> Note | None:
@@ -241,6 +289,10 @@ def _note_of(event: e.StoredEvent) -> Note | None:
             return Note(f"{what} requested{_by(event)}" + (f": {event.reason}" if event.reason else ""))
         case e.SubagentStarted():
             return Note(f"Handed work to {event.agent} in", session=event.session)
+        case e.SignalReceived(call_id=""):
+            return Note(f"Signal{_by(event)} on {event.topic}: {shorten(event.data, _GIST_CHARS_MAX)}")
+        case e.ClockMoved():
+            return Note(f"The clock was put forward {event.seconds:,.0f} s{_by(event)}")
         case e.Forked():
             return Note(f"Forked{_by(event)} at event {event.at_seq} of", session=event.source)
         case e.Rewound():

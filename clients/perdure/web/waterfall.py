@@ -7,12 +7,18 @@ from perdure.client import transcript as t
 from perdure.kernel import events as e
 
 _BAR_PERCENT_MIN = 0.5
-_KINDS = {"model": "Model", "tool": "Tools", "agent": "Subagents", "wait": "Waiting for people"}
+_KINDS = {
+    "model": "Model",
+    "tool": "Tools",
+    "agent": "Subagents",
+    "wait": "Waiting for people",
+    "timer": "Waiting for a time or a signal",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """`kind` picks the colour: model, tool, wait, agent, turn or other. An `open` span has not ended."""
+    """`kind` picks the colour: model, tool, wait, timer, agent, turn or other. An `open` one goes on."""
 
     name: str
     kind: str
@@ -86,11 +92,16 @@ def _spans(rest: Sequence[t.Entry]) -> Iterator[Span]:
                 )
                 later = [
                     it.event
-                    for it in (*call.requests, *call.attempts, call.result)
+                    for it in (*call.requests, *call.waits, *call.attempts, call.result)
                     if it and it.event.seq > entry.event.seq
                 ]
                 end = min(later, key=lambda it: it.seq, default=None)
                 failed = isinstance(end, e.ToolResult) and end.is_error
+            case t.Step(call=call) if call.reply:
+                name, kind, failed = f"step {entry.event.name}", "tool", entry.status in ("failed", "unknown")
+                end = entry.end or (entry.event if failed else None)
+            case t.Wait(started, call) if call.reply:
+                name, kind, end, failed = f"{started.kind} {started.name}", "timer", entry.end, False
             case t.Request(asked):
                 name, kind = f"waiting on {asked.tool}" if asked.tool else "waiting", "wait"
                 end, failed = entry.answer.event if entry.answer else None, False

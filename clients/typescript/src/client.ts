@@ -6,7 +6,7 @@ import { type ClientOptions, Connection, type Rpc, type Services } from "./conne
 import { RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
-import type { RewindResponse } from "./gen/perdure/v1/sessions_pb.js";
+import type { RewindResponse, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
@@ -38,6 +38,13 @@ export interface ApproveOptions extends CommandOptions {
 export interface CancelOptions extends CommandOptions {
   /** Also take back queued input, which otherwise goes to the model with the next run. */
   withdraw?: boolean;
+}
+
+export interface SignalOptions extends CommandOptions {
+  /** If no wait takes the signal, start a run with it. */
+  wake?: boolean;
+  /** Create the session with this agent if it is new. */
+  agent?: string;
 }
 
 export interface RewindOptions extends CommandOptions {
@@ -90,6 +97,19 @@ export class Client {
   async withdraw(session: string, seq?: number, options: CommandOptions = {}): Promise<number> {
     const request = { session, seq, commandId: idOf(options) };
     return (await this.call((to, call) => to.runs.withdraw(request, call), options.signal)).seq;
+  }
+
+  /** Queues any JSON value for the call that waits on `topic`, now or later. */
+  async signal(session: string, topic: string, data: unknown = null, options: SignalOptions = {}): Promise<number> {
+    const { wake, agent } = options;
+    const text = JSON.stringify(data, exactly("signal"));
+    const request = { session, topic, data: text, wake, agent, commandId: idOf(options) };
+    return (await this.call((to, call) => to.runs.signal(request, call), options.signal)).seq;
+  }
+
+  /** What a session's calls wait for besides people: a time, a signal or a callback. */
+  async waits(session: string): Promise<SessionWait[]> {
+    return (await this.call((to, call) => to.sessions.getSession({ session }, call))).session?.waits ?? [];
   }
 
   /** The input that the model has not been given yet, oldest first. */
@@ -146,7 +166,7 @@ export class Client {
     }
     const { input, always } = options;
     if (input === "") throw new RefusedError("invalid", "the edit is empty; leave input out to make none");
-    const edited = typeof input === "string" ? input : JSON.stringify(input, exactly);
+    const edited = typeof input === "string" ? input : JSON.stringify(input, exactly("edit"));
     return this.#close({ id, allow: true, arguments: edited, always }, options);
   }
 
@@ -199,18 +219,21 @@ export class Client {
 }
 
 /** Refuses what `JSON.stringify` would drop or turn into something else, and writes a bigint in full. */
-function exactly(key: string, value: unknown): unknown {
-  if (typeof value === "bigint")
-    return (JSON as unknown as { rawJSON(text: string): unknown }).rawJSON(`${value}`);
-  const refuse = (problem: string) => new RefusedError("invalid", `the edit's ${key || "input"} ${problem}`);
-  if (typeof value === "number" && Number.isInteger(value) && !Number.isSafeInteger(value)) {
-    throw refuse("is too large for a number to hold exactly; pass a bigint, or the edit as JSON text");
-  }
-  const lost = typeof value === "number" ? !Number.isFinite(value) : key !== "" && value === undefined;
-  if (lost || value instanceof Map || value instanceof Set) {
-    throw refuse(`is ${value}, which JSON cannot hold; give it a plain value, or leave it out`);
-  }
-  return value;
+function exactly(what: string): (key: string, value: unknown) => unknown {
+  return (key, value) => {
+    if (typeof value === "bigint")
+      return (JSON as unknown as { rawJSON(text: string): unknown }).rawJSON(`${value}`);
+    const refuse = (problem: string) =>
+      new RefusedError("invalid", `the ${what}'s ${key || "input"} ${problem}`);
+    if (typeof value === "number" && Number.isInteger(value) && !Number.isSafeInteger(value)) {
+      throw refuse("is too large for a number to hold exactly; pass a bigint, or an edit as JSON text");
+    }
+    const lost = typeof value === "number" ? !Number.isFinite(value) : key !== "" && value === undefined;
+    if (lost || value instanceof Map || value instanceof Set) {
+      throw refuse(`is ${value}, which JSON cannot hold; give it a plain value, or leave it out`);
+    }
+    return value;
+  };
 }
 
 function idOf(options: CommandOptions): string {

@@ -50,6 +50,11 @@ class EvalServiceStub:
                 request_serializer=perdure_dot_v1_dot_evals__pb2.StartRecordedRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.StartRecordedResponse.FromString,
                 _registered_method=True)
+        self.MoveClock = channel.unary_unary(
+                '/perdure.v1.EvalService/MoveClock',
+                request_serializer=perdure_dot_v1_dot_evals__pb2.MoveClockRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_evals__pb2.MoveClockResponse.FromString,
+                _registered_method=True)
         self.Complete = channel.unary_unary(
                 '/perdure.v1.EvalService/Complete',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.CompleteRequest.SerializeToString,
@@ -83,6 +88,13 @@ class EvalServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MoveClock(self, request, context):
+        """Brings the deadline of each open wait in one session nearer, as if that much time had passed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Complete(self, request, context):
         """Puts one prompt to a configured model, outside any session: for judges.
         """
@@ -107,6 +119,11 @@ def add_EvalServiceServicer_to_server(servicer, server):
                     servicer.StartRecorded,
                     request_deserializer=perdure_dot_v1_dot_evals__pb2.StartRecordedRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_evals__pb2.StartRecordedResponse.SerializeToString,
+            ),
+            'MoveClock': grpc.unary_unary_rpc_method_handler(
+                    servicer.MoveClock,
+                    request_deserializer=perdure_dot_v1_dot_evals__pb2.MoveClockRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_evals__pb2.MoveClockResponse.SerializeToString,
             ),
             'Complete': grpc.unary_unary_rpc_method_handler(
                     servicer.Complete,
@@ -196,6 +213,33 @@ class EvalService:
             '/perdure.v1.EvalService/StartRecorded',
             perdure_dot_v1_dot_evals__pb2.StartRecordedRequest.SerializeToString,
             perdure_dot_v1_dot_evals__pb2.StartRecordedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MoveClock(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.EvalService/MoveClock',
+            perdure_dot_v1_dot_evals__pb2.MoveClockRequest.SerializeToString,
+            perdure_dot_v1_dot_evals__pb2.MoveClockResponse.FromString,
             options,
             channel_credentials,
             insecure,

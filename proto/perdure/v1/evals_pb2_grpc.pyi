@@ -41,6 +41,8 @@ class EvalServiceStub:
     """Makes an idle session that takes its tool results, and perhaps its model replies, from a recording.
     No real tool ever runs in it.
     """
+    MoveClock: _grpc.UnaryUnaryMultiCallable[_evals_pb2.MoveClockRequest, _evals_pb2.MoveClockResponse]
+    """Brings the deadline of each open wait in one session nearer, as if that much time had passed."""
     Complete: _grpc.UnaryUnaryMultiCallable[_evals_pb2.CompleteRequest, _evals_pb2.CompleteResponse]
     """Puts one prompt to a configured model, outside any session: for judges."""
 
@@ -57,6 +59,8 @@ class EvalServiceAsyncStub(EvalServiceStub):
     """Makes an idle session that takes its tool results, and perhaps its model replies, from a recording.
     No real tool ever runs in it.
     """
+    MoveClock: _aio.UnaryUnaryMultiCallable[_evals_pb2.MoveClockRequest, _evals_pb2.MoveClockResponse]  # type: ignore[assignment]
+    """Brings the deadline of each open wait in one session nearer, as if that much time had passed."""
     Complete: _aio.UnaryUnaryMultiCallable[_evals_pb2.CompleteRequest, _evals_pb2.CompleteResponse]  # type: ignore[assignment]
     """Puts one prompt to a configured model, outside any session: for judges."""
 
@@ -88,6 +92,14 @@ class EvalServiceServicer(metaclass=_abc_1.ABCMeta):
         """Makes an idle session that takes its tool results, and perhaps its model replies, from a recording.
         No real tool ever runs in it.
         """
+
+    @_abc_1.abstractmethod
+    def MoveClock(
+        self,
+        request: _evals_pb2.MoveClockRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_evals_pb2.MoveClockResponse, _abc.Awaitable[_evals_pb2.MoveClockResponse]]:
+        """Brings the deadline of each open wait in one session nearer, as if that much time had passed."""
 
     @_abc_1.abstractmethod
     def Complete(

@@ -26,7 +26,7 @@ from perdure.v1 import approvals_pb2 as perdure_dot_v1_dot_approvals__pb2
 from perdure.v1 import events_pb2 as perdure_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15perdure/v1/runs.proto\x12\nperdure.v1\x1a\x1aperdure/v1/approvals.proto\x1a\x17perdure/v1/events.proto\"\x89\x01\n\x05\x46rame\x12\x0f\n\x07session\x18\x01 \x01(\t\x12!\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x11.perdure.v1.Event\x12 \n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x11.perdure.v1.Delta\x12*\n\x06nested\x18\x04 \x01(\x0b\x32\x1a.perdure.v1.NestedRequests\">\n\x0eNestedRequests\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\"\x87\x01\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12&\n\x06images\x18\x04 \x03(\x0b\x32\x16.perdure.v1.ImageBlock\x12\x0f\n\x07if_busy\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\"/\n\x0bRunResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Frame\"\x88\x01\n\x0bSendRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12&\n\x06images\x18\x04 \x03(\x0b\x32\x16.perdure.v1.ImageBlock\x12\x0f\n\x07if_busy\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\",\n\x0cSendResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\"A\n\x0cSteerRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\ncommand_id\x18\x03 \x01(\t\"\x1c\n\rSteerResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"V\n\rCancelRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\ncommand_id\x18\x03 \x01(\t\x12\x10\n\x08withdraw\x18\x04 \x01(\x08\"\x1d\n\x0e\x43\x61ncelResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"P\n\x0fWithdrawRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x03seq\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncommand_id\x18\x03 \x01(\tB\x06\n\x04_seq\"\x1f\n\x10WithdrawResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"\x8c\x01\n\tSentInput\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\x12\x0c\n\x04time\x18\x03 \x01(\x01\x12\n\n\x02\x62y\x18\x04 \x01(\t\x12\x0c\n\x04text\x18\x05 \x01(\t\x12\x0b\n\x03\x63ut\x18\x06 \x01(\x08\x12\x0e\n\x06images\x18\x07 \x01(\r\x12\x0c\n\x04mode\x18\x08 \x01(\t\x12\x0e\n\x06queued\x18\t \x01(\x08\"$\n\x11ListQueuedRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\";\n\x12ListQueuedResponse\x12%\n\x06inputs\x18\x01 \x03(\x0b\x32\x15.perdure.v1.SentInput\"1\n\x11ListInputsRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\"t\n\x12ListInputsResponse\x12&\n\x07\x65\x61rlier\x18\x01 \x03(\x0b\x32\x15.perdure.v1.SentInput\x12$\n\x05later\x18\x02 \x03(\x0b\x32\x15.perdure.v1.SentInput\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"Z\n\x0cWatchRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x11\n\tafter_seq\x18\x02 \x01(\r\x12\x12\n\nuntil_idle\x18\x03 \x01(\x08\x12\x12\n\nafter_time\x18\x04 \x01(\x01\"1\n\rWatchResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Frame\"\xc2\x01\n\x0f\x43onverseRequest\x12$\n\x06\x61ttach\x18\x01 \x01(\x0b\x32\x12.perdure.v1.AttachH\x00\x12\'\n\x04send\x18\x02 \x01(\x0b\x32\x17.perdure.v1.SendRequestH\x00\x12+\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x19.perdure.v1.CancelRequestH\x00\x12+\n\x06\x61nswer\x18\x04 \x01(\x0b\x32\x19.perdure.v1.AnswerRequestH\x00\x42\x06\n\x04kind\"O\n\x06\x41ttach\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x11\n\tafter_seq\x18\x03 \x01(\r\x12\x12\n\nafter_time\x18\x04 \x01(\x01\"]\n\x10\x43onverseResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Frame\x12\'\n\x05reply\x18\x02 \x01(\x0b\x32\x18.perdure.v1.CommandReply\"\xb8\x01\n\x0c\x43ommandReply\x12\x12\n\ncommand_id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x36\n\x07\x64\x65tails\x18\x05 \x03(\x0b\x32%.perdure.v1.CommandReply.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xec\x04\n\nRunService\x12\x38\n\x03Run\x12\x16.perdure.v1.RunRequest\x1a\x17.perdure.v1.RunResponse0\x01\x12\x39\n\x04Send\x12\x17.perdure.v1.SendRequest\x1a\x18.perdure.v1.SendResponse\x12<\n\x05Steer\x12\x18.perdure.v1.SteerRequest\x1a\x19.perdure.v1.SteerResponse\x12?\n\x06\x43\x61ncel\x12\x19.perdure.v1.CancelRequest\x1a\x1a.perdure.v1.CancelResponse\x12\x45\n\x08Withdraw\x12\x1b.perdure.v1.WithdrawRequest\x1a\x1c.perdure.v1.WithdrawResponse\x12K\n\nListQueued\x12\x1d.perdure.v1.ListQueuedRequest\x1a\x1e.perdure.v1.ListQueuedResponse\x12K\n\nListInputs\x12\x1d.perdure.v1.ListInputsRequest\x1a\x1e.perdure.v1.ListInputsResponse\x12>\n\x05Watch\x12\x18.perdure.v1.WatchRequest\x1a\x19.perdure.v1.WatchResponse0\x01\x12I\n\x08\x43onverse\x12\x1b.perdure.v1.ConverseRequest\x1a\x1c.perdure.v1.ConverseResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15perdure/v1/runs.proto\x12\nperdure.v1\x1a\x1aperdure/v1/approvals.proto\x1a\x17perdure/v1/events.proto\"\x89\x01\n\x05\x46rame\x12\x0f\n\x07session\x18\x01 \x01(\t\x12!\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x11.perdure.v1.Event\x12 \n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x11.perdure.v1.Delta\x12*\n\x06nested\x18\x04 \x01(\x0b\x32\x1a.perdure.v1.NestedRequests\">\n\x0eNestedRequests\x12,\n\x08requests\x18\x01 \x03(\x0b\x32\x1a.perdure.v1.PendingRequest\"\x87\x01\n\nRunRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12&\n\x06images\x18\x04 \x03(\x0b\x32\x16.perdure.v1.ImageBlock\x12\x0f\n\x07if_busy\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\"/\n\x0bRunResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Frame\"\x88\x01\n\x0bSendRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12&\n\x06images\x18\x04 \x03(\x0b\x32\x16.perdure.v1.ImageBlock\x12\x0f\n\x07if_busy\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\",\n\x0cSendResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\"A\n\x0cSteerRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\ncommand_id\x18\x03 \x01(\t\"\x1c\n\rSteerResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"V\n\rCancelRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\ncommand_id\x18\x03 \x01(\t\x12\x10\n\x08withdraw\x18\x04 \x01(\x08\"\x1d\n\x0e\x43\x61ncelResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"n\n\rSignalRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\x12\x0c\n\x04wake\x18\x04 \x01(\x08\x12\r\n\x05\x61gent\x18\x05 \x01(\t\x12\x12\n\ncommand_id\x18\x06 \x01(\t\"\x1d\n\x0eSignalResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"\x1f\n\x0f\x43\x61llBackRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\t\"\x12\n\x10\x43\x61llBackResponse\"P\n\x0fWithdrawRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x03seq\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncommand_id\x18\x03 \x01(\tB\x06\n\x04_seq\"\x1f\n\x10WithdrawResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"\x8c\x01\n\tSentInput\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\x12\x0c\n\x04time\x18\x03 \x01(\x01\x12\n\n\x02\x62y\x18\x04 \x01(\t\x12\x0c\n\x04text\x18\x05 \x01(\t\x12\x0b\n\x03\x63ut\x18\x06 \x01(\x08\x12\x0e\n\x06images\x18\x07 \x01(\r\x12\x0c\n\x04mode\x18\x08 \x01(\t\x12\x0e\n\x06queued\x18\t \x01(\x08\"$\n\x11ListQueuedRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\";\n\x12ListQueuedResponse\x12%\n\x06inputs\x18\x01 \x03(\x0b\x32\x15.perdure.v1.SentInput\"1\n\x11ListInputsRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\"t\n\x12ListInputsResponse\x12&\n\x07\x65\x61rlier\x18\x01 \x03(\x0b\x32\x15.perdure.v1.SentInput\x12$\n\x05later\x18\x02 \x03(\x0b\x32\x15.perdure.v1.SentInput\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"Z\n\x0cWatchRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x11\n\tafter_seq\x18\x02 \x01(\r\x12\x12\n\nuntil_idle\x18\x03 \x01(\x08\x12\x12\n\nafter_time\x18\x04 \x01(\x01\"1\n\rWatchResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Frame\"\xc2\x01\n\x0f\x43onverseRequest\x12$\n\x06\x61ttach\x18\x01 \x01(\x0b\x32\x12.perdure.v1.AttachH\x00\x12\'\n\x04send\x18\x02 \x01(\x0b\x32\x17.perdure.v1.SendRequestH\x00\x12+\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x19.perdure.v1.CancelRequestH\x00\x12+\n\x06\x61nswer\x18\x04 \x01(\x0b\x32\x19.perdure.v1.AnswerRequestH\x00\x42\x06\n\x04kind\"O\n\x06\x41ttach\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x11\n\tafter_seq\x18\x03 \x01(\r\x12\x12\n\nafter_time\x18\x04 \x01(\x01\"]\n\x10\x43onverseResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Frame\x12\'\n\x05reply\x18\x02 \x01(\x0b\x32\x18.perdure.v1.CommandReply\"\xb8\x01\n\x0c\x43ommandReply\x12\x12\n\ncommand_id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\r\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x36\n\x07\x64\x65tails\x18\x05 \x03(\x0b\x32%.perdure.v1.CommandReply.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xf4\x05\n\nRunService\x12\x38\n\x03Run\x12\x16.perdure.v1.RunRequest\x1a\x17.perdure.v1.RunResponse0\x01\x12\x39\n\x04Send\x12\x17.perdure.v1.SendRequest\x1a\x18.perdure.v1.SendResponse\x12<\n\x05Steer\x12\x18.perdure.v1.SteerRequest\x1a\x19.perdure.v1.SteerResponse\x12?\n\x06\x43\x61ncel\x12\x19.perdure.v1.CancelRequest\x1a\x1a.perdure.v1.CancelResponse\x12\x45\n\x08Withdraw\x12\x1b.perdure.v1.WithdrawRequest\x1a\x1c.perdure.v1.WithdrawResponse\x12?\n\x06Signal\x12\x19.perdure.v1.SignalRequest\x1a\x1a.perdure.v1.SignalResponse\x12\x45\n\x08\x43\x61llBack\x12\x1b.perdure.v1.CallBackRequest\x1a\x1c.perdure.v1.CallBackResponse\x12K\n\nListQueued\x12\x1d.perdure.v1.ListQueuedRequest\x1a\x1e.perdure.v1.ListQueuedResponse\x12K\n\nListInputs\x12\x1d.perdure.v1.ListInputsRequest\x1a\x1e.perdure.v1.ListInputsResponse\x12>\n\x05Watch\x12\x18.perdure.v1.WatchRequest\x1a\x19.perdure.v1.WatchResponse0\x01\x12I\n\x08\x43onverse\x12\x1b.perdure.v1.ConverseRequest\x1a\x1c.perdure.v1.ConverseResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,34 +55,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELREQUEST']._serialized_end=849
   _globals['_CANCELRESPONSE']._serialized_start=851
   _globals['_CANCELRESPONSE']._serialized_end=880
-  _globals['_WITHDRAWREQUEST']._serialized_start=882
-  _globals['_WITHDRAWREQUEST']._serialized_end=962
-  _globals['_WITHDRAWRESPONSE']._serialized_start=964
-  _globals['_WITHDRAWRESPONSE']._serialized_end=995
-  _globals['_SENTINPUT']._serialized_start=998
-  _globals['_SENTINPUT']._serialized_end=1138
-  _globals['_LISTQUEUEDREQUEST']._serialized_start=1140
-  _globals['_LISTQUEUEDREQUEST']._serialized_end=1176
-  _globals['_LISTQUEUEDRESPONSE']._serialized_start=1178
-  _globals['_LISTQUEUEDRESPONSE']._serialized_end=1237
-  _globals['_LISTINPUTSREQUEST']._serialized_start=1239
-  _globals['_LISTINPUTSREQUEST']._serialized_end=1288
-  _globals['_LISTINPUTSRESPONSE']._serialized_start=1290
-  _globals['_LISTINPUTSRESPONSE']._serialized_end=1406
-  _globals['_WATCHREQUEST']._serialized_start=1408
-  _globals['_WATCHREQUEST']._serialized_end=1498
-  _globals['_WATCHRESPONSE']._serialized_start=1500
-  _globals['_WATCHRESPONSE']._serialized_end=1549
-  _globals['_CONVERSEREQUEST']._serialized_start=1552
-  _globals['_CONVERSEREQUEST']._serialized_end=1746
-  _globals['_ATTACH']._serialized_start=1748
-  _globals['_ATTACH']._serialized_end=1827
-  _globals['_CONVERSERESPONSE']._serialized_start=1829
-  _globals['_CONVERSERESPONSE']._serialized_end=1922
-  _globals['_COMMANDREPLY']._serialized_start=1925
-  _globals['_COMMANDREPLY']._serialized_end=2109
-  _globals['_COMMANDREPLY_DETAILSENTRY']._serialized_start=2063
-  _globals['_COMMANDREPLY_DETAILSENTRY']._serialized_end=2109
-  _globals['_RUNSERVICE']._serialized_start=2112
-  _globals['_RUNSERVICE']._serialized_end=2732
+  _globals['_SIGNALREQUEST']._serialized_start=882
+  _globals['_SIGNALREQUEST']._serialized_end=992
+  _globals['_SIGNALRESPONSE']._serialized_start=994
+  _globals['_SIGNALRESPONSE']._serialized_end=1023
+  _globals['_CALLBACKREQUEST']._serialized_start=1025
+  _globals['_CALLBACKREQUEST']._serialized_end=1056
+  _globals['_CALLBACKRESPONSE']._serialized_start=1058
+  _globals['_CALLBACKRESPONSE']._serialized_end=1076
+  _globals['_WITHDRAWREQUEST']._serialized_start=1078
+  _globals['_WITHDRAWREQUEST']._serialized_end=1158
+  _globals['_WITHDRAWRESPONSE']._serialized_start=1160
+  _globals['_WITHDRAWRESPONSE']._serialized_end=1191
+  _globals['_SENTINPUT']._serialized_start=1194
+  _globals['_SENTINPUT']._serialized_end=1334
+  _globals['_LISTQUEUEDREQUEST']._serialized_start=1336
+  _globals['_LISTQUEUEDREQUEST']._serialized_end=1372
+  _globals['_LISTQUEUEDRESPONSE']._serialized_start=1374
+  _globals['_LISTQUEUEDRESPONSE']._serialized_end=1433
+  _globals['_LISTINPUTSREQUEST']._serialized_start=1435
+  _globals['_LISTINPUTSREQUEST']._serialized_end=1484
+  _globals['_LISTINPUTSRESPONSE']._serialized_start=1486
+  _globals['_LISTINPUTSRESPONSE']._serialized_end=1602
+  _globals['_WATCHREQUEST']._serialized_start=1604
+  _globals['_WATCHREQUEST']._serialized_end=1694
+  _globals['_WATCHRESPONSE']._serialized_start=1696
+  _globals['_WATCHRESPONSE']._serialized_end=1745
+  _globals['_CONVERSEREQUEST']._serialized_start=1748
+  _globals['_CONVERSEREQUEST']._serialized_end=1942
+  _globals['_ATTACH']._serialized_start=1944
+  _globals['_ATTACH']._serialized_end=2023
+  _globals['_CONVERSERESPONSE']._serialized_start=2025
+  _globals['_CONVERSERESPONSE']._serialized_end=2118
+  _globals['_COMMANDREPLY']._serialized_start=2121
+  _globals['_COMMANDREPLY']._serialized_end=2305
+  _globals['_COMMANDREPLY_DETAILSENTRY']._serialized_start=2259
+  _globals['_COMMANDREPLY_DETAILSENTRY']._serialized_end=2305
+  _globals['_RUNSERVICE']._serialized_start=2308
+  _globals['_RUNSERVICE']._serialized_end=3064
 # @@protoc_insertion_point(module_scope)

@@ -60,6 +60,16 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_runs__pb2.WithdrawRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.WithdrawResponse.FromString,
                 _registered_method=True)
+        self.Signal = channel.unary_unary(
+                '/perdure.v1.RunService/Signal',
+                request_serializer=perdure_dot_v1_dot_runs__pb2.SignalRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_runs__pb2.SignalResponse.FromString,
+                _registered_method=True)
+        self.CallBack = channel.unary_unary(
+                '/perdure.v1.RunService/CallBack',
+                request_serializer=perdure_dot_v1_dot_runs__pb2.CallBackRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_runs__pb2.CallBackResponse.FromString,
+                _registered_method=True)
         self.ListQueued = channel.unary_unary(
                 '/perdure.v1.RunService/ListQueued',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.ListQueuedRequest.SerializeToString,
@@ -123,6 +133,21 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Signal(self, request, context):
+        """Queues a signal on a topic, for the call that waits for it now or the next that does. Role: run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CallBack(self, request, context):
+        """What a POST to a callback URL does. The token is the URL's last segment, which is good for nothing else.
+        A repeat gets the same reply, and its data is dropped. NOT_FOUND if the call has ended. Role: callback.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListQueued(self, request, context):
         """Lists the input that the model has not been given yet, oldest first. Role: view.
         """
@@ -181,6 +206,16 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.Withdraw,
                     request_deserializer=perdure_dot_v1_dot_runs__pb2.WithdrawRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_runs__pb2.WithdrawResponse.SerializeToString,
+            ),
+            'Signal': grpc.unary_unary_rpc_method_handler(
+                    servicer.Signal,
+                    request_deserializer=perdure_dot_v1_dot_runs__pb2.SignalRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_runs__pb2.SignalResponse.SerializeToString,
+            ),
+            'CallBack': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallBack,
+                    request_deserializer=perdure_dot_v1_dot_runs__pb2.CallBackRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_runs__pb2.CallBackResponse.SerializeToString,
             ),
             'ListQueued': grpc.unary_unary_rpc_method_handler(
                     servicer.ListQueued,
@@ -339,6 +374,60 @@ class RunService:
             '/perdure.v1.RunService/Withdraw',
             perdure_dot_v1_dot_runs__pb2.WithdrawRequest.SerializeToString,
             perdure_dot_v1_dot_runs__pb2.WithdrawResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Signal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/Signal',
+            perdure_dot_v1_dot_runs__pb2.SignalRequest.SerializeToString,
+            perdure_dot_v1_dot_runs__pb2.SignalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallBack(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/CallBack',
+            perdure_dot_v1_dot_runs__pb2.CallBackRequest.SerializeToString,
+            perdure_dot_v1_dot_runs__pb2.CallBackResponse.FromString,
             options,
             channel_credentials,
             insecure,

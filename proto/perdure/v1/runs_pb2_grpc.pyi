@@ -59,6 +59,12 @@ class RunServiceStub:
     """
     Withdraw: _grpc.UnaryUnaryMultiCallable[_runs_pb2.WithdrawRequest, _runs_pb2.WithdrawResponse]
     """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run."""
+    Signal: _grpc.UnaryUnaryMultiCallable[_runs_pb2.SignalRequest, _runs_pb2.SignalResponse]
+    """Queues a signal on a topic, for the call that waits for it now or the next that does. Role: run."""
+    CallBack: _grpc.UnaryUnaryMultiCallable[_runs_pb2.CallBackRequest, _runs_pb2.CallBackResponse]
+    """What a POST to a callback URL does. The token is the URL's last segment, which is good for nothing else.
+    A repeat gets the same reply, and its data is dropped. NOT_FOUND if the call has ended. Role: callback.
+    """
     ListQueued: _grpc.UnaryUnaryMultiCallable[_runs_pb2.ListQueuedRequest, _runs_pb2.ListQueuedResponse]
     """Lists the input that the model has not been given yet, oldest first. Role: view."""
     ListInputs: _grpc.UnaryUnaryMultiCallable[_runs_pb2.ListInputsRequest, _runs_pb2.ListInputsResponse]
@@ -92,6 +98,12 @@ class RunServiceAsyncStub(RunServiceStub):
     """
     Withdraw: _aio.UnaryUnaryMultiCallable[_runs_pb2.WithdrawRequest, _runs_pb2.WithdrawResponse]  # type: ignore[assignment]
     """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run."""
+    Signal: _aio.UnaryUnaryMultiCallable[_runs_pb2.SignalRequest, _runs_pb2.SignalResponse]  # type: ignore[assignment]
+    """Queues a signal on a topic, for the call that waits for it now or the next that does. Role: run."""
+    CallBack: _aio.UnaryUnaryMultiCallable[_runs_pb2.CallBackRequest, _runs_pb2.CallBackResponse]  # type: ignore[assignment]
+    """What a POST to a callback URL does. The token is the URL's last segment, which is good for nothing else.
+    A repeat gets the same reply, and its data is dropped. NOT_FOUND if the call has ended. Role: callback.
+    """
     ListQueued: _aio.UnaryUnaryMultiCallable[_runs_pb2.ListQueuedRequest, _runs_pb2.ListQueuedResponse]  # type: ignore[assignment]
     """Lists the input that the model has not been given yet, oldest first. Role: view."""
     ListInputs: _aio.UnaryUnaryMultiCallable[_runs_pb2.ListInputsRequest, _runs_pb2.ListInputsResponse]  # type: ignore[assignment]
@@ -152,6 +164,24 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_runs_pb2.WithdrawResponse, _abc.Awaitable[_runs_pb2.WithdrawResponse]]:
         """Takes back queued input, so that the model never reads it. STATE if it has been given it. Role: run."""
+
+    @_abc_1.abstractmethod
+    def Signal(
+        self,
+        request: _runs_pb2.SignalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.SignalResponse, _abc.Awaitable[_runs_pb2.SignalResponse]]:
+        """Queues a signal on a topic, for the call that waits for it now or the next that does. Role: run."""
+
+    @_abc_1.abstractmethod
+    def CallBack(
+        self,
+        request: _runs_pb2.CallBackRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runs_pb2.CallBackResponse, _abc.Awaitable[_runs_pb2.CallBackResponse]]:
+        """What a POST to a callback URL does. The token is the URL's last segment, which is good for nothing else.
+        A repeat gets the same reply, and its data is dropped. NOT_FOUND if the call has ended. Role: callback.
+        """
 
     @_abc_1.abstractmethod
     def ListQueued(

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from perdure.kernel import AgentError, RefusedError
+from perdure.server.callbacks import SECRET_PREFIX, Callbacks, CallbackTarget
 from perdure.server.config import Config
 from perdure.server.failures import reported
 from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.queries.sign_ins import add_sign_in, find_sign_ins, remove_sign_in
 from perdure.storage.queries.tokens import Token, find_tokens
 
-Role: TypeAlias = Literal["view", "run", "approve", "admin", "replica"]
+Role: TypeAlias = Literal["view", "run", "approve", "admin", "replica", "callback"]
 ROLES: tuple[Role, ...] = ("view", "run", "approve", "admin")
 DEFAULT_TENANT = "default"
 OWNER = Token("admin", DEFAULT_TENANT, ("admin",))
@@ -43,6 +44,7 @@ class Caller:
     revoked: bool = False
     allowance: float = float("inf")
     allowance_at: float = 0.0
+    callback: CallbackTarget | None = None  # All that the secret of a callback URL is good for.
 
     @property
     def life_s(self) -> float | None:
@@ -55,7 +57,7 @@ class Caller:
 
     def has(self, role: Role) -> bool:
         roles = self.token.roles
-        if "replica" in roles or role == "replica":
+        if {role, *roles} & {"replica", "callback"}:  # Each goes with no other.
             return role in roles
         return role in roles or "admin" in roles or role == "view"
 
@@ -72,13 +74,17 @@ class Caller:
 
 
 class Access:
-    def __init__(self, database: Database, owner_secret: str, relay_secret: str, config: Config) -> None:
+    def __init__(
+        self, database: Database, owner_secret: str, relay_secret: str, callbacks: Callbacks, config: Config
+    ) -> None:
         self.config = config
+        self.callbacks = callbacks
         self._database = database
         self._fixed = {digest(owner_secret): Caller(OWNER), digest(relay_secret): Caller(_REPLICA)}
         self._owner_secret = owner_secret
         self._known: dict[bytes, Caller] = {}
         self._sign_ins: dict[bytes, Caller] = {}
+        self._callback_rates: dict[str, Caller] = {}  # A tenant's callbacks count as one token.
 
     async def authenticate(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")
@@ -87,6 +93,11 @@ class Access:
         secret = secret.strip()
         if caller := self._fixed.get(key := digest(secret)):
             return caller
+        if secret.startswith(SECRET_PREFIX) and (target := self.callbacks.verify(secret)):
+            token = Token("a callback", target.tenant, ("callback",))
+            return Caller(
+                token, parent=self._callback_rates.setdefault(target.tenant, Caller(token)), callback=target
+            )
         is_sign_in = secret.startswith(_SIGN_IN_PREFIX)
         try:
             caller = await (self._find_sign_in(secret) if is_sign_in else self._find_token(key))

@@ -25,6 +25,7 @@ from perdure.server.access import Access
 from perdure.server.agents import Agents
 from perdure.server.api.listener import Listener
 from perdure.server.api.services import Backend
+from perdure.server.callbacks import Callbacks
 from perdure.server.config import Config, load_config
 from perdure.server.data_folder import DataFolder
 from perdure.server.embedded.postgres import EmbeddedPostgres
@@ -42,7 +43,7 @@ from perdure.server.streaming.relay import Relay
 from perdure.server.streaming.viewer_memory import ViewerMemory
 from perdure.server.streaming.webhooks import Announcer
 from perdure.storage import Database
-from perdure.storage.queries.tokens import relay_secret
+from perdure.storage.queries.tokens import callback_key, relay_secret
 from perdure.storage.replicas.notifier import Notifier
 from perdure.storage.replicas.replica import Replica
 
@@ -100,6 +101,9 @@ async def _serve(
             console = await stack.enter_async_context(
                 frontend(Serving(listener.local_address, secret, config))
             )
+            # An address that stands for every interface says nothing of how others reach this machine.
+            if console and not config.server.web.startswith(("0.0.0.0:", "[::]:")):
+                backend.access.callbacks.base_url = config.server.public_url or console
         gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
         log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
         database, poll_s = backend.runtime.replica.database, config.server.poll_interval_s
@@ -154,6 +158,9 @@ async def _start_backend(
     runtime = Runtime(await stack.enter_async_context(replica), agents, changes, config)
     stack.push_async_callback(runtime.stop)
 
+    callbacks = Callbacks(await callback_key(database), settings.public_url or "")
+    runtime.callback_url = callbacks.url
+
     shared_secret = await relay_secret(database)
     relay = Relay(replica, shared_secret, listener.peer_credentials(), settings.tls_cert)
     stack.push_async_callback(relay.close)
@@ -163,7 +170,7 @@ async def _start_backend(
         feeds,
         Inbox(database, changes, settings.poll_interval_s),
         relay,
-        Access(database, secret, shared_secret, config),
+        Access(database, secret, shared_secret, callbacks, config),
         Eraser(runtime, feeds.close, folder.path, settings.retention_days),
         Indexer(database, settings.poll_interval_s),
         folder,

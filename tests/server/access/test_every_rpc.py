@@ -21,12 +21,12 @@ ROLES_THAT_MAY = {
         (ANYONE, "ListDecisions"),
         (ANYONE, "SignIn SignOut"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
-        ({"run", "admin"}, "Run Send Steer Cancel Withdraw StartTask CancelTask"),
+        ({"run", "admin"}, "Run Send Steer Cancel Withdraw Signal StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),
         ({"approve", "admin"}, "Answer"),
         ({"admin"}, "DeleteSession CreateToken ListTokens RevokeToken"),
-        ({"admin"}, "PutFiles RunCommand StartRecorded Complete"),
-        (set(), "RelayDeltas RelayOutput"),
+        ({"admin"}, "PutFiles RunCommand StartRecorded MoveClock Complete"),
+        (set(), "RelayDeltas RelayOutput CallBack"),
     )
     for name in names.split()
 }
@@ -64,6 +64,7 @@ def usual_values(shop, **ids):
         "text": prompt,
         "prompt": prompt,
         "tool": "lookup",
+        "topic": "news",
         "command": "cat plans.txt",
         "recording": '{"steps": []}',
     }

@@ -8,14 +8,15 @@ from cyclopts import App
 
 from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
 from perdure.cli.display import output
-from perdure.cli.display.output import note_if_incomplete
-from perdure.cli.display.wording import gist, summary
+from perdure.cli.display.output import note_if_incomplete, span
+from perdure.cli.display.wording import awaited, gist, summary
 from perdure.client import Session, SessionState
 from perdure.kernel import Entry, MessageEvent, SessionCreated
-from perdure.kernel.internal import credit_parent
+from perdure.kernel.internal import credit_parent, shorten
 from perdure.wire import event_to_json
 
 _TABLE_ROWS = 50
+_WAIT_NAME_CHARS = 24
 
 app = App(name="session")
 
@@ -97,6 +98,7 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
             "agent": found.agent,
             "model": found.model,
             "status": _status(found),
+            "waiting": "; ".join(awaited(it.kind, it.name, it.topic, it.deadline) for it in found.waits),
             "problem": found.problem,
             "parent": found.parent,
             "forked from": found.forked_from and f"{found.forked_from} at event {found.forked_at_seq}",
@@ -159,6 +161,11 @@ def _title(session: Session) -> str:
 def _status(session: Session) -> str:
     if session.problem and session.status != "stuck":
         return f"{session.status} (stuck)"
+    if session.status == "waiting" and session.waits:
+        first, others = session.waits[0], len(session.waits) - 1 + session.pending_requests
+        left = "" if first.deadline is None else f", {span(first.deadline - time.time())} left"
+        name = shorten(first.topic if first.kind == "signal" else first.name, _WAIT_NAME_CHARS)
+        return f"waiting ({first.kind} {name}{left}{f', and {others} more' * bool(others)})"
     ended_badly = session.status == "idle" and session.stop_reason not in ("", "stop")
     return f"idle ({session.stop_reason})" if ended_badly else session.status
 

@@ -4,7 +4,7 @@ import sys
 from typing import Protocol
 
 from perdure.cli.display.output import note, say
-from perdure.cli.display.wording import gist, verdict
+from perdure.cli.display.wording import awaited, gist, verdict
 from perdure.client import reveal, transcript as t
 from perdure.client.invisible import TERMINAL_CODE
 from perdure.kernel import events as e
@@ -119,6 +119,11 @@ def _activity(entry: t.Entry) -> tuple[str, str] | None:
             return f"→ {gist(f'{entry.name} {entry.asked}')}", "dim"
         case t.Attempt() if entry.number > 1:
             return gist(f"↻ Running {entry.call.name} again, attempt {entry.number}."), "yellow"
+        case t.Wait(started):
+            return (
+                f"  Waiting {awaited(started.kind, started.name, started.topic, entry.deadline)}.",
+                "yellow",
+            )
         case t.Result(call=t.Task() as task):
             return gist(f"Task {task.id} {entry.status}: {output}"), "dim"
         case t.Result(status="completed"):
@@ -135,6 +140,20 @@ def _activity(entry: t.Entry) -> tuple[str, str] | None:
                 "green" if answer.decision == "allow" else "yellow",
             )
     match event := entry.event:
+        case e.StepEnded() if event.error_kind:
+            return "  " + gist(f"Step {event.name} failed: {event.error}"), "red"
+        case e.StepEnded():
+            return "  " + gist(
+                f"Step {event.name}{event.by and f', as {event.by} recorded it'}: {event.result}"
+            ), "dim"
+        case e.SignalReceived():
+            what = "A callback came" if event.call_id else f"Signal on {event.topic}"
+            return "  " + gist(f"{what}: {event.data}"), "dim"
+        case e.WaitEnded() if event.outcome != "signalled":
+            return (
+                f"  {'The time is up' if event.outcome == 'expired' else 'The wait was ended early'}.",
+                "dim",
+            )
         case e.SubagentStarted():
             return f"Subagent {event.agent} started in {event.session}.", "dim"
         case e.CancelRequested() if not event.task_id:

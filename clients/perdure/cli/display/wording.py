@@ -66,6 +66,19 @@ def waiting_line(request: e.Request) -> str:
     return f"Waiting for {what} {wanted(request)}{needs}\n  Run {how_to_answer(request)}."
 
 
+def awaited(kind: str, name: str, topic: str, deadline: float | None) -> str:
+    """What follows "waiting", such as "for the signal paid until 2030-01-31 09:00:00 CET"."""
+    until = "" if deadline is None else time.strftime(" until %Y-%m-%d %X %Z", time.localtime(deadline))
+    return (
+        gist(
+            f"in the sleep {name}"
+            if kind == "sleep"
+            else f"for the {kind} {topic if kind == 'signal' else name}"
+        )
+        + until
+    )
+
+
 def queued_lines(queued: Sequence[SentInput], remedy: str = "") -> list[tuple[str, str]]:
     """Input that a cancel left behind, as lines with their styles."""
     if not queued:

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from perdure.client import Client, IfBusy, RefusedError
 from perdure.kernel import Always, Request
-from perdure.kernel.internal import dump_json, parse_object
+from perdure.kernel.internal import dump_json, parse_json, parse_object
 from perdure.web.console.argument_fields import edited_arguments
 from perdure.web.console.cards import input_ids, text_digest
 from perdure.web.console.live import Person
@@ -107,6 +107,16 @@ async def withdraw(client: Client, form: Form) -> None:
     await client.withdraw(form["session"], number(form["seq"], "seq"), command_id=form["command_id"])
 
 
+async def signal(client: Client, form: Form) -> None:
+    try:
+        data = parse_json(form["data"].strip() or "null")
+    except ValueError as error:
+        raise HTTPException(400, f"The data must be JSON, with text in double quotes ({error}).") from None
+    # Two people who answer one wait alike send one signal, or the second would be left for the next wait.
+    command_id = text_digest(repr((form["topic"], form["since"], data)))
+    await client.signal(form["session"], form["topic"], data, command_id=command_id)
+
+
 async def cancel_task(client: Client, form: Form) -> None:
     await client.cancel_task(form["session"], form["task"], command_id=form["command_id"])
 
@@ -134,5 +144,5 @@ async def rewind(client: Client, form: Form) -> str:
 
 ACTIONS: dict[str, Action] = {
     action.__name__.replace("_", "-"): action
-    for action in (answer, start, send, cancel, withdraw, cancel_task, fork, rewind)
+    for action in (answer, start, send, cancel, withdraw, signal, cancel_task, fork, rewind)
 }

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from perdure.client import Client, ClientError, RefusedError, UnauthenticatedError, UnreachableError
 from perdure.machine import SetupError
-from perdure.web import agui
+from perdure.web import agui, callbacks
 from perdure.web.console import batches, decided, downloads
 from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
@@ -104,6 +104,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         Route("/sign-out", sign_in.sign_out, methods=["POST"]),
         static_files(),
         *agui.routes(clients.for_token),
+        callbacks.route(clients.for_token, while_online),
     ]
     failures = (HTTPException, ClientError, RefusedError, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(failures, _failed))

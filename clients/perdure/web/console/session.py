@@ -9,8 +9,9 @@ from dataclasses import replace
 from starlette.exceptions import HTTPException
 
 from perdure.client import SentInput, Session, Task, Transcript
+from perdure.client.transcript import Wait
 from perdure.kernel import events as e
-from perdure.web.console.cards import Cards
+from perdure.web.console.cards import Cards, text_digest
 from perdure.web.console.live import LivePage, Part
 from perdure.web.console.logs import (
     WINDOW_EVENTS,
@@ -124,7 +125,7 @@ class SessionPage(LivePage):
                 for sent in (self._queued if self.is_live and not self.view else [])
             ],
             "send-controls": [self.part("send-buttons", _PARTS, "send_buttons", session.status != "idle")],
-            "facts": [summary] if self.at else [summary, children],
+            "facts": [summary] if self.at else [*self._waits(), summary, children],
             "tasks": self._task_parts(),
         }
 
@@ -136,15 +137,17 @@ class SessionPage(LivePage):
         """As it stood at event `at`. It has no model if none is named among the events that were read."""
         state = self._state
         models = [it.model for it in self.events if isinstance(it, e.Configured | e.Reconfigured)]
+        is_parked = any(isinstance(it, Wait) and it.is_open for it in self._transcript)
         endings = [it.reason for it in self.events if isinstance(it, e.Done)]
         return replace(
             self.session,
             agent=state.agent,
             model=next(filter(None, reversed(models)), ""),
-            status="waiting" if state.requests else "running" if state.run_open else "idle",
+            status="waiting" if state.requests or is_parked else "running" if state.run_open else "idle",
             stop_reason=endings[-1] if endings else "",
             usage=state.usage,
             head=self.at,
+            waits=(),
         )
 
     def _conversation(self) -> Iterator[Part]:
@@ -187,6 +190,11 @@ class SessionPage(LivePage):
             yield self.part(
                 "older-tasks", _PARTS, "older_tasks", self.id, older, self._tasks_max < _TASKS_MAX
             )
+
+    def _waits(self) -> Iterator[Part]:
+        for wait in self.session.waits[:_TASKS_MAX]:
+            id = f"wait-{text_digest(repr((wait.name, wait.since)))}"
+            yield self.part(id, _PARTS, "wait", self.id, wait, self.person)
 
     def _timing(self) -> Iterator[Part]:
         if charts := list(turns(self._transcript)):

@@ -16,11 +16,12 @@ RECORDING_BYTES_MAX = 32_000_000
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]*")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _LONG_TEXT = frozenset(
-    {"text", "arguments", "instructions", "command", "system", "prompt", "response_schema"}
+    {"text", "data", "arguments", "instructions", "command", "system", "prompt", "response_schema"}
 )
 SHORT_TEXT_CHARS_MAX = {
     "reason": 4_000,
     "label": 1_000,
+    "topic": 1_000,
     "search": 1_000,
     "id": 2 * ID_CHARS_MAX,
     "model": 512,

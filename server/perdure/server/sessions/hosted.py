@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 from perdure.kernel import Delta, RefusedError, State, StoredEvent
 from perdure.kernel.internal import Host, LeaseLost, Plan, Session, SessionCommand, describe
 from perdure.server.agents import Agents
+from perdure.server.callbacks import CallbackTarget
 from perdure.server.sessions.slots import Slots
 from perdure.storage import DatabaseUnavailableError
 from perdure.storage.errors import ReadTooSlowError
@@ -26,6 +27,7 @@ class RuntimeHandle(Protocol):
     agents: Agents
     slots: Slots
     show_delta: Callable[[Key, Delta], None]
+    callback_url: Callable[[CallbackTarget], str]
 
     async def submit(self, key: Key, command: SessionCommand) -> int: ...
     def drive_if_owned(self, hosted: "Hosted") -> None: ...
@@ -86,6 +88,9 @@ class Hosted(Host):
 
     def show_delta(self, delta: Delta) -> None:
         self._runtime.show_delta(self.key, delta)
+
+    async def callback_url(self, plan: Plan, session_id: str, callback_id: str) -> str:
+        return self._runtime.callback_url(CallbackTarget(self.tenant, session_id, callback_id))
 
     async def send(self, session_id: str, command: SessionCommand) -> None:
         """A transient fault is waited out, since raising it would stop this session too."""

@@ -55,6 +55,10 @@ async def remove_token(database: Database, tenant: str, name: str) -> bool:
     return bool(await database.fetch(sql, tenant, name))
 
 
+async def callback_key(database: Database) -> str:
+    return str((await database.fetch("select secret from perdure.callback_key"))[0][0])
+
+
 async def relay_secret(database: Database) -> str:
     return str((await database.fetch("select secret from perdure.relay"))[0][0])
 

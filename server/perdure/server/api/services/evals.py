@@ -2,11 +2,12 @@
 
 import io
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from perdure import kernel
-from perdure.kernel.internal import Log, NoopSandbox, read_stream, state_at
+from perdure.kernel.internal import Log, NoopSandbox, read_stream, state_at, wake_time
 from perdure.server.agents.replay_recording import parse_recording
 from perdure.server.api.checks import checked_json
 from perdure.server.api.rpc import Call, rpc
@@ -110,6 +111,19 @@ class EvalService(Service):
         return pb.CompleteResponse(
             text=response.message.text, usage=to_proto(response.usage, events_pb2.Usage)
         )
+
+    @rpc("admin")
+    async def move_clock(self, request: pb.MoveClockRequest, call: Call) -> pb.MoveClockResponse:
+        seconds = request.seconds
+        if not request.HasField("seconds"):
+            await self.existing(call.key(request.session))
+            state = await state_at(self.log_of(call), request.session)
+            if request.command_id in state.commands:
+                return pb.MoveClockResponse(seq=state.commands[request.command_id])
+            if (wake_at := wake_time(state)) is None:
+                raise kernel.RefusedError("state", f"session {request.session!r} waits for no deadline")
+            seconds = max(wake_at - time.time(), 0.001)
+        return pb.MoveClockResponse(seq=await self.submit(request, call, Log(kernel.ClockMoved(seconds))))
 
     async def _idle_state(self, session: str, call: Call) -> kernel.State:
         await self.existing(call.key(session))

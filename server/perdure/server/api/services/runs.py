@@ -9,7 +9,7 @@ from typing import Literal
 import structlog
 
 from perdure.kernel import ContentBlock, ImageBlock, Message, RefusedError, TextBlock
-from perdure.kernel.internal import Cancel, Send, Session, Withdraw
+from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw
 from perdure.server.api.checks import check_sizes, one_of
 from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
@@ -74,6 +74,24 @@ class RunService(Service):
     async def withdraw(self, request: pb.WithdrawRequest, call: Call) -> pb.WithdrawResponse:
         seq = request.seq if request.HasField("seq") else None
         return pb.WithdrawResponse(seq=await self.submit(request, call, Withdraw(seq)))
+
+    @rpc("run")
+    async def signal(self, request: pb.SignalRequest, call: Call) -> pb.SignalResponse:
+        def check_agent(session: Session) -> None:
+            self.require_agent(call, session.state.agent or request.agent)
+
+        creates = self.new_session(request.agent) if request.agent else None
+        command = SendSignal(request.topic, request.data, request.wake, creates=creates)
+        return pb.SignalResponse(seq=await self.submit(request, call, command, check_agent))
+
+    @rpc("callback")
+    async def call_back(self, request: pb.CallBackRequest, call: Call) -> pb.CallBackResponse:
+        target = call.caller.callback
+        assert target, "only a callback's secret has this role"
+        # By this id a repeat is known, even after the call has ended.
+        command = CallBack(target.id, request.data, id=f"callback-{target.id}", by=call.by)
+        await self.runtime.submit(call.key(target.session), command)
+        return pb.CallBackResponse()
 
     @rpc("view")
     async def list_queued(self, request: pb.ListQueuedRequest, call: Call) -> pb.ListQueuedResponse:
