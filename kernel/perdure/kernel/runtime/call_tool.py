@@ -7,21 +7,18 @@ from functools import partial
 
 from perdure.kernel import events as e
 from perdure.kernel.core.limits import RESULT_CHARS_KEPT, RESULT_CHARS_MAX
-from perdure.kernel.core.notices import account_of_steps, outcome_unknown, refusal_of
+from perdure.kernel.core.notices import outcome_unknown
 from perdure.kernel.core.state import Call
-from perdure.kernel.core.waits import votes
-from perdure.kernel.core.waits.approval import denial_of
-from perdure.kernel.core.waits.question import shown_with_question
-from perdure.kernel.core.waits.unknown_outcome import settlement_of
 from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.middleware import bad_return, compose
-from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, fingerprint, may_rerun
+from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, may_rerun
 from perdure.kernel.permissions.gate import authorise
 from perdure.kernel.runtime.effect import Effect
+from perdure.kernel.runtime.interrupted import request_to_settle, result_from_history, with_doubts
 from perdure.kernel.tools.functions import to_output
 from perdure.kernel.tools.prepared import input_for_tool, prepare, with_input
 from perdure.kernel.types.errors import Park, ToolError, describe
-from perdure.kernel.types.text import clean_text, dump_json
+from perdure.kernel.types.text import clean_text
 
 _TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed", "cancelled": "cancelled"}
 
@@ -32,68 +29,17 @@ async def call_tool(effect: Effect) -> None:
     name, tool, was_started = call.call.name, None, call.started
     try:
         tool = await effect.plan.find_tool(ctx, name)
-        output = _settled(call, tool) or await _run(effect, call, tool)
+        output = result_from_history(call, tool) or await _run(effect, call, tool)
     except (Exception, asyncio.CancelledError) as error:
         effect.reraise_cancellation(error)
         output = ToolOutput(describe(error), "failed")
     if effect.closed:
         return effect.report_late(output.content)
     call = effect.state.calls[effect.job.key]
-    if was_started and not effect.start_committed and output.status in ("denied", "failed"):
-        output = ToolOutput(f"{_INTERRUPTED} It could not be run again: {output.content}", "unknown")
-    if call.step_in_doubt and output.status != "unknown":
-        output = ToolOutput(
-            f"{outcome_unknown('a step was given up on')} The tool said: {output.content}", "unknown"
-        )
-    if call.steps and output.is_error:
-        output = replace(output, content=output.content + account_of_steps(call))
-    unrecorded = effect.current_pass.doubted if effect.current_pass else ""
-    if (
-        output.status == "unknown"
-        and tool
-        and (tool.ask_if_unknown or unrecorded)
-        and not (settlement_of(call) or effect.cancelled)
-    ):
-        step = (call.step_in_doubt or unrecorded) if may_rerun(tool) else ""
-        seen = call.approvals[-1] if call.approvals else shown_with_question(call)
-        shown = (seen.edit or seen.arguments) if seen else dump_json(effect.plan.redactor(call.call.input))
-        whose = f"the real result of step {step!r}" if step else "its real result"
-        prompt = f"{output.content} Record {whose}, or have it run again."
-        request = e.InputRequest(
-            effect.new_request_id(), prompt, "unknown_outcome", (), call.call.id, name, shown, key=step
-        )
-        if effect.needs_second_person():
-            request = replace(
-                request, second_person=True, started_by=votes.starter_of(effect.state, call.call.id)
-            )
-        requirements = votes.afresh(seen.requirements if seen else ())
-        effect.park(replace(request, fingerprint=fingerprint(tool), requirements=requirements))
+    output = with_doubts(call, output, was_not_rerun=was_started and not effect.start_committed)
+    if output.status == "unknown" and tool and (request := request_to_settle(effect, call, tool, output)):
+        effect.park(request)
     effect.record(_closing_event(ctx, call, output))
-
-
-_INTERRUPTED = outcome_unknown("the process stopped")
-
-
-def _settled(call: Call, tool: Tool | None) -> ToolOutput | None:
-    """The result of a call that must not run, going by its history."""
-    if not (call.wait or call.started):
-        return None
-    if (settlement := settlement_of(call)) and settlement.decision == "allow":
-        content = f"[The call was interrupted. A person recorded its result.]\n{settlement.text}"
-        return ToolOutput(content, "failed" if settlement.failed else "completed")
-    if settlement:
-        return ToolOutput(f"{_INTERRUPTED} {settlement.text}".strip(), "unknown")
-    if call.step_in_doubt or (call.started and not (call.retry_safe and tool and may_rerun(tool))):
-        return ToolOutput(_INTERRUPTED, "unknown")
-    asked = call.wait and call.wait.payload
-    chosen = (
-        asked.fingerprint
-        if isinstance(asked, e.InputRequest) and not (asked.kind == "question" or asked.key)
-        else ""
-    )
-    if tool and chosen and chosen != fingerprint(tool):  # It was another version that was to run again.
-        return ToolOutput(f"{_INTERRUPTED} The tool {tool.name} has changed since.", "unknown")
-    return ToolOutput(refusal_of(denial), "denied") if (denial := denial_of(call)) else None
 
 
 async def _run(effect: Effect, call: Call, tool: Tool | None) -> ToolOutput:
