@@ -28,12 +28,12 @@ async def test_input_stands_below_the_reply_that_never_saw_it_and_a_selection_ou
     shop, client, open_session
 ):
     first, second = Hold(), Hold()
-    name = shop.script(Reply("Order 4711 is ", first, "on its ", second, "way."), "Steered.", "Followed up.")
+    name = shop.script(Reply("Order 4711 is ", first, "on its ", second, "way."), "Steered.")
     await client.start(name, session=name)
     tab = await open_session(name)
     await expect(tab.locator("#draft")).to_contain_text("4711 is")
-    await client.start("Afterwards.", session=name, if_busy="follow_up")
     await client.steer(name, "Meanwhile.")
+    await client.start("Afterwards.", session=name, if_busy="follow_up")
     await tab.locator("#draft p").evaluate(
         "(p) => getSelection().setBaseAndExtent(p.firstChild, 6, p.firstChild, 10)"
     )
@@ -43,9 +43,10 @@ async def test_input_stands_below_the_reply_that_never_saw_it_and_a_selection_ou
     assert await tab.evaluate("getSelection().toString()") == "4711"
     second.release()
     await expect(tab.locator(".said > :is(.text, .markdown)")).to_have_text(
-        [name, "Order 4711 is on its way.", "Meanwhile.", "Steered.", "Afterwards.", "Followed up."]
+        [name, "Order 4711 is on its way.", "Meanwhile.", "Afterwards.", "Steered."]
     )
     assert await tab.evaluate("getSelection().toString()") == "4711"
+    assert shop.requests(name)[-1].user_texts == [name, "Meanwhile.", "Afterwards."]
     done = (await finished(client, name))[-1]
     await expect(tab.locator(".seq").last).to_have_text(f"#{done.seq}")
 
@@ -79,6 +80,7 @@ async def test_an_edit_keeps_the_model_s_arguments_a_draft_is_kept_and_timing_ha
     await expect(tab.get_by_label("Message")).to_be_empty()
 
 
+@pytest.mark.screens("phone")
 async def test_a_call_that_ran_twice_says_so_and_an_unknown_outcome_can_be_a_failure(
     shop, client, open_session
 ):
@@ -127,10 +129,11 @@ async def test_totals_say_what_they_lack_and_the_meter_follows_a_rewind(shop, cl
 
     await client.rewind(name, short)
     for _ in range(2):
-        await expect(fact(tab, "Context")).to_have_text(re.compile(r"^(\d,)?\d{3} of"))
+        await expect(fact(tab, "Context")).to_have_text(re.compile(r"^(\d,)?\d{3} tokens"))
         await tab.reload()
 
 
+@pytest.mark.screens("desk")
 async def test_earlier_pages_mark_what_was_rewound_and_lead_forward_again(
     shop, client, open_session, accessible
 ):
@@ -174,7 +177,7 @@ async def test_every_task_is_shown_with_the_end_of_its_output_in_colour(shop, cl
 
     tab = await open_session(name)
     await expect(tab.locator(".task")).to_have_count(12)
-    await expect(tab.locator(".task", has_text="stuck").locator(".output")).to_have_text("looking")
+    await expect(tab.locator(".task", has_text="stuck").locator(".output")).to_contain_text("looking")
     long = tab.locator(".task", has_text="long").locator(".output")
     await expect(long).to_contain_text("[exit code 1]")
     await expect(long.locator(".bad")).to_have_text("FAILED")

@@ -37,7 +37,7 @@ def result_from_history(call: Call, tool: Tool | None) -> ToolOutput | None:
 
 def with_doubts(call: Call, output: ToolOutput, *, was_not_rerun: bool) -> ToolOutput:
     """A result that says no more than is known, and that names the steps of a call which did not succeed."""
-    if was_not_rerun and output.status in ("denied", "failed"):
+    if was_not_rerun and output.status in ("denied", "failed") and not settlement_of(call):
         output = ToolOutput(f"{_INTERRUPTED} It could not be run again: {output.content}", "unknown")
     if not call.steps:
         return output
