@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from perdure.client import Transcript, transcript as t
+from perdure.evals.logs import SessionLog
 from perdure.evals.stream import normalise
 from perdure.kernel import Escalation, Message, Requirement, State, ToolCall, Voter, events as e
 from perdure.kernel.internal import apply
@@ -87,7 +88,7 @@ def test_a_steer_follows_the_reply_that_never_saw_it():
         ("Wait", "current"),
         ("Two", "current"),
     ]
-    assert [it["text"] for it in normalise(events)] == ["Go", "One", "Wait", "Two"]
+    assert [it["text"] for it in normalise(SessionLog("s", events))] == ["Go", "One", "Wait", "Two"]
 
 
 def test_a_call_keeps_both_sets_of_arguments_each_attempt_and_who_decided():
@@ -105,7 +106,7 @@ def test_a_call_keeps_both_sets_of_arguments_each_attempt_and_who_decided():
     assert (call.asked, call.arguments, call.status) == ('{"amount": 300}', '{"amount": 3}', "completed")
     assert [it.answer.event.by for it in call.requests] == ["ann", "bob"]
     assert [it.number for it in call.attempts] == [1, 2]
-    assert normalise(events)[1]["input"] == {"amount": 3}
+    assert normalise(SessionLog("s", events))[1]["input"] == {"amount": 3}
 
 
 def test_a_call_that_resumes_after_its_subagent_ran_once():
@@ -131,7 +132,7 @@ def test_a_subagent_s_prompt_is_its_parent_s_even_as_the_first_release_stored_it
     events = log(created, replace(user("I checked with finance"), command_id="delegate"))
     for transcript in (Transcript(events), Transcript(events[1:], created=created)):
         assert (only(t.Said, transcript).origin, only(t.Said, transcript).by) == ("agent", "boss")
-    assert normalise(events)[0]["role"] == "assistant"
+    assert normalise(SessionLog("s", events))[0]["role"] == "assistant"
 
 
 def test_a_draft_grows_by_deltas_and_is_dropped_by_the_next_attempt():

@@ -14,6 +14,7 @@ from perdure.server.config import Config
 PUBLIC_PACKAGES = (
     "kernel",
     "client",
+    "client.transcript",
     "evals",
     "storage",
     "providers",

@@ -55,6 +55,7 @@ def axe_source():
 async def audit(tab, axe, name):
     """The page's serious faults. With SCREENSHOTS=DIR, a picture of it is saved there as `name`."""
     if folder := os.environ.get("SCREENSHOTS"):
+        await tab.evaluate("scrollTo(0, 0)")
         await tab.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
     await tab.evaluate(f"() => {{ {axe} }}")
     return [f"{tab.url}: {fault}" for fault in await tab.evaluate(_AUDIT)]

@@ -40,6 +40,17 @@ async def test_a_request_survives_a_restart_and_the_first_of_two_answers_wins(sh
     assert shop.journal(name) == [["refund 10 0"], []][winner]
 
 
+async def test_only_an_unknown_outcome_can_be_answered_as_failed(shop, client):
+    name = shop.script(Call("ask_user", {"question": "Which?"}), "Done.")
+    await client.start(name, session=name)
+    [question] = await pending(client, name)
+    refused = await asyncio.to_thread(
+        shop.daemon.cli, "answer", question.id, "This one", "--failed", check=False
+    )
+    assert "only the real result of an unknown outcome" in refused.stderr
+    await client.deny(question.id)
+
+
 async def test_text_is_no_leave_to_run_a_call_or_to_spend_more(shop, client):
     refunding, approval = await ask_for_refund(shop, client, amount=10)
     spending = shop.script(Reply(Call("deploy"), input_tokens=1500), "Done.")

@@ -128,7 +128,8 @@ async def test_a_stream_outlasts_a_killed_daemon_and_asks_what_became_of_the_cal
     assert (interrupt["reason"], interrupt["metadata"]["kind"]) == ("input_required", "unknown_outcome")
     for careless in ({}, {"approved": True}, {"result": ""}, {"result": "sent", "runAgain": True}):
         assert (await ui.post(resolved(interrupt, **careless))).status_code == 400
-    assert (await ui.run(resolved(interrupt, result="transfer 77")))["outcome"] == SUCCESS
+    assert (await ui.run(resolved(interrupt, result="transfer 77", failed=True)))["outcome"] == SUCCESS
+    assert [it["metadata"] for it in ui.events if it["type"] == "TOOL_CALL_RESULT"] == [{"status": "failed"}]
     assert "transfer 77" in ui.shown[2][1]
     assert shop.journal(ui.thread) == ["wire"]
 
