@@ -11,7 +11,7 @@ from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
 from perdure.evals.trials import Trial
 from perdure.evals.workspace import files_in, put_files
-from perdure.kernel import Configured, Delta, Done, ImageBlock, State, StoredEvent
+from perdure.kernel import Configured, Delta, Done, ImageBlock, State, StoredEvent, Vote
 from perdure.kernel.internal import apply
 
 _STARTUP_MAX_S = 600.0
@@ -42,7 +42,10 @@ class Driver:
     @property
     def pending(self) -> list[PendingRequest]:
         state = self.state
-        own = [PendingRequest(it.id, self.session, state.agent, (), it) for it in state.requests.values()]
+        own = [
+            PendingRequest(it.id, self.session, state.agent, (), it, it.requirements)
+            for it in state.requests.values()
+        ]
         return [request for request in (*own, *self._nested) if request.id not in self._answered]
 
     @property
@@ -133,7 +136,8 @@ class Driver:
         await first_of(read(), rested.wait())
 
     async def settle_after_answer(self, request: PendingRequest, seq: int) -> None:
-        self._answered.add(request.id)
+        if not (request.requirements and isinstance(await self.client.event(request.session, seq), Vote)):
+            self._answered.add(request.id)  # After a vote, it still waits.
         await self.settle(seq if request.session == self.session else 0)
 
     async def whole_log(self) -> SessionLog:

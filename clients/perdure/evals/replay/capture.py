@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from perdure.client import Client, transcript as t
@@ -89,6 +90,7 @@ def _actions(
 ) -> Iterator[str]:
     """What people did, in order. Steers are in the recording, which knows just when they came."""
     pending: list[t.Request] = []
+    edits: dict[str, str] = {}  # By call. A replay has no quorum, so one answer brings the last edit along.
     interrupted = withdrawn = always = False
     for entry in as_they_came(events):
         match entry:
@@ -103,7 +105,11 @@ def _actions(
                 pending.remove(request)
                 if answer.decision == "withdrawn":
                     withdrawn = True
+                elif answer.decision == "edited":
+                    edits[answer.call_id] = entry.edit
                 else:
+                    if isinstance(answer, e.ApprovalResolved) and answer.call_id in edits:
+                        answer = replace(answer, arguments=answer.arguments or edits.pop(answer.call_id))
                     always |= isinstance(answer, e.ApprovalResolved) and bool(answer.always)
                     yield _answer(request.event, answer, hide, by_input=len(rivals) > 1)
             case t.Said(mode="interrupt"):

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from perdure import kernel
 from perdure.kernel import events as e
-from perdure.kernel.internal import Cancel, declared, hooks, to_tool
+from perdure.kernel.internal import Cancel, declared, hooks, judge, to_tool
 from perdure.server.agents import replay_recording as steps
 
 _PLACE = "perdure.replay"
@@ -30,13 +30,30 @@ def replaying(agent: kernel.Agent[Any], recording: str) -> kernel.Agent[Any]:
     """`agent` as it runs a session that was started from `recording`."""
     live, variants = steps.parse_recording(recording).live, _variants.setdefault(agent, {})
     if live not in variants:
-        layers = [_Player(), *agent.middleware, _Floor(agent.middleware)]
+        own = [
+            replace(it, policy=_AnyApprover(it.policy)) if isinstance(it, kernel.permission) else it
+            for it in agent.middleware
+        ]
+        layers = [_Player(), *own, _Floor(own)]
         variant = replace(agent, tools=[_StandIn(to_tool(tool)) for tool in agent.tools], middleware=layers)
+        variant.policy = agent.policy and _AnyApprover(agent.policy)
         if not live:
             variant.model = _RecordedModel(_SUMMARY, getattr(agent.model, "context_window", None))
             variant.codec = kernel.native_codec()  # Recorded replies have been decoded already.
         variants[live] = variant
     return variants[live]
+
+
+@dataclass(frozen=True, slots=True)
+class _AnyApprover:
+    """No real tool runs here, so the eval's one answer stands for a whole quorum."""
+
+    policy: kernel.PermissionPolicy
+
+    async def check(self, call: kernel.ToolCall) -> kernel.Verdict:
+        verdict = await judge(self.policy, call)
+        others = tuple(replace(each, requirement=None) for each in verdict.others)
+        return replace(verdict, others=others, requirement=None)
 
 
 @dataclass(frozen=True, slots=True)
