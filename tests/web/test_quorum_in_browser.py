@@ -67,7 +67,7 @@ async def test_two_people_meet_a_quorum_though_one_edits_while_the_other_votes(t
     assert not team.shop.journal(name)
 
     await ann.get_by_role("link", name="Open the session").click()
-    await expect(ann.locator(".card")).to_contain_text("bo edited this call")
+    await expect(ann.locator(".card")).to_contain_text("bo edited this call (amount, currency)")
     await button(ann, "Approve").click()
     await finished(team.admin, name)
     assert team.shop.journal(name) == [

@@ -165,7 +165,7 @@ async def test_an_edit_clears_the_votes_of_others():
 
     assert desk.refunds == [800] and not desk.answers
     assert (desk.asked[2].input, desk.needed[2]) == ({"amount": 800}, "1 more from finance")
-    assert "bo edited this call" in desk.asked[2].note
+    assert "bo edited this call (amount)" in desk.asked[2].note
     assert [it.decision for it in await agent.logged("approval_resolved")] == ["edited", "allow"]
 
 

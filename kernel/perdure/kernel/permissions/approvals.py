@@ -75,8 +75,11 @@ def why_asked_again(state: State, call: Call, prepared: PreparedCall, approval: 
     """A note for the approver, if an earlier answer seemed to settle this call."""
     name, version = prepared.call.name, fingerprint(prepared.tool)
     if approval and approval.edit:
+        before, after = parse_object(approval.arguments), parse_object(approval.edit)
+        changed = [key for key in before | after if not same_json(before.get(key), after.get(key))]
+        what = f" ({', '.join(changed)})" if changed else ""
         return (
-            f"{approval.last_voter.name or 'Someone'} edited this call, so only approvals of the edit count."
+            f"{approval.last_voter.name or 'Someone'} edited this call{what}, so earlier votes do not count."
         )
     if approval:
         return "The rules have changed since this call was approved, so it needs more approvals."
