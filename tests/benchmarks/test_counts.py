@@ -3,9 +3,12 @@
 import asyncio
 from dataclasses import replace
 
+import pytest
+
 from perdure.storage import PostgresCheckpointer
+from perdure.storage.queries.matching import FEW
 from tests.benchmarks import agents
-from tests.benchmarks.rows import large, parking
+from tests.benchmarks.rows import large, parking, search
 from tests.benchmarks.stage import Stage, take_steps
 from tests.support.daemon import eventually
 
@@ -62,6 +65,14 @@ async def test_a_daemon_commits_as_seldom_parks_without_tasks_and_reads_by_index
             idle = await parking.count_tasks(client)
             await parking.park(client, 100)
             await eventually(lambda: _has_at_most(client, idle))
+
+
+@pytest.mark.system
+async def test_every_search_and_page_reads_few_rows_and_by_an_index(database_url):
+    await search.fill(database_url, 4 * FEW)
+    scans = await search.plans(database_url)
+    assert sum("words @@" in scan.sql for scan in scans) >= 20
+    assert [scan for scan in scans if not scan.index or scan.rows > FEW] == []
 
 
 async def _has_at_most(client, tasks):

@@ -14,8 +14,8 @@ def log(db):
     return PostgresCheckpointer(db)
 
 
-@pytest.fixture(params=["few match", "many match"])
+@pytest.fixture(params=["walk", "sort"])
 def either_plan(request, monkeypatch):
-    """A search gives the same whether it sorts its matches or walks the listing."""
-    if request.param == "many match":
-        monkeypatch.setattr(matching, "FEW", -1)
+    """A search gives the same whether it walks the listing or sorts its matches."""
+    if request.param == "sort":
+        monkeypatch.setattr(matching, "WALK_ROWS", 1)

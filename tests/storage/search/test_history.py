@@ -140,6 +140,13 @@ async def test_a_page_of_large_decisions_ends_early_and_a_preview_says_so(log, d
     ]
 
 
+async def test_a_huge_edit_is_cut_short_and_is_still_json(log, db):
+    edit = json.dumps({"text": "x" * 200_000})
+    await log.append("s", [ask("s.1"), close("s.1", arguments=edit, shown=edit)])
+    [entry] = await decided(db)
+    assert entry.shortened and json.loads(entry.edited_arguments)["text"].endswith("x…")
+
+
 async def test_waiting_requests_are_found_by_agent_tool_words_and_age(log, db, either_plan):
     async def waiting(**filters):
         return "".join(

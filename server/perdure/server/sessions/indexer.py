@@ -34,6 +34,8 @@ class Indexer:
         loop = asyncio.get_running_loop()
         while True:
             await self._wanted.take()
+            if not self._database.healthy:  # Writes that it refuses must not count against reads.
+                continue
             done, self._next_round = self._next_round, asyncio.Event()
             self._began = batch_began = loop.time()
             with reported("indexing", StorageError):

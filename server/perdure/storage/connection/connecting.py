@@ -25,10 +25,11 @@ BRIEF_LOCKS = "set local idle_in_transaction_session_timeout = '5s'"
 
 _NEXT_HOST_AFTER_S = 0.5
 _GREETING = "select pg_backend_pid(), pg_postmaster_start_time(), current_setting('transaction_read_only')"
-# The first two are for speed alone: a plan that is cached while a table is small must not go on scanning
-# it. The rest have Postgres drop a connection whose client has vanished, which would otherwise keep its slot.
+# The first line is for speed alone: a plan that is cached while a table is small must not go on scanning
+# it, and starting parallel workers takes longer than a search. The second has Postgres drop a connection
+# whose client has vanished, which would otherwise keep its slot.
 _DIRECT_SETUP = """
-set enable_seqscan = off; set jit = off;
+set enable_seqscan = off; set jit = off; set max_parallel_workers_per_gather = 0;
 set tcp_keepalives_idle = 30; set tcp_keepalives_interval = 10; set tcp_keepalives_count = 3
 """
 _NO_PRIMARY = "it is read-only, as a standby is"

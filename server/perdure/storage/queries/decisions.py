@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 
 from perdure.storage.database import Database
-from perdure.storage.queries.matching import match_requests
+from perdure.storage.queries.matching import Listing, read_page, request_search
 from perdure.storage.queries.paging import IN_FAMILY, Conditions, Page, checked_size, read_token, write_token
 from perdure.storage.search.words import all_of, tagged, terms_of
 
 _PAGE_BYTES_MAX = 2**20
 _ORDER = "decided_at desc, session_key desc, seq desc"
-_BYTES_BEFORE = f"sum(octet_length(body)) over (order by {_ORDER}) - octet_length(body)"
+# A row that does not fit comes without its body, and shows that there is another page.
+_BYTES_BEFORE = (
+    f"sum(octet_length(body)) over (order by {_ORDER} rows unbounded preceding) - octet_length(body)"
+)
+_DECISIONS = Listing(
+    "request_history",
+    f"decided_at, session_key, seq, case when {_BYTES_BEFORE} < {_PAGE_BYTES_MAX} then body end",
+    _ORDER,
+    walks="decided",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,19 +51,12 @@ async def list_decisions(
     }
     terms += [tagged(name, value) for name, value in tags.items() if value]
     where = Conditions()
-    where.add("tenant = {}", tenant)
+    where.add("tenant = {} and decided_at is not null", tenant)
+    search = None
     if terms:
-        where.add("ts_match_vq(words, {}::text::tsquery)", all_of(terms))
-    if wanted.session:
-        where.add(IN_FAMILY, tenant, wanted.session)
-    elif (
-        terms
-        and (keys := await match_requests(database, all_of([tagged("decided", tenant), *terms]))) is not None
-    ):
-        where.add("session_key = any({}::int8[])", keys)
-    else:
-        where.add("decided")  # Only this lets Postgres walk the index of times.
-    where.add("decided_at is not null")
+        test = where.bind("ts_match_vq(words, {}::text::tsquery)", all_of(terms))
+        search = request_search(database, test, all_of([tagged("decided", tenant), *terms]))
+    within = where.bind(IN_FAMILY, tenant, wanted.session) if wanted.session else ""
     if wanted.since:
         where.add("decided_at >= to_timestamp({})", wanted.since)
     if wanted.until:
@@ -62,12 +64,6 @@ async def list_decisions(
     if place:
         where.add("(decided_at, session_key, seq) < ({}, {}::int8, {}::int8)", *place)
     size = checked_size(page_size)
-    # A row that does not fit comes without its body, and shows that there is another page.
-    rows = await database.fetch(
-        f"""select decided_at, session_key, seq, case when {_BYTES_BEFORE} < {_PAGE_BYTES_MAX} then body end
-        from (select decided_at, session_key, seq, body from perdure.request_history where {where}
-              order by {_ORDER} limit {where.parameter(size + 1)}) page order by {_ORDER}""",
-        *where.arguments,
-    )
+    rows = await read_page(database, _DECISIONS, where, size + 1, search, within)
     bodies = [row[3] for row in rows[:size] if row[3] is not None]
     return Page(bodies, write_token(*rows[len(bodies) - 1][:3]) if len(rows) > len(bodies) else "")

@@ -9,7 +9,7 @@ from perdure.kernel import Usage
 from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 from perdure.storage.database import Database
 from perdure.storage.queries.hosting import missing_agent, unhosted
-from perdure.storage.queries.matching import match_sessions
+from perdure.storage.queries.matching import Listing, read_page, session_search
 from perdure.storage.queries.paging import Conditions, Page, checked_size, read_token, write_token
 
 SessionStatus: TypeAlias = Literal["idle", "queued", "running", "waiting", "stopping", "stuck"]
@@ -31,6 +31,13 @@ key, tenant, id, agent, model, title, stop_reason, runs, parent, ancestors, pend
 input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at,
 forked_from, forked_at_seq, {_STATUS} as status
 """
+_SESSIONS = Listing(
+    "sessions",
+    _SESSION_COLUMNS,
+    "active_at desc, key desc",
+    "active_at > '-infinity'",
+    "key = any({}::int8[])",
+)
 _COUNTS = f"""
 select
     (select count(*) from perdure.sessions where active_at > '-infinity' and status = 'running'),
@@ -114,10 +121,7 @@ async def list_sessions(
     `search` is text to find in the title or the id, or words that are all in its messages, in any case.
     """
     where = Conditions()
-    if search and (keys := await match_sessions(database, where, tenant, search)) is not None:
-        where.add("key = any({}::int8[]) and tenant || '' = {}", keys, tenant)
-    else:  # Only this lets Postgres walk an index of times.
-        where.add("active_at > '-infinity' and tenant = {}", tenant)
+    where.add("tenant = {}", tenant)
     if agent:
         where.add("agent = {}", agent)
     if status == "stuck":  # Spelt out, so that each half follows an index.
@@ -136,11 +140,8 @@ async def list_sessions(
     if page_token:
         where.add("(active_at, key) < ({}, {}::int8)", *read_token(page_token, numbers=1))
     size = checked_size(page_size)
-    rows = await database.fetch(
-        f"select {_SESSION_COLUMNS} from perdure.sessions where {where} "
-        f"order by active_at desc, key desc limit {where.parameter(size + 1)}",
-        *where.arguments,
-    )
+    words = session_search(database, where, tenant, search) if search else None
+    rows = await read_page(database, _SESSIONS, where, size + 1, words)
     token = write_token(rows[size - 1]["active_at"], rows[size - 1]["key"]) if len(rows) > size else ""
     return Page([_session_info(row) for row in rows[:size]], token)
 

@@ -36,8 +36,12 @@ class Conditions:
         self.arguments.append(as_column(value) if isinstance(value, str) else value)
         return f"${len(self.arguments)}"
 
+    def bind(self, clause: str, *values: object) -> str:
+        """The clause with parameters for its values, for use elsewhere in the same statement."""
+        return clause.format(*map(self.parameter, values))
+
     def add(self, clause: str, *values: object) -> None:
-        self._clauses.append(clause.format(*map(self.parameter, values)))
+        self._clauses.append(self.bind(clause, *values))
 
     def __str__(self) -> str:
         return " and ".join(self._clauses)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from perdure.kernel import Requirement, events as e
 from perdure.storage.database import Database
-from perdure.storage.queries.matching import match_requests
+from perdure.storage.queries.matching import Listing, read_page, request_search
 from perdure.storage.queries.paging import (
     IN_FAMILY,
     PAGE_SIZE_MAX,
@@ -19,19 +19,16 @@ from perdure.storage.search.words import all_of, any_of, tagged, terms_of
 
 _OTHERS = "~"  # Begins the token of a page that is past what its reader can answer.
 _MATCHES = """(select ts_match_vq(words, {}::text::tsquery) from perdure.request_history h
-    where (h.session_key, h.seq) = (r.session_key, r.seq))"""
-_LIST = """
-select time, session_key, seq, id, session, agent, ancestors, body, case when head > seq then array(
-    select body from perdure.events e where (e.tenant, e.session_key) = (page.tenant, page.session_key)
-        and e.seq > page.seq and kind in ('vote', 'escalated') order by e.seq desc) end
-from (
-    select r.*, s.id as session, s.agent, s.ancestors, s.head
-    from perdure.requests r, lateral (
-        select id, agent, ancestors, ancestor_agents, head
-        from perdure.sessions where key = r.session_key limit 1) s
-    where {where} order by r.time, r.session_key, r.seq limit {limit}
-) page order by time, session_key, seq
-"""
+    where (h.session_key, h.seq) = (listed.session_key, listed.seq))"""
+_OF_AGENT = """(select agent = {0} or {0} = any(ancestor_agents) from perdure.sessions
+    where key = listed.session_key)"""
+# A session that has parked on its request has no later events to read.
+_COLUMNS = """time, session_key, seq, id, body, (
+    select (s.id, s.agent, s.ancestors, case when s.head > listed.seq then array(
+        select body from perdure.events e where (e.tenant, e.session_key) = (s.tenant, s.key)
+            and e.seq > listed.seq and kind in ('vote', 'escalated') order by e.seq desc) end)
+    from perdure.sessions s where s.key = listed.session_key)"""
+_REQUESTS = Listing("requests", _COLUMNS, "time, session_key, seq", walks="time > '-infinity'")
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,38 +111,33 @@ async def _page(
     unless: str = "",
 ) -> Page[PendingRequest]:
     where = Conditions()
-    where.add("r.tenant = {}", tenant)
+    where.add("tenant = {}", tenant)
     if page_token:
-        where.add("(r.time, r.session_key, r.seq) > ({}, {}::int8, {}::int8)", *read_token(page_token, 2))
+        where.add("(time, session_key, seq) > ({}, {}::int8, {}::int8)", *read_token(page_token, 2))
+    within = where.bind(IN_FAMILY, tenant, wanted.session) if wanted.session else ""
+    if wanted.asked_after:
+        where.add("time >= to_timestamp({})", wanted.asked_after)
+    if wanted.asked_before:
+        where.add("time < to_timestamp({})", wanted.asked_before)
     terms = terms_of(wanted.search)
     if wanted.search.strip() and not terms:
         return Page([], "")
     terms += filter(None, [query, wanted.tool and tagged("tool", wanted.tool)])
-    if terms:
-        where.add(_MATCHES, all_of(terms))
+    tests = [where.bind(_MATCHES, all_of(terms))] if terms else []
     if unless:  # A request that is not indexed yet is among these.
-        where.add(f"{_MATCHES} is not true", unless)
+        tests.append(where.bind(f"{_MATCHES} is not true", unless))
         terms.append(f"!{unless}")
     if wanted.agent:
-        where.add("(s.agent = {0} or {0} = any(s.ancestor_agents))", wanted.agent)
+        tests.append(where.bind(_OF_AGENT, wanted.agent))
         terms.append(tagged("agent", wanted.agent))
-    if wanted.asked_after:
-        where.add("r.time >= to_timestamp({})", wanted.asked_after)
-    if wanted.asked_before:
-        where.add("r.time < to_timestamp({})", wanted.asked_before)
     narrowing = all_of([tagged("open", tenant), *terms])
-    if wanted.session:
-        where.add(IN_FAMILY, tenant, wanted.session)
-    elif terms and (keys := await match_requests(database, narrowing, with_unindexed=True)) is not None:
-        where.add("r.session_key = any({}::int8[])", keys)
-    else:
-        where.add("r.time > '-infinity'")  # Only this lets Postgres walk the index of times.
-    rows = await database.fetch(_LIST.format(where=where, limit=where.parameter(size + 1)), *where.arguments)
+    search = request_search(database, " and ".join(tests), narrowing, with_unindexed=True) if tests else None
+    rows = await read_page(database, _REQUESTS, where, size + 1, search, within)
     items = [
         PendingRequest(
             id, session, agent, tuple(above), seq, time.timestamp(), body, _latest(id, session, later)
         )
-        for time, _, seq, id, session, agent, above, body, later in rows[:size]
+        for time, _, seq, id, body, (session, agent, above, later), *_ in rows[:size]
     ]
     return Page(items, write_token(*rows[size - 1][:3]) if len(rows) > size else "")
 

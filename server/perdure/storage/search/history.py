@@ -158,7 +158,8 @@ def _close(entry: Decision, event: e.Resolved) -> None:
     if isinstance(event, e.ApprovalResolved):
         reason, entry.always = event.reason, event.always
         if event.arguments:
-            entry.edited_arguments = event.shown or _redacted_edit(event.arguments, entry.arguments)
+            shown = "" if event.full_bytes else event.shown  # In a preview it is cut, and is no longer JSON.
+            entry.edited_arguments = shown or _redacted_edit(event.arguments, entry.arguments)
     else:
         reason = event.text
     reason = default_redactor(reason)

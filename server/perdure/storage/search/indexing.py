@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import asyncpg
-from google.protobuf.message import DecodeError
 
 from perdure.kernel import events as e
+from perdure.kernel.internal import describe
 from perdure.storage.commits.projection import as_column
 from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
@@ -220,8 +220,8 @@ def _take_in(stretches: dict[int, Stretch], rows: Iterable[asyncpg.Record]) -> N
             continue
         try:
             stretch.take_in(decode_event(body))
-        except DecodeError:  # The doctor reports it too. Stopping here would hide all that follows.
-            _log.warning("Event %d of session %r is damaged, and is not indexed.", seq, stretch.session["id"])
+        except Exception as error:  # Stopping at one bad event would hide all others, in every session.
+            _log.warning("Event %d of %r is not indexed: %s", seq, stretch.session["id"], describe(error))
 
 
 def _rows(stretches: Iterable[Stretch]) -> tuple[list[tuple[object, ...]], list[tuple[object, ...]]]:
