@@ -5,9 +5,10 @@ import hashlib
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
+from perdure.client.choices import choices_for
 from perdure.client.client import Client
 from perdure.client.records import PendingRequest, Token
-from perdure.kernel import RefusedError
+from perdure.kernel import RefusedError, Vote, still_needed
 
 BATCH_MAX = 100
 
@@ -73,7 +74,7 @@ async def answer_each(
             ):
                 yield Answered(id, obstacle=why)
             else:
-                yield Answered(id, await client.approve(id, command_id=command_id))
+                yield await _approve(client, id, command_id)
         except RefusedError as refusal:
             yield Answered(id, obstacle=str(refusal))
 
@@ -92,10 +93,14 @@ async def _pending(client: Client, id: str) -> PendingRequest | None:
 
 
 def _not_theirs(token: Token, request: PendingRequest, allow: bool) -> str:
-    roles = {"admin", "approve", *["run"] * (request.kind == "question")}
-    if roles.isdisjoint(token.roles):
-        return "answering it needs the role approve"
-    return ""
+    choices = choices_for(request, token)
+    return "" if (choices.approve if allow else choices.deny) else choices.why_not
+
+
+async def _approve(client: Client, id: str, command_id: str | None) -> Answered:
+    seq = await client.approve(id, command_id=command_id)
+    logged = await client.event(id.rpartition(".")[0], seq)
+    return Answered(id, seq, needs=still_needed(logged.requirements) if isinstance(logged, Vote) else "")
 
 
 async def _needs_a_look(client: Client, request: PendingRequest, allow: bool) -> str:
