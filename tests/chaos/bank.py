@@ -4,12 +4,13 @@ A prompt is `plan NAME STEP...`, and the model takes one step a turn.
 """
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
 import random
 
-from perdure.kernel import Agent, ToolContext, define_tool, policy
+from perdure.kernel import Agent, ToolContext, WaitTimeoutError, define_tool, policy
 from perdure.kernel.testing.fake import FakeProvider, tool_call
 
 _JOURNAL = os.open(os.environ["CHAOS_JOURNAL"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -44,6 +45,19 @@ async def look(ctx: ToolContext, operation: str) -> str:
     return await act(ctx, operation)
 
 
+@define_tool(resumable=True)
+async def order(ctx: ToolContext, operation: str) -> str:
+    """Has a step that must never be repeated on each side of a sleep, a signal and a callback."""
+    await ctx.step("charge", act, ctx, f"{operation}:charge")
+    await ctx.sleep("cool-off", random.uniform(0, 0.5))
+    with contextlib.suppress(WaitTimeoutError):  # The signal races the deadline.
+        await ctx.wait_for("news", timeout_s=random.uniform(0, 0.4))
+    hook = await ctx.callback("shipped")
+    await ctx.step("book", journal, "url", ctx.session_id, hook.id, hook.url, retry_safe=True)
+    assert await hook.wait() == hook.id
+    return await ctx.step("thank", act, ctx, f"{operation}:thank")
+
+
 @define_tool
 async def crash(ctx: ToolContext, operation: str) -> str:
     """Kills the daemon."""
@@ -67,4 +81,4 @@ async def reply(request):
     return ["On it.", *(tool_call(tool, operation=f"{operation}/{n}") for n, tool in tools)]
 
 
-agent = Agent(FakeProvider(reply), tools=[pay, refund, look, crash], policy=policy(ask=["refund"]))
+agent = Agent(FakeProvider(reply), tools=[pay, refund, look, order, crash], policy=policy(ask=["refund"]))

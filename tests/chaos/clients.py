@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import itertools
+import json
 from collections import defaultdict
 
-from perdure.client import Client
+from perdure.client import Client, UnreachableError
 from perdure.kernel import RefusedError
 from perdure.kernel.events import Event
 from tests.chaos.history import Acknowledged
@@ -14,14 +15,26 @@ from tests.support.daemon import TOKEN
 WORKERS = 40
 RUN_TIMEOUT_S = 240
 _RUNS_PER_SESSION = 5
-_STEPS = ("pay", "pay", "pay+pay", "look", "look+pay", "refund", "refund+pay", "delegate")
+_STEPS = (
+    "pay",
+    "pay",
+    "pay+pay",
+    "look",
+    "look+pay",
+    "refund",
+    "refund+pay",
+    "delegate",
+    "order",
+    "order+pay",
+)
 
 
 class Clients:
-    def __init__(self, addresses, random, history):
+    def __init__(self, addresses, random, history, journal):
         self.started = 0
         self._history = history
         self._random = random
+        self._addresses, self._journal = addresses, journal
         self._allowed = asyncio.Queue()
         self._numbers = itertools.count(1)
         orders = itertools.permutations(addresses)
@@ -42,6 +55,7 @@ class Clients:
             async with asyncio.TaskGroup() as group:
                 for client in self._clients[:2]:  # They race each other for every request.
                     group.create_task(self._approve(client, group))
+                group.create_task(self._call_back(group))
                 for _ in range(WORKERS):
                     group.create_task(self._keep_running())
 
@@ -75,6 +89,9 @@ class Clients:
     async def _meddle(self, session, name):
         dice = self._random.random()
         await asyncio.sleep(self._random.uniform(0, 0.4))
+        if self._random.random() < 0.4:
+            seq = await self._any().signal(session, "news", name, command_id=f"signal-{name}")
+            self._acknowledge(session, f"signal-{name}", seq)
         if dice < 0.2:
             seq = await self._any().steer(session, "Be careful.", command_id=f"steer-{name}")
             self._acknowledge(session, f"steer-{name}", seq)
@@ -90,6 +107,31 @@ class Clients:
                 else:
                     texts[event.call_seq] += event.text
         self._history.texts += [(session, seq, text) for seq, text in texts.items()]
+
+    async def _call_back(self, group):
+        """A courier, who reads URLs from the tools' journal and calls each twice."""
+        with self._journal.open() as journal:
+            unread = ""
+            while True:
+                *lines, unread = (unread + journal.read()).split("\n")
+                for kind, *fields in map(json.loads, lines):
+                    for _ in range(2 * (kind == "url")):
+                        group.create_task(self._post(*fields))
+                await asyncio.sleep(0.05)
+
+    async def _post(self, session, id, url):
+        servers = ",".join(self._random.sample(self._addresses, len(self._addresses)))
+        async with Client(servers, url.rpartition("/")[2], patience_s=RUN_TIMEOUT_S) as courier:
+            while True:
+                try:
+                    await courier.call_back(id)
+                    return self._history.called_back.add((session, id))
+                except UnreachableError:  # A new client does not wait for a daemon that it has never reached.
+                    await asyncio.sleep(0.2)
+                except RefusedError as refusal:
+                    if refusal.code == "not_found":  # The run was cancelled.
+                        return None
+                    raise
 
     async def _approve(self, client, group):
         async for change in client.watch_approvals():

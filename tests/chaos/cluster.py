@@ -62,7 +62,12 @@ class Cluster:
     async def start(self):
         await asyncio.to_thread(self._stack.enter_context, self.postgres)
         options = {
-            "server": {"lease_ttl_s": LEASE_TTL_S, "poll_interval_s": 0.5, "heartbeat_s": 2},
+            "server": {
+                "lease_ttl_s": LEASE_TTL_S,
+                "poll_interval_s": 0.5,
+                "heartbeat_s": 2,
+                "public_url": "http://127.0.0.1",
+            },
             "files": {"bank.py": Path(__file__).with_name("bank.py").read_text()},
             "env": {"CHAOS_JOURNAL": str(self.journal)},
         }

@@ -1,6 +1,7 @@
 """What clients were told and what tools did, and the checks of both against the log."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class History:
     acknowledged: list = field(default_factory=list)
     refused: set = field(default_factory=set)  # Command ids.
     approved: set = field(default_factory=set)  # Of (session, call id).
+    called_back: set = field(default_factory=set)  # Of (session, callback id).
     views: dict = field(default_factory=dict)  # A session, to the events that each of its viewers got.
     texts: list = field(default_factory=list)  # Of (session, a model call's seq, its deltas joined).
     timed_out: list = field(default_factory=list)
@@ -103,6 +105,29 @@ def side_effects_that_the_log_belies(history):
     for call, result in results.items():
         if result.status == "completed" and result.name != "subagent" and call not in done:
             yield f"{call} is logged as completed, and had no effect"
+
+
+def misjudged_waits(history):
+    for session, log in history.logs.items():
+        starts = {e.id: e for e in log if e.type == "wait_started"}
+        ends = [e for e in log if e.type == "wait_ended"]
+        if sorted(end.id for end in ends) != sorted(e.id for e in log if e.type == "wait_started"):
+            yield f"{session} has a wait with no end, or with two"
+        queued = {e.seq: e for e in log if e.type == "signal_received"}
+        for end in (end for end in ends if end.id in starts):
+            start = starts[end.id]
+            ready = [seq for seq, e in queued.items() if e.topic == start.topic and seq < end.seq]
+            ready = [seq for seq in ready if queued[seq].time <= (start.deadline or math.inf)]
+            if end.outcome == "signalled" and [end.signal_seq] != ready[:1]:
+                yield f"{session}: event {end.seq} took signal {end.signal_seq}, and {ready} were ready"
+            if end.outcome == "expired" and (ready or end.time < start.deadline):
+                yield f"{session}: event {end.seq} came before its deadline, or passed over {ready}"
+            queued.pop(end.signal_seq, None)
+
+
+def lost_or_doubled_callbacks(history):
+    logged = Counter((session, event.topic) for session, event in history.events("signal_received"))
+    yield from (f"{each} is logged {logged[each]} times" for each in history.called_back if logged[each] != 1)
 
 
 def unapproved_calls(history):
@@ -174,6 +199,8 @@ CHECKS = (
     lost_or_doubled_commands,
     repeated_side_effects,
     side_effects_that_the_log_belies,
+    misjudged_waits,
+    lost_or_doubled_callbacks,
     unapproved_calls,
     changed_model_requests,
     gaps_or_duplicates_at_viewers,

@@ -36,7 +36,9 @@ async def chaos(folder, faults, runs, seed, show=print):
     try:
         async with asyncio.timeout(2 * RUN_TIMEOUT_S + faults * _FAULT_TIMEOUT_S + runs / 10):
             await cluster.start()
-            clients = Clients([daemon.address for daemon in cluster.daemons], random.Random(seed), history)
+            clients = Clients(
+                [daemon.address for daemon in cluster.daemons], random.Random(seed), history, cluster.journal
+            )
             async with asyncio.TaskGroup() as group:
                 working = group.create_task(clients.work())
                 await _strike_under_load(cluster, clients, faults, runs, random.Random(seed), show)
@@ -81,7 +83,7 @@ async def _read_back(cluster, history):
     for kind, *fields in map(json.loads, cluster.journal.read_text().splitlines()):
         if kind == "model":
             history.requests.append(fields)
-        else:
+        elif kind != "url":
             history.effects.append(Effect(kind, *fields))
 
 
@@ -90,6 +92,7 @@ def _is_an_error(line):
 
 
 def _figures(cluster, history, seconds):
+    waits = Counter(event.outcome for _, event in history.events("wait_ended"))
     results = Counter(event.status for _, event in history.events("tool_result"))
     return {
         "seconds": round(seconds),
@@ -102,6 +105,9 @@ def _figures(cluster, history, seconds):
         "events checked at viewers": sum(len(view) for views in history.views.values() for view in views),
         "commands acknowledged": len(history.acknowledged),
         "side effects": len(history.effects),
+        "steps": len(history.events("step_ended")),
+        **{f"waits that ended as {outcome}": count for outcome, count in sorted(waits.items())},
+        "callbacks acknowledged": len(history.called_back),
         "outcomes reported unknown": results["unknown"],
         "model requests made again": len(history.requests) - len({(p, n) for p, n, _ in history.requests}),
         **{

@@ -24,6 +24,7 @@ def test_the_promises_hold_under_random_faults(outcome):
     _, figures, found = outcome
     assert {name: each for name, each in found.items() if each} == {}
     assert figures["runs, with subagents'"] >= 240 and figures["sessions taken over"] > 0
+    assert figures["waits that ended as expired"] and figures["callbacks acknowledged"]
     assert all(figures[f"  {fault}"] for fault in FAULT_WEIGHTS)
 
 
@@ -37,6 +38,8 @@ DAMAGE = {
     checks.side_effects_that_the_log_belies: lambda h: h.effects.append(
         first(h, "pay")._replace(call_id="x")
     ),
+    checks.misjudged_waits: lambda h: h.logs["s1"].append(h.events("wait_ended")[0][1]),
+    checks.lost_or_doubled_callbacks: lambda h: h.called_back.add(("s1", "x")),
     checks.unapproved_calls: lambda h: h.approved.remove(first(h, "refund")[1:3]),
     checks.changed_model_requests: lambda h: h.requests.append([*h.requests[0][:2], "other"]),
     checks.gaps_or_duplicates_at_viewers: lambda h: h.views["s1"][1].pop(3),
