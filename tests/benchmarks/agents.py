@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from perdure.kernel import Agent, Message, ModelResponse, ToolCall, define_tool, policy
+from perdure.kernel import Agent, Message, ModelResponse, ToolCall, ToolContext, define_tool, policy
 from tests.benchmarks.contenders.script import result_of
 
 
@@ -37,10 +37,26 @@ def stepper(script, tool="lookup"):
         """Return the number of tasks on the event loop."""
         return len(asyncio.all_tasks())
 
-    tools = {"lookup": lookup, "refund": refund, "count_tasks": count_tasks}
+    async def sleep(step: float, ctx: ToolContext) -> float:
+        """Sleep until the Unix time `step`, and return the time at which it woke."""
+        await ctx.sleep_until("sleep", step)
+        return time.time()
+
+    async def workflow(step: int, ctx: ToolContext) -> str:
+        """Take that many durable steps, each of which returns about 1 kB of text."""
+        for number in range(1, step + 1):
+            await ctx.step(f"lookup {number}", script.tool, number)
+        return "done"
+
+    tools = {each.__name__: each for each in (lookup, refund, count_tasks, sleep, workflow)}
     model = ScriptedModel(script, tool)
     rules = policy(ask="refund*")  # A glob, as a name would warn in the agents that lack the tool.
-    return Agent(model, tools=[define_tool(tools[tool])], policy=rules, max_turns=100_000)
+    return Agent(
+        model,
+        tools=[define_tool(tools[tool], resumable=tool in ("sleep", "workflow"))],
+        policy=rules,
+        max_turns=100_000,
+    )
 
 
 class _Forgetful:
@@ -53,6 +69,18 @@ class _Forgetful:
         return result_of(step)
 
 
+class _OneCall(_Forgetful):
+    """It makes one call, whose argument is one word of the prompt."""
+
+    def __init__(self, word):
+        self._word = word
+
+    def model(self, prompt, done):
+        return None if done else prompt.split()[self._word]
+
+
+sleeps = stepper(_OneCall(0), "sleep")
+workflows = stepper(_OneCall(1), "workflow")
 steps = stepper(_Forgetful())
 asks = stepper(_Forgetful(), "refund")
 counts_tasks = stepper(_Forgetful(), "count_tasks")

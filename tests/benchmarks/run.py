@@ -13,7 +13,7 @@ import uvloop
 
 from tests.benchmarks import report
 from tests.benchmarks.figures import Comparison, Figure
-from tests.benchmarks.rows import large, long_sessions, parking, soak, steps, streaming
+from tests.benchmarks.rows import large, long_sessions, parking, soak, steps, streaming, timers
 from tests.benchmarks.stage import Stage
 from tests.support.postgres import Postgres, open_folder
 
@@ -28,6 +28,8 @@ ROWS = {
         steps.traced,
         streaming.streaming,
         parking.parking,
+        timers.timers,
+        steps.durable,
         large.large,
         large.embedded,
         soak.soak,

@@ -30,7 +30,7 @@ _OURS = {LIBRARY: ("library", ""), PLAIN_SQL: ("plain_sql", "")}
 
 _AGENTS = "".join(
     f'[agents.{name}]\nagent = "tests.benchmarks.agents:{name}"\n'
-    for name in ("steps", "asks", "counts_tasks")
+    for name in ("steps", "asks", "counts_tasks", "sleeps", "workflows")
 )
 _KEPT_VARIABLES = ("PATH", "HOME", "LANG", "TMPDIR", "XDG_CACHE_HOME")  # No keys, and no endpoints.
 _QUIET_PEERS = {
@@ -126,6 +126,15 @@ class _ThroughDaemon:
     async def run(self, sessions, steps):
         began = time.perf_counter()
         await asyncio.gather(*(take_steps(self._client, session, steps) for session in sessions))
+        return time.perf_counter() - began
+
+    async def run_workflows(self, sessions, steps):
+        async def run(session):
+            events = self._client.run(f"{session} {steps}", session=session, agent="workflows")
+            assert sum([event.type == "step_ended" async for event in events]) == steps
+
+        began = time.perf_counter()
+        await asyncio.gather(*map(run, sessions))
         return time.perf_counter() - began
 
     async def ticks(self, session):

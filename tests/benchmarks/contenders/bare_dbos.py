@@ -57,7 +57,20 @@ class BareDBOS(OnDBOS):
                 messages += [reply, await lookup(reply)]
             return reply["content"]
 
+        @DBOS.step()
+        async def fetch(step: int) -> str:
+            return await script.tool(step)
+
+        @DBOS.workflow()
+        async def only_steps(steps: int) -> int:
+            return len([await fetch(step) for step in range(1, steps + 1)])
+
+        self.only_steps = only_steps
         return agent
+
+    async def run_workflow(self, session, steps):
+        with SetWorkflowID(session):
+            assert await self.only_steps(steps) == steps
 
     async def results_stored(self, session):
         steps = await DBOS.list_workflow_steps_async(session)

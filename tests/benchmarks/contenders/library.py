@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from perdure.storage import PostgresCheckpointer
-from tests.benchmarks.agents import stepper
+from tests.benchmarks.agents import stepper, workflows
 from tests.benchmarks.contenders.script import Contender, script
 
 
@@ -33,6 +33,11 @@ class Library(Contender):
 
     async def run(self, session, steps):
         await self.agent.send(f"{session} {steps}", session=session, raises=True)
+
+    async def run_workflow(self, session, steps):
+        workflows.checkpointer = self.agent.checkpointer
+        events = workflows.run(f"{session} {steps}", session=session)
+        assert sum([event.type == "step_ended" async for event in events]) == steps
 
     async def resume(self, session):
         await self.agent.resume(session)

@@ -32,6 +32,12 @@ class Worker:
         assert all(len(script.ticks[session]) == steps + 1 for session in sessions)
         return seconds
 
+    async def run_workflows(self, sessions, steps):
+        """Likewise for functions that only take durable steps, with no model between them."""
+        began = time.perf_counter()
+        await asyncio.gather(*(self._contender.run_workflow(session, steps) for session in sessions))
+        return time.perf_counter() - began
+
     async def ticks(self, session):
         return script.ticks[session]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import defaultdict
 from statistics import median
@@ -39,6 +40,19 @@ async def steps(stage):
         shared = [commits / many.steps for commits in many.commits[name]]
         found.append(Figure(f"50 sessions, {form}: commits", shared, "a step", ("under", 0.5)))
     return found
+
+
+async def durable(stage):
+    """`ctx.step` inside one tool call, against a step of a DBOS workflow."""
+    async with Race(stage, method="run_workflows") as race:
+        await race.enter(stage.among(LIBRARY, DAEMON, DBOS))
+        one = await race.rounds(stage.size((1, 200), ONE), stage.size(15, 1))
+        many = await race.rounds(stage.size((50, 50), MANY), stage.size(5, 1))
+    costs = {"1 call": one.cost("`ctx.step`, 1 call"), "50 calls": many.cost("`ctx.step`, 50 calls")}
+    found = list(costs.values())
+    for (shape, cost), (form, name) in itertools.product(costs.items(), FORMS.items()):
+        found += cost.ratio(f"`ctx.step`, {shape}, {form}: time a step", name, [DBOS], ("at most", 1))
+    return [*found, Figure("`ctx.step`: commits", [n / one.steps for n in one.commits[DAEMON]], "a step")]
 
 
 async def distant(stage):
@@ -83,9 +97,9 @@ async def traced(stage):
 class Race(contextlib.AsyncExitStack):
     """Contenders that stay up, each on a new database, and take turns."""
 
-    def __init__(self, stage, port=None):
+    def __init__(self, stage, port=None, method="run"):
         super().__init__()
-        self._stage, self._port, self._entrants = stage, port, {}
+        self._stage, self._port, self._method, self._entrants = stage, port, method, {}
 
     def through_port(self, url):
         return url.replace(f":{self._stage.postgres.port}/", f":{self._port}/") if self._port else url
@@ -102,21 +116,21 @@ class Race(contextlib.AsyncExitStack):
     async def rounds(self, shape, count):
         """One round to warm up and check the results, then `count` that are measured."""
         sessions, steps = shape
-        laps = Laps(sessions * steps)
+        laps = Laps(sessions * steps, self._method)
         for number in range(count + 1):
             ids = [f"of-{sessions}-round-{number}-{index}" for index in range(sessions)]
             for name, (contender, url) in self._entrants.items():
                 if number:
                     await laps.time(self._stage, name, contender, url, ids, steps)
                 else:
-                    await contender.ask("run", ids, steps)
-                    assert await contender.ask("results_stored", ids[-1]) == steps
+                    await contender.ask(self._method, ids, steps)
+                    assert self._method != "run" or await contender.ask("results_stored", ids[-1]) == steps
         return laps
 
 
 class Laps:
-    def __init__(self, steps):
-        self.steps = steps
+    def __init__(self, steps, method):
+        self.steps, self._method = steps, method
         self.seconds, self.commits = defaultdict(list), defaultdict(list)
         self.runtime_cpu_ms, self.postgres_cpu_ms = defaultdict(list), defaultdict(list)
 
@@ -124,7 +138,7 @@ class Laps:
         first, backends = stage.value(_NEXT_TRANSACTION), stage.value(_BACKENDS, url)
         await asyncio.sleep(0.06)  # For what the last contender, or those queries, left to do.
         postgres_s, runtime_s = {pid: cpu_s(pid) for pid in backends}, contender.cpu_s()
-        self.seconds[name].append(await contender.ask("run", ids, steps))
+        self.seconds[name].append(await contender.ask(self._method, ids, steps))
         self.runtime_cpu_ms[name].append((contender.cpu_s() - runtime_s) * 1000 / self.steps)
         spent_s = sum(max(cpu_s(pid) - before, 0) for pid, before in postgres_s.items())
         self.postgres_cpu_ms[name].append(spent_s * 1000 / self.steps)
