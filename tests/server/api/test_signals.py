@@ -1,0 +1,145 @@
+"""Signals, sleeps and the status that shows them, over the API and the command line."""
+
+import asyncio
+import json
+import time
+
+import pytest
+
+from perdure.kernel import RefusedError
+from perdure.storage import Database, check_projections
+from perdure.storage.erasure import erase, expired
+from tests.support.daemon import eventually
+from tests.support.model_server import Call
+from tests.support.shop_fixtures import finished, of_type
+from tests.support.shop_waits_fixtures import waiting
+
+
+@pytest.fixture
+async def client(courier):
+    async with courier.daemon.client() as client:
+        yield client
+
+
+async def start(courier, client, *calls):
+    name = courier.script(*calls, "Done.")
+    await client.start(name, session=name)
+    return name
+
+
+async def test_the_status_says_what_a_session_waits_for_and_a_signal_ends_that_once(courier, client):
+    name = await start(courier, client, Call("wait_for_signal", {"topic": "paid", "timeout_s": 3600}))
+    wait, session = await waiting(client, name, "signal"), await client.session(name)
+    assert (session.status, session.pending_requests, wait.topic) == ("waiting", 0, "paid")
+    assert wait.deadline - wait.since == pytest.approx(3600, abs=30)
+    assert name in [each.id for each in await client.sessions(status="waiting")]
+
+    seq = await client.signal(name, "paid", {"cents": 5, "by": "Zoë"}, command_id="once")
+    assert await client.signal(name, "paid", "again", command_id="once") == seq
+    log = await finished(client, name)
+    assert [json.loads(it.data) for it in of_type(log, "signal_received")] == [{"cents": 5, "by": "Zoë"}]
+    assert "Zoë" in of_type(log, "tool_result")[0].content
+    assert ((session := await client.session(name)).status, session.waits) == ("idle", ())
+
+
+async def test_a_signal_can_come_before_its_session_and_starts_a_run_only_if_asked(courier, client):
+    name = courier.script(Call("wait_for_signal", {"topic": "early"}), "Done.")
+    with pytest.raises(RefusedError, match="there is no session"):
+        await client.signal(name, "early", 1)
+    await client.signal(name, "early", 2, agent="default")
+    assert (await client.session(name)).runs == 0
+
+    await client.send(name, session=name)
+    await client.signal(name, "late", wake=True)
+    log = await finished(client, name)
+    assert of_type(log, "tool_result")[0].content.endswith(": 2") and len(of_type(log, "done")) == 2
+
+
+async def test_a_bad_signal_is_refused_with_its_cause_and_nothing_is_logged(client):
+    session = await client.create_session()
+    for topic, data, cause in [
+        ("", None, "a topic is 1 to 200"),
+        ("a\nb", None, "printable"),
+        ("t", "x" * 70_000, "the limit is 65536"),
+        ("t", float("nan"), "cannot be written as JSON"),
+    ]:
+        with pytest.raises(RefusedError, match=cause):
+            await client.signal(session, topic, data)
+    with pytest.raises(RefusedError, match="waits for no deadline"):
+        await client.move_clock(session)
+    assert (await client.session(session)).head == 1
+
+
+async def test_timers_fall_due_with_no_poll_and_the_later_is_not_forgotten(courier, client):
+    names = [await start(courier, client, Call("sleep", {"seconds": seconds})) for seconds in (0.7, 0.3)]
+    async with asyncio.timeout(60):
+        logs = [await finished(client, name) for name in names]
+    for log in logs:
+        assert of_type(log, "wait_ended")[0].time >= of_type(log, "wait_started")[0].deadline
+
+
+async def test_a_sleep_follows_the_clock_outlasts_retention_and_is_not_forked(courier, client):
+    name = await start(courier, client, Call("sleep", {"seconds": 86_400}))
+    before = await waiting(client, name, "sleep")
+    await client.move_clock(name, 3600)
+    session = await client.session(name)
+    assert session.waits[0].deadline == pytest.approx(before.deadline - 3600, abs=0.001)
+    fork = await client.session((await client.fork(name, session.head)).session)
+    assert (fork.status, fork.waits, fork.pending_requests) == ("idle", (), 0)
+
+    async with await Database.connect(courier.database_url) as database:
+        old = await expired(database, 0)
+        assert ("default", fork.id) in old and ("default", name) not in old
+        assert await erase(database, "default", name, age_s=0) == []
+        assert [it for it in await check_projections(database) if it.session in (name, fork.id)] == []
+
+    seq = await client.move_clock(name, command_id="rest")
+    assert of_type(await finished(client, name), "wait_ended")[0].outcome == "expired"
+    assert await client.move_clock(name, command_id="rest") == seq
+
+
+async def test_a_cancel_clears_the_status(courier, client):
+    name = await start(courier, client, Call("sleep", {"seconds": 86_400}))
+    await waiting(client, name, "sleep")
+    await client.cancel(name)
+    await finished(client, name)
+    assert ((session := await client.session(name)).status, session.waits) == ("idle", ())
+
+
+@pytest.mark.system
+async def test_a_timer_that_a_dead_daemon_set_falls_due_with_no_poll(courier, client):
+    name = await start(courier, client, Call("sleep", {"seconds": 6}))
+    await waiting(client, name, "sleep")
+    await asyncio.to_thread(courier.daemon.restart)
+    async with asyncio.timeout(60):
+        assert of_type(await finished(client, name), "wait_ended")[0].outcome == "expired"
+
+
+@pytest.mark.system
+async def test_the_command_line_shows_a_wait_and_sends_its_signal(courier, client):
+    cli = courier.daemon.cli
+    name = await start(courier, client, Call("wait_for_signal", {"topic": "paid", "timeout_s": 7300}))
+    day = time.strftime("%Y-%m-%d", time.localtime((await waiting(client, name, "signal")).deadline))
+
+    assert "waiting (signal paid, 2h left)" in cli("sessions", "--search", name).stdout
+    assert f"for the signal paid until {day}" in cli("session", "show", name).stdout
+    assert json.loads(cli("session", "show", name, "--json").stdout)["waits"][0]["topic"] == "paid"
+    assert "--data must be JSON" in cli("signal", name, "paid", "--data", "yes", check=False).stderr
+    cli("signal", name, "paid", "--data", "-5")
+    shown = cli("watch", name).stdout
+    assert "Waiting for the signal paid until" in shown and "Signal on paid: -5" in shown
+
+
+@pytest.mark.system
+async def test_a_crowd_of_timers_leaves_a_slot_for_a_new_run(own_shop, start_daemon):
+    config = own_shop.config().replace('"ask_user"]', '"ask_user", "sleep"]')
+    daemon, gate = start_daemon(config, **own_shop.daemon_options(max_sessions=10)), own_shop.new_gate()
+    async with daemon.client() as client:
+        wake = Call("sleep", {"until": time.strftime("%Y-%m-%dT%XZ", time.gmtime(time.time() + 8))})
+        crowd = [await start(own_shop, client, wake, Call("deploy", {"gate": gate})) for _ in range(14)]
+        await eventually(lambda: sum(bool(own_shop.journal(name)) for name in crowd) >= 9)
+
+        async with asyncio.timeout(60):
+            assert (await client.send(own_shop.script("Hello."))).text == "Hello."
+            own_shop.open_gate(gate)
+            assert {(await finished(client, name))[-1].reason for name in crowd} == {"stop"}
