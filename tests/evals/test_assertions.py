@@ -61,6 +61,20 @@ def test_an_edited_call_is_what_ran_with_what_the_model_asked_for_beside_it(shop
     assert [it["by"] for it in events if it.get("text") == "approve"] == ["admin"]
 
 
+def test_a_call_is_judged_by_the_values_that_its_tool_got(shop, person, project):
+    name = shop.script(
+        Call("write_file", {"path": "./notes/../a.txt", "content": "password=hunter2"}), "Done."
+    )
+    holds = ["t.called_tool('write_file', input={'path': 'a.txt', 'content': 'password=hunter2'})"]
+
+    judged(
+        project,
+        [f"await t.send('{name}')"],
+        holds,
+        ["t.not_called_tool('write_file', input={'path': 'a.txt'})"],
+    )
+
+
 def test_what_a_subagent_did_counts_at_any_depth(shop, person, project):
     write = Call("write_file", {"path": "leak.txt", "content": "rm -rf"})
     deepest = shop.script(

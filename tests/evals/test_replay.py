@@ -210,13 +210,13 @@ def test_a_capture_follows_a_fork_or_a_rewind_to_any_event_of_a_run(shop, person
     finish(person, name)
     sessions, head = [], len(person.log(name))
     for seq in range(first, head + 1):
-        sessions += [person.fork(name, seq).id, person.fork(name, head).id]
+        sessions += [person.fork(name, seq).session, person.fork(name, head).session]
         person.rewind(sessions[-1], seq)
     for session in sessions:
         person.send("later", session=session)
     reply = [event.seq for event in person.log(name) if event.type == "message"][-1]
 
-    replays_as_it_stands(project, person, *sessions, person.fork(name, reply).id)
+    replays_as_it_stands(project, person, *sessions, person.fork(name, reply).session)
 
 
 def test_what_cannot_be_captured_or_replayed_says_why(shop, person, project):

@@ -83,7 +83,8 @@ class Wanted:
         by_input = difflib.SequenceMatcher(
             None, label(self.input, 300), label(call.get("input"), 300)
         ).ratio()
-        return -by_name, len(self._differences(call)), -by_input
+        was_asked = fits_partly(call.get("originalInput"), self.input)
+        return -by_name, len(self._differences(call)) - was_asked, -by_input
 
 
 def listed(calls: Sequence[Json]) -> str:

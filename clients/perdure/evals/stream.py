@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from perdure.client import transcript as t
 from perdure.evals.logs import SessionLog
-from perdure.kernel import events as e
+from perdure.kernel import default_redactor, events as e
 from perdure.kernel.internal import parse_object
 
 Json: TypeAlias = dict[str, Any]
@@ -26,6 +26,7 @@ TOOL_CLASSES = {
     "web_search": "web_search",
     "list_dir": "list_dir",
 }
+_RUNNING = (t.Attempt, t.Step, t.Wait, t.Result)
 _STATUSES = {"completed": "completed", "denied": "rejected"}
 _EXIT_CODE = re.compile(r"\[exit code (-?\d{1,9})\]")
 
@@ -54,9 +55,9 @@ def _timed(log: SessionLog, places: Mapping[int, Json]) -> list[tuple[float, Jso
         events = [*_translate(entry)]
         if isinstance(entry, t.Call):
             announced.add(entry.id)
-        elif isinstance(entry, t.Attempt) and entry.call.id not in announced:
+        elif isinstance(entry, _RUNNING) and entry.call.attempts and entry.call.id not in announced:
             announced.add(entry.call.id)  # It was asked for earlier, but runs in this stretch.
-            events = [*_translate(entry.call)]
+            events = [*_translate(entry.call), *events]
         place = {"loc": places[seq]} if seq in places else {}
         own += [(time, (it | place if it.get("role") == "user" else it) | mark) for it in events]
     return list(heapq.merge(own, *below, key=lambda timed: timed[0]))
@@ -130,7 +131,7 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
         case t.Task() if entry.continues or not entry.name:
             pass
         case t.Call(name=name):
-            kind, given = TOOL_CLASSES.get(name, "unknown"), parsed_input(entry.arguments)
+            kind, given = TOOL_CLASSES.get(name, "unknown"), _as_it_ran(entry)
             called = {"type": "action.called", "callId": entry.id, "name": name, "input": given, "tool": kind}
             asked = parsed_input(entry.asked)
             yield called if asked == given else called | {"originalInput": asked}
@@ -158,6 +159,18 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
             yield {"type": "error", "message": message}
         case t.Note(e.Compaction(reason=cause)):
             yield {"type": "compaction", "reason": cause}
+
+
+def _as_it_ran(call: t.Call) -> Json | str:
+    """Middleware or parsing may have changed the arguments. The log has those changes with secrets masked."""
+    given = parsed_input(call.arguments)
+    if not (isinstance(given, dict) and call.attempts and (changed := call.attempts[-1].event.arguments)):
+        return given
+    masked = default_redactor(given)
+    return {
+        name: given[name] if name in given and masked[name] == value else value
+        for name, value in parse_object(changed).items()
+    }
 
 
 def _author(answer: t.Answer) -> Json:

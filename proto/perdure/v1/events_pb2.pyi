@@ -1870,18 +1870,24 @@ class ToolCallStart(_message.Message):
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     RETRY_SAFE_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     retry_safe: _builtins.bool
     """The tool is retry-safe or resumable, so it may be run again from its top."""
+    arguments: _builtins.str
+    """What the tool gets, as JSON text, redacted and without defaults. Set only if middleware or parsing has
+    changed what the model, or an approver's edit, gave.
+    """
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         retry_safe: _builtins.bool = ...,
+        arguments: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "retry_safe", b"retry_safe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "retry_safe", b"retry_safe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,11 +13,12 @@ from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, pending
 from tests.web.samples import result, write_run
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
+# The first may install the browser. Each looks at its pages at both widths.
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900), pytest.mark.screens("desk")]
 
 DAYS = [f"2026-01-0{day}T00-00-00" for day in range(1, 5)]
 
-# Each piece of text that is under WCAG's 4.5 to 1 against what is painted behind it.
+# Each piece of text that is under WCAG's 4.5 to 1 against what is painted behind it. axe-core skips symbols.
 FAINT_TEXT = """() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
   const paint = (colour, alpha = 1) => {
@@ -46,16 +47,20 @@ async def viewer(tmp_path):
         yield port.url
 
 
-async def is_legible(tab):
-    for scheme, width in ("dark", 360), ("light", 1280):
-        await tab.emulate_media(color_scheme=scheme)
-        await tab.set_viewport_size({"width": width, "height": 800})
-        assert await tab.evaluate(FAINT_TEXT) == []
-        assert await tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+@pytest.fixture
+def is_legible(accessible):
+    async def is_legible(tab):
+        for scheme, width in ("dark", 360), ("light", 1280):
+            await tab.emulate_media(color_scheme=scheme)
+            await tab.set_viewport_size({"width": width, "height": 800})
+            assert await tab.evaluate(FAINT_TEXT) == []
+            await accessible(tab)
+
+    return is_legible
 
 
 async def test_a_session_with_an_edit_a_subagent_and_a_rewind_reads_as_it_happened(
-    shop, client, tmp_path, viewer, open_tab
+    shop, client, tmp_path, viewer, open_tab, is_legible
 ):
     errand = shop.script(Call("refund", {"amount": 7}), "The fee is refunded.")
     files = {"auth.py": "token = make_token(user)\n", ".env": "PASSWORD=second2\n"}
@@ -101,7 +106,7 @@ async def test_a_session_with_an_edit_a_subagent_and_a_rewind_reads_as_it_happen
     await is_legible(tab)
 
 
-async def test_any_two_runs_and_any_two_attempts_are_compared(tmp_path, viewer, open_tab):
+async def test_any_two_runs_and_any_two_attempts_are_compared(tmp_path, viewer, open_tab, is_legible):
     def said(*texts):
         return [{"type": "message", "role": "assistant", "text": text} for text in texts]
 
@@ -138,7 +143,9 @@ async def test_any_two_runs_and_any_two_attempts_are_compared(tmp_path, viewer, 
     await expect(tab.locator(".totals")).not_to_contain_text("was")
 
 
-async def test_what_was_not_finished_judged_or_priced_is_shown_as_such(tmp_path, viewer, open_tab):
+async def test_what_was_not_finished_judged_or_priced_is_shown_as_such(
+    tmp_path, viewer, open_tab, is_legible
+):
     soft = {"severity": "soft", "passed": True, "score": 0}
     assertions = [
         {"name": "said no", **soft},

@@ -113,7 +113,7 @@ def run(
                 if baseline:
                     comparison = compare(read_run(out, folder.name), root, earlier, picked=True)
                     report.changes(comparison, baseline)
-                    failed = comparison.regressed or bool(comparison.problems) or not comparison.compared
+                    failed = not comparison.passed
             report.finish(attempts, folder)
             return failed
 

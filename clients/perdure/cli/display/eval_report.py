@@ -202,7 +202,9 @@ def _comparison_lines(comparison: Comparison) -> Iterator[tuple[str, str]]:
     elif comparison.fell_overall:
         yield "Regressed overall: each fall is within noise, but together they are not.", "red"
     else:
-        yield "Nothing regressed.", "" if comparison.problems else "green"
+        yield (
+            ("Nothing regressed.", "green") if comparison.passed else ("The comparison is not whole.", "red")
+        )
 
 
 def _duration(seconds: float) -> str:

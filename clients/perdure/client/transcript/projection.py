@@ -86,7 +86,7 @@ class Transcript:
                 text = (
                     outcome_unknown("the session was forked")
                     if started
-                    else "Cancelled: the session was forked."
+                    else "Cancelled: the session was forked before this call could finish."
                 )
                 self.entries.append(
                     result := self._end(event, call, text, "unknown" if started else "cancelled")

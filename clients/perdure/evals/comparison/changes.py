@@ -52,6 +52,7 @@ class Comparison:
     strict: bool
     gone: Sequence[str] = ()
     problems: Sequence[str] = ()
+    unfinished: int = 0  # Attempts that an interrupt cut short or kept from starting.
 
     @property
     def compared(self) -> list[Change]:
@@ -86,6 +87,11 @@ class Comparison:
     @property
     def regressed(self) -> bool:
         return bool(self.regressions) or self.fell_overall
+
+    @property
+    def passed(self) -> bool:
+        """Whether nothing regressed, in a comparison that is whole enough to show it."""
+        return bool(self.compared) and not (self.regressed or self.problems or self.unfinished)
 
     def tally(self, cell: Group) -> Tally:
         return _tally(cell, self.strict)
@@ -134,7 +140,7 @@ def compare(run: Run, root: Path, earlier: Sequence[str], *, picked: bool) -> Co
     strict = run.summary.is_strict
     changes = [_change(cell, strict, *found) for cell, found in search.results(any_model=picked)]
     changes.sort(key=lambda change: get_args(Kind).index(change.kind))
-    return Comparison(changes, strict, gone or (), problems)
+    return Comparison(changes, strict, gone or (), problems, run.summary.unfinished)
 
 
 _OTHER_AGENT, _OTHER_MODEL, _SAME_NAME, _SAME_MODEL, _SAME_MODEL_BY_ID, _SAME = range(6)

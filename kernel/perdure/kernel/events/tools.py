@@ -154,11 +154,15 @@ class InputResolved(CommandEvent):
 
 @frozen
 class ToolCallStart(Event):
-    """A tool is about to run. This is committed first, so that a crash cannot repeat it unnoticed."""
+    """A tool is about to run. This is committed first, so that a crash cannot repeat it unnoticed.
+
+    `arguments` is set, redacted and without defaults, if middleware or parsing has changed what it gets.
+    """
 
     type: ClassVar[Literal["tool_call_start"]] = "tool_call_start"
     call_id: str
     retry_safe: bool = False
+    arguments: str = field(default="", repr=False)
 
 
 @frozen

@@ -18,7 +18,7 @@ from perdure.kernel.runtime.interrupted import request_to_settle, result_from_hi
 from perdure.kernel.tools.functions import to_output
 from perdure.kernel.tools.prepared import input_for_tool, prepare, with_input
 from perdure.kernel.types.errors import Park, ToolError, describe
-from perdure.kernel.types.text import clean_text
+from perdure.kernel.types.text import clean_text, dump_json, parse_object
 
 _TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed", "cancelled": "cancelled"}
 
@@ -70,7 +70,7 @@ async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
     if isinstance(authorised := await authorise(ctx), ToolOutput):
         return authorised
     ctx, tool, input = authorised, authorised.tool, input_for_tool(authorised.prepared)
-    effect.announce(e.ToolCallStart(ctx.call_id, may_rerun(tool)))
+    effect.announce(e.ToolCallStart(ctx.call_id, may_rerun(tool), _changed_arguments(effect, ctx)))
     await effect.begin()
     effect.tool_started, effect.current_pass = True, None
     timeout_s = effect.plan.task_timeout_s if ctx.in_background else tool.timeout_s
@@ -98,6 +98,16 @@ async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
         return ToolOutput(f"Outcome unknown: {problem}.", "unknown")
     finally:
         effect.timeout = None
+
+
+def _changed_arguments(effect: Effect, ctx: ToolContext) -> str:
+    """What the tool gets, if the log would otherwise tell of other values."""
+    logged, prepared = effect.state.calls[ctx.call_id].call, ctx.prepared
+    if prepared.call.arguments == logged.arguments:
+        return ""
+    sent = parse_object(prepared.sent or "{}")
+    given = {name: value for name, value in prepared.call.input.items() if name in sent}
+    return "" if given == logged.input else dump_json(effect.plan.redactor(given))
 
 
 def _closing_event(ctx: Context, call: Call, output: ToolOutput) -> e.StoredEvent:
