@@ -106,6 +106,21 @@ groups:
           summary: The data folder of {{ $labels.instance }} has {{ $value | humanize1024 }}B free.
           description: Tools that write files will fail. Deleting sessions frees their workspaces.
 
+      - alert: PerdureSchedulesOverdue
+        expr: max by (job) (perdure_cluster_schedules_overdue) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} schedules are due, and no replica fires them."
+          description: "`perdure doctor` names them. Most likely no replica has their agent."
+
+      - alert: PerdureFiringsNotStarted
+        expr: sum by (job, perdure_outcome) (increase(perdure_schedule_firings_total{perdure_outcome!="started"}[1h])) > 0
+        labels: { severity: info }
+        annotations:
+          summary: "A schedule started no run: its firing has the outcome {{ $labels.perdure_outcome }}."
+          description: "`perdure schedules` says which and why. A run that waits for approval makes later firings skip."
+
       - alert: PerdureBackgroundWorkFailing
         expr: sum by (job, perdure_activity) (increase(perdure_failures_total[5m])) > 0
         for: 15m

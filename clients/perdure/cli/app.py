@@ -26,6 +26,7 @@ COMMANDS = {
         ("cancel", "runs:cancel", "Stop a run, its tasks and its subagents."),
         ("withdraw", "runs:withdraw", "Take back input that the model has not read."),
         ("signal", "signals:signal", "Send a session an event that a tool waits for."),
+        ("schedules", "schedules:app", "List, create, pause and trigger schedules."),
         ("tasks", "tasks:app", "List, start, follow and cancel background tasks."),
     ),
     "Approvals": (

@@ -44,6 +44,7 @@ from .records import (
     TaskUpdate as TaskUpdate,
     Token as Token,
 )
+from .schedule_calls import Firing as Firing, Overlap as Overlap, Schedule as Schedule
 from .streams import EventStream as EventStream, OnNested as OnNested
 from .sync import SyncClient as SyncClient
 from .transcript import Transcript as Transcript

@@ -12,10 +12,11 @@ from perdure.client.desk.decisions import DecisionCalls
 from perdure.client.discovery import Discovery, tls_credentials
 from perdure.client.link import Tls
 from perdure.client.run_calls import RunCalls
+from perdure.client.schedule_calls import ScheduleCalls
 from perdure.client.session_calls import SessionCalls
 
 
-class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, AdminCalls):
+class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls, AdminCalls):
     """A daemon's whole API, in the kernel's own types. It connects on first use, within one event loop.
 
     Streams carry on from their cursor when the daemon restarts, and commands are sent again with the same

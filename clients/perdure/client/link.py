@@ -13,6 +13,7 @@ from perdure.v1 import (
     decisions_pb2_grpc,
     evals_pb2_grpc,
     runs_pb2_grpc,
+    schedules_pb2_grpc,
     sessions_pb2_grpc,
     tasks_pb2_grpc,
     tokens_pb2_grpc,
@@ -62,6 +63,7 @@ class Link:
         self.decisions = decisions_pb2_grpc.DecisionServiceStub(self.channel)
         self.sessions = sessions_pb2_grpc.SessionServiceStub(self.channel)
         self.tasks = tasks_pb2_grpc.TaskServiceStub(self.channel)
+        self.schedules = schedules_pb2_grpc.ScheduleServiceStub(self.channel)
         self.agents = agents_pb2_grpc.AgentServiceStub(self.channel)
         self.tokens = tokens_pb2_grpc.TokenServiceStub(self.channel)
         self.evals = evals_pb2_grpc.EvalServiceStub(self.channel)

@@ -8,6 +8,7 @@ import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/appro
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
 import type { RewindResponse, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
+import { Schedules } from "./schedules.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
 export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
@@ -61,9 +62,12 @@ const APPROVE_OPTIONS = ["input", "always", "commandId", "signal"];
  */
 export class Client {
   readonly #connection: Connection;
+  /** Runs that start by the clock. */
+  readonly schedules: Schedules;
 
   constructor(options: ClientOptions = {}) {
     this.#connection = new Connection(options);
+    this.schedules = new Schedules(this.#connection);
   }
 
   /** Sends input. Once that is in the log, returns the session's stream from there until no run is open. */

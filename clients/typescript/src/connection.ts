@@ -13,6 +13,7 @@ import { ApprovalService } from "./gen/perdure/v1/approvals_pb.js";
 import { DecisionService } from "./gen/perdure/v1/decisions_pb.js";
 import { EvalService } from "./gen/perdure/v1/evals_pb.js";
 import { RunService } from "./gen/perdure/v1/runs_pb.js";
+import { ScheduleService } from "./gen/perdure/v1/schedules_pb.js";
 import { SessionService } from "./gen/perdure/v1/sessions_pb.js";
 import { TaskService } from "./gen/perdure/v1/tasks_pb.js";
 import { TokenService } from "./gen/perdure/v1/tokens_pb.js";
@@ -168,6 +169,7 @@ function servicesOn(transport: Transport) {
     decisions: createClient(DecisionService, transport),
     evals: createClient(EvalService, transport),
     runs: createClient(RunService, transport),
+    schedules: createClient(ScheduleService, transport),
     sessions: createClient(SessionService, transport),
     tasks: createClient(TaskService, transport),
     tokens: createClient(TokenService, transport),

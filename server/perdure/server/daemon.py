@@ -31,6 +31,7 @@ from perdure.server.data_folder import DataFolder
 from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.server.observability.logs import configure_logging
 from perdure.server.observability.telemetry import Telemetry, start_telemetry
+from perdure.server.schedules.scheduler import Scheduler
 from perdure.server.sessions.changes import Changes
 from perdure.server.sessions.claims import Claimer
 from perdure.server.sessions.eraser import Eraser
@@ -94,6 +95,7 @@ async def _serve(
         secret = folder.owner_secret()
         backend = await _start_backend(stack, config, folder, listener, secret, telemetry)
         telemetry.watch(backend)
+        await backend.scheduler.configure(config)
         await listener.start(backend)
         folder.publish_address(listener.local_address)
         console = ""
@@ -111,6 +113,7 @@ async def _serve(
             _drain_when(stopping, backend),
             Claimer(backend.runtime).keep_claiming(),
             Failovers(backend.runtime).keep_checking(),
+            backend.scheduler.keep_firing(),
             backend.feeds.keep_fresh(),
             backend.access.keep_checking(),
             backend.eraser.keep_sweeping(),
@@ -174,6 +177,7 @@ async def _start_backend(
         Eraser(runtime, feeds.close, folder.path, settings.retention_days),
         Indexer(database, settings.poll_interval_s),
         folder,
+        Scheduler(runtime, config),
     )
 
 
@@ -199,4 +203,5 @@ async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config
         else:
             backend.access.config = backend.access.config.model_copy(update={"limits": config.limits})
             backend.feeds.memory.bytes_max = config.limits.viewer_bytes
+            await backend.scheduler.configure(config)
             log.info("reloaded", agents=list(backend.runtime.agents.names))

@@ -26,6 +26,13 @@ where parent = '' and agent <> '' and status = 'idle' and wake_at is null
          limit 1) is null
 order by active_at limit $2
 """
+# A firing is safe to send again because its session's log knows it. One that loses that log is not sent.
+_SETTLE_FIRINGS = """
+update perdure.firings f
+set outcome = 'failed', reason = 'its session was deleted while it was starting', updated_at = perdure.clock()
+from perdure.schedules s
+where s.key = f.schedule_key and f.outcome = 'starting' and s.tenant = $1 and f.session = any($2::text[])
+"""
 
 
 async def erase(
@@ -57,6 +64,7 @@ async def erase(
             for table in ("events", "bodies", "snapshots", "requests", "outbox"):
                 sql = f"delete from perdure.{table} where tenant = $1 and session_key = any($2::int8[])"
                 await connection.execute(sql, tenant, keys)
+            await connection.execute(_SETTLE_FIRINGS, tenant, ids)
             erased.update(ids)
 
     await database.run(delete)

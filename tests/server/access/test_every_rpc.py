@@ -26,6 +26,9 @@ ROLES_THAT_MAY = {
         ({"approve", "admin"}, "Answer"),
         ({"admin"}, "DeleteSession CreateToken ListTokens RevokeToken"),
         ({"admin"}, "PutFiles RunCommand StartRecorded MoveClock Complete"),
+        (ANYONE, "ListSchedules GetSchedule ListFirings"),
+        ({"run", "admin"}, "PauseSchedule ResumeSchedule TriggerSchedule"),
+        ({"admin"}, "CreateSchedule DeleteSchedule"),
         (set(), "RelayDeltas RelayOutput CallBack"),
     )
     for name in names.split()
@@ -40,7 +43,10 @@ ODD_VALUES = {
 
 @pytest.fixture
 async def owner(shop, new_token):
-    """A tenant with a session that has a file, a large body, a running task and a pending approval."""
+    """A tenant with a session that has a file, a large body, a running task and a pending approval.
+
+    It has a schedule too, with the name that every call is given.
+    """
     tenant, gate = f"t{secrets.token_hex(4)}", shop.new_gate()
     token = await new_token("admin", tenant=tenant)
     session = shop.script(Call("refund", {"amount": 5}), "Done.")
@@ -51,6 +57,7 @@ async def owner(shop, new_token):
         (request,) = await pending(client, session)
         await client.start_task(session, "lookup", {"gate": gate})
         (task,) = await client.tasks(session)
+        await client.create_schedule("x", "secret plans", cron="0 0 29 2 *")
         ids = {"session": session, "id": request.id, "task_id": task.id, "tenant": tenant}
         yield SimpleNamespace(client=client, token=token, ids=ids, **ids)
         shop.open_gate(gate)
@@ -72,6 +79,7 @@ def usual_values(shop, **ids):
 
 
 async def assert_untouched(owner):
+    assert [(it.status, it.last_firing) for it in await owner.client.schedules()] == [("active", None)]
     by = {getattr(event, "by", "") for event in await owner.client.log(owner.session)}
     assert by == {"", (await owner.client.whoami()).name}
     assert [request.id for request in await owner.client.approvals()] == [owner.id]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure.server.config import Config, agent_tables, load_config, tables
+from perdure.server.config import Config, agent_tables, load_config, schedule_table, tables
 from perdure.tools import BUILTIN_TOOLS
 
 PAGE = (Path(__file__).parents[3] / "docs" / "config.md").read_text()
@@ -16,6 +16,7 @@ TABLES = {
     "[agents.NAME.sandbox]": agent_tables.SandboxConfig,
     "[models.NAME]": agent_tables.ModelConfig,
     "[providers.NAME]": agent_tables.ProviderConfig,
+    "[schedules.NAME]": schedule_table.ScheduleConfig,
     "[server]": tables.ServerConfig,
     "[limits]": tables.LimitsConfig,
     "[webhook]": tables.WebhookConfig,

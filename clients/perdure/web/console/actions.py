@@ -11,6 +11,7 @@ from perdure.kernel.internal import dump_json, parse_json, parse_object
 from perdure.web.console.argument_fields import edited_arguments
 from perdure.web.console.cards import input_ids, text_digest
 from perdure.web.console.live import Person
+from perdure.web.console.schedules import SCHEDULE_ACTIONS
 from perdure.web.forms import number
 from perdure.web.rendering import url
 
@@ -144,5 +145,16 @@ async def rewind(client: Client, form: Form) -> str:
 
 ACTIONS: dict[str, Action] = {
     action.__name__.replace("_", "-"): action
-    for action in (answer, start, send, cancel, withdraw, signal, cancel_task, fork, rewind)
+    for action in (
+        answer,
+        start,
+        send,
+        cancel,
+        withdraw,
+        signal,
+        cancel_task,
+        fork,
+        rewind,
+        *SCHEDULE_ACTIONS,
+    )
 }

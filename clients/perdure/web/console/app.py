@@ -23,6 +23,7 @@ from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.one_request import RequestPage
 from perdure.web.console.outcomes import outcome
+from perdure.web.console.schedules import NewSchedulePage, SchedulePage, SchedulesPage
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
 from perdure.web.failures import status_of
@@ -92,6 +93,9 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/decided.{form}", decided.download),
         signed_in("/requests/{id}", _showing(RequestPage)),
         signed_in("/sessions", _showing(SessionsPage)),
+        signed_in("/schedules", _showing(SchedulesPage)),
+        signed_in("/schedules/{name}", _showing(SchedulePage)),
+        signed_in("/new-schedule", _showing(NewSchedulePage)),
         signed_in("/new", _showing(NewSessionPage)),
         signed_in("/sessions/{session}", _showing(SessionPage)),
         signed_in("/sessions/{session}/eval", downloads.as_eval),

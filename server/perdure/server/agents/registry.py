@@ -237,6 +237,13 @@ def _warn_of_secrets_in_reach(config: Config) -> None:
             _log.warning("an agent's workspace holds the config or its secrets", agent=name, files=files)
 
 
+def require_open(agents: Agents, name: str, tenant: str) -> None:
+    """Refuse an agent that is closed to the tenant. One that this replica lacks passes."""
+    if name in agents.names and not serves(agents, name, tenant):
+        problem = f"the agent {name!r} is not open to tenant {tenant!r}"
+        raise RefusedError("forbidden", f"{problem}; the config's `tenants` key says who may use it")
+
+
 def serves(agents: Agents, name: str, tenant: str) -> bool:
     """Whether the agent, and every agent that it can hand work to, is open to the tenant."""
     reached, waiting = set(), {name}

@@ -57,9 +57,10 @@ def _syntax_hint(text: str, error: str) -> str:
 def _validate(document: dict[str, Any], path: Path | None) -> Config:
     if document.get("agents", {}) == {}:
         document["agents"] = _DEFAULT_AGENTS
-    if os.environ.get("PERDURE_TEMPORARY"):  # For evals, which must not reach the real database or webhook.
+    if os.environ.get("PERDURE_TEMPORARY"):  # For evals, which must not reach or start anything real.
         document["server"] = {"log_level": "error"}
         document.pop("webhook", None)
+        document.pop("schedules", None)
     elif isinstance(server := document.setdefault("server", {}), dict):
         server.update((key, os.environ[name]) for key, name in _OVERRIDES.items() if os.environ.get(name))
     own_files = [file.resolve() for file in (path, path.with_name(".env")) if file.is_file()] if path else []
@@ -69,7 +70,20 @@ def _validate(document: dict[str, Any], path: Path | None) -> Config:
     except ValidationError as failure:
         raise explain(path, Config, failure) from None
     _check_subagents(config)
+    _check_schedules(config)
     return config
+
+
+def _check_schedules(config: Config) -> None:
+    default = next(iter(config.agents)) if len(config.agents) == 1 else "default"
+    for name, schedule in config.schedules.items():
+        if (agent := config.agents.get(schedule.agent or default)) is None:
+            missing = f"this key is required. The agents are: {', '.join(config.agents)}"
+            problem = not_among(schedule.agent, config.agents, "agent") if schedule.agent else missing
+            raise config.mistake("schedules", name, "agent", problem=problem)
+        if agent.tenants and schedule.tenant not in agent.tenants:
+            problem = f"the agent is open only to the tenants {', '.join(agent.tenants)}"
+            raise config.mistake("schedules", name, "tenant", problem=problem)
 
 
 def _check_subagents(config: Config) -> None:

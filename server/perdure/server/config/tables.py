@@ -11,6 +11,7 @@ from perdure.machine import SetupError
 from perdure.server.config import values
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
 from perdure.server.config.mistakes import mistake
+from perdure.server.config.schedule_table import SCHEDULES_MAX, ScheduleConfig, ScheduleName
 
 _AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -78,6 +79,9 @@ class Config(values.Table):
     agents: dict[values.Name, AgentConfig] = pydantic.Field(default_factory=dict)
     models: dict[values.Name, ModelConfig] = pydantic.Field(default_factory=dict)
     providers: dict[values.Name, ProviderConfig] = pydantic.Field(default_factory=dict)
+    schedules: dict[ScheduleName, ScheduleConfig] = pydantic.Field(
+        default_factory=dict, max_length=SCHEDULES_MAX
+    )
     server: ServerConfig = pydantic.Field(default_factory=ServerConfig)
     limits: LimitsConfig = pydantic.Field(default_factory=LimitsConfig)
     webhook: WebhookConfig | None = None

@@ -8,6 +8,7 @@ from perdure.server.config import Config, ServerConfig
 from perdure.server.doctor.approvers import examine_approvers
 from perdure.server.doctor.findings import Finding, counted, some_of
 from perdure.server.doctor.logs import examine_logs
+from perdure.server.doctor.schedules import examine_schedules
 from perdure.server.doctor.waiting import examine_waiting
 from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.storage import Database, StorageError
@@ -35,6 +36,9 @@ async def examine_database(config: Config, data_dir: Path, *, rebuild: bool) -> 
                 yield finding
             check = "approvers"
             async for finding in examine_approvers(database, config):
+                yield finding
+            check = "schedules"
+            async for finding in examine_schedules(database, config):
                 yield finding
             check = "waiting"
             async for finding in examine_waiting(database, config, data_dir):

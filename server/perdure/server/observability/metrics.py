@@ -14,6 +14,7 @@ from perdure.server import failures
 from perdure.server.api.services import Backend
 from perdure.storage import StorageError
 from perdure.storage.queries.listings import counts
+from perdure.storage.queries.schedules import count_overdue
 
 # Those under `cluster` come from the database, so every replica reports the same.
 _GAUGES = {
@@ -32,6 +33,7 @@ _GAUGES = {
     "perdure.cluster.approvals.pending": ("{request}", "Approvals and questions that wait for a person."),
     "perdure.cluster.approvals.oldest_age": ("s", "How long the oldest of them has waited."),
     "perdure.cluster.webhooks.queued": ("{message}", "Webhook messages that are yet to be delivered."),
+    "perdure.cluster.schedules.overdue": ("{schedule}", "Schedules that have been due for over a minute."),
     "perdure.cluster.replicas": ("{replica}", "Replicas with a live lease."),
 }
 _COMMIT_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -114,7 +116,7 @@ class DaemonMetrics:
             reading["perdure.data_folder.free"] = free_bytes
         try:
             async with asyncio.timeout(_DATABASE_TIMEOUT_S):
-                cluster = await counts(self._database)
+                cluster, overdue = await counts(self._database), await count_overdue(self._database)
         except (StorageError, TimeoutError):
             return reading | {"perdure.database.up": 0}
         return reading | {
@@ -126,5 +128,6 @@ class DaemonMetrics:
             "perdure.cluster.approvals.pending": cluster.pending_requests,
             "perdure.cluster.approvals.oldest_age": cluster.oldest_request_age_s,
             "perdure.cluster.webhooks.queued": cluster.outbox,
+            "perdure.cluster.schedules.overdue": overdue,
             "perdure.cluster.replicas": cluster.replicas,
         }

@@ -19,6 +19,7 @@ from perdure.machine import SetupError
 from perdure.server.api.services import Backend
 from perdure.server.observability import logs
 from perdure.server.observability.metrics import DaemonMetrics
+from perdure.server.observability.schedules import watch_firings
 from perdure.telemetry import Tracing, current_span_context
 
 _FLUSH_S = 1.0
@@ -52,6 +53,7 @@ class Exporting:
         logs.annotators.append(_trace_ids)
 
     def watch(self, backend: Backend) -> None:
+        watch_firings(backend.scheduler.firer, metrics.get_meter("perdure"), trace.get_tracer("perdure"))
         if self._measuring:
             DaemonMetrics(metrics.get_meter("perdure"), backend)
 

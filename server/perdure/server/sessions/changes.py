@@ -18,6 +18,10 @@ class Changes:
         notifier.subscribe(self._tell)
         database.on_commit.append(self._on_commit)
 
+    def listen(self, listener: Callable[[Notice | None], object]) -> None:
+        """Hear of changes on any replica. `None` means that some may have been missed."""
+        self._listeners.append(listener)
+
     def listen_to_others(self, listener: Callable[[Notice | None], object]) -> None:
         """Hear of other replicas' commits. `None` means that some may have been missed."""
         self._notifier.subscribe(listener)

@@ -10,6 +10,7 @@ from perdure.server.api.services.decisions import DecisionService
 from perdure.server.api.services.evals import EvalService
 from perdure.server.api.services.relay import RelayService
 from perdure.server.api.services.runs import RunService
+from perdure.server.api.services.schedules import ScheduleService
 from perdure.server.api.services.sessions import SessionService
 from perdure.server.api.services.tasks import TaskService
 from perdure.server.api.services.tokens import TokenService
@@ -24,6 +25,7 @@ SERVICES: dict[ServiceDescriptor, type[Service]] = {
         EvalService,
         RelayService,
         RunService,
+        ScheduleService,
         SessionService,
         TaskService,
         TokenService,

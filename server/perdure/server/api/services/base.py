@@ -5,12 +5,13 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.kernel import RefusedError, SessionCreated
+from perdure.kernel import SessionCreated
 from perdure.kernel.internal import Log, SessionCommand
 from perdure.server.access import Access
-from perdure.server.agents.registry import serves
+from perdure.server.agents.registry import require_open
 from perdure.server.api.rpc import Call
 from perdure.server.data_folder import DataFolder
+from perdure.server.schedules.scheduler import Scheduler
 from perdure.server.sessions.eraser import Eraser
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.indexer import Indexer
@@ -32,6 +33,7 @@ class Backend:
     eraser: Eraser
     indexer: Indexer
     folder: DataFolder
+    scheduler: Scheduler
 
 
 class Service:
@@ -63,10 +65,7 @@ class Service:
         raise no_such_session(key[1])
 
     def require_agent(self, call: Call, name: str) -> None:
-        """Refuse an agent that is closed to the caller's tenant. One that this replica lacks passes."""
-        if name in self.agents.names and not serves(self.agents, name, call.tenant):
-            problem = f"the agent {name!r} is not open to tenant {call.tenant!r}"
-            raise RefusedError("forbidden", f"{problem}; the config's `tenants` key says who may use it")
+        require_open(self.agents, name, call.tenant)
 
     def new_session(self, agent: str, recording: str = "") -> SessionCreated:
         """The first event of a session, should it turn out to be new. Only then must the agent be known."""
