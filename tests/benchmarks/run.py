@@ -13,7 +13,7 @@ import uvloop
 
 from tests.benchmarks import report
 from tests.benchmarks.figures import Comparison, Figure
-from tests.benchmarks.rows import large, long_sessions, parking, soak, steps, streaming, timers
+from tests.benchmarks.rows import large, long_sessions, parking, search, soak, steps, streaming, timers
 from tests.benchmarks.stage import Stage
 from tests.support.postgres import Postgres, open_folder
 
@@ -31,6 +31,7 @@ ROWS = {
         timers.timers,
         steps.durable,
         large.large,
+        search.search,
         large.embedded,
         soak.soak,
     )

@@ -34,12 +34,12 @@ def test_the_promises_hold_through_crashes_and_races():
 
     # A simulation that never gets anywhere would pass too.
     assert {fault for fault, _ in faults} == {"crash", "stale owner", "drain", "unclear", "lost race"}
-    assert len({place for fault, place in faults if fault == "crash"}) == 8
+    assert len({place for fault, place in faults if fault == "crash"}) == 11
     assert faults["lost race", "owner"] and faults["lost race", "command"]
     assert kinds >= {
         *("steer", "cancel_requested", "approval_resolved", "input_resolved", "reconfigured", "repair"),
         *("background_completed", "subagent_completed", "run_stopping", "compaction", "error"),
-        *("vote", "escalated"),
+        *("vote", "escalated", "step_ended", "wait_ended", "signal_received"),
     }
 
 

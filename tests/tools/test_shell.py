@@ -65,8 +65,8 @@ async def test_no_process_outlives_a_cancel(worker, sandbox):
 
 async def test_no_process_outlives_a_killed_host(sandbox, tmp_path):
     code = """
-        import pathlib, sys, uvloop, perdure.kernel.tools.sandbox, perdure.tools
-        sandbox = {**vars(perdure.kernel.tools.sandbox), **vars(perdure.tools)}[sys.argv[1]]()
+        import pathlib, sys, uvloop, perdure.kernel, perdure.tools
+        sandbox = (getattr(perdure.kernel, sys.argv[1], None) or getattr(perdure.tools, sys.argv[1]))()
         uvloop.run(perdure.tools.run_command(sandbox, pathlib.Path(sys.argv[2]), sys.argv[3], None))
     """
     sleepers = Sleepers()

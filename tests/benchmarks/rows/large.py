@@ -23,12 +23,12 @@ DUE_AGENT = "elsewhere"  # No daemon has it, so its sessions stay due.
 # One in ten copies waits for a person, and one in a hundred is due. Each has the whole log of `finished`.
 _COPY = f"""
 create temporary table copies as
-select nextval('perdure.session_keys') as key, n, n % 10 = 0 as waits, n % 100 = 1 as due
+select nextval('perdure.session_keys') as key, n, n % 10 = 0 as asks, n % 100 = 1 as due
 from generate_series(1, {{count}}) n;
 
 insert into perdure.sessions ({{columns}}, key, id, agent, running, pending, wake_at, active_at, indexed_at)
-select {{columns}}, c.key, 'copy-' || n, case when due then '{DUE_AGENT}' else agent end, waits or due,
-    waits::int, case when due then now() end, active_at - n * interval '1 s', active_at - n * interval '1 s'
+select {{columns}}, c.key, 'copy-' || n, case when due then '{DUE_AGENT}' else agent end, asks or due,
+    asks::int, case when due then now() end, active_at - n * interval '1 s', active_at - n * interval '1 s'
 from copies c, perdure.sessions where id = 'finished';
 
 insert into perdure.events (tenant, session_key, seq, kind, time, body, abridged)
@@ -40,7 +40,7 @@ from copies c, lateral (
 
 insert into perdure.requests (tenant, session_key, seq, id, time, body)
 select tenant, c.key, seq, 'copy-' || n, time - n * interval '1 s', body
-from copies c, perdure.requests where waits;
+from copies c, perdure.requests where asks;
 
 analyze
 """

@@ -43,7 +43,7 @@ create function pg_temp.drawn(count int) returns text[] volatile language sql as
     from generate_series(1, count) $$;
 
 create temporary table copies as
-select nextval('perdure.session_keys') as key, n, n % {WAITS_ONE_IN} = 0 as waits, 'copy-' || n as id,
+select nextval('perdure.session_keys') as key, n, n % {WAITS_ONE_IN} = 0 as asks, 'copy-' || n as id,
     now() - n * interval '1 s' as time,
     'where is parcel ' || n || ' ' || array_to_string(pg_temp.drawn(4), ' ') as title,
     case when n % 1000 = 0 then 'seldom' else 'asks' end as agent,
@@ -56,7 +56,7 @@ from generate_series(1, {{count}}) n;
 
 insert into perdure.sessions (
     {{columns}}, key, id, agent, title, running, pending, stop_reason, active_at, indexed_at)
-select {{columns}}, c.key, c.id, c.agent, c.title, waits, waits::int,
+select {{columns}}, c.key, c.id, c.agent, c.title, asks, asks::int,
     case when n % 1000 = 1 then 'error' else 'stop' end, time, time
 from copies c, perdure.sessions s where s.id = 'decided';
 
@@ -73,10 +73,10 @@ select key, h.seq + (not decided)::int * 100, tenant, case when decided then tim
         || case when decided then array['=decided:default', '=decision:allow', '=by:' || approver]
                 else array['=open:default', case when n % 100 = 0 then '=for:' else '=for:finance' end] end),
     body
-from copies c, perdure.request_history h where decided or waits;
+from copies c, perdure.request_history h where decided or asks;
 
 insert into perdure.requests (tenant, session_key, seq, id, time, body)
-select tenant, key, seq + 100, c.id, c.time, body from copies c, perdure.requests where waits
+select tenant, key, seq + 100, c.id, c.time, body from copies c, perdure.requests where asks
 """
 _SET_BY_COPY = ("key", "id", "agent", "title", "running", "pending", "stop_reason", "active_at", "indexed_at")
 _GIN_INDEXES = "select indexname, indexdef from pg_indexes where indexname like '%search'"

@@ -14,6 +14,7 @@ from perdure.kernel.types.text import JSON_DEPTH_MAX
 from perdure.server.api import checks
 from perdure.server.api.listener import MESSAGE_BYTES_MAX
 from perdure.server.config import LimitsConfig
+from perdure.server.config.schedule_table import SCHEDULES_MAX
 from perdure.v1.runs_pb2_grpc import RunServiceStub
 from tests.server.access.rpcs import METHODS, request_for, request_type
 from tests.support.model_server import Call, Reply
@@ -42,6 +43,7 @@ def test_the_documented_limits_are_the_real_ones():
         "Nesting of JSON": JSON_DEPTH_MAX,
         "Inputs queued in one session": QUEUED_INPUTS_MAX,
         "Their size together": QUEUED_BYTES_MAX,
+        "Schedules of one tenant": SCHEDULES_MAX,
         "Files in one `PutFiles`": checks.FILES_MAX,
         "A recording": checks.RECORDING_BYTES_MAX,
         "One gRPC message": MESSAGE_BYTES_MAX,
@@ -50,7 +52,8 @@ def test_the_documented_limits_are_the_real_ones():
 
 async def test_every_text_field_of_every_rpc_has_a_limit(shop, rpc, new_token):
     token = await new_token("admin")
-    for name in (name for name in METHODS if not name.startswith("Relay")):
+    # No token opens these. tests/web/test_callbacks.py tries CallBack's limit with a callback's own secret.
+    for name in (name for name in METHODS if not name.startswith(("Relay", "CallBack"))):
         for field in request_type(name).DESCRIPTOR.fields:
             if field.type == FieldDescriptor.TYPE_STRING and not field.is_repeated:
                 most = checks.RECORDING_BYTES_MAX if field.name == "recording" else LIMITS.input_bytes

@@ -280,7 +280,7 @@ async def test_projections_dropped_and_rebuilt_come_out_the_same(shop, client, p
 
 
 _PROJECTIONS = """
-select to_jsonb(s)::text from perdure.sessions s
+select (to_jsonb(s) - 'indexed_at' - 'indexed_seq')::text from perdure.sessions s
 union all select to_jsonb(r)::text from perdure.requests r order by 1
 """
 

@@ -98,7 +98,6 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 change.announced.append(event.seq)
             case "vote" | "escalated":
                 change.announced.append(event.seq)
-            case "vote" | "escalated":
                 change.amended = True
             case "wait_started":
                 words = {name: as_column(getattr(event, name)) for name in ("kind", "name", "topic")}

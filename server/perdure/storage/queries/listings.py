@@ -1,7 +1,8 @@
 """Reading the projections: sessions, and counts for metrics."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import asyncpg
 
@@ -29,7 +30,7 @@ case when {_STOPPED} or {_UNHOSTED} then 'stuck'
 _SESSION_COLUMNS = f"""
 key, tenant, id, agent, model, title, stop_reason, runs, parent, ancestors, pending, head, problem,
 input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at,
-forked_from, forked_at_seq, {_STATUS} as status
+forked_from, forked_at_seq, waits, {_STATUS} as status
 """
 _SESSIONS = Listing(
     "sessions",
@@ -56,9 +57,20 @@ from perdure.requests
 
 
 @dataclass(frozen=True, slots=True)
+class WaitInfo:
+    """A call that has parked until a time, a signal or a callback."""
+
+    kind: str
+    name: str
+    topic: str
+    since: float
+    deadline: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class SessionInfo:
-    """A session at a glance. It is `waiting` while it has a request pending, and `queued` while its run
-    waits for a replica to take it. It is `stuck` if no replica can do its work, and `problem` says why.
+    """A session at a glance. It is `waiting` while it has a request pending or `waits`, and `queued` while
+    its run waits for a replica to take it. It is `stuck` if no replica can do its work: `problem` says why.
 
     `active_at` moves with input, requests and the start and end of runs, not with each step.
     """
@@ -81,6 +93,7 @@ class SessionInfo:
     problem: str
     forked_from: str
     forked_at_seq: int
+    waits: tuple[WaitInfo, ...]
 
 
 class Counts(NamedTuple):
@@ -155,12 +168,19 @@ def _session_info(row: asyncpg.Record) -> SessionInfo:
     tokens = [row[f"{kind}_tokens"] for kind in ("input", "output", "cache_read", "cache_write")]
     cost_usd = None if row["cost_nanousd"] is None else row["cost_nanousd"] / 1e9
     same = ("tenant", "id", "agent", "model", "title", "status", "stop_reason", "runs", "parent", "head")
+    waits = sorted(map(_wait_info, json.loads(row["waits"]).values()), key=lambda wait: wait.since)
     return SessionInfo(
         **{name: row[name] for name in (*same, "forked_from", "forked_at_seq")},
         problem=row["problem"] or (missing_agent(row["agent"]) if row["status"] == "stuck" else ""),
         ancestors=tuple(row["ancestors"]),
-        pending_requests=row["pending"],
+        pending_requests=row["pending"] - len(waits),
+        waits=tuple(waits),
         usage=Usage(tokens[0], tokens[1], tokens[2], tokens[3], cost_usd),
         created_at=row["created_at"].timestamp(),
         active_at=row["active_at"].timestamp(),
     )
+
+
+def _wait_info(stored: dict[str, Any]) -> WaitInfo:
+    deadline = None if stored["deadline_us"] is None else stored["deadline_us"] / 1e6
+    return WaitInfo(stored["kind"], stored["name"], stored["topic"], stored["since_us"] / 1e6, deadline)
