@@ -65,12 +65,12 @@ async def test_no_process_outlives_a_cancel(worker, sandbox):
 
 async def test_no_process_outlives_a_killed_host(sandbox, tmp_path):
     code = """
-        import pathlib, sys, uvloop, perdure.kernel, perdure.tools
-        sandbox = (getattr(perdure.kernel, sys.argv[1], None) or getattr(perdure.tools, sys.argv[1]))()
+        import pathlib, pkgutil, sys, uvloop, perdure.tools
+        sandbox = pkgutil.resolve_name(sys.argv[1])()
         uvloop.run(perdure.tools.run_command(sandbox, pathlib.Path(sys.argv[2]), sys.argv[3], None))
     """
     sleepers = Sleepers()
-    with python_process(code, type(sandbox).__name__, tmp_path, sleepers.command):
+    with python_process(code, f"{sandbox.__module__}:{type(sandbox).__name__}", tmp_path, sleepers.command):
         await until(lambda: sleepers.count == 3)
     await until(lambda: sleepers.count == 0)
 

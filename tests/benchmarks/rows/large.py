@@ -39,7 +39,8 @@ from copies c, lateral (
         and tenant = 'default' offset 0) e;
 
 insert into perdure.requests (tenant, session_key, seq, id, time, body)
-select tenant, c.key, seq, 'copy-' || n, time - n * interval '1 s', body
+select tenant, c.key, (select head from perdure.sessions where id = 'finished'), 'copy-' || n,
+    time - n * interval '1 s', body
 from copies c, perdure.requests where asks;
 
 analyze
