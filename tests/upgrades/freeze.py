@@ -14,6 +14,7 @@ from perdure.kernel.testing.sample_events import SAMPLE_EVENTS
 from perdure.storage import PostgresCheckpointer, SqliteCheckpointer
 from tests.support.postgres import Postgres, open_folder
 from tests.support.shop_fixtures import finished, logged, of_type, pending
+from tests.support.shop_waits_fixtures import waiting
 from tests.upgrades.interface import interface
 from tests.upgrades.office import new_agent
 from tests.upgrades.release import SAMPLES, Release, meaning_of, office_daemon, pg_dump
@@ -57,19 +58,39 @@ async def leave_work_open(client):
     await logged(client, "wire", "tool_call_start")
 
 
+async def leave_waits_open(client, daemon):
+    """Returns the token of a manager who has yet to vote."""
+    await client.start("order", session="order")
+    await logged(client, "order", "wait_started")
+    await client.move_clock("order")
+    await waiting(client, "order", "signal")
+    await client.signal("woken", "news", {"cents": 5}, agent="default", wake=True)
+    await finished(client, "woken")
+    await client.create_schedule("leap-day", "note", cron="0 7 29 2 *", timezone="Europe/Oslo")
+    await client.pause_schedule("leap-day")
+
+    await client.start("payout", session="payout")
+    await logged(client, "payout", "escalated")
+    ann = await client.create_token("ann", ["view", "approve"], groups=["finance"])
+    async with daemon.client(ann.secret) as voter:
+        await voter.approve((await pending(voter, "payout"))[0].id)
+    return await client.create_token("bo", ["view", "approve"], groups=["managers"])
+
+
 async def write_postgres(release, postgres, folder):
     daemon = office_daemon(folder, postgres.url()).start()
     try:
         async with daemon.client() as client:
             token = await client.create_token("approver", ["view", "approve"])
             await log_every_type_of_event(client)
+            manager = await leave_waits_open(client, daemon)
             await leave_work_open(client)
     finally:
         daemon.kill()
     postgres.query("update perdure.replicas set folder_id = 'gone'")  # It holds this machine's name.
     release.dump.write_bytes(gzip.compress(pg_dump(postgres, postgres.url()).encode(), mtime=0))
     async with await PostgresCheckpointer.connect(postgres.url()) as log:
-        return {"token": token.secret, "postgres": await meanings(log)}
+        return {"token": token.secret, "manager": manager.secret, "postgres": await meanings(log)}
 
 
 async def write_sqlite(release):

@@ -1,8 +1,18 @@
 """The agent of the stored sessions. A prompt is one word, which says what its model does first."""
 
 import asyncio
+import uuid
 
-from perdure.kernel import Agent, Middleware, ProviderError, ToolContext, define_tool, policy
+from perdure.kernel import (
+    Agent,
+    Escalation,
+    Middleware,
+    ProviderError,
+    Rule,
+    ToolContext,
+    define_tool,
+    policy,
+)
 from perdure.kernel.testing.fake import FakeProvider, tool_call
 
 CONFIG = """
@@ -19,6 +29,8 @@ _FIRST_REPLIES = {
     "note": tool_call("note"),
     "survey": tool_call("survey"),
     "wire": tool_call("wire"),
+    "order": tool_call("order"),
+    "payout": tool_call("payout"),
     "delegate": tool_call("subagent", agent="clerk", prompt="refund"),
     "mumble": "",
     "fail": ProviderError("The request was refused.", 400),
@@ -54,6 +66,20 @@ async def wire() -> str:
     await asyncio.Event().wait()
 
 
+@define_tool(resumable=True)
+async def order(ctx: ToolContext) -> str:
+    """Its first step has another result if it runs again."""
+    charge = await ctx.step("charge", lambda: str(uuid.uuid4()))
+    await ctx.callback("shipped")
+    await ctx.sleep("cool-off", 3600)
+    return f"{charge} has {await ctx.wait_for('rated')} stars"
+
+
+def payout() -> str:
+    """Needs two people, and is escalated at once."""
+    return "paid out"
+
+
 class Closing(Middleware):
     async def after_agent(self, ctx, done):
         ctx.emit("closed", done.reason)
@@ -67,10 +93,10 @@ def reply(request):
 
 
 def new_agent(**options):
-    tools = [refund, book, note, survey, wire]
-    return Agent(
-        FakeProvider(reply), tools=tools, middleware=[Closing()], policy=policy(ask=["refund"]), **options
-    )
+    tools = [refund, book, note, survey, wire, order, payout]
+    two = Rule("payout", "ask", approvers=["finance"], quorum=2, escalate=[Escalation(0.01, ["managers"])])
+    rules = policy(ask=["refund"], rules=[two])
+    return Agent(FakeProvider(reply), tools=tools, middleware=[Closing()], policy=rules, **options)
 
 
 agent = new_agent()

@@ -61,7 +61,9 @@ def pg_dump(postgres, url, *options):
 
 def office_daemon(folder, url):
     files = {"office.py": Path(office.__file__).read_text()}
-    return Daemon(folder, url, office.CONFIG, files=files, server={"lease_ttl_s": 2})
+    return Daemon(
+        folder, url, office.CONFIG, files=files, server={"lease_ttl_s": 2, "public_url": "http://127.0.0.1"}
+    )
 
 
 def _shortened(value):

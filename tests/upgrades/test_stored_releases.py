@@ -1,6 +1,7 @@
 """This version reads, folds and carries on whatever each released one stored."""
 
 import asyncio
+import json
 import shutil
 import typing
 
@@ -95,6 +96,17 @@ async def test_an_upgraded_database_has_the_schema_of_a_new_one(restored_url, po
     assert upgraded == new, "A released revision was edited. Put the change in a new one."
 
 
+async def carry_on_the_waits(daemon, client, release):
+    async with daemon.client(release.expected["manager"]) as manager:
+        await manager.approve((await pending(manager, "payout"))[0].id)
+    assert (await finished(client, "payout"))[-1].text == "Result: paid out"
+    await client.signal("order", "rated", 5)
+    log = await finished(client, "order")
+    [charge] = of_type(log, "step_ended")
+    assert log[-1].text == f"Result: {json.loads(charge.result)} has 5 stars"
+    assert (await client.schedule("leap-day")).timezone == "Europe/Oslo"
+
+
 @for_each_release
 async def test_a_daemon_carries_on_the_sessions_of_a_stored_database(release, restored_url, tmp_path):
     daemon = office_daemon(tmp_path, restored_url)
@@ -109,6 +121,8 @@ async def test_a_daemon_carries_on_the_sessions_of_a_stored_database(release, re
             assert of_type(await finished(client, "wire"), "tool_result")[0].status == "unknown"
             for session in ("tour", "fork", "new"):
                 assert (await client.send("note", session=session)).text == "Result: noted"
+            if "manager" in release.expected:  # Release 0.1.0 had no votes, steps or schedules.
+                await carry_on_the_waits(daemon, client, release)
     finally:
         daemon.kill()
     assert "Traceback" not in daemon.output
