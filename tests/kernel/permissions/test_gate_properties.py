@@ -325,7 +325,7 @@ def skip_the_last_stage(patch):
     async def lax(ctx):
         if ctx.plan.last_gate:
             return await gate.authorise(ctx)
-        return ctx.with_prepared(ctx.prepared.revised(ctx.tool, ctx.call))
+        return ctx.with_prepared(gate.revised(ctx.prepared, ctx.tool, ctx.call))
 
     patch(call_tool, "authorise", lax)
 
@@ -340,7 +340,11 @@ def parse_again_for_the_tool(patch):
 
 
 def take_an_approval_for_any_arguments(patch):
-    patch(gate, "as_approved", lambda call, approvals, prepared, _: prepared if approvals else None)
+    patch(
+        gate,
+        "as_approved",
+        lambda call, given, prepared, _: gate.Approved(prepared, given[-1]) if given else None,
+    )
 
 
 def let_what_cannot_be_compared_pass(patch):
