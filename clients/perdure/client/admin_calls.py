@@ -45,8 +45,12 @@ class AdminCalls:
         tenant: str = "",
         groups: Iterable[str] = (),
         expires_in_s: float | None = None,
+        agents: Iterable[str] = (),
     ) -> NewToken:
-        """Make a token with any of the roles view, run, approve and admin. Rules can name its `groups`."""
+        """Make a token with the role chat, or with any of view, run, approve and admin.
+
+        Rules can name its `groups`. With `agents`, it reaches only those and their sessions.
+        """
         request = build(
             tokens_pb2.CreateTokenRequest,
             name=name,
@@ -54,6 +58,7 @@ class AdminCalls:
             tenant=tenant,
             groups=[groups] if isinstance(groups, str) else groups,
             expires_in_s=expires_in_s,
+            agents=[agents] if isinstance(agents, str) else agents,
         )
         response = await self._connection.call(lambda to: to.tokens.CreateToken, request, repeatable=False)
         return from_proto(response, NewToken)

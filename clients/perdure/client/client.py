@@ -14,6 +14,8 @@ from perdure.client.link import Tls
 from perdure.client.run_calls import RunCalls
 from perdure.client.schedule_calls import ScheduleCalls
 from perdure.client.session_calls import SessionCalls
+from perdure.kernel import User
+from perdure.kernel.internal import checked_user
 
 
 class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls, AdminCalls):
@@ -27,6 +29,8 @@ class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls
         server: `HOST:PORT`, or several replicas with commas between. By default `PERDURE_SERVER`, else the
             daemon of this machine's data folder.
         token: By default `PERDURE_TOKEN`, else the data folder's token if the server is that folder's.
+        user: Act for this user: new sessions are theirs, and no others can be reached. Give a `User` to
+            name their issuer, if the daemon has customers from several.
         tls: By default on if `PERDURE_TLS` is set or any of the three PEM files is named.
         tls_ca: The authority to trust in place of the usual ones. By default `PERDURE_TLS_CA`.
         tls_cert: The client's certificate. By default `PERDURE_TLS_CERT`.
@@ -43,6 +47,7 @@ class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls
         server: str | None = None,
         token: str | None = None,
         *,
+        user: User | str | None = None,
         tls: bool | None = None,
         tls_ca: str | Path | None = None,
         tls_cert: str | Path | None = None,
@@ -56,7 +61,8 @@ class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls
         discovery = Discovery(server, token)
         name = tls_name or os.environ.get("PERDURE_TLS_NAME", "").strip()
         security = Tls(credentials, name) if credentials else None
-        self._connection = Connection(discovery, security, patience_s, silence_s, on_connection)
+        user = None if user is None else checked_user(User(user) if isinstance(user, str) else user)
+        self._connection = Connection(discovery, security, patience_s, silence_s, on_connection, user)
 
     @property
     def server(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from perdure.client.connection import build, command_id_or_new, session_or_new
 from perdure.kernel import Always, ImageBlock, Input, RefusedError, SteerMode, TextBlock
-from perdure.kernel.internal import clean_text, to_message
+from perdure.kernel.internal import checked_labels, clean_text, to_message
 from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
 from perdure.wire import to_proto
 
@@ -105,3 +105,12 @@ class Answers(ABC):
             command_id=command_id_or_new(command_id),
         )
         return await self._answer(request)
+
+
+def describe(
+    request: Any, context: Mapping[str, Any] | None, labels: Mapping[str, str] | None, title: str
+) -> None:
+    """Add to a request what it says of a new session."""
+    checked_labels(labels or {})
+    request.context, request.title = json_value(dict(context)) if context else "", clean_text(title)
+    request.labels.update(labels or {})

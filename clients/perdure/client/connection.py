@@ -12,7 +12,7 @@ import grpc
 from perdure.client.discovery import Discovery
 from perdure.client.errors import ClientError, UnreachableError, is_transient, translate
 from perdure.client.link import Link, Tls
-from perdure.kernel import RefusedError
+from perdure.kernel import RefusedError, User
 from perdure.kernel.internal import clean_text
 
 CALL_TIMEOUT_S = 60.0
@@ -35,7 +35,9 @@ class Connection:
         patience_s: float,
         silence_s: float,
         on_connection: Callable[[bool], object] | None,
+        user: User | None = None,
     ) -> None:
+        self._user = user
         self.online = True
         self._discovery = discovery
         self._tls = tls
@@ -126,7 +128,7 @@ class Connection:
         if self._closed:
             raise ClientError("This client is closed. Make a new one.")
         if self._link is None:
-            self._link = Link(self._discovery.endpoint(self._links_failed), self._tls)
+            self._link = Link(self._discovery.endpoint(self._links_failed), self._tls, self._user)
         self._link.users += 1
         return self._link
 

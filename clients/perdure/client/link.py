@@ -3,10 +3,12 @@
 import asyncio
 import sys
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import grpc
 
 from perdure.client.discovery import Endpoint
+from perdure.kernel import User
 from perdure.v1 import (
     agents_pb2_grpc,
     approvals_pb2_grpc,
@@ -44,7 +46,7 @@ class Tls:
 class Link:
     """A channel and its stubs. `users` counts the calls on it, so that it is never closed under one."""
 
-    def __init__(self, endpoint: Endpoint, tls: Tls | None) -> None:
+    def __init__(self, endpoint: Endpoint, tls: Tls | None, user: User | None = None) -> None:
         self.endpoint = endpoint
         self.users = 0
         options: list[tuple[str, object]] = [
@@ -67,7 +69,10 @@ class Link:
         self.agents = agents_pb2_grpc.AgentServiceStub(self.channel)
         self.tokens = tokens_pb2_grpc.TokenServiceStub(self.channel)
         self.evals = evals_pb2_grpc.EvalServiceStub(self.channel)
-        self._authorization = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
+        caller = {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
+        if user:
+            caller |= {"perdure-user": quote(user.id), "perdure-issuer": quote(user.issuer)}
+        self._authorization = tuple(caller.items())
 
     async def connect(self) -> bool:
         """Whether the replica could be reached. Raises `TimeoutError` if it neither accepts nor refuses."""

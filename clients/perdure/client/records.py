@@ -14,6 +14,7 @@ from perdure.kernel import (
     StoredEvent,
     ToolSpec,
     Usage,
+    User,
 )
 
 _T = TypeVar("_T")
@@ -114,6 +115,8 @@ class Session:
     forked_from: str = ""
     forked_at_seq: int = 0
     waits: tuple[SessionWait, ...] = ()
+    user: User | None = None
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,6 +283,7 @@ class Token:
     created_at: float
     groups: tuple[str, ...] = ()
     expires_at: float | None = None
+    agents: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

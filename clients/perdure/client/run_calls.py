@@ -1,9 +1,10 @@
 """The client's calls for runs and background tasks."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from typing import Any
 
-from perdure.client.commands import Arguments, IfBusy, input_request, json_text, json_value
+from perdure.client.commands import Arguments, IfBusy, describe, input_request, json_text, json_value
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
@@ -24,6 +25,9 @@ class RunCalls:
         session: str | None = None,
         agent: str = "",
         if_busy: IfBusy = "steer",
+        context: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str = "",
         whole: bool = False,
         on_nested: OnNested | None = None,
         command_id: str | None = None,
@@ -32,9 +36,10 @@ class RunCalls:
 
         `session` is created if it is new; the stream's `session` names one that was made up. Large events
         come as previews unless `whole` is set. `on_nested` is told all that subagents wait for, whenever
-        that changes.
+        that changes. `context`, `labels` and `title` describe a new session.
         """
         run = input_request(runs_pb2.RunRequest, input, session, agent, if_busy, command_id)
+        describe(run, context, labels, title)
         return EventStream(
             self._connection, run.session, run=run, until_idle=True, whole=whole, on_nested=on_nested
         )
@@ -46,10 +51,22 @@ class RunCalls:
         session: str | None = None,
         agent: str = "",
         if_busy: IfBusy = "steer",
+        context: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str = "",
         command_id: str | None = None,
     ) -> RunResult:
         """Run to a stop and return only the result. A run that fails is a result too."""
-        stream = self.run(input, session=session, agent=agent, if_busy=if_busy, command_id=command_id)
+        stream = self.run(
+            input,
+            session=session,
+            agent=agent,
+            if_busy=if_busy,
+            context=context,
+            labels=labels,
+            title=title,
+            command_id=command_id,
+        )
         ends = [event async for event in stream if isinstance(event, Done)]
         done = await whole_of(self._connection, stream.session, ends[-1]) if ends else None
         if not isinstance(done, Done):
@@ -63,10 +80,14 @@ class RunCalls:
         session: str | None = None,
         agent: str = "",
         if_busy: IfBusy = "steer",
+        context: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str = "",
         command_id: str | None = None,
     ) -> Receipt:
         """Send input and return once it is in the log. Watch from `seq - 1` to see what follows."""
         request = input_request(runs_pb2.SendRequest, input, session, agent, if_busy, command_id)
+        describe(request, context, labels, title)
         return from_proto(await self._connection.call(lambda to: to.runs.Send, request), Receipt)
 
     def watch(

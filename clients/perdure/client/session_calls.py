@@ -1,11 +1,12 @@
 """The client's calls for sessions, their logs and time travel."""
 
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
 from perdure.client.approval_calls import PAGE_SIZE_MAX
+from perdure.client.commands import describe
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.link import Link
 from perdure.client.reads import read_chunks, read_event
@@ -22,7 +23,15 @@ class SessionCalls:
     _connection: Connection
 
     async def create_session(
-        self, session: str | None = None, *, agent: str = "", model: str = "", command_id: str | None = None
+        self,
+        session: str | None = None,
+        *,
+        agent: str = "",
+        model: str = "",
+        context: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str = "",
+        command_id: str | None = None,
     ) -> str:
         """Make an idle session and return its id. `model` takes the place of the agent's."""
         command_id = command_id_or_new(command_id)
@@ -30,6 +39,7 @@ class SessionCalls:
         request = build(
             pb.CreateSessionRequest, session=session, agent=agent, model=model, command_id=command_id
         )
+        describe(request, context, labels, title)
         return (await self._connection.call(lambda to: to.sessions.CreateSession, request)).session
 
     async def session(self, session: str) -> Session:
@@ -46,6 +56,8 @@ class SessionCalls:
         parent: str | None = None,
         search: str = "",
         active_after: float = 0.0,
+        user: str = "",
+        labels: Mapping[str, str] | None = None,
         limit: int | None = None,
     ) -> list[Session]:
         """Sessions, the most recently active first. A `parent` of "" leaves out subagents.
@@ -62,6 +74,8 @@ class SessionCalls:
                 parent=parent,
                 search=search,
                 active_after=active_after,
+                user=user,
+                labels=labels,
                 page_size=PAGE_SIZE_MAX if limit is None else min(PAGE_SIZE_MAX, limit - len(found)),
                 page_token=token,
             )
@@ -78,6 +92,8 @@ class SessionCalls:
         parent: str | None = None,
         search: str = "",
         active_after: float = 0.0,
+        user: str = "",
+        labels: Mapping[str, str] | None = None,
         page_size: int = 0,
         page_token: str = "",
     ) -> Page[Session]:
@@ -89,6 +105,8 @@ class SessionCalls:
             parent=parent,
             search=search,
             active_after=active_after,
+            user=user,
+            labels=labels,
             page_size=page_size,
             page_token=page_token,
         )

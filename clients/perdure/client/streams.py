@@ -19,6 +19,7 @@ class FrameReader:
     """What a viewer knows of one session. `received` is the last event that has arrived."""
 
     def __init__(self, after_seq: int, on_nested: OnNested | None) -> None:
+        self.session = ""  # As the daemon names it, which for a customer may be a longer id.
         self.received = after_seq
         self.received_time = 0.0  # By which a daemon tells whether the log still has that event.
         self.nested: tuple[PendingRequest, ...] = ()
@@ -32,6 +33,7 @@ class FrameReader:
     def read(self, frame: runs_pb2.Frame) -> list[AgentEvent]:
         """The frame's events, then whatever of its delta is new."""
         items: list[AgentEvent] = []
+        self.session = self.session or frame.session
         if events := frame.events[:]:
             items.extend(map(event_from_proto, events))
             self.received, self.received_time = events[-1].seq, events[-1].time
@@ -78,9 +80,14 @@ class EventStream:
         whole: bool,
         on_nested: OnNested | None,
     ) -> None:
-        self.session = session
+        self._session = session
         self._reader = FrameReader(after_seq, on_nested)
         self._events = _follow(connection, session, self._reader, run, until_idle, whole)
+
+    @property
+    def session(self) -> str:
+        """The session's id."""
+        return self._reader.session or self._session
 
     @property
     def nested(self) -> tuple[PendingRequest, ...]:

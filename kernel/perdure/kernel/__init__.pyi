@@ -191,6 +191,7 @@ from .types.requirements import (
     voters_of as voters_of,
 )
 from .types.tokens import estimate_tokens as estimate_tokens
+from .types.users import User as User
 from .types.view import Entry as Entry, Splice as Splice
 from .window.archive import (
     Archiver as Archiver,

@@ -11,7 +11,7 @@ from .core.commands import (
     Withdraw as Withdraw,
 )
 from .core.fold import DELEGATION_ID as DELEGATION_ID, apply as apply, credit_parent as credit_parent
-from .core.handle import too_new as too_new
+from .core.handle import session_created as session_created, too_new as too_new
 from .core.limits import SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
 from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
@@ -78,5 +78,11 @@ from .types.text import (
     parse_object as parse_object,
     same_json as same_json,
     shorten as shorten,
+)
+from .types.users import (
+    TITLE_CHARS_MAX as TITLE_CHARS_MAX,
+    checked_labels as checked_labels,
+    checked_user as checked_user,
+    labels_by_key as labels_by_key,
 )
 from .window.archive import transcript as transcript

@@ -736,6 +736,10 @@ class SessionCreated(_message.Message):
     PARENT_CALL_ID_FIELD_NUMBER: _builtins.int
     RECORDING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     agent: _builtins.str
@@ -745,6 +749,9 @@ class SessionCreated(_message.Message):
     """A captured session to play back in place of real tools, as JSON."""
     model: _builtins.str
     """Set when it overrides the agent's."""
+    context: _builtins.str
+    """A JSON object from a trusted backend. Neither the model nor the user is shown it."""
+    title: _builtins.str
     @_builtins.property
     def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For a subagent: the sessions above it, the root first and the parent last."""
@@ -752,6 +759,14 @@ class SessionCreated(_message.Message):
     @_builtins.property
     def ancestor_agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The agent of each ancestor."""
+
+    @_builtins.property
+    def user(self) -> Global___User:
+        """Who it is for. Subagents and forks inherit this and the next two."""
+
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is "key=value"."""
 
     def __init__(
         self,
@@ -764,14 +779,48 @@ class SessionCreated(_message.Message):
         parent_call_id: _builtins.str = ...,
         recording: _builtins.str = ...,
         model: _builtins.str = ...,
+        user: Global___User | None = ...,
+        context: _builtins.str = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        title: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "ancestor_agents", b"ancestor_agents", "ancestors", b"ancestors", "by", b"by", "command_id", b"command_id", "model", b"model", "parent_call_id", b"parent_call_id", "recording", b"recording"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "ancestor_agents", b"ancestor_agents", "ancestors", b"ancestors", "by", b"by", "command_id", b"command_id", "context", b"context", "labels", b"labels", "model", b"model", "parent_call_id", b"parent_call_id", "recording", b"recording", "title", b"title", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionCreated: _TypeAlias = SessionCreated  # noqa: Y015
+
+@_typing.final
+class User(_message.Message):
+    """A person."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ISSUER_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The subject of their JWT, or what a backend that acts for them calls them."""
+    issuer: _builtins.str
+    """Empty if only a backend vouches for them."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        issuer: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "id", b"id", "issuer", b"issuer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___User: _TypeAlias = User  # noqa: Y015
 
 @_typing.final
 class Configured(_message.Message):

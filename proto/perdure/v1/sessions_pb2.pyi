@@ -25,6 +25,26 @@ class Session(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
@@ -43,11 +63,13 @@ class Session(_message.Message):
     FORKED_FROM_FIELD_NUMBER: _builtins.int
     FORKED_AT_SEQ_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     agent: _builtins.str
     model: _builtins.str
     title: _builtins.str
-    """The start of its first input."""
+    """The title that it was made with, or else the start of its first input."""
     status: _builtins.str
     """"idle", "queued" (its run waits for a place on a replica), "running", "waiting" (for a person,
     or for what `waits` lists),
@@ -79,6 +101,12 @@ class Session(_message.Message):
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___SessionWait]:
         """What its calls wait for besides people, oldest first."""
 
+    @_builtins.property
+    def user(self) -> _events_pb2.User:
+        """Who it is for, without their groups."""
+
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -100,10 +128,12 @@ class Session(_message.Message):
         forked_from: _builtins.str = ...,
         forked_at_seq: _builtins.int = ...,
         waits: _abc.Iterable[Global___SessionWait] | None = ...,
+        user: _events_pb2.User | None = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_at", b"active_at", "agent", b"agent", "ancestors", b"ancestors", "created_at", b"created_at", "forked_at_seq", b"forked_at_seq", "forked_from", b"forked_from", "head", b"head", "id", b"id", "model", b"model", "parent", b"parent", "pending_requests", b"pending_requests", "problem", b"problem", "runs", b"runs", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "usage", b"usage", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_at", b"active_at", "agent", b"agent", "ancestors", b"ancestors", "created_at", b"created_at", "forked_at_seq", b"forked_at_seq", "forked_from", b"forked_from", "head", b"head", "id", b"id", "labels", b"labels", "model", b"model", "parent", b"parent", "pending_requests", b"pending_requests", "problem", b"problem", "runs", b"runs", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "usage", b"usage", "user", b"user", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -152,16 +182,44 @@ Global___SessionWait: _TypeAlias = SessionWait  # noqa: Y015
 class CreateSessionRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SESSION_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """As in RunRequest. STATE if it exists."""
     agent: _builtins.str
     model: _builtins.str
     """One of the daemon's configured models, in place of the agent's."""
     command_id: _builtins.str
+    context: _builtins.str
+    """As in RunRequest."""
+    title: _builtins.str
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -169,10 +227,13 @@ class CreateSessionRequest(_message.Message):
         agent: _builtins.str = ...,
         model: _builtins.str = ...,
         command_id: _builtins.str = ...,
+        context: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        title: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "model", b"model", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "labels", b"labels", "model", b"model", "session", b"session", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,6 +262,26 @@ Global___CreateSessionResponse: _TypeAlias = CreateSessionResponse  # noqa: Y015
 class ListSessionsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
@@ -208,6 +289,8 @@ class ListSessionsRequest(_message.Message):
     ACTIVE_AFTER_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     status: _builtins.str
     """A session's status, or "failed" or "cancelled" for idle ones whose last run ended so."""
@@ -220,6 +303,12 @@ class ListSessionsRequest(_message.Message):
     page_size: _builtins.int
     """50 if left out, and at most 1,000."""
     page_token: _builtins.str
+    user: _builtins.str
+    """Only the sessions of users with this id, from any issuer."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Only sessions that have all of these."""
+
     def __init__(
         self,
         *,
@@ -230,10 +319,12 @@ class ListSessionsRequest(_message.Message):
         active_after: _builtins.float = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        user: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "parent", b"parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "active_after", b"active_after", "agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "parent", b"parent", "search", b"search", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent", b"_parent", "active_after", b"active_after", "agent", b"agent", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "parent", b"parent", "search", b"search", "status", b"status", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parent: _TypeAlias = _typing.Literal["parent"]  # noqa: Y015
     _WhichOneofArgType__parent: _TypeAlias = _typing.Literal["_parent", b"_parent"]  # noqa: Y015

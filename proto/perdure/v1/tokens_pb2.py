@@ -22,41 +22,42 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from perdure.v1 import events_pb2 as perdure_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17perdure/v1/tokens.proto\x12\nperdure.v1\"\x80\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x17\n\nexpires_at\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_expires_at\"\x0f\n\rWhoAmIRequest\"2\n\x0eWhoAmIResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\"\x0f\n\rSignInRequest\"4\n\x0eSignInResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x01\"\x10\n\x0eSignOutRequest\"\x11\n\x0fSignOutResponse\"}\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12\x19\n\x0c\x65xpires_in_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_expires_in_s\"G\n\x13\x43reateTokenResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"#\n\x11ListTokensRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"7\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.perdure.v1.Token\"2\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse2\xc1\x03\n\x0cTokenService\x12?\n\x06WhoAmI\x12\x19.perdure.v1.WhoAmIRequest\x1a\x1a.perdure.v1.WhoAmIResponse\x12?\n\x06SignIn\x12\x19.perdure.v1.SignInRequest\x1a\x1a.perdure.v1.SignInResponse\x12\x42\n\x07SignOut\x12\x1a.perdure.v1.SignOutRequest\x1a\x1b.perdure.v1.SignOutResponse\x12N\n\x0b\x43reateToken\x12\x1e.perdure.v1.CreateTokenRequest\x1a\x1f.perdure.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.perdure.v1.ListTokensRequest\x1a\x1e.perdure.v1.ListTokensResponse\x12N\n\x0bRevokeToken\x12\x1e.perdure.v1.RevokeTokenRequest\x1a\x1f.perdure.v1.RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17perdure/v1/tokens.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"\x90\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x17\n\nexpires_at\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61gents\x18\x07 \x03(\tB\r\n\x0b_expires_at\"\x0f\n\rWhoAmIRequest\"R\n\x0eWhoAmIResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x1e\n\x04user\x18\x02 \x01(\x0b\x32\x10.perdure.v1.User\"\x0f\n\rSignInRequest\"4\n\x0eSignInResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x01\"\x10\n\x0eSignOutRequest\"\x11\n\x0fSignOutResponse\"\x8d\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12\x19\n\x0c\x65xpires_in_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61gents\x18\x06 \x03(\tB\x0f\n\r_expires_in_s\"G\n\x13\x43reateTokenResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"#\n\x11ListTokensRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"7\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.perdure.v1.Token\"2\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse2\xc1\x03\n\x0cTokenService\x12?\n\x06WhoAmI\x12\x19.perdure.v1.WhoAmIRequest\x1a\x1a.perdure.v1.WhoAmIResponse\x12?\n\x06SignIn\x12\x19.perdure.v1.SignInRequest\x1a\x1a.perdure.v1.SignInResponse\x12\x42\n\x07SignOut\x12\x1a.perdure.v1.SignOutRequest\x1a\x1b.perdure.v1.SignOutResponse\x12N\n\x0b\x43reateToken\x12\x1e.perdure.v1.CreateTokenRequest\x1a\x1f.perdure.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.perdure.v1.ListTokensRequest\x1a\x1e.perdure.v1.ListTokensResponse\x12N\n\x0bRevokeToken\x12\x1e.perdure.v1.RevokeTokenRequest\x1a\x1f.perdure.v1.RevokeTokenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure.v1.tokens_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOKEN']._serialized_start=40
-  _globals['_TOKEN']._serialized_end=168
-  _globals['_WHOAMIREQUEST']._serialized_start=170
-  _globals['_WHOAMIREQUEST']._serialized_end=185
-  _globals['_WHOAMIRESPONSE']._serialized_start=187
-  _globals['_WHOAMIRESPONSE']._serialized_end=237
-  _globals['_SIGNINREQUEST']._serialized_start=239
-  _globals['_SIGNINREQUEST']._serialized_end=254
-  _globals['_SIGNINRESPONSE']._serialized_start=256
-  _globals['_SIGNINRESPONSE']._serialized_end=308
-  _globals['_SIGNOUTREQUEST']._serialized_start=310
-  _globals['_SIGNOUTREQUEST']._serialized_end=326
-  _globals['_SIGNOUTRESPONSE']._serialized_start=328
-  _globals['_SIGNOUTRESPONSE']._serialized_end=345
-  _globals['_CREATETOKENREQUEST']._serialized_start=347
-  _globals['_CREATETOKENREQUEST']._serialized_end=472
-  _globals['_CREATETOKENRESPONSE']._serialized_start=474
-  _globals['_CREATETOKENRESPONSE']._serialized_end=545
-  _globals['_LISTTOKENSREQUEST']._serialized_start=547
-  _globals['_LISTTOKENSREQUEST']._serialized_end=582
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=584
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=639
-  _globals['_REVOKETOKENREQUEST']._serialized_start=641
-  _globals['_REVOKETOKENREQUEST']._serialized_end=691
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=693
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=714
-  _globals['_TOKENSERVICE']._serialized_start=717
-  _globals['_TOKENSERVICE']._serialized_end=1166
+  _globals['_TOKEN']._serialized_start=65
+  _globals['_TOKEN']._serialized_end=209
+  _globals['_WHOAMIREQUEST']._serialized_start=211
+  _globals['_WHOAMIREQUEST']._serialized_end=226
+  _globals['_WHOAMIRESPONSE']._serialized_start=228
+  _globals['_WHOAMIRESPONSE']._serialized_end=310
+  _globals['_SIGNINREQUEST']._serialized_start=312
+  _globals['_SIGNINREQUEST']._serialized_end=327
+  _globals['_SIGNINRESPONSE']._serialized_start=329
+  _globals['_SIGNINRESPONSE']._serialized_end=381
+  _globals['_SIGNOUTREQUEST']._serialized_start=383
+  _globals['_SIGNOUTREQUEST']._serialized_end=399
+  _globals['_SIGNOUTRESPONSE']._serialized_start=401
+  _globals['_SIGNOUTRESPONSE']._serialized_end=418
+  _globals['_CREATETOKENREQUEST']._serialized_start=421
+  _globals['_CREATETOKENREQUEST']._serialized_end=562
+  _globals['_CREATETOKENRESPONSE']._serialized_start=564
+  _globals['_CREATETOKENRESPONSE']._serialized_end=635
+  _globals['_LISTTOKENSREQUEST']._serialized_start=637
+  _globals['_LISTTOKENSREQUEST']._serialized_end=672
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=674
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=729
+  _globals['_REVOKETOKENREQUEST']._serialized_start=731
+  _globals['_REVOKETOKENREQUEST']._serialized_end=781
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=783
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=804
+  _globals['_TOKENSERVICE']._serialized_start=807
+  _globals['_TOKENSERVICE']._serialized_end=1256
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from perdure.kernel import AgentError, RefusedError
+from perdure.kernel import AgentError, RefusedError, User
+from perdure.kernel.internal import checked_user
 from perdure.server.callbacks import SECRET_PREFIX, Callbacks, CallbackTarget
 from perdure.server.config import Config
 from perdure.server.failures import reported
@@ -16,8 +17,8 @@ from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.queries.sign_ins import add_sign_in, find_sign_ins, remove_sign_in
 from perdure.storage.queries.tokens import Token, find_tokens
 
-Role: TypeAlias = Literal["view", "run", "approve", "admin", "replica", "callback"]
-ROLES: tuple[Role, ...] = ("view", "run", "approve", "admin")
+Role: TypeAlias = Literal["chat", "view", "run", "approve", "admin", "replica", "callback"]
+ROLES: tuple[Role, ...] = ("chat", "view", "run", "approve", "admin")
 DEFAULT_TENANT = "default"
 OWNER = Token("admin", DEFAULT_TENANT, ("admin",))
 """The daemon's own token. It alone manages the tokens of other tenants."""
@@ -45,6 +46,7 @@ class Caller:
     allowance: float = float("inf")
     allowance_at: float = 0.0
     callback: CallbackTarget | None = None  # All that the secret of a callback URL is good for.
+    user: User | None = None  # The person whose JWT this is. The token then has their name and groups.
 
     @property
     def life_s(self) -> float | None:
@@ -59,7 +61,14 @@ class Caller:
         roles = self.token.roles
         if {role, *roles} & {"replica", "callback"}:  # Each goes with no other.
             return role in roles
+        if self.only_chats:
+            return role in ("chat", "view", "run")  # In the few RPCs that are open to a customer at all.
         return role in roles or "admin" in roles or role == "view"
+
+    @property
+    def only_chats(self) -> bool:
+        """Whether this is a customer, who reaches only their own conversations."""
+        return self.token.roles == ("chat",)
 
     def require(self, role: Role) -> None:
         if not self.has(role):
@@ -111,6 +120,15 @@ class Access:
         raise UnauthenticatedError(
             "the token is not known to this daemon, or was revoked; check PERDURE_TOKEN"
         )
+
+    def user_named(self, id: str, issuer: str, tenant: str) -> User:
+        """Whom a backend means. With no `issuer`, it is a customer of the one issuer that has any."""
+        issuers = {auth.issuer for auth in self.config.auth.values() if auth.has_customers_in(tenant)}
+        if not issuer and len(issuers) > 1:
+            raise RefusedError("invalid", f"name the user's issuer, one of {', '.join(sorted(issuers))}")
+        if issuer and issuer not in {auth.issuer for auth in self.config.auth.values()}:
+            raise RefusedError("invalid", f"no table of [auth] has the issuer {issuer!r:.200}")
+        return checked_user(User(id, issuer or next(iter(issuers), "")))
 
     async def sign_in(self, caller: Caller) -> tuple[str, float]:
         """A new secret that stands for the caller's token, and when it expires."""

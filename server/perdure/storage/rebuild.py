@@ -22,6 +22,8 @@ _EMPTY: dict[str, Any] = {
     **dict.fromkeys(("runs", "forked_at_seq", "pending", "input_tokens", "output_tokens"), 0),
     **dict.fromkeys(("cache_read_tokens", "cache_write_tokens", *_TIMES), 0),
     **dict.fromkeys(("running", "stopping"), False),
+    **dict.fromkeys(("user_id", "user_issuer"), ""),
+    "labels": [],
     "ancestors": [],
     "ancestor_agents": [],
     "cost_nanousd": None,

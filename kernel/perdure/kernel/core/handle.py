@@ -1,5 +1,6 @@
 """From a command to events. A command may be refused; the events that it leads to may not."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import assert_never
 
@@ -19,8 +20,10 @@ from perdure.kernel.core.commands import (
 from perdure.kernel.core.fold import credit_parent
 from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES, WAIT_S_MAX
 from perdure.kernel.core.state import State
+from perdure.kernel.types import users
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import ImageBlock, Message, TextBlock
+from perdure.kernel.types.users import User
 from perdure.kernel.types.view import changes_between
 
 
@@ -66,6 +69,19 @@ def checked_input(message: Message) -> Message:
     if not message.text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
         raise RefusedError("invalid", "the input is empty")
     return message
+
+
+def session_created(
+    agent: str, user: User | None, context: str, labels: Mapping[str, str], title: str
+) -> e.SessionCreated:
+    """Return a session's first event, or raise `RefusedError`."""
+    return e.SessionCreated(
+        agent,
+        user=user and users.checked_user(user),
+        context=users.checked_context(context),
+        labels=users.checked_labels(labels),
+        title=users.checked_title(title),
+    )
 
 
 def _signed(event: e.StoredEvent, command: SessionCommand) -> e.StoredEvent:

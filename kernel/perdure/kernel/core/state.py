@@ -1,11 +1,13 @@
 """What a session's log amounts to. Only `fold.apply`, and what it calls, changes it."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import NO_USAGE, ToolCall, Usage
 from perdure.kernel.types.requirements import NOBODY, Requirement, Voter
+from perdure.kernel.types.text import parse_object
+from perdure.kernel.types.users import User, labels_by_key
 from perdure.kernel.types.view import Entry, View
 
 REMEMBERED_MAX = 10_000
@@ -163,7 +165,8 @@ class State:
     """The fold of a session's log. Its size follows the model's window and the open work, not the log.
 
     Users may read `seq`, `agent`, `idle`, `runs`, `last_done`, `usage`, `requests`, `custom`, `queued_input`,
-    `view.messages`, `view.tokens` and `view.working_state`. The rest is the loop's own, and may change.
+    `user`, `context`, `labels`, `view.messages`, `view.tokens` and `view.working_state`. The rest is the
+    loop's own, and may change.
     """
 
     seq: int = 0
@@ -207,6 +210,20 @@ class State:
     def idle(self) -> bool:
         """No run is open and no task is running."""
         return self.run is None and not self.tasks
+
+    @property
+    def user(self) -> User | None:
+        """Who the session is for."""
+        return self.created.user if self.created else None
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """A copy of what the session's creator said about it."""
+        return parse_object(self.created.context) if self.created and self.created.context else {}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return labels_by_key(self.created.labels if self.created else ())
 
     @property
     def requests(self) -> dict[str, e.Request]:

@@ -7,6 +7,7 @@ from perdure.kernel.events.base import CommandEvent, Event
 from perdure.kernel.types.frozen import frozen
 from perdure.kernel.types.messages import NO_USAGE, Usage
 from perdure.kernel.types.model import ToolSpec
+from perdure.kernel.types.users import User
 from perdure.kernel.types.view import Splice
 
 
@@ -21,6 +22,10 @@ class SessionCreated(CommandEvent):
     parent_call_id: str = ""
     recording: str = ""  # A captured session to play back in place of real tools, as JSON text.
     model: str = ""  # Set when it overrides the agent's.
+    user: User | None = None
+    context: str = ""  # A JSON object from a trusted backend. Neither the model nor the user is shown it.
+    labels: tuple[str, ...] = ()  # Each is `key=value`.
+    title: str = ""
 
 
 @frozen

@@ -13,6 +13,7 @@ from perdure.kernel.interfaces.strategies import ModelProvider, Sink, read_strea
 from perdure.kernel.types.messages import NO_USAGE, Input, Message, Usage, to_message
 from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.kernel.types.text import clean_text, dump_json
+from perdure.kernel.types.users import User
 
 
 @dataclass(slots=True)
@@ -30,6 +31,21 @@ class Context:
     def tenant(self) -> str:
         """Whose session this is. Session ids are unique only within a tenant."""
         return self.effect.tenant
+
+    @property
+    def user(self) -> User | None:
+        """Who the session is for, as verified when it was made."""
+        return self.state.user
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """What a trusted backend said about the session. The model and the user are not shown it."""
+        return self.state.context
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """For finding and counting sessions. Let them grant nothing."""
+        return self.state.labels
 
     @property
     def state(self) -> State:

@@ -2,13 +2,13 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter, is_
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from perdure.kernel.core.commands import CallBack, Cancel, Log, Send, SendSignal, SessionCommand, Withdraw
-from perdure.kernel.core.handle import checked_input
+from perdure.kernel.core.handle import checked_input, session_created
 from perdure.kernel.core.state import State
 from perdure.kernel.events import (
     AgentEvent,
@@ -34,6 +34,7 @@ from perdure.kernel.testing.fake import FakeProvider
 from perdure.kernel.types.errors import AbortError, AgentError, MaxTurnsError, RefusedError
 from perdure.kernel.types.messages import Input, Message, Usage, to_message
 from perdure.kernel.types.text import dump_json
+from perdure.kernel.types.users import User
 
 _T = TypeVar("_T")
 
@@ -135,6 +136,21 @@ class Agent(AgentParts[OutputT]):
             typed = self.plan(output=output).output.parse(done.text) if done.reason == "stop" else None
             usage = sum((earlier.usage for earlier in ends[:-1]), done.usage)
             return RunResult(done.text, usage, done.reason, typed, done.error, feed.messages)
+
+    async def create_session(
+        self,
+        session: str | None = None,
+        *,
+        user: User | str | None = None,
+        context: Mapping[str, Any] | None = None,
+        labels: Mapping[str, str] | None = None,
+        title: str = "",
+    ) -> str:
+        """Make an idle session for a `user`, whom you have verified, and return its id."""
+        session, user = session or secrets.token_hex(6), User(user) if isinstance(user, str) else user
+        created = session_created("", user, dump_json(dict(context or {})), labels or {}, title)
+        await self._command(session, Log(created))
+        return session
 
     async def resume(self, session: str | None = None) -> RunResult[OutputT]:
         """Carry on a run after a wait or a crash. If the last run had ended, return its result."""

@@ -69,4 +69,12 @@ async def report_to_parent(effect: Effect) -> None:
 def _creation(session: OpenSession, child: e.SubagentStarted) -> e.SessionCreated:
     parent = session.state.created or e.SessionCreated("")
     ancestors, agents = (*parent.ancestors, session.id), (*parent.ancestor_agents, session.state.agent)
-    return e.SessionCreated(child.agent, ancestors, agents, child.call_id)
+    return e.SessionCreated(
+        child.agent,
+        ancestors,
+        agents,
+        child.call_id,
+        user=parent.user,
+        context=parent.context,
+        labels=parent.labels,
+    )

@@ -4,6 +4,7 @@ from perdure.kernel import events as e
 from perdure.kernel.types import messages
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.requirements import Escalation, Requirement, Voter
+from perdure.kernel.types.users import User
 from perdure.kernel.types.view import Entry, Splice
 
 AWKWARD_TEXTS = (
@@ -34,7 +35,19 @@ _REPLY = messages.Message.assistant(
 )
 
 SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
-    e.SessionCreated("support", ("root",), ("triage",), "c7", "{}", command_id="k1", by="admin"),
+    e.SessionCreated(
+        "support",
+        ("root",),
+        ("triage",),
+        "c7",
+        "{}",
+        user=User("42", "https://id.example.com", ("gold",)),
+        context='{"plan":"pro"}',
+        labels=("team=a",),
+        title="A refund",
+        command_id="k1",
+        by="admin",
+    ),
     e.Configured("openai:gpt-6.2-sol", "native", "Be brief.", (ToolSpec("refund", "Pay back.", "{}"),), "d1"),
     e.Reconfigured("billing", "local", 100_000, 0.0, command_id="k2", by="admin"),
     e.RunStart(1, _TRACE, command_id="k3", by="admin"),

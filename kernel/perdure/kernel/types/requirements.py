@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Self
 
 from perdure.kernel.types.frozen import frozen
+from perdure.kernel.types.users import people_in
 
 
 @frozen
@@ -23,7 +24,8 @@ class Voter:
     groups: tuple[str, ...] = ()
 
     def is_named(self, name: str) -> bool:
-        return self.name.casefold() == name.casefold()
+        """Whether an event's `by` credits them."""
+        return any(self.name.casefold() == person.casefold() for person in people_in(name))
 
 
 NOBODY = Voter("")

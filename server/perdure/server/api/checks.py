@@ -16,7 +16,7 @@ RECORDING_BYTES_MAX = 32_000_000
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]*")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _LONG_TEXT = frozenset(
-    {"text", "data", "arguments", "instructions", "command", "system", "prompt", "response_schema"}
+    {"text", "data", "arguments", "instructions", "command", "system", "prompt", "response_schema", "context"}
 )
 SHORT_TEXT_CHARS_MAX = {
     "reason": 4_000,
@@ -25,6 +25,9 @@ SHORT_TEXT_CHARS_MAX = {
     "search": 1_000,
     "id": 2 * ID_CHARS_MAX,
     "model": 512,
+    "title": 1_000,
+    "user": 255,
+    "issuer": 1_000,
 }
 
 

@@ -62,7 +62,7 @@ class Listener:
     async def start(self, backend: Backend) -> None:
         database = backend.runtime.replica.database
         handlers = [
-            service_handler(each, service(backend), backend.access, database.health)
+            service_handler(each, service(backend), backend.access, database)
             for each, service in SERVICES.items()
         ]
         self._server.add_generic_rpc_handlers(handlers)

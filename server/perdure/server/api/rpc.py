@@ -7,10 +7,9 @@ import asyncio
 import contextlib
 import functools
 import re
-import secrets
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import grpc
 import structlog
@@ -23,11 +22,11 @@ from perdure.kernel import RefusalCode, RefusedError
 from perdure.kernel.internal import shorten
 from perdure.machine import SetupError
 from perdure.server.access import Access, Caller, Role, UnauthenticatedError
-from perdure.server.api.checks import check_id, check_sizes, checked_traceparent
-from perdure.server.sessions.hosted import Key
+from perdure.server.api.call import Call as Call
+from perdure.server.api.checks import check_sizes, checked_traceparent
+from perdure.server.api.customer_view import VIEWS
 from perdure.server.streaming.viewers import LostEventsError
-from perdure.storage import DatabaseUnavailableError
-from perdure.storage.connection.health import Health
+from perdure.storage import Database, DatabaseUnavailableError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Code = grpc.StatusCode
@@ -48,63 +47,54 @@ _MESSAGE_CHARS_MAX = 600  # It travels twice in headers, of which clients accept
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    """What a service's method knows of its caller."""
+def rpc(role: Role, *, timeout_s: float = _UNARY_TIMEOUT_S, confines: bool = False) -> Callable[[_F], _F]:
+    """Mark a method as the handler of the RPC of its name, for callers who have `role`.
 
-    caller: Caller
-    traceparent: str = ""
-
-    @property
-    def tenant(self) -> str:
-        return self.caller.token.tenant
-
-    @property
-    def by(self) -> str:
-        return self.caller.token.name
-
-    def key(self, session: str) -> Key:
-        """The only way from a request to a session, so it is always the caller's tenant's."""
-        return self.tenant, check_id("session", session)
-
-    def command_id(self, given: str) -> str:
-        """Every command has an id, so that the daemon's own retries are safe too."""
-        return given or secrets.token_hex(6)
-
-
-def rpc(role: Role, *, timeout_s: float = _UNARY_TIMEOUT_S) -> Callable[[_F], _F]:
-    """Mark a method as the handler of the RPC of its name, for callers who have `role`."""
+    A confined caller's request must name a session that they reach, unless the method `confines` them itself.
+    """
 
     def mark(method: _F) -> _F:
-        method.rpc = role, timeout_s  # type: ignore[attr-defined]
+        method.rpc = role, timeout_s, confines  # type: ignore[attr-defined]
         return method
 
     return mark
 
 
 def service_handler(
-    descriptor: ServiceDescriptor, service: object, access: Access, health: Health
+    descriptor: ServiceDescriptor, service: object, access: Access, database: Database
 ) -> grpc.GenericRpcHandler:
     handlers = {
-        method.name: _method_handler(method, service, access, health) for method in descriptor.methods
+        method.name: _method_handler(method, service, access, database) for method in descriptor.methods
     }
     return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
 
 
 def _method_handler(
-    method: MethodDescriptor, service: object, access: Access, health: Health
+    method: MethodDescriptor, service: object, access: Access, database: Database
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     handle = getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
-    role, timeout_s = handle.rpc
+    role, timeout_s, confines = handle.rpc
+    response_class, health = message_factory.GetMessageClass(method.output_type), database.health
 
     async def admit(request: Any, context: Any) -> Call:
         metadata = dict(context.invocation_metadata() or ())
         caller = await access.authenticate(metadata.get("authorization", ""))
-        caller.require(role)
         access.charge(caller)
+        call = _call_of(caller, metadata, access, database)
+        if caller.only_chats and method.name not in VIEWS:
+            raise RefusedError("forbidden", f"the role 'chat' may not call {method.name}")
+        call.require(role)
         if not method.client_streaming:
             check_sizes(request, access.config.limits)
-        return Call(caller, _traceparent(metadata))
+        if call.is_confined:
+            await _confine(request, call, must_name_session=not confines)
+        return call
+
+    def shown(response: Any, call: Call) -> Any:
+        if call.caller.only_chats:
+            response = response_class.FromString(_serialize(response))  # A copy: others may share it.
+            VIEWS[method.name](response, call.by)
+        return response
 
     async def serve(request: Any, context: Any) -> Any:
         try:
@@ -117,7 +107,8 @@ def _method_handler(
 
     async def unary(request: Any, context: Any) -> Any:
         async with _errors_as_status(context), health.guard(), asyncio.timeout(timeout_s):
-            return await handle(request, await admit(request, context))
+            call = await admit(request, context)
+            return shown(await handle(request, call), call)
 
     async def stream(request: Any, context: Any) -> None:
         async with _errors_as_status(context), health.guard():
@@ -125,7 +116,7 @@ def _method_handler(
             async with _counted(call.caller, access), contextlib.aclosing(handle(request, call)) as responses:
                 write = functools.partial(_write_first, context)
                 async for response in responses:
-                    await write(response)
+                    await write(shown(response, call))
                     write = context.write
 
     takes, gives = ("stream" if it else "unary" for it in (method.client_streaming, method.server_streaming))
@@ -133,6 +124,28 @@ def _method_handler(
         grpc, f"{takes}_{gives}_rpc_method_handler"
     )
     return make(serve, message_factory.GetMessageClass(method.input_type).FromString, _serialize)
+
+
+def _call_of(caller: Caller, metadata: dict[str, str], access: Access, database: Database) -> Call:
+    token = caller.token
+    if (named := metadata.get("perdure-user")) is not None:
+        if caller.user or caller.only_chats:
+            raise RefusedError("forbidden", "only a backend's token can act for a user")
+        user = access.user_named(unquote(named), unquote(metadata.get("perdure-issuer", "")), token.tenant)
+        return Call(caller, database, _traceparent(metadata), user, acts_for_user=True)
+    if caller.only_chats:  # A customer does not choose which runs are traced.
+        return Call(caller, database, user=caller.user or access.user_named(token.name, "", token.tenant))
+    return Call(caller, database, _traceparent(metadata), caller.user)
+
+
+async def _confine(request: Any, call: Call, *, must_name_session: bool) -> None:
+    """Put the sessions that a request names through `Call.admit`."""
+    for name in ("session", "into"):
+        if given := getattr(request, name, ""):
+            setattr(request, name, await call.admit(given))
+    if must_name_session and not getattr(request, "session", ""):
+        limit = "one user's sessions" if call.owner else f"the agents {', '.join(call.agents)}"
+        raise RefusedError("forbidden", f"this caller reaches only {limit}, and this call names no session")
 
 
 async def _write_first(context: Any, response: Any) -> None:

@@ -27,7 +27,11 @@ _COLUMNS = {
     "problem": "case when w.wakes then '' else coalesce(w.problem, (old).problem, '') end",
     "title": "coalesce(nullif((old).title, ''), w.title, '')",
     **{name: f"coalesce(w.{name}, (old).{name}, '')" for name in ("agent", "model", "parent", "stop_reason")},
-    **{name: f"coalesce(w.{name}, (old).{name}, '{{}}')" for name in ("ancestors", "ancestor_agents")},
+    **{
+        name: f"coalesce(w.{name}, (old).{name}, '{{}}')"
+        for name in ("ancestors", "ancestor_agents", "labels")
+    },
+    **{name: f"coalesce(w.{name}, (old).{name}, '')" for name in ("user_id", "user_issuer")},
     **{name: f"coalesce(w.{name}, (old).{name}, false)" for name in ("running", "stopping")},
     **{name: f"coalesce(to_timestamp(w.{name}), (old).{name})" for name in ("created_at", "active_at")},
     **{name: f"coalesce(w.{name}, (old).{name}, 0)" for name in ("runs", "forked_at_seq")},
@@ -68,7 +72,7 @@ with found as materialized (
         agent text, model text, title text, parent text, ancestors text[], ancestor_agents text[],
         runs int, running bool, stopping bool, stop_reason text, created_at float8, active_at float8,
         pending int, input_tokens int8, output_tokens int8, cache_read_tokens int8, cache_write_tokens int8,
-        cost_nanousd int8, forked_from text, forked_at_seq int)
+        cost_nanousd int8, forked_from text, forked_at_seq int, user_id text, user_issuer text, labels text[])
     left join lateral (
         select s as old from perdure.sessions s
         where (s.tenant, s.id) = (w.tenant, w.session) for no key update skip locked

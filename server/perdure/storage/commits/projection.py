@@ -9,10 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.kernel import Usage, events as e
-from perdure.kernel.internal import clean_text, shorten
-
-TITLE_CHARS_MAX = 120
+from perdure.kernel import Usage, User, events as e
+from perdure.kernel.internal import TITLE_CHARS_MAX, clean_text, shorten
 
 # These leave `active_at` alone. It is indexed, and a step should touch no index of the session's row.
 WITHIN_A_STEP = frozenset(
@@ -114,6 +112,7 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                     wait["deadline_us"] = wait["deadline_us"] and wait["deadline_us"] - _us(event.seconds)
             case "session_created":
                 columns["agent"] = as_column(event.agent)
+                columns.update(_details(event))
                 columns.update(_lineage(event.ancestors, event.ancestor_agents))
             case "configured":
                 columns["model"] = as_column(event.model)
@@ -128,6 +127,17 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 change.added.clear()
                 change.waits.clear()
     return change
+
+
+def _details(created: e.SessionCreated) -> dict[str, Any]:
+    user = created.user or User("")
+    details = {
+        "user_id": as_column(user.id),
+        "user_issuer": as_column(user.issuer),
+        "labels": [*map(as_column, created.labels)],
+        "title": as_column(created.title),
+    }
+    return {name: value for name, value in details.items() if value}
 
 
 def as_column(text: str) -> str:

@@ -1,12 +1,14 @@
 """Reading the projections: sessions, and counts for metrics."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import asyncpg
 
-from perdure.kernel import Usage
+from perdure.kernel import Usage, User
+from perdure.kernel.internal import labels_by_key
 from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 from perdure.storage.database import Database
 from perdure.storage.queries.hosting import missing_agent, unhosted
@@ -30,7 +32,7 @@ case when {_STOPPED} or {_UNHOSTED} then 'stuck'
 _SESSION_COLUMNS = f"""
 key, tenant, id, agent, model, title, stop_reason, runs, parent, ancestors, pending, head, problem,
 input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at,
-forked_from, forked_at_seq, waits, {_STATUS} as status
+forked_from, forked_at_seq, waits, user_id, user_issuer, labels, ancestor_agents, {_STATUS} as status
 """
 _SESSIONS = Listing(
     "sessions",
@@ -94,6 +96,9 @@ class SessionInfo:
     forked_from: str
     forked_at_seq: int
     waits: tuple[WaitInfo, ...]
+    user: User | None
+    labels: dict[str, str]
+    agents: tuple[str, ...]  # Those of its ancestors, and then its own.
 
 
 class Counts(NamedTuple):
@@ -127,6 +132,11 @@ async def list_sessions(
     active_after: float | None = None,
     page_size: int = 50,
     page_token: str = "",
+    *,
+    user_id: str = "",
+    issuer: str | None = None,
+    labels: Sequence[str] = (),
+    agents: Sequence[str] = (),
 ) -> Page[SessionInfo]:
     """A tenant's sessions, the most recently active first.
 
@@ -152,9 +162,15 @@ async def list_sessions(
         where.add("active_at > to_timestamp({})", active_after)
     if page_token:
         where.add("(active_at, key) < ({}, {}::int8)", *read_token(page_token, numbers=1))
+    if issuer is not None:
+        where.add("user_issuer = {}", issuer)
+    if agents:
+        where.add("(ancestor_agents || agent) && {}::text[]", list(agents))
+    within = [where.bind("user_id <> '' and user_id = {}", user_id)] if user_id else []
+    within += [where.bind("labels <> '{{}}' and labels @> {}::text[]", list(labels))] if labels else []
     size = checked_size(page_size)
     words = session_search(database, where, tenant, search) if search else None
-    rows = await read_page(database, _SESSIONS, where, size + 1, words)
+    rows = await read_page(database, _SESSIONS, where, size + 1, words, " and ".join(within))
     token = write_token(rows[size - 1]["active_at"], rows[size - 1]["key"]) if len(rows) > size else ""
     return Page([_session_info(row) for row in rows[:size]], token)
 
@@ -175,6 +191,9 @@ def _session_info(row: asyncpg.Record) -> SessionInfo:
         ancestors=tuple(row["ancestors"]),
         pending_requests=row["pending"] - len(waits),
         waits=tuple(waits),
+        user=User(row["user_id"], row["user_issuer"]) if row["user_id"] else None,
+        labels=labels_by_key(row["labels"]),
+        agents=(*row["ancestor_agents"], row["agent"]),
         usage=Usage(tokens[0], tokens[1], tokens[2], tokens[3], cost_usd),
         created_at=row["created_at"].timestamp(),
         active_at=row["active_at"].timestamp(),

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from perdure.storage.database import Database
 
 _COLUMNS = """
-name, tenant, roles, extract(epoch from created_at)::float8, groups, extract(epoch from expires_at)::float8
+name, tenant, roles, extract(epoch from created_at)::float8, groups, extract(epoch from expires_at)::float8,
+agents
 """
 
 
@@ -18,6 +20,7 @@ class Token:
     created_at: float = 0.0
     groups: tuple[str, ...] = ()
     expires_at: float | None = None
+    agents: tuple[str, ...] = ()  # All that it reaches, if there are any.
 
 
 async def add_token(database: Database, token: Token, digest: bytes) -> bool:
@@ -27,12 +30,12 @@ async def add_token(database: Database, token: Token, digest: bytes) -> bool:
     )
     await database.fetch(expired, token.tenant, token.name, digest)
     sql = """
-    insert into perdure.tokens (tenant, name, roles, digest, groups, expires_at)
-    values ($1, $2, $3, $4, $5, to_timestamp($6))
+    insert into perdure.tokens (tenant, name, roles, digest, groups, expires_at, agents)
+    values ($1, $2, $3, $4, $5, to_timestamp($6), $7)
     on conflict (tenant, name) do update set digest = $4 where tokens.digest = $4 returning 1
     """
     values = token.tenant, token.name, list(token.roles), digest, list(token.groups), token.expires_at
-    return bool(await database.fetch(sql, *values))
+    return bool(await database.fetch(sql, *values, list(token.agents)))
 
 
 async def find_tokens(database: Database, digests: Collection[bytes]) -> dict[bytes, Token]:
@@ -63,7 +66,6 @@ async def relay_secret(database: Database) -> str:
     return str((await database.fetch("select secret from perdure.relay"))[0][0])
 
 
-def _token(
-    name: str, tenant: str, roles: list[str], created_at: float, groups: list[str], expires_at: float | None
-) -> Token:
-    return Token(name, tenant, tuple(roles), created_at, tuple(groups), expires_at)
+def _token(*columns: Any) -> Token:
+    name, tenant, roles, created_at, groups, expires_at, agents = columns
+    return Token(name, tenant, tuple(roles), created_at, tuple(groups), expires_at, tuple(agents))

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 from perdure.kernel import Always, InputRequest, RefusedError, Request
 from perdure.kernel.internal import Answer
-from perdure.server.api.checks import check_caps, check_id, check_reason, checked_json, checked_time, one_of
+from perdure.server.api.checks import check_caps, check_reason, checked_json, checked_time, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.streaming.inbox import size_of, take_batch
@@ -17,10 +17,12 @@ from perdure.v1 import approvals_pb2 as pb
 
 
 class ApprovalService(Service):
-    @rpc("view")
+    @rpc("view", confines=True)
     async def list_approvals(self, request: pb.ListApprovalsRequest, call: Call) -> pb.ListApprovalsResponse:
+        if call.caller.only_chats and (request.tool or request.search or request.agent):
+            raise RefusedError("forbidden", "the role 'chat' may not search requests")
         wanted = RequestFilter(
-            request.agent,
+            call.agent_filter(request),
             request.session,
             request.tool,
             request.search,
@@ -44,13 +46,13 @@ class ApprovalService(Service):
                 )
             size = len(fitting)
 
-    @rpc("view")
+    @rpc("view", confines=True)
     async def watch_approvals(
         self, request: pb.WatchApprovalsRequest, call: Call
     ) -> AsyncGenerator[bytes, None]:
         heartbeat, current = Heartbeat(self.heartbeat_s), False
         account = Account(self.backend.feeds.memory, call.tenant)
-        watching = self.backend.inbox.watch(call.tenant, request.agent, request.session)
+        watching = self.backend.inbox.watch(call.tenant, call.agent_filter(request), request.session)
         async with contextlib.aclosing(watching) as changes:
             async for change in changes:
                 unsent, updated = deque([*change.opened, *change.updated]), {it.id for it in change.updated}
@@ -71,15 +73,15 @@ class ApprovalService(Service):
                     finally:
                         account.hold(0)
 
-    @rpc("view")  # Which other role it takes depends on what is being answered.
+    @rpc("view", confines=True)  # Which other role it takes depends on what is being answered.
     async def answer(self, request: pb.AnswerRequest, call: Call) -> pb.AnswerResponse:
         if not call.caller.has("run"):
-            call.caller.require("approve")
+            call.require("approve")
         missing = RefusedError(
             "not_found", f"there is no request {request.id!r}; `perdure approvals` lists them"
         )
         try:
-            key = call.tenant, check_id("session", request.id.rpartition(".")[0])
+            key = call.key(await call.admit(request.id.rpartition(".")[0], subagents_too=True))
         except RefusedError:
             raise missing from None
         checked_json("arguments", request.arguments or "{}")
@@ -91,6 +93,9 @@ class ApprovalService(Service):
             pending = state.requests.get(request.id)
             if pending is None and request.id not in state.resolved:
                 raise missing
+            is_late = pending is None and call.command_id(request.command_id) not in state.commands
+            if is_late and call.caller.only_chats:  # The usual refusal says who answered, and how.
+                raise RefusedError("answered", f"request {request.id} is closed")
             if pending:
                 _check_answer(pending, request, call, hosted.now())
             second_person = self.agents.needs_second_person(state)  # The rule may be newer than the request.
@@ -125,7 +130,7 @@ def _check_answer(pending: Request, answer: pb.AnswerRequest, call: Call, now: f
     kind = pending.kind if isinstance(pending, InputRequest) else "approval"
     arguments = checked_json("arguments", answer.arguments or "{}")
     if kind != "question":
-        call.caller.require("approve")
+        call.require("approve")
     if kind in ("approval", "budget") and answer.allow and answer.text:
         # Or answering "no" would be leave to go ahead.
         raise RefusedError("invalid", f"request {answer.id} is not a question; approve it or deny it")

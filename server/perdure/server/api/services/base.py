@@ -1,12 +1,10 @@
 """What the services share."""
 
-import hashlib
-import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.kernel import SessionCreated
-from perdure.kernel.internal import Log, SessionCommand
+from perdure.kernel import RefusedError, SessionCreated
+from perdure.kernel.internal import Log, Session, SessionCommand, session_created
 from perdure.server.access import Access
 from perdure.server.agents.registry import require_open
 from perdure.server.api.rpc import Call
@@ -65,26 +63,39 @@ class Service:
         raise no_such_session(key[1])
 
     def require_agent(self, call: Call, name: str) -> None:
+        if call.agents and name and name not in call.agents:
+            raise RefusedError("forbidden", f"this caller may use only the agents {', '.join(call.agents)}")
         require_open(self.agents, name, call.tenant)
 
-    def new_session(self, agent: str, recording: str = "") -> SessionCreated:
-        """The first event of a session, should it turn out to be new. Only then must the agent be known."""
-        return SessionCreated(agent or self.agents.default, recording=recording)
+    def default_agent(self, call: Call) -> str:
+        return call.agents[0] if len(call.agents) == 1 else self.agents.default
 
-    async def create(
-        self, call: Call, session: str, agent: str, model: str, command_id: str, recording: str = ""
-    ) -> str:
-        key = key_or_new(call, session, command_id)
+    def new_session(self, call: Call, request: Any) -> SessionCreated:
+        """The first event of a session, should it turn out to be new. Only then must the agent be known."""
+        context, labels = getattr(request, "context", ""), getattr(request, "labels", {})
+        if call.caller.only_chats and (context or labels or getattr(request, "model", "")):
+            raise RefusedError("forbidden", "the role 'chat' may not set a context, labels or a model")
+        agent = request.agent or self.default_agent(call)
+        return session_created(agent, call.user, context, labels, getattr(request, "title", ""))
+
+    def check_creation(self, call: Call, created: SessionCreated, session: Session) -> None:
+        """Refuse a command that would create a session, unless it fits the one that is there."""
+        state, first = session.state, session.state.created
+        if first and not call.reaches(first.user, [*first.ancestor_agents, state.agent]):
+            raise no_such_session(session.id)  # It was made after the call was admitted.
+        self.require_agent(call, state.agent or created.agent)
+        for name in ("context", "labels", "title"):
+            if first and getattr(created, name) and getattr(created, name) != getattr(first, name):
+                raise RefusedError(
+                    "state", f"session {session.id!r} exists, and its {name} cannot be changed"
+                )
+
+    async def create(self, call: Call, request: Any, recording: str = "") -> str:
+        key, model = call.key_or_new(request.session, request.command_id), getattr(request, "model", "")
+        created = self.new_session(call, request)
+        self.require_agent(call, created.agent)
         if model:
             self.agents.model(model)
-        created = SessionCreated(self.agents.resolve(agent), recording=recording, model=model)
-        self.require_agent(call, created.agent)
-        await self.runtime.submit(key, Log(created, id=call.command_id(command_id), by=call.by))
+        created = replace(created, agent=self.agents.resolve(created.agent), recording=recording, model=model)
+        await self.runtime.submit(key, Log(created, id=call.command_id(request.command_id), by=call.by))
         return key[1]
-
-
-def key_or_new(call: Call, session: str, command_id: str) -> Key:
-    """A new session's id follows from the command's, so that a retry cannot make a second session."""
-    if not session and command_id:
-        session = hashlib.sha256(f"{call.by}\0{command_id}".encode()).hexdigest()[:12]
-    return call.key(session or secrets.token_hex(6))

@@ -10,12 +10,12 @@ from perdure.v1 import decisions_pb2 as pb
 
 
 class DecisionService(Service):
-    @rpc("view")
+    @rpc("view", confines=True)
     async def list_decisions(self, request: pb.ListDecisionsRequest, call: Call) -> bytes:
         wanted = DecisionFilter(
             request.search,
             request.by,
-            request.agent,
+            call.agent_filter(request),
             request.tool,
             request.session,
             one_of("decision", request.decision, Resolution, ""),

@@ -82,9 +82,7 @@ class EvalService(Service):
     async def start_recorded(self, request: pb.StartRecordedRequest, call: Call) -> pb.StartRecordedResponse:
         checked_json("recording", request.recording)
         parse_recording(request.recording)
-        session = await self.create(
-            call, request.session, request.agent, request.model, request.command_id, request.recording
-        )
+        session = await self.create(call, request, request.recording)
         return pb.StartRecordedResponse(session=session)
 
     @rpc("admin", timeout_s=_COMMAND_TIMEOUT_MAX_S)

@@ -4,7 +4,7 @@ from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedErr
 from perdure.kernel.internal import Log, Session, fork_session, rewind_command
 from perdure.server.api.checks import check_caps
 from perdure.server.api.rpc import Call, rpc
-from perdure.server.api.services.base import Service, key_or_new
+from perdure.server.api.services.base import Service
 from perdure.server.sessions.hosted import Key
 from perdure.tools import Workspace, as_events
 from perdure.v1 import sessions_pb2 as pb
@@ -17,7 +17,7 @@ class HistoryMethods(Service):
     async def fork(self, request: pb.ForkRequest, call: Call) -> pb.ForkResponse:
         source = call.key(request.session)
         # A command id is unique within one session only, so the source goes into the new id too.
-        into = key_or_new(call, request.into, request.command_id and f"{source[1]}\0{request.command_id}")
+        into = call.key_or_new(request.into, request.command_id and f"{source[1]}\0{request.command_id}")
         workspace = await self._workspace_to_restore(source) if request.restore_files else None
         log, command_id = self.log_of(call), call.command_id(request.command_id)
         head = await fork_session(log, source[1], request.at_seq, into[1], command_id=command_id, by=call.by)
@@ -52,9 +52,9 @@ class HistoryMethods(Service):
             name: getattr(request, name) for name in ("max_tokens", "max_cost_usd") if request.HasField(name)
         }
         if caps:
-            call.caller.require("approve")
+            call.require("approve")
         if request.agent or request.model or not caps:
-            call.caller.require("run")
+            call.require("run")
         if not (caps or request.agent or request.model):
             raise RefusedError("invalid", "name an agent, a model or a cap to change")
         check_caps(caps)

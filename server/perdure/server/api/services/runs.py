@@ -14,7 +14,7 @@ from perdure.server.api.checks import check_sizes, one_of
 from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
-from perdure.server.api.services.base import Service, key_or_new
+from perdure.server.api.services.base import Service
 from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import no_such_session
@@ -34,9 +34,9 @@ log = structlog.get_logger()
 
 
 class RunService(Service):
-    @rpc("run")
+    @rpc("run", confines=True)
     async def run(self, request: pb.RunRequest, call: Call) -> AsyncGenerator[bytes, None]:
-        key = key_or_new(call, request.session, request.command_id)
+        key = call.key_or_new(request.session, request.command_id)
         feeds = self.backend.feeds
         with contextlib.ExitStack() as attached:
             viewer = attached.enter_context(feeds.attach(key))  # First, so that its events need no read.
@@ -49,14 +49,14 @@ class RunService(Service):
                 await self._check_cursor(viewer, seq, 0.0, must_exist=True)
             viewer.until_idle = True
             async with contextlib.aclosing(
-                self._frames(viewer, seq - 1, may_have_subagents=seq > 1)
+                self._frames(viewer, call, seq - 1, may_have_subagents=seq > 1)
             ) as stream:
                 async for frame in stream:
                     yield frame
 
-    @rpc("run")
+    @rpc("run", confines=True)
     async def send(self, request: pb.SendRequest, call: Call) -> pb.SendResponse:
-        key = key_or_new(call, request.session, request.command_id)
+        key = call.key_or_new(request.session, request.command_id)
         return pb.SendResponse(session=key[1], seq=await self._send(key, request, call))
 
     @rpc("run")
@@ -77,12 +77,12 @@ class RunService(Service):
 
     @rpc("run")
     async def signal(self, request: pb.SignalRequest, call: Call) -> pb.SignalResponse:
-        def check_agent(session: Session) -> None:
-            self.require_agent(call, session.state.agent or request.agent)
-
-        creates = self.new_session(request.agent) if request.agent else None
-        command = SendSignal(request.topic, request.data, request.wake, creates=creates)
-        return pb.SignalResponse(seq=await self.submit(request, call, command, check_agent))
+        created = self.new_session(call, request)
+        command = SendSignal(
+            request.topic, request.data, request.wake, creates=created if request.agent else None
+        )
+        seq = await self.submit(request, call, command, lambda it: self.check_creation(call, created, it))
+        return pb.SignalResponse(seq=seq)
 
     @rpc("callback")
     async def call_back(self, request: pb.CallBackRequest, call: Call) -> pb.CallBackResponse:
@@ -110,11 +110,11 @@ class RunService(Service):
         with self.backend.feeds.attach(key) as viewer:
             await self._check_cursor(viewer, request.after_seq, request.after_time, must_exist=True)
             viewer.until_idle = request.until_idle
-            async with contextlib.aclosing(self._frames(viewer, request.after_seq)) as stream:
+            async with contextlib.aclosing(self._frames(viewer, call, request.after_seq)) as stream:
                 async for frame in stream:
                     yield frame
 
-    @rpc("view")
+    @rpc("view", confines=True)
     async def converse(
         self, requests: AsyncIterator[pb.ConverseRequest], call: Call
     ) -> AsyncGenerator[bytes | pb.ConverseResponse, None]:
@@ -123,25 +123,26 @@ class RunService(Service):
         if not first.HasField("attach"):
             raise RefusedError("invalid", "the first message of Converse must be `attach`")
         check_sizes(first.attach, self.backend.access.config.limits)
-        key = key_or_new(call, first.attach.session, "")
+        key = call.key_or_new(first.attach.session and await call.admit(first.attach.session), "")
         with self.backend.feeds.attach(key) as viewer:
             await self._check_cursor(
                 viewer, first.attach.after_seq, first.attach.after_time, must_exist=False
             )
             replies = self._replies(requests, viewer, first.attach.agent, call)
-            async with merged(self._frames(viewer, first.attach.after_seq), replies) as responses:
+            async with merged(self._frames(viewer, call, first.attach.after_seq), replies) as responses:
                 async for response in responses:
                     yield response
 
     async def _send(self, key: Key, request: pb.RunRequest | pb.SendRequest, call: Call) -> int:
         def check_agent(session: Session) -> None:
-            self.require_agent(call, session.state.agent or request.agent or self.agents.default)
+            self.check_creation(call, created, session)
             if request.agent and session.state.agent not in ("", request.agent):
                 has = session.state.agent
                 raise RefusedError(
                     "state", f"session {key[1]!r} has the agent {has!r}; reconfigure it to switch"
                 )
 
+        created = self.new_session(call, request)
         blocks: list[ContentBlock] = [TextBlock(request.text)] if request.text else []
         blocks += [ImageBlock(image.media_type, image.data) for image in request.images]
         if_busy: _IfBusy = one_of("if_busy", request.if_busy, _IfBusy, "steer")
@@ -151,7 +152,7 @@ class RunService(Service):
             call.traceparent,
             id=call.command_id(request.command_id),
             by=call.by,
-            creates=self.new_session(request.agent),
+            creates=created,
         )
         return await self.runtime.submit(key, command, check_agent)
 
@@ -175,12 +176,17 @@ class RunService(Service):
             raise RefusedError("invalid", f"the cursor {after_seq} is past the log's end, {feed.head}")
 
     async def _frames(
-        self, viewer: Viewer, cursor: int, may_have_subagents: bool = True
+        self, viewer: Viewer, call: Call, cursor: int, may_have_subagents: bool = True
     ) -> AsyncGenerator[bytes, None]:
         session = viewer.feed.key[1]
+        may_be_new = call.is_confined
         yield frames.response(session)
         with self._nested_requests(viewer, may_have_subagents):
             async for part in viewer.parts(cursor, self.heartbeat_s):
+                if may_be_new and viewer.feed.head:  # Someone else may have made it since it was admitted.
+                    may_be_new = False
+                    if await call.admit(session) != session:
+                        raise no_such_session(session)
                 yield frames.response(session, part)
                 del part  # Or it would stay while the stream is quiet.
 
@@ -236,11 +242,11 @@ class RunService(Service):
     async def _apply(self, request: pb.ConverseRequest, key: Key, agent: str, call: Call) -> int:
         match request.WhichOneof("kind"):
             case "send":
-                call.caller.require("run")
+                call.require("run")
                 request.send.agent = "" if await self.log_of(call).head(key[1]) else agent
                 return await self._send(key, request.send, call)
             case "cancel":
-                call.caller.require("run")
+                call.require("run")
                 request.cancel.session = key[1]
                 return (await self.cancel(request.cancel, call)).seq
             case "answer":

@@ -6,8 +6,9 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
 
 from perdure.kernel import Entry, RefusedError, StoredEvent, Usage
-from perdure.kernel.internal import state_at
+from perdure.kernel.internal import checked_labels, state_at
 from perdure.server.api.checks import checked_time, one_of
+from perdure.server.api.customer_view import show_event
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.history import HistoryMethods
 from perdure.server.streaming import frames
@@ -41,13 +42,18 @@ class SessionState:
 
 
 class SessionService(HistoryMethods):
-    @rpc("run")
+    @rpc("run", confines=True)
     async def create_session(self, request: pb.CreateSessionRequest, call: Call) -> pb.CreateSessionResponse:
-        session = await self.create(call, request.session, request.agent, request.model, request.command_id)
-        return pb.CreateSessionResponse(session=session)
+        return pb.CreateSessionResponse(session=await self.create(call, request))
 
-    @rpc("view")
+    @rpc("view", confines=True)
     async def list_sessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
+        if call.caller.only_chats:
+            if request.search or request.labels:  # Each would tell of what they are not shown.
+                raise RefusedError("forbidden", "the role 'chat' may not search sessions or filter by label")
+            request.parent = ""
+        if call.owner and request.user not in ("", call.owner.id):
+            return pb.ListSessionsResponse()
         is_complete = not request.search or await self.backend.indexer.catch_up()
         page = await list_sessions(
             self.database,
@@ -59,6 +65,10 @@ class SessionService(HistoryMethods):
             checked_time("active_after", request.active_after),
             request.page_size,
             request.page_token,
+            user_id=call.owner.id if call.owner else request.user,
+            issuer=call.owner.issuer if call.owner else None,
+            labels=checked_labels(request.labels),
+            agents=call.agents,
         )
         sessions = [to_proto(info, pb.Session) for info in page.items]
         return pb.ListSessionsResponse(
@@ -71,7 +81,7 @@ class SessionService(HistoryMethods):
             session=to_proto(await self.existing(call.key(request.session)), pb.Session)
         )
 
-    @rpc("view")
+    @rpc("view", confines=True)
     async def watch_sessions(
         self, request: pb.WatchSessionsRequest, call: Call
     ) -> AsyncGenerator[pb.WatchSessionsResponse, None]:
@@ -84,6 +94,7 @@ class SessionService(HistoryMethods):
         sent: dict[str, tuple[float, str, str]] = {}
 
         def news(sessions: list[SessionInfo]) -> list[pb.Session]:
+            sessions = [s for s in sessions if call.reaches(s.user, s.agents)]
             fresh = [s for s in sessions if sent.get(s.id) != (s.active_at, s.status, s.problem)]
             sent.update((s.id, (s.active_at, s.status, s.problem)) for s in fresh)
             return [to_proto(session, pb.Session) for session in fresh]
@@ -95,7 +106,8 @@ class SessionService(HistoryMethods):
             while True:
                 if (stale := await changed.take()) is not None:
                     found = {id: await get_session(self.database, call.tenant, id) for id in stale}
-                    deleted = [id for id, info in found.items() if info is None]
+                    gone = [id for id, info in found.items() if info is None]
+                    deleted = [id for id in gone if id in sent or not call.is_confined]
                     if (fresh := news([info for info in found.values() if info])) or deleted:
                         heartbeat.should_send(True)
                         yield pb.WatchSessionsResponse(changed=fresh, deleted=deleted)
@@ -124,6 +136,8 @@ class SessionService(HistoryMethods):
         limit = min(request.limit or _PAGE_EVENTS, _PAGE_EVENTS_MAX, head - request.after_seq)
         if unknown := set(request.types) - _EVENT_TYPES:
             raise RefusedError("invalid", f"there is no type of event {min(unknown)!r:.100}")
+        if request.types and call.caller.only_chats:
+            raise RefusedError("forbidden", "the role 'chat' may not pick events by their type")
         if request.types:
             rows = await read_rows_of_kinds(self.database, *key, set(request.types), request.after_seq, limit)
         else:
@@ -139,6 +153,9 @@ class SessionService(HistoryMethods):
             body = await read_body(self.database, *call.key(request.session), request.seq)
             if body is None:
                 raise RefusedError("not_found", f"session {request.session!r} has no event {request.seq}")
+            if call.caller.only_chats:
+                show_event(event := Event.FromString(body), call.by)
+                return event.SerializeToString()
             return body
 
         async with self._chunks(read, call) as pieces:

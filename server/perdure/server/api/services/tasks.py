@@ -8,7 +8,7 @@ from perdure.kernel import BackgroundCompleted, BackgroundStarted, Forked, Refus
 from perdure.kernel.internal import Cancel, Log, Session, check_room, dump_json, shorten
 from perdure.server.api.checks import checked_json, one_of
 from perdure.server.api.rpc import Call, rpc
-from perdure.server.api.services.base import Service, key_or_new
+from perdure.server.api.services.base import Service
 from perdure.server.sessions.hosted import Key
 from perdure.server.streaming.streams import Heartbeat, merged
 from perdure.server.streaming.task_output import local_output
@@ -21,9 +21,9 @@ _KINDS = (BackgroundStarted.type, BackgroundCompleted.type, Forked.type)
 
 
 class TaskService(Service):
-    @rpc("run")
+    @rpc("run", confines=True)
     async def start_task(self, request: pb.StartTaskRequest, call: Call) -> pb.StartTaskResponse:
-        key = key_or_new(call, request.session, request.command_id)
+        key = call.key_or_new(request.session, request.command_id)
         command_id = call.command_id(request.command_id)
         if not request.tool:
             raise RefusedError("invalid", "name the tool that the task is to run")
@@ -34,12 +34,14 @@ class TaskService(Service):
             task_id, request.label or request.tool, kind, request.tool, arguments, wakes=True
         )
 
+        created = self.new_session(call, request)
+
         def check(session: Session) -> None:
-            self.require_agent(call, session.state.agent or request.agent or self.agents.default)
+            self.check_creation(call, created, session)
             if session.state.agent in self.agents.names and command_id not in session.state.commands:
                 check_room(session)
 
-        command = Log(start, id=command_id, by=call.by, creates=self.new_session(request.agent))
+        command = Log(start, id=command_id, by=call.by, creates=created)
         await self.runtime.submit(key, command, check)
         return pb.StartTaskResponse(session=key[1], task_id=task_id)
 

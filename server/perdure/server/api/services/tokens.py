@@ -9,7 +9,7 @@ from perdure.server.api.checks import check_id
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.storage.queries.tokens import Token, add_token, list_tokens, remove_token
-from perdure.v1 import tokens_pb2 as pb
+from perdure.v1 import events_pb2, tokens_pb2 as pb
 from perdure.wire import to_proto
 
 _RESERVED_NAMES = (OWNER.name, "handler")  # Events would credit these to someone else.
@@ -17,16 +17,17 @@ _LIFE_S_MAX = 100 * 365 * 86_400
 
 
 class TokenService(Service):
-    @rpc("view")
+    @rpc("view", confines=True)
     async def who_am_i(self, request: pb.WhoAmIRequest, call: Call) -> pb.WhoAmIResponse:
-        return pb.WhoAmIResponse(token=to_proto(call.caller.token, pb.Token))
+        user = to_proto(call.user, events_pb2.User) if call.user else None
+        return pb.WhoAmIResponse(token=to_proto(call.caller.token, pb.Token), user=user)
 
-    @rpc("view")
+    @rpc("view", confines=True)
     async def sign_in(self, request: pb.SignInRequest, call: Call) -> pb.SignInResponse:
         secret, expires_at = await self.backend.access.sign_in(call.caller)
         return pb.SignInResponse(secret=secret, expires_at=expires_at)
 
-    @rpc("view")
+    @rpc("view", confines=True)
     async def sign_out(self, request: pb.SignOutRequest, call: Call) -> pb.SignOutResponse:
         await self.backend.access.sign_out(call.caller)
         return pb.SignOutResponse()
@@ -36,8 +37,13 @@ class TokenService(Service):
         roles = tuple(role for role in ROLES if role in request.roles)
         if not roles or set(request.roles) - set(roles):
             raise RefusedError("invalid", f"give a token one or more of the roles {', '.join(ROLES)}")
+        if "chat" in roles and len(roles) > 1:
+            raise RefusedError("invalid", "the role chat goes with no other, as those see all sessions")
+        if request.agents and "admin" in roles:
+            raise RefusedError("invalid", "an admin cannot be limited to agents, since it can make tokens")
+        agents = tuple(dict.fromkeys(self.agents.resolve(check_id("agent", name)) for name in request.agents))
         name, tenant, now = check_id("token", request.name), _tenant(request.tenant, call), time.time()
-        token = Token(name, tenant, roles, now, _groups(request), _expiry(request, call, now))
+        token = Token(name, tenant, roles, now, _groups(request), _expiry(request, call, now), agents)
         secret = new_secret()
         if token.name in _RESERVED_NAMES or not await add_token(self.database, token, digest(secret)):
             raise RefusedError(
