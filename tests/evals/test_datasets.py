@@ -2,9 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
+from typing_extensions import TypedDict
 
 from perdure.evals import EvalError
 from perdure.evals.datasets import read_cases
@@ -20,6 +23,7 @@ ROWS = [
 class Row:
     days: float
     urgent: bool = False
+    due_at: datetime | None = None
 
 
 def read(tmp_path, content, name="cases.csv", *row_type):
@@ -62,7 +66,11 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_like_a_clean_one(tmp_path, saved
         ("a.csv", CLEAN + CLEAN, "line 5 repeats the names"),
         ("a.csv", "days,days\n1,2\n", "names the column 'days' twice"),
         ("a.csv", "days\n", "it has no rows"),
-        ("a.csv", "Days\n1\n", "line 2 has no 'days'. It has: Days."),
+        ("a.csv", "Day\n1\n", "line 2 has no 'days'. It has: Day."),
+        ("a.csv", "# Exported: today\n# By: Ann\n" + CLEAN, "delete any title"),
+        ("a.csv", "Refund cases\nid;days\na;1\n", "delete any title"),
+        ("a.csv", "days\nNaN\n", "line 2, days is NaN. Write a number"),
+        ("a.csv", "days,due_at\n1,46037.5\n", "due_at is 46037.5, a spreadsheet's number for a day"),
         ("a.csv", "id;days\na;1,5\n", 'line 2, days is "1,5": Input should be a valid number'),
         ("a.csv", "id;days\na;1.500\n", "may mark thousands or decimals"),
         ("a.csv", "id,days\na,\n", 'line 2, days is "": Field required'),
@@ -78,6 +86,23 @@ def test_a_file_that_could_be_misread_gets_a_message_with_the_cause(tmp_path, na
 def test_an_annotated_row_has_values_of_its_types(tmp_path):
     rows = read(tmp_path, "days,urgent\n1.5,FALSE\n2,TRUE\n3,\n", "a.csv", Row)
     assert rows == [Row(1.5, False), Row(2, True), Row(3, False)]
+
+
+def test_a_column_fills_its_field_whatever_its_capitals_and_spaces(tmp_path):
+    class Model(BaseModel):
+        is_urgent: bool = False
+
+    class Keys(TypedDict, total=False):
+        is_urgent: bool
+
+    saved = "DAYS,Urgent,Due at,Is-Urgent\n2,TRUE,2026-01-31,TRUE\n"
+    assert read(tmp_path, saved, "a.csv", Row) == [Row(2, True, datetime(2026, 1, 31))]
+    assert read(tmp_path, saved, "a.csv", Model) == [Model(is_urgent=True)]
+    assert read(tmp_path, saved, "a.csv", Keys) == [{"is_urgent": True}]
+
+
+def test_a_lone_column_may_hold_a_semicolon(tmp_path):
+    assert read(tmp_path, "ask\nThis; that\nOther\n") == [{"ask": "This; that"}, {"ask": "Other"}]
 
 
 def test_each_row_is_a_case_of_its_own_and_keeps_its_baseline_when_rows_move(shop, person, project):

@@ -3,25 +3,30 @@
 import csv
 import hashlib
 import io
+import itertools
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from perdure.evals.errors import EvalError
 from perdure.kernel.internal import dump_json, parse_object, shorten
 
 _BYTES_MAX = 50_000_000
 _ROWS_MAX = 100_000
+_SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t]*$', re.MULTILINE)  # Excel's.
 _SUM_ROW = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
 _THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_DAY_NUMBER = re.compile(r"\d{1,5}(?:\.\d+)?")
 _Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
@@ -55,9 +60,12 @@ def _cases(file: Path, row_type: Any) -> list[Case]:
     cases: list[Case] = []
     lines: dict[str, int] = {}
     copies, has_decimal_commas = Counter[str](), is_table and _separator(text) == ";"
-    for line, cells in _table_rows(text) if is_table else _json_rows(text):
-        if len(cases) == _ROWS_MAX:
-            raise EvalError(f"it has over {_ROWS_MAX:,} rows. Split it.")
+    # The layout is checked first, or a title would be reported as a missing column.
+    rows = list(itertools.islice(_table_rows(text) if is_table else _json_rows(text), _ROWS_MAX + 1))
+    if len(rows) > _ROWS_MAX:
+        raise EvalError(f"it has over {_ROWS_MAX:,} rows. Split it.")
+    field_names = _field_names(row_type) if is_table else []
+    for line, cells in rows:
         name, key = _id(cells, line), ""
         if name is None:
             digest = hashlib.sha256(json.dumps(cells, sort_keys=True).encode()).hexdigest()[:16]
@@ -65,7 +73,10 @@ def _cases(file: Path, row_type: Any) -> list[Case]:
             name, key = str(len(cases) + 1), f"{digest}-{copies[digest]}"
         if lines.setdefault(name, line) != line:
             raise EvalError(f"lines {lines[name]} and {line} both have the id {name!r}. Give each its own.")
-        cases.append(Case(name, cells, _typed(adapter, cells, line, is_table, has_decimal_commas), key))
+        value = _typed(adapter, by_field := _by_field(cells, field_names), line, is_table)
+        if is_table:
+            _require_sure(by_field, value, line, has_decimal_commas)
+        cases.append(Case(name, cells, value, key))
     if not cases:
         raise EvalError("it has no rows." + " Its first line names the columns." * is_table)
     return cases
@@ -136,7 +147,12 @@ def _separator(text: str) -> str:
     """The one that the first line uses most, as spreadsheets choose it by the user's language."""
     if declared := _SEPARATOR_LINE.match(text):
         return declared[1]
-    return max(",;\t|", key=_QUOTED.sub("", text[:10_000].lstrip()).partition("\n")[0].count)
+    first, *rest = _QUOTED.sub("", text[:10_000].lstrip()).split("\n")
+    if any(map(first.count, _SEPARATORS)):
+        return max(_SEPARATORS, key=first.count)
+    # It has one column, or a title. Below a title, most lines have the same separator.
+    lines = [line for line in rest if line.strip()]
+    return next((it for it in _SEPARATORS if sum(it in line for line in lines) > max(len(lines) / 2, 1)), ",")
 
 
 def _id(cells: dict[str, Any], line: int) -> str | None:
@@ -148,15 +164,35 @@ def _id(cells: dict[str, Any], line: int) -> str | None:
     return None
 
 
-def _typed(
-    adapter: TypeAdapter[Any], cells: dict[str, Any], line: int, is_table: bool, has_decimal_commas: bool
-) -> Any:
+def _field_names(row_type: Any) -> list[str]:
+    if isinstance(row_type, type) and issubclass(row_type, BaseModel):
+        return [field.alias or name for name, field in row_type.model_fields.items()]
+    if is_dataclass(row_type):
+        return [field.name for field in fields(row_type)]
+    return [*getattr(row_type, "__required_keys__", ()), *getattr(row_type, "__optional_keys__", ())]
+
+
+def _by_field(cells: dict[str, Any], field_names: list[str]) -> dict[str, Any]:
+    """The column `Order ID` fills `order_id`. Otherwise that field would take its default in silence."""
+    unfilled = {_plain_name(name): name for name in field_names if name not in cells}
+    if not unfilled:
+        return cells
+    return {
+        column if column in field_names else unfilled.pop(_plain_name(column), column): cell
+        for column, cell in cells.items()
+    }
+
+
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _typed(adapter: TypeAdapter[Any], cells: dict[str, Any], line: int, is_table: bool) -> Any:
     """An empty cell of a table is text if that will do, and else leaves its field to its default."""
     given = dict(cells)
     while True:
         try:
-            value = adapter.validate_python(given)
-            break
+            return adapter.validate_python(given)
         except ValidationError as error:
             first = error.errors()[0]
             column = str(first["loc"][0]) if first["loc"] else ""
@@ -167,11 +203,20 @@ def _typed(
             else:
                 found = shorten(dump_json(cells.get(column, cells)), 80)
                 raise EvalError(f"line {line}, {column or 'the row'} is {found}: {first['msg']}.") from None
-    for column, cell in cells.items() if has_decimal_commas else ():
+
+
+def _require_sure(cells: dict[str, str], value: Any, line: int, has_decimal_commas: bool) -> None:
+    """Refuse a cell that its type accepts, but may have read as something else than was meant."""
+    for column, cell in cells.items():
         read = value.get(column) if isinstance(value, dict) else getattr(value, column, None)
-        if _THOUSANDS_OR_DECIMALS.fullmatch(cell) and not isinstance(read, str | None):
+        if isinstance(read, float) and cell and not math.isfinite(read):
+            raise EvalError(f"line {line}, {column} is {cell}. Write a number, or leave the cell empty.")
+        if isinstance(read, date) and _DAY_NUMBER.fullmatch(cell):
+            raise EvalError(
+                f"line {line}, {column} is {cell}, a spreadsheet's number for a day. Write it as 2026-01-31."
+            )
+        if has_decimal_commas and _THOUSANDS_OR_DECIMALS.fullmatch(cell) and not isinstance(read, str | None):
             raise EvalError(
                 f"line {line}, {column} is {cell}, whose point may mark thousands or decimals. "
                 "Write it without the point, or with another number of decimals."
             )
-    return value
