@@ -111,6 +111,7 @@ def test_the_example_suite_and_the_manual(serve, project, model_server):
     manual = (ROOT / "docs/evals.md").read_text()
     examples = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```", manual, re.M | re.S))
     assert len(examples) == manual.count("```python") > 2
+    del examples["evals/order.eval.py"]  # It needs another daemon, which test_waits.py starts.
     for file in Path("evals").rglob("*.e*.py"):
         file.unlink()
     for file, source in examples.items():

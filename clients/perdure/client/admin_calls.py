@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from perdure.client.commands import Arguments, json_text
+from perdure.client.commands import Arguments, json_text, json_value
 from perdure.client.connection import CALL_TIMEOUT_S, Connection, build, command_id_or_new, session_or_new
 from perdure.client.records import AgentInfo, Catalog, CommandResult, Completion, NewToken, SignIn, Token
 from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2
@@ -114,6 +114,11 @@ class AdminCalls:
         command_id = command_id_or_new(command_id)
         request = build(evals_pb2.MoveClockRequest, session=session, seconds=seconds, command_id=command_id)
         return (await self._connection.call(lambda to: to.evals.MoveClock, request)).seq
+
+    async def answer_callback(self, session: str, id: str, data: object = None) -> int:
+        """Do what a POST to a callback's URL does, given the id that the log has for it. It is for tests."""
+        request = build(evals_pb2.AnswerCallbackRequest, session=session, id=id, data=json_value(data))
+        return (await self._connection.call(lambda to: to.evals.AnswerCallback, request)).seq
 
     async def complete(
         self, prompt: str, *, model: str = "", system: str = "", response_schema: Arguments | None = None

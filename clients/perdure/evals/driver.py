@@ -11,13 +11,14 @@ from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
 from perdure.evals.trials import Trial
 from perdure.evals.workspace import files_in, put_files
-from perdure.kernel import Configured, Delta, Done, ImageBlock, State, StoredEvent, Vote
-from perdure.kernel.internal import apply
+from perdure.kernel import Configured, Delta, Done, ImageBlock, State, StoredEvent, Vote, WaitStarted
+from perdure.kernel.internal import apply, due
 
 _STARTUP_MAX_S = 600.0
 _COMMAND_GRACE_S = 30.0
 _COMMAND_TIMEOUT_MAX_S = 3600.0
 _LOOK_AGAIN_S = 0.1
+_CLOCK_STEP_MIN_S = 0.001
 
 
 class Driver:
@@ -87,8 +88,19 @@ class Driver:
 
     async def send(self, content: Sequence[str | ImageBlock]) -> None:
         await self.open()
-        self._is_starting = not self.history
+        self._is_starting = not self.state.runs
         await self.settle((await self.client.start(content, session=self.session)).seq)
+
+    async def signal(self, topic: str, data: object, wake: bool) -> None:
+        await self.open()
+        self._is_starting = wake and not self.state.runs
+        await self.settle(await self.client.signal(self.session, topic, data, wake=wake))
+
+    @property
+    def until_next_deadline_s(self) -> float | None:
+        """Counted from the last event that was read, so that this machine's clock plays no part."""
+        deadlines = [wait.deadline for wait in self.state.waits.values() if wait.deadline is not None]
+        return max(min(deadlines) - self.history[-1].time, 0.0) + _CLOCK_STEP_MIN_S if deadlines else None
 
     async def open(self) -> None:
         if self.is_open:
@@ -112,7 +124,7 @@ class Driver:
                 await self.settle(self.state.seq + 1)
 
     async def settle(self, seq: int) -> None:
-        """Read on past event `seq`, until no run is open or it can only wait for a person."""
+        """Read on past event `seq`, until no run is open or it can only wait."""
         rested = asyncio.Event()
 
         def look() -> None:
@@ -167,13 +179,27 @@ class Driver:
 
     def _is_at_rest(self) -> bool:
         state, run = self.state, self.state.run
-        if run is None:
-            return not any(queued.wakes for queued in state.queue)
-        if not self.pending:
+        if self._has_a_wait_to_close():
             return False
+        if run is None:
+            return not (any(it.wakes for it in state.queue) or any(it.wakes for it in state.signals.values()))
+        timers = {id for id, wait in state.waits.items() if isinstance(wait.payload, WaitStarted)}
         if run.turn is None:  # It waits for a task, or for its budget to be raised.
+            joined = [state.calls.get(id) for id, it in state.tasks.items() if it.start.kind == "joinable"]
+            if not (self.pending or (joined and all(call and call.waits_for in timers for call in joined))):
+                return False
             asks_for_budget = any(not request.call_id for request in state.requests.values())
             return not run.aborting and (asks_for_budget or not (run.needs_reply or state.queue))
         open_calls = [call for id in run.turn.call_ids if not (call := state.calls[id]).result]
-        asking = {name for it in self.pending for name in (it.id, it.session, *it.ancestors)}
+        asking = {name for it in self.pending for name in (it.id, it.session, *it.ancestors)} | timers
         return bool(open_calls) and not run.ending and all(call.waits_for in asking for call in open_calls)
+
+    def _has_a_wait_to_close(self) -> bool:
+        """Whether the daemon is about to end one, because its time, its signal or a steer has come."""
+        now = self.history[-1].time if self.history else 0.0
+        return any(
+            due(self.state, wait, now, call_is_running=False)
+            if isinstance(wait.payload, WaitStarted)
+            else wait.deadline is not None and wait.deadline <= now
+            for wait in self.state.waits.values()
+        )

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 from perdure.client import CommandResult, PendingRequest
@@ -63,7 +64,7 @@ async def judge_again(t: "Eval") -> None:
 class Eval(Scope):
     """One attempt's session with the agent. Its assertions cover all that has happened so far.
 
-    Sending and answering return once the agent has finished, or waits for a person.
+    Sending and answering return once the agent has finished, or can only wait.
     """
 
     def __init__(self, driver: Driver, attempt: Attempt) -> None:
@@ -79,7 +80,7 @@ class Eval(Scope):
 
     @_needs_await
     async def send(self, *content: str | ImageBlock) -> Turn:
-        """Send a message. If the session is waiting for a person, it is a steer."""
+        """Send a message. If the session is waiting, it is a steer."""
         await self._driver.send(content)
         return await self._turn()
 
@@ -114,8 +115,40 @@ class Eval(Scope):
         return await self._answered(request, await self.client.answer(request.id, text))
 
     @_needs_await
+    async def signal(self, topic: str, data: object = None, *, wake: bool = False) -> Turn:
+        """Send a signal, which is kept until a call waits for it. With `wake`, it may start a run instead."""
+        await self._driver.signal(topic, data, wake)
+        return await self._turn()
+
+    @_needs_await
+    async def call_back(self, name: str, data: object = None) -> Turn:
+        """Answer the oldest open callback of this name, as a POST would. With none, the eval fails here."""
+        calls = [call for call in self._driver.state.calls.values() if not call.result]
+        unused = {id for call in calls for id, is_used in call.callbacks.items() if not is_used}
+        for event in self._driver.history:
+            if isinstance(event, e.CallbackCreated) and event.name == name and event.id in unused:
+                await self._driver.settle(await self.client.answer_callback(self.session, event.id, data))
+                return await self._turn()
+        self._holds(f"call_back({name})", False, f"no such callback is open; {self._standing()}")
+        raise Stop
+
+    @_needs_await
+    async def move_clock(self, seconds: float | timedelta | None = None) -> Turn:
+        """Bring the deadline of each open wait nearer. A wait that begins afterwards has its whole length.
+
+        With no `seconds`, go to the next deadline. If there is none, the eval fails here.
+        """
+        await self._driver.open()
+        if seconds is None and (seconds := self._driver.until_next_deadline_s) is None:
+            self._holds("move_clock", False, f"no wait has a deadline; {self._standing()}")
+            raise Stop
+        seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        await self._driver.settle(await self.client.move_clock(self.session, seconds))
+        return await self._turn()
+
+    @_needs_await
     async def cancel(self) -> Turn:
-        """Stop a run that is waiting for a person."""
+        """Stop a run that is waiting."""
         await self._driver.open()
         await self._driver.stop()
         return await self._turn()

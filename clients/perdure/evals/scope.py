@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
-from perdure.client import PendingRequest
+from perdure.client import PendingRequest, transcript
 from perdure.evals.calls import Wanted, listed
 from perdure.evals.logs import SessionLog
 from perdure.evals.matchers import (
@@ -24,7 +24,7 @@ from perdure.evals.matchers import (
 )
 from perdure.evals.results import Assertion, Attempt
 from perdure.evals.stream import Json, actions, normalise
-from perdure.kernel import Configured, Usage
+from perdure.kernel import Configured, Usage, WaitStarted
 from perdure.kernel.internal import describe
 
 Status: TypeAlias = Literal["completed", "failed", "rejected", "pending"]
@@ -98,6 +98,12 @@ class Scope:
     def usage(self) -> Usage:
         return self.log.usage
 
+    @property
+    def waits(self) -> list[WaitStarted]:
+        """The sleeps, and the waits for a signal or a callback, that are open."""
+        entries = transcript.Transcript(self.log.history)
+        return [it.event for it in entries if isinstance(it, transcript.Wait) and it.is_open]
+
     def check(self, value: Any, matcher: Matcher) -> Assertion:
         """Assert something about any value."""
         if not isinstance(matcher, Matcher):
@@ -111,6 +117,11 @@ class Scope:
     def parked(self) -> Assertion:
         """The session waits for a person."""
         return self._holds("parked", self.pending, self._standing())
+
+    def waiting_for(self, name: str) -> Assertion:
+        """A call is parked at the sleep, the signal's topic or the callback of this name."""
+        holds = any(name in (wait.name, wait.topic) for wait in self.waits)
+        return self._holds(f"waiting_for({name})", holds, self._standing())
 
     def message_includes(self, wanted: Text) -> Assertion:
         """Anything that the agent said contains `wanted`."""
@@ -273,8 +284,9 @@ class Scope:
         return [event["type"] for event in self.events]
 
     def _standing(self) -> str:
-        if self.pending:
-            return f"it waits for a person: {', '.join(map(_request, self.pending))}"
+        awaited = [f"a person: {', '.join(map(_request, self.pending))}"] if self.pending else []
+        if awaited := [*(f"the {wait.kind} {wait.name!r}" for wait in self.waits), *awaited]:
+            return f"it waits for {' and for '.join(awaited)}"
         if done := self.log.done:
             return f"the run ended with {done.reason}" + (f": {done.error}" if done.error else "")
         return "no run has ended"
@@ -299,7 +311,7 @@ class Scope:
 
 
 class Turn(Scope):
-    """What followed one message or answer, until the session was idle or waited for a person."""
+    """What followed one message or answer, until the session was idle or could only wait."""
 
 
 def _request(request: PendingRequest) -> str:

@@ -15,7 +15,7 @@ from .core.handle import too_new as too_new
 from .core.limits import SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
 from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
-from .core.waits import wake_time as wake_time
+from .core.waits import due as due, wake_time as wake_time
 from .core.waits.approval import denial_of as denial_of
 from .core.waits.unknown_outcome import settlement_of as settlement_of
 from .core.waits.votes import (

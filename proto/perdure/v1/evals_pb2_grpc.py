@@ -55,6 +55,11 @@ class EvalServiceStub:
                 request_serializer=perdure_dot_v1_dot_evals__pb2.MoveClockRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.MoveClockResponse.FromString,
                 _registered_method=True)
+        self.AnswerCallback = channel.unary_unary(
+                '/perdure.v1.EvalService/AnswerCallback',
+                request_serializer=perdure_dot_v1_dot_evals__pb2.AnswerCallbackRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_evals__pb2.AnswerCallbackResponse.FromString,
+                _registered_method=True)
         self.Complete = channel.unary_unary(
                 '/perdure.v1.EvalService/Complete',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.CompleteRequest.SerializeToString,
@@ -95,6 +100,13 @@ class EvalServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AnswerCallback(self, request, context):
+        """Does what a POST to a callback's URL does. The callback is named by its id, which is in the log.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Complete(self, request, context):
         """Puts one prompt to a configured model, outside any session: for judges.
         """
@@ -124,6 +136,11 @@ def add_EvalServiceServicer_to_server(servicer, server):
                     servicer.MoveClock,
                     request_deserializer=perdure_dot_v1_dot_evals__pb2.MoveClockRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_evals__pb2.MoveClockResponse.SerializeToString,
+            ),
+            'AnswerCallback': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnswerCallback,
+                    request_deserializer=perdure_dot_v1_dot_evals__pb2.AnswerCallbackRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_evals__pb2.AnswerCallbackResponse.SerializeToString,
             ),
             'Complete': grpc.unary_unary_rpc_method_handler(
                     servicer.Complete,
@@ -240,6 +257,33 @@ class EvalService:
             '/perdure.v1.EvalService/MoveClock',
             perdure_dot_v1_dot_evals__pb2.MoveClockRequest.SerializeToString,
             perdure_dot_v1_dot_evals__pb2.MoveClockResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerCallback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.EvalService/AnswerCallback',
+            perdure_dot_v1_dot_evals__pb2.AnswerCallbackRequest.SerializeToString,
+            perdure_dot_v1_dot_evals__pb2.AnswerCallbackResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class EvalServiceStub:
     """
     MoveClock: _grpc.UnaryUnaryMultiCallable[_evals_pb2.MoveClockRequest, _evals_pb2.MoveClockResponse]
     """Brings the deadline of each open wait in one session nearer, as if that much time had passed."""
+    AnswerCallback: _grpc.UnaryUnaryMultiCallable[_evals_pb2.AnswerCallbackRequest, _evals_pb2.AnswerCallbackResponse]
+    """Does what a POST to a callback's URL does. The callback is named by its id, which is in the log."""
     Complete: _grpc.UnaryUnaryMultiCallable[_evals_pb2.CompleteRequest, _evals_pb2.CompleteResponse]
     """Puts one prompt to a configured model, outside any session: for judges."""
 
@@ -61,6 +63,8 @@ class EvalServiceAsyncStub(EvalServiceStub):
     """
     MoveClock: _aio.UnaryUnaryMultiCallable[_evals_pb2.MoveClockRequest, _evals_pb2.MoveClockResponse]  # type: ignore[assignment]
     """Brings the deadline of each open wait in one session nearer, as if that much time had passed."""
+    AnswerCallback: _aio.UnaryUnaryMultiCallable[_evals_pb2.AnswerCallbackRequest, _evals_pb2.AnswerCallbackResponse]  # type: ignore[assignment]
+    """Does what a POST to a callback's URL does. The callback is named by its id, which is in the log."""
     Complete: _aio.UnaryUnaryMultiCallable[_evals_pb2.CompleteRequest, _evals_pb2.CompleteResponse]  # type: ignore[assignment]
     """Puts one prompt to a configured model, outside any session: for judges."""
 
@@ -100,6 +104,14 @@ class EvalServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_evals_pb2.MoveClockResponse, _abc.Awaitable[_evals_pb2.MoveClockResponse]]:
         """Brings the deadline of each open wait in one session nearer, as if that much time had passed."""
+
+    @_abc_1.abstractmethod
+    def AnswerCallback(
+        self,
+        request: _evals_pb2.AnswerCallbackRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_evals_pb2.AnswerCallbackResponse, _abc.Awaitable[_evals_pb2.AnswerCallbackResponse]]:
+        """Does what a POST to a callback's URL does. The callback is named by its id, which is in the log."""
 
     @_abc_1.abstractmethod
     def Complete(

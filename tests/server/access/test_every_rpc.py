@@ -25,7 +25,7 @@ ROLES_THAT_MAY = {
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),
         ({"approve", "admin"}, "Answer"),
         ({"admin"}, "DeleteSession CreateToken ListTokens RevokeToken"),
-        ({"admin"}, "PutFiles RunCommand StartRecorded MoveClock Complete"),
+        ({"admin"}, "PutFiles RunCommand StartRecorded MoveClock AnswerCallback Complete"),
         (ANYONE, "ListSchedules GetSchedule ListFirings"),
         ({"run", "admin"}, "PauseSchedule ResumeSchedule TriggerSchedule"),
         ({"admin"}, "CreateSchedule DeleteSchedule"),

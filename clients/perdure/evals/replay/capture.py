@@ -52,9 +52,9 @@ def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool 
     hide: Callable[[Any], Any] = masked if redact else lambda value: value
     events, cut = _replayable(history)
     steps = hide(steps_of(events))
-    if not steps or "user" not in steps[0]:
+    inputs = [step for step in steps if "user" in step or "signal" in step]
+    if not inputs or inputs[0] is not steps[0]:
         raise EvalError(f"Session {session} has no finished run to capture{cut and f' before {cut}'}.")
-    inputs = [step for step in steps if "user" in step]
     has_images = any("images" in step for step in inputs)
     log = SessionLog(session, events)
     return _SOURCE.format(
@@ -94,7 +94,7 @@ def _actions(
     interrupted = withdrawn = always = False
     for entry in as_they_came(events):
         match entry:
-            case t.Said(origin="user" | "agent", mode=""):
+            case t.Said(origin="user" | "agent", mode="") | t.Note(e.SignalDelivered()):
                 yield _send(next(inputs))
             case t.Request(
                 e.ApprovalRequest() | e.InputRequest(kind="question"), t.Call(reply=t.Said()) as call
@@ -126,6 +126,8 @@ def _actions(
 
 
 def _send(step: Json) -> str:
+    if "signal" in step:
+        return f"signal({_literal(step['signal'])}, {_literal(step['data'], 4)}, wake=True)"
     images = [
         f"ImageBlock({_literal(image['media_type'])}, b64decode({_literal(image['base64'])}))"
         for image in step.get("images", ())

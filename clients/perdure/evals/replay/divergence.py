@@ -48,6 +48,8 @@ def _texts(step: Json, live: bool, ignore: Collection[str]) -> Iterator[str]:
     match step:
         case {"user": text}:
             yield f"user: {text}"
+        case {"signal": topic}:
+            yield f"signal on {topic}: {_plain(step.get('data'))}"
         case {"steer": text}:
             yield f"user steers: {text}"
         case {"task": label}:
@@ -80,7 +82,11 @@ def _input(call: Json, ignore: Collection[str]) -> str:
     given = call.get("input", {})
     if isinstance(given, dict):
         given = {name: value for name, value in given.items() if f"input.{name}" not in ignore}
-    plain = json.loads(json.dumps(given), parse_float=_number)
+    return _plain(given)
+
+
+def _plain(value: Any) -> str:
+    plain = json.loads(json.dumps(value), parse_float=_number)
     return json.dumps(plain, ensure_ascii=False, sort_keys=True)
 
 

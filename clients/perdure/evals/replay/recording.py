@@ -1,5 +1,6 @@
 """A log as the steps of a recording: what was said, called and returned, without ids, times or costs."""
 
+import json
 from base64 import b64encode
 from collections.abc import Sequence
 
@@ -9,10 +10,14 @@ from perdure.kernel import ImageBlock, events as e
 
 
 def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
-    """The steps. A steer or a task's end stands just before the first model call after it."""
+    """The steps. A steer or a task's end stands just before the first model call after it.
+
+    A call's own steps and waits are not among them, as its result stands for all that it did.
+    """
     steps: list[Json] = []
     arrived: list[Json] = []
     interrupts: list[Json] = []
+    signals = {it.seq: it for it in events if isinstance(it, e.SignalReceived)}
     for entry in as_they_came(events):
         match entry:
             case t.Said(mode="interrupt"):
@@ -21,6 +26,8 @@ def steps_of(events: Sequence[e.StoredEvent]) -> list[Json]:
                 arrived.append(_said("steer", entry) | ({"mode": mode} if mode == "follow_up" else {}))
             case t.Said(origin="user" | "agent"):
                 steps.append(_said("user", entry))
+            case t.Note(e.SignalDelivered(signal_seq=seq)):
+                steps.append({"signal": signals[seq].topic, "data": json.loads(signals[seq].data)})
             case t.Said(origin="model", interrupted=False):
                 steps.append({"model": entry.message.text})
             case t.Call(reply=t.Said(interrupted=False)):

@@ -1,4 +1,4 @@
-"""The log's timings as niceeval's spans: runs, turns, model calls, tool calls, waits and subagents."""
+"""The log's timings as niceeval's spans: runs, turns, model calls, tool calls, steps, waits and subagents."""
 
 import hashlib
 
@@ -46,6 +46,18 @@ class _Tracer:
                 self._start(event, event.id, f"task {event.label}", "tool", "run")
             case e.ApprovalRequest() | e.InputRequest():
                 self._start(event, event.id, "wait for a person", "other", event.call_id or "run")
+            case e.StepStarted():
+                key = f"{event.call_id} step {event.name}"
+                self._end(event, key, ok=False)  # A crash left the attempt before this one open.
+                self._start(event, key, f"step {event.name}", "other", event.call_id)
+            case e.StepEnded():
+                self._end(event, f"{event.call_id} step {event.name}", ok=not event.error_kind)
+            case e.WaitStarted():
+                self._start(
+                    event, event.id, f"wait for the {event.kind} {event.name}", "other", event.call_id
+                )
+            case e.WaitEnded():
+                self._end(event, event.id, ok=True, attributes={"perdure.outcome": event.outcome})
             case e.SubagentStarted() if child := self._log.children.get(event.session):
                 self._spans += _Tracer(child, self._trace_id, self._open.get(event.call_id)).trace()
             case e.ModelCallEnd():

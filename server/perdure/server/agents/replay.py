@@ -76,7 +76,7 @@ class _Player(kernel.Middleware):
         recording, place = _recording(ctx), _Place.of(ctx)
         if place.run != ctx.state.runs:
             index = place.next
-            for kind in (steps.EndStep, steps.UserStep):
+            for kind in (steps.EndStep, steps.UserStep | steps.SignalStep):
                 index += isinstance(recording.step(index), kind)
             _move_on(ctx, place.reply, index)
 

@@ -45,6 +45,11 @@ class UserStep(_WithImages):
     user: str
 
 
+class SignalStep(_Part):
+    signal: str
+    data: Any = None
+
+
 class ModelStep(_Part):
     model: str
     calls: tuple[RecordedCall, ...] = ()
@@ -73,12 +78,13 @@ class EndStep(_Part):
 
 
 def _kind(step: object) -> str | None:
-    kinds = ("user", "model", "steer", "task", "end")
+    kinds = ("user", "signal", "model", "steer", "task", "end")
     return next((kind for kind in kinds if isinstance(step, dict) and kind in step), None)
 
 
 Step = Annotated[
     Annotated[UserStep, Tag("user")]
+    | Annotated[SignalStep, Tag("signal")]
     | Annotated[ModelStep, Tag("model")]
     | Annotated[SteerStep, Tag("steer")]
     | Annotated[TaskStep, Tag("task")]
@@ -86,7 +92,7 @@ Step = Annotated[
     Discriminator(
         _kind,
         custom_error_type="step",
-        custom_error_message="a step has one of the keys user, model, steer, task and end",
+        custom_error_message="a step has one of the keys user, signal, model, steer, task and end",
     ),
 ]
 

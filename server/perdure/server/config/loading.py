@@ -58,7 +58,7 @@ def _validate(document: dict[str, Any], path: Path | None) -> Config:
     if document.get("agents", {}) == {}:
         document["agents"] = _DEFAULT_AGENTS
     if os.environ.get("PERDURE_TEMPORARY"):  # For evals, which must not reach or start anything real.
-        document["server"] = {"log_level": "error"}
+        document["server"] = {"log_level": "error", "public_url": "http://callbacks.invalid"}
         document.pop("webhook", None)
         document.pop("schedules", None)
     elif isinstance(server := document.setdefault("server", {}), dict):

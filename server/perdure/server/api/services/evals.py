@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from perdure import kernel
-from perdure.kernel.internal import Log, NoopSandbox, read_stream, state_at, wake_time
+from perdure.kernel.internal import CallBack, Log, NoopSandbox, read_stream, state_at, wake_time
 from perdure.server.agents.replay_recording import parse_recording
 from perdure.server.api.checks import checked_json
 from perdure.server.api.rpc import Call, rpc
@@ -124,6 +124,15 @@ class EvalService(Service):
                 raise kernel.RefusedError("state", f"session {request.session!r} waits for no deadline")
             seconds = max(wake_at - time.time(), 0.001)
         return pb.MoveClockResponse(seq=await self.submit(request, call, Log(kernel.ClockMoved(seconds))))
+
+    @rpc("admin")
+    async def answer_callback(
+        self, request: pb.AnswerCallbackRequest, call: Call
+    ) -> pb.AnswerCallbackResponse:
+        await self.existing(key := call.key(request.session))
+        # A POST has the same id, so whichever comes second is a repeat.
+        command = CallBack(request.id, request.data, id=f"callback-{request.id}", by=call.by)
+        return pb.AnswerCallbackResponse(seq=await self.runtime.submit(key, command))
 
     async def _idle_state(self, session: str, call: Call) -> kernel.State:
         await self.existing(call.key(session))
