@@ -10,7 +10,8 @@ from perdure.evals import record_sessions
 from perdure.web.eval_viewer.app import viewer_app
 from perdure.web.hosting import Port, hosting
 from tests.support.model_server import Call
-from tests.support.shop_fixtures import finished, pending
+from tests.support.shop_fixtures import finished, logged, pending
+from tests.support.shop_waits_fixtures import waiting
 from tests.web.samples import result, write_run
 
 # The first may install the browser. Each looks at its pages at both widths.
@@ -127,7 +128,11 @@ async def test_any_two_runs_and_any_two_attempts_are_compared(tmp_path, viewer, 
     await expect(tab.locator("#flaky li")).to_contain_text(["shaky pass@5 = 4/5 (80%)"])
     await expect(tab.locator("#evals tbody tr").last).to_contain_text("95% interval 38–96%")
     await is_legible(tab)
+    await tab.set_viewport_size({"width": 360, "height": 800})
+    name, move = [await changes.last.locator(part).bounding_box() for part in (".grow", ".move")]
+    assert name["y"] < move["y"], "on a phone, the eval is named before its figures"
     await changes.first.get_by_role("link", name="Side by side").click()
+    await expect(tab.locator("#attempts .side:visible")).to_have_text(["Left:", "Right:"])
     await expect(tab.locator("#transcripts .pair")).to_have_count(4)
     await expect(tab.locator(".differs")).to_contain_text(["30 days.", "45 days."])
     await is_legible(tab)
@@ -141,6 +146,36 @@ async def test_any_two_runs_and_any_two_attempts_are_compared(tmp_path, viewer, 
     await tab.get_by_role("button", name="Compare").click()
     await expect(changes).to_contain_text(["Worse fell", "New broke", "New shaky", "On the 1 eval that both"])
     await expect(tab.locator(".totals")).not_to_contain_text("was")
+
+
+async def test_side_by_side_tells_calls_apart_by_their_waits_and_by_a_rewind(
+    courier, tmp_path, viewer, open_tab, is_legible
+):
+    prompt = courier.script(Call("ship"), "Shipped.")
+    sessions = [f"{prompt}-{kind}" for kind in ("first", "same", "rewound", "open", "parked")]
+    async with courier.daemon.client() as client:
+        for session in sessions[:3]:
+            await client.start(prompt, session=session)
+            hook = await logged(client, session, "callback_created")
+            await waiting(client, session, "callback")
+            await client.answer_callback(session, hook.id, "parcel-7")
+            await finished(client, session)
+        await client.rewind(sessions[2], 1)
+        for session in sessions[3:]:  # Both calls are still open, at different waits.
+            with courier.replying(session, Call("ship", {"seconds": 3600})):
+                await client.start(session, session=session)
+                await waiting(client, session, "callback")
+        await client.answer_callback(sessions[4], (await logged(client, sessions[4], "callback_created")).id)
+        await waiting(client, sessions[4], "sleep")
+        run = (await record_sessions(client, sessions, tmp_path)).name
+
+    tab = await open_tab(f"{viewer.rstrip('/')}/side-by-side?left={run}/0&right={run}/1")
+    await expect(tab.locator(".heading")).to_contain_text("The transcripts are the same")
+    for left, right in (0, 2), (3, 4):
+        await tab.goto(f"{viewer.rstrip('/')}/side-by-side?left={run}/{left}&right={run}/{right}")
+        await expect(tab.locator(".differs .call")).to_have_count(2)
+    await expect(tab.locator(".stages").last).to_contain_text("Sleep: cool-off")
+    await is_legible(tab)
 
 
 async def test_what_was_not_finished_judged_or_priced_is_shown_as_such(

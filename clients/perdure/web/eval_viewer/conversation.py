@@ -63,7 +63,9 @@ def side_by_side(left: Sequence[Line], right: Sequence[Line]) -> list[Pair]:
 def _key(line: Line) -> Hashable:
     match item := line.item:
         case Call():
-            return item.name, json.dumps(item.input, sort_keys=True), item.status, item.result, item.remarks
+            stages = tuple(replace(stage, until=None, duration_s=None) for stage in item.stages)
+            course = item.status, item.result, item.remarks, stages
+            return item.name, json.dumps(item.input, sort_keys=True), course, line.depth, line.standing
         case _:
             return item.macro, item.text, line.depth, line.standing
 
