@@ -71,6 +71,15 @@ def test_an_eval_calls_back_moves_the_clock_and_signals(courier, customer, proje
     project.write_eval(
         "woken", f"(await t.signal('news', '{courier.script('Noted.')} ', wake=True)).succeeded()"
     )
+    project.write_eval(
+        "joined",
+        f"""
+        await t.signal("unused")
+        await t.client.start_task(t.session, "ship", kind="joinable")
+        (await t.send({courier.script("Waiting.", "Shipped.")!r})).waiting_for("shipped")
+        (await t.call_back("shipped")).succeeded()
+        """,
+    )
 
     run = project.eval("run", "--strict", "--timeout", 60).run
 
@@ -81,6 +90,14 @@ def test_an_eval_calls_back_moves_the_clock_and_signals(courier, customer, proje
         "wait for the sleep cool-off",
         "wait for the signal rated",
     ]
+
+
+def test_moving_the_clock_expires_an_approval(shop, person, project):
+    name = shop.script(Call("refund", {"amount": 5}), "Nobody approved it.")
+    body = f"await t.send({name!r})\nawait t.move_clock(60)\nt.succeeded()"
+    project.write_eval("late", f"{body}\nt.not_called_tool('refund', status='completed')", "agent='hasty'")
+
+    project.eval("run", "--strict", "--timeout", 60)
 
 
 def test_a_run_that_still_waits_has_not_succeeded_and_a_miss_says_what_it_waits_for(
