@@ -107,9 +107,15 @@ def test_a_run_that_still_waits_has_not_succeeded_and_a_miss_says_what_it_waits_
     project.write_eval("open", send + "t.succeeded()\nt.parked()\nt.waiting_for('rated')")
     project.write_eval("clock", send + "await t.move_clock()")
     project.write_eval("twice", send + "await t.call_back('shipped')\nawait t.call_back('shipped')")
+    project.write_eval("meant", send + "t.waiting_for('shipped')")
+    project.write_eval(
+        "left", send + "t.waiting_for('shipped')\nawait t.call_back('shipped')\nt.not_called_tool('sleep')"
+    )
 
     run = project.eval("run", "--timeout", 60, status=1).run
 
+    assert run.results["meant"]["verdict"] == "passed"
+    assert "but it waits for the sleep 'cool-off'" in run.missed("left")["not_left_waiting"]
     waits = "it waits for the callback 'shipped'"
     assert run.missed("open") == dict.fromkeys(["succeeded", "parked", "waiting_for(rated)"], waits)
     assert run.missed("clock") == {"move_clock": f"no wait has a deadline; {waits}"}

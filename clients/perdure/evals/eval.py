@@ -49,6 +49,14 @@ def require_awaited(t: "Eval") -> None:
         raise EvalError(f"{forgotten[0][1]} never ran. Put `await` before it.")
 
 
+def fail_if_left_waiting(t: "Eval") -> None:
+    """An eval of what the agent must not do would pass if the agent slept before doing it."""
+    latest = t._attempt.assertions[t._made_before_last_turn :]
+    if t._driver.state.run and t.waits and not any(it.name.startswith("waiting_for(") for it in latest):
+        remedy = "End the wait, or assert t.waiting_for(...) if the eval should stop here."
+        t._holds("not_left_waiting", False, f"the eval has ended, but {t._standing()}. {remedy}")
+
+
 async def judge_again(t: "Eval") -> None:
     """What was ruled out after the last turn must still hold, whatever a task or `t.client` did since."""
     if not (t._driver.is_open and t._lasting):
@@ -71,6 +79,7 @@ class Eval(Scope):
         super().__init__(attempt, driver.log)
         self._driver = driver
         self._actions: list[tuple[Coroutine[Any, Any, object], str]] = []
+        self._made_before_last_turn = 0  # How many assertions.
         self.session = driver.session
         self.client = driver.client
         """For whatever else the daemon's API can do with `session`."""
@@ -253,6 +262,7 @@ class Eval(Scope):
         seen, self.log, self.pending = self.log, await self._driver.with_children(), self._driver.pending
         turn = Turn(self._attempt, self.log.since(seen), self.pending)
         self._lasting.clear()
+        self._made_before_last_turn = len(self._attempt.assertions)
         inputs = (it for it in turn.log.events if isinstance(it, e.MessageEvent | e.Steer | e.Resolved))
         if (sent := next(inputs, None)) and (line := self._line()):
             self._attempt.sent_at[sent.seq] = line

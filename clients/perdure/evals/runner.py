@@ -14,7 +14,7 @@ from perdure.evals.definitions import Experiment
 from perdure.evals.discovery import where_in
 from perdure.evals.driver import Driver
 from perdure.evals.errors import EvalError
-from perdure.evals.eval import Eval, Stop, judge_again, require_awaited
+from perdure.evals.eval import Eval, Stop, fail_if_left_waiting, judge_again, require_awaited
 from perdure.evals.replay.divergence import divergence
 from perdure.evals.replay.recording import steps_of
 from perdure.evals.results import INTERRUPTED, Assertion, Attempt
@@ -144,6 +144,8 @@ async def _play(driver: Driver, attempt: Attempt) -> None:
                 recording["steps"], played, live=recording["live"], ignore=recording["ignore"]
             )
             attempt.assertions.insert(0, Assertion("follows_recording", float(not report), report))
+        if ran_to_its_end:
+            fail_if_left_waiting(t)
         await judge_again(t)
         if ran_to_its_end and (definition.tests or definition.test_command):
             await _validate(driver, attempt)
