@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     f"{page}_{number}": code
-    for page in ("kernel", "approvals", "context", "telemetry", "storage", "models", "tools")
+    for page in ("kernel", "approvals", "context", "telemetry", "storage", "models", "tools", "users")
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S), 1
     )

@@ -45,6 +45,8 @@ COMMANDS = {
         ("compact", "repair:compact", "Make a session's context smaller."),
         ("reconfigure", "repair:reconfigure", "Change a session's agent, model or budget."),
         ("delete", "repair:delete", "Erase a session and its subagents."),
+        ("erase", "erase:erase", "Erase a person, with all of their sessions."),
+        ("erasures", "erase:erasures", "List the erasures."),
     ),
     "More": (
         ("eval", "evals:app", "Record, run and view evals."),

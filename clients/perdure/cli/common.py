@@ -5,14 +5,16 @@ import sys
 import termios
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter, validators
 
 from perdure.cli.display.output import note, one_line
 from perdure.client import Client
-from perdure.kernel.internal import parse_object
+from perdure.kernel import User
+from perdure.kernel.internal import labels_by_key, parse_object
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 7 * 86_400}
 
@@ -51,6 +53,14 @@ def _json_object(_: object, text: str | None) -> None:
         raise ValueError(f"""Give a JSON object in quotes, such as '{{"order": 7}}' ({error}).""") from None
 
 
+def _labels(_: object, labels: list[str] | tuple[str, ...] | None) -> None:
+    if not all("=" in label for label in labels or ()):
+        raise ValueError("Give each label as KEY=VALUE.")
+    if len(labels_by_key(labels or ())) < len(labels or ()):
+        raise ValueError("Give each key once.")
+
+
+Labels: TypeAlias = Annotated[tuple[str, ...], Parameter(validator=_labels, consume_multiple=False)]
 Text: TypeAlias = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_an_option)]
 JsonObject: TypeAlias = Annotated[str | None, Parameter(validator=_json_object)]
 Moment: TypeAlias = Annotated[str, Parameter(validator=_moment)]
@@ -61,13 +71,45 @@ Seq: TypeAlias = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=
 POSITIVE = Parameter(validator=validators.Number(gt=0))
 
 
-def connect(tell: Callable[[str, str], None] = note) -> Client:
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class NewSession:
+    """What a command may say of the session that it creates.
+
+    Args:
+        user: Act for this user, who then owns the session.
+        issuer: That user's issuer, if the daemon has customers from several.
+        context: A JSON object for tools and rules, which the model and the user are not shown.
+        label: A KEY=VALUE by which to find and count the session. It can be repeated.
+        title: Its title.
+    """
+
+    user: str | None = None
+    issuer: str = ""
+    context: JsonObject = None
+    label: Labels = ()
+    title: Text = ""
+
+    @property
+    def acts_for(self) -> User | None:
+        return None if self.user is None and not self.issuer else User(self.user or "", self.issuer)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        context = parse_object(self.context or "{}")
+        return {"context": context, "labels": labels_by_key(self.label), "title": self.title}
+
+
+PLAIN_SESSION = NewSession()
+
+
+def connect(tell: Callable[[str, str], None] = note, user: User | None = None) -> Client:
     """The client that the environment describes. It says when the daemon is lost, and when it is back."""
 
     def on_connection(online: bool) -> None:
         tell("Reconnected." if online else "Lost the daemon. Reconnecting…", "yellow")
 
-    return Client(on_connection=on_connection)
+    return Client(user=user, on_connection=on_connection)
 
 
 def confirm(question: str) -> bool:

@@ -23,6 +23,8 @@ from .records import (
     ClosedRequest as ClosedRequest,
     CommandResult as CommandResult,
     Completion as Completion,
+    ErasedUser as ErasedUser,
+    Erasure as Erasure,
     Fork as Fork,
     InboxChange as InboxChange,
     Inputs as Inputs,

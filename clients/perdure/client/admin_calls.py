@@ -4,8 +4,18 @@ from collections.abc import Iterable, Mapping
 
 from perdure.client.commands import Arguments, json_text, json_value
 from perdure.client.connection import CALL_TIMEOUT_S, Connection, build, command_id_or_new, session_or_new
-from perdure.client.records import AgentInfo, Catalog, CommandResult, Completion, NewToken, SignIn, Token
-from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2
+from perdure.client.records import (
+    AgentInfo,
+    Catalog,
+    CommandResult,
+    Completion,
+    ErasedUser,
+    Erasure,
+    NewToken,
+    SignIn,
+    Token,
+)
+from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2, users_pb2
 from perdure.wire import from_proto
 
 _COMPLETE_TIMEOUT_S = 900.0
@@ -62,6 +72,18 @@ class AdminCalls:
         )
         response = await self._connection.call(lambda to: to.tokens.CreateToken, request, repeatable=False)
         return from_proto(response, NewToken)
+
+    async def erase_user(self, user: str, *, issuer: str | None = None) -> ErasedUser:
+        """Delete all of a person's sessions for good. Name their `issuer` if the id could be from several."""
+        request = build(users_pb2.EraseUserRequest, user=user, issuer=issuer)
+        response = await self._connection.call(lambda to: to.users_service.EraseUser, request, timeout_s=660)
+        return from_proto(response, ErasedUser)
+
+    async def erasures(self) -> list[Erasure]:
+        """The tenant's last 1,000 erasures, newest first."""
+        request = users_pb2.ListErasuresRequest()
+        response = await self._connection.call(lambda to: to.users_service.ListErasures, request)
+        return [from_proto(erasure, Erasure) for erasure in response.erasures]
 
     async def tokens(self, *, tenant: str = "") -> list[Token]:
         """A tenant's tokens, by default the caller's."""

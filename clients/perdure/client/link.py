@@ -19,6 +19,7 @@ from perdure.v1 import (
     sessions_pb2_grpc,
     tasks_pb2_grpc,
     tokens_pb2_grpc,
+    users_pb2_grpc,
 )
 
 CONNECT_TIMEOUT_S = 5.0
@@ -68,6 +69,7 @@ class Link:
         self.schedules = schedules_pb2_grpc.ScheduleServiceStub(self.channel)
         self.agents = agents_pb2_grpc.AgentServiceStub(self.channel)
         self.tokens = tokens_pb2_grpc.TokenServiceStub(self.channel)
+        self.users_service = users_pb2_grpc.UserServiceStub(self.channel)
         self.evals = evals_pb2_grpc.EvalServiceStub(self.channel)
         caller = {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
         if user:

@@ -287,6 +287,26 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Erasure:
+    """The record of erasing one person, which holds nothing about them. One that was cut short has no end."""
+
+    number: int
+    by: str
+    started_at: float
+    finished_at: float | None
+    sessions: int
+    schedules: int
+
+
+@dataclass(frozen=True, slots=True)
+class ErasedUser:
+    """`configured_schedules` run in an erased session, and must be taken out of the config file."""
+
+    erasure: Erasure
+    configured_schedules: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class NewToken:
     """A token and its secret, which is shown only this once."""
 

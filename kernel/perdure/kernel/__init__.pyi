@@ -123,6 +123,7 @@ from .library.agent import (
     create_background_tasks as create_background_tasks,
 )
 from .library.steering import SteerController as SteerController
+from .library.system_values import SystemValues as SystemValues
 from .log.checkpointer import memory_checkpointer as memory_checkpointer, store_events as store_events
 from .log.stores import legacy_store_adapter as legacy_store_adapter, memory_store as memory_store
 from .permissions.gate import permission as permission
@@ -132,6 +133,7 @@ from .permissions.policies import (
     policy as policy,
     strict_policy as strict_policy,
 )
+from .permissions.session_values import current_context as current_context, current_user as current_user
 from .runtime.retries import retry as retry
 from .testing.checkpointer_suite import (
     CheckpointerCase as CheckpointerCase,

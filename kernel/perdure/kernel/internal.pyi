@@ -50,6 +50,7 @@ from .permissions.judging import (
     judge_prepared as judge_prepared,
 )
 from .permissions.policies import tools_named_by as tools_named_by
+from .permissions.session_values import in_session as in_session
 from .runtime.host import Host as Host
 from .runtime.partial import PartialReply as PartialReply
 from .runtime.plan import Plan as Plan

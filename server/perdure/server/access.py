@@ -121,9 +121,12 @@ class Access:
             "the token is not known to this daemon, or was revoked; check PERDURE_TOKEN"
         )
 
+    def customer_issuers(self, tenant: str) -> set[str]:
+        return {auth.issuer for auth in self.config.auth.values() if auth.has_customers_in(tenant)}
+
     def user_named(self, id: str, issuer: str, tenant: str) -> User:
         """Whom a backend means. With no `issuer`, it is a customer of the one issuer that has any."""
-        issuers = {auth.issuer for auth in self.config.auth.values() if auth.has_customers_in(tenant)}
+        issuers = self.customer_issuers(tenant)
         if not issuer and len(issuers) > 1:
             raise RefusedError("invalid", f"name the user's issuer, one of {', '.join(sorted(issuers))}")
         if issuer and issuer not in {auth.issuer for auth in self.config.auth.values()}:

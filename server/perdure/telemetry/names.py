@@ -65,6 +65,7 @@ OLD_TOKEN_TYPE = "gen_ai.token.type"
 
 # Where there is no convention.
 TENANT = "perdure.tenant"
+USER = "user.id"
 RUN = "perdure.run"
 TURN = "perdure.turn"
 RESUMED = "perdure.resumed"

@@ -177,6 +177,8 @@ class Turns:
             names.RUN: run.number,
             names.TURN: turn,
         }
+        if user := state.user:
+            attributes[names.USER] = user.id
         if resumed:
             attributes[names.RESUMED] = True
         before = span_of(state.turn_traceparent).get_span_context()

@@ -40,14 +40,14 @@ def request_for(name, /, **values):
     )
 
 
-async def call(channel, name, request, token):
+async def call(channel, name, request, token, metadata=()):
     method = METHODS[name]
     request = runs_pb2.ConverseRequest(attach=request) if name == "Converse" else request
     stream = channel.unary_stream(  # On the wire, every kind of call can be made this way.
         f"/{method.containing_service.full_name}/{name}",
         type(request).SerializeToString,
         GetMessageClass(method.output_type).FromString,
-    )(request, metadata=[("authorization", f"Bearer {token}")] if token else [])
+    )(request, metadata=[("authorization", f"Bearer {token}"), *metadata] if token else [])
     try:
         return Outcome("OK", str(await stream.read()))
     except grpc.aio.AioRpcError as error:

@@ -24,7 +24,7 @@ ROLES_THAT_MAY = {
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw Signal StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),
         ({"approve", "admin"}, "Answer"),
-        ({"admin"}, "DeleteSession CreateToken ListTokens RevokeToken"),
+        ({"admin"}, "DeleteSession CreateToken ListTokens RevokeToken EraseUser ListErasures"),
         ({"admin"}, "PutFiles RunCommand StartRecorded MoveClock AnswerCallback Complete"),
         (ANYONE, "ListSchedules GetSchedule ListFirings"),
         ({"run", "admin"}, "PauseSchedule ResumeSchedule TriggerSchedule"),

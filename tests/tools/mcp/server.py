@@ -1,6 +1,7 @@
 """An MCP server for tests, on stdio or, given a port, on streamable HTTP."""
 
 import asyncio
+import json
 import os
 import sys
 
@@ -18,6 +19,11 @@ def add(a: int, b: int) -> int:
 @server.tool()
 def header(name: str, ctx: Context) -> str:
     return ctx.request_context.request.headers[name]
+
+
+@server.tool()
+def meta(ctx: Context) -> str:
+    return json.dumps({key: it for key, it in ctx.request_context.meta.items() if key.startswith("perdure/")})
 
 
 @server.tool()

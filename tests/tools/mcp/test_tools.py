@@ -44,6 +44,18 @@ async def test_a_servers_tools_are_validated_judged_and_called(tmp_path, monkeyp
     assert not is_running(pid)
 
 
+@pytest.mark.system
+async def test_only_a_server_that_asks_is_told_whose_call_it_is(tmp_path):
+    servers = parse_mcp_servers({"own": {"command": sys.executable, "args": [SCRIPT], "send_identity": True}})
+    async with working(tmp_path, other=STDIO, **servers) as worker:
+        session = await worker.agent.create_session(worker.agent.session_id, user="ann")
+        other, own = [json.loads(await worker.text(f"{name}.meta")) for name in ("other", "own")]
+    assert list(other) == ["perdure/idempotency_key"]
+    assert own.pop("perdure/idempotency_key") != other["perdure/idempotency_key"]
+    user = {"id": "ann", "issuer": "", "groups": []}
+    assert own == {"perdure/tenant": "default", "perdure/session": session, "perdure/user": user}
+
+
 async def test_a_server_that_dies_fails_only_its_own_call_and_comes_back(tmp_path):
     async with working(tmp_path, t=STDIO) as worker:
         died, other = await worker.run(tool_call("t.die"), tool_call("task_list"))

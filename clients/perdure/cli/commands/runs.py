@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from perdure.cli.common import Json, NewId, Seq, SessionId, Text, connect
+from perdure.cli.common import PLAIN_SESSION, Json, NewId, NewSession, Seq, SessionId, Text, connect
 from perdure.cli.display.output import is_interactive, note, print_json, say, spent
 from perdure.cli.display.transcript import Narrator, PlainScreen, failure
 from perdure.cli.display.wording import queued_lines, waiting_line
@@ -30,6 +30,7 @@ def run(
     agent: str = "",
     session: NewId = None,
     if_busy: Annotated[IfBusy, Parameter(show_default=True)] = "steer",
+    new: NewSession = PLAIN_SESSION,
     detach: bool = False,
     json: Json = False,
 ) -> None:
@@ -43,17 +44,17 @@ def run(
         detach: Print the session's id and exit, as soon as the prompt is in the log.
     """
     text = _read_stdin() if prompt == "-" else prompt  # Inside the event loop, Ctrl-C would not end this.
-    asyncio.run(_run(text, agent, session, if_busy, detach=detach, json=json))
+    asyncio.run(_run(text, agent, session, if_busy, new, detach=detach, json=json))
 
 
 async def _run(
-    text: str, agent: str, session: str | None, if_busy: IfBusy, *, detach: bool, json: bool
+    text: str, agent: str, session: str | None, if_busy: IfBusy, new: NewSession, *, detach: bool, json: bool
 ) -> None:
     command_id = uuid.uuid4().hex
     view = _RunView(json=json, replies_only=True, own_command=command_id, asks=is_interactive() and not json)
-    async with connect(view.tell) as client:
+    async with connect(view.tell, new.acts_for) as client:
         if detach:
-            receipt = await client.start(text, session=session, agent=agent, if_busy=if_busy)
+            receipt = await client.start(text, session=session, agent=agent, if_busy=if_busy, **new.details)
             return print_json(receipt) if json else say(receipt.session)
         if session and is_interactive():
             await _tell_queued(client, session)
@@ -65,6 +66,7 @@ async def _run(
             whole=True,
             on_nested=view.show_nested,
             command_id=command_id,
+            **new.details,
         )
         try:
             await view.follow(client, stream)

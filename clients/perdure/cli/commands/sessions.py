@@ -4,21 +4,37 @@ import dataclasses
 import time
 from typing import Annotated, Any, Literal
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
-from perdure.cli.common import POSITIVE, Json, NewId, Seq, SessionId, Text, connect
+from perdure.cli.common import (
+    PLAIN_SESSION,
+    POSITIVE,
+    Json,
+    Labels,
+    NewId,
+    NewSession,
+    Seq,
+    SessionId,
+    Text,
+    connect,
+)
 from perdure.cli.display import output
 from perdure.cli.display.output import note_if_incomplete, span
 from perdure.cli.display.wording import awaited, gist, summary
 from perdure.client import Session, SessionState
 from perdure.kernel import Entry, MessageEvent, SessionCreated
-from perdure.kernel.internal import credit_parent, shorten
+from perdure.kernel.internal import credit_parent, labels_by_key, shorten
 from perdure.wire import event_to_json
 
 _TABLE_ROWS = 50
 _WAIT_NAME_CHARS = 24
 
 app = App(name="session")
+
+
+def _is_named(_: object, user: str | None) -> None:
+    if user == "":  # Most likely a shell variable that is not set, which would list everyone's.
+        raise ValueError("Give a user's id.")
 
 
 async def sessions(
@@ -28,6 +44,8 @@ async def sessions(
     | None = None,
     search: Text = "",
     parent: str | None = None,
+    user: Annotated[str | None, Parameter(validator=_is_named)] = None,
+    label: Labels = (),
     limit: Annotated[int | None, POSITIVE] = None,
     json: Json = False,
 ) -> None:
@@ -38,6 +56,8 @@ async def sessions(
         status: Only those with this status.
         search: Only those with all of these words in their messages, or this text in their title or id.
         parent: Only this session's subagents, or with "" no subagents.
+        user: Only those of the user with this id.
+        label: Only those with this KEY=VALUE. It can be repeated.
         limit: At most this many. By default the table has 50, and JSON has all.
     """
     most = limit or (None if json else _TABLE_ROWS)
@@ -46,7 +66,13 @@ async def sessions(
             bool(search) and (await client.sessions_page(search=search, page_size=1)).incomplete
         )
         found = await client.sessions(
-            agent=agent, status=status or "", parent=parent, search=search, limit=most and most + 1
+            agent=agent,
+            status=status or "",
+            parent=parent,
+            search=search,
+            user=user or "",
+            labels=labels_by_key(label),
+            limit=most and most + 1,
         )
     if json:
         for session in found[:most]:
@@ -95,6 +121,8 @@ async def show(session: SessionId, /, *, json: Json = False) -> None:
         {
             "id": found.id,
             "title": found.title,
+            "user": found.user.name if found.user else "",
+            "labels": ", ".join(f"{key}={value}" for key, value in sorted(found.labels.items())),
             "agent": found.agent,
             "model": found.model,
             "status": _status(found),
@@ -141,7 +169,15 @@ async def state(session: SessionId, /, *, at: Seq = 0, json: Json = False) -> No
 
 
 @app.command
-async def create(session: NewId = None, /, *, agent: str = "", model: str = "", json: Json = False) -> None:
+async def create(
+    session: NewId = None,
+    /,
+    *,
+    agent: str = "",
+    model: str = "",
+    new: NewSession = PLAIN_SESSION,
+    json: Json = False,
+) -> None:
     """Make an idle session and print its id.
 
     Args:
@@ -149,8 +185,8 @@ async def create(session: NewId = None, /, *, agent: str = "", model: str = "", 
         agent: Its agent.
         model: One of the daemon's models, in place of the agent's.
     """
-    async with connect() as client:
-        created = await client.create_session(session, agent=agent, model=model)
+    async with connect(user=new.acts_for) as client:
+        created = await client.create_session(session, agent=agent, model=model, **new.details)
     output.print_json({"session": created}) if json else output.say(created)
 
 

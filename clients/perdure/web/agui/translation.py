@@ -79,6 +79,8 @@ class Translation:
                     yield from self.messages.edit(answer.call_id, entry.edit)
             case t.Note(e.Hidden(withdrawn=True, target_seq=seq)):  # It may be from before this run's stream.
                 yield from self.messages.retract(f"{self._session}#{seq}")
+            case t.Note(e.Diagnostic(code="waiting" | "answered" as code, message=message)):
+                yield ag.CustomEvent(name=f"perdure.{code}", value={"message": message})  # To a customer.
             case t.Note(e.Done() as done):
                 self.done = done
                 for unread in self.transcript.queued:

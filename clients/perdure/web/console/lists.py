@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 
+from perdure.kernel.internal import labels_by_key
 from perdure.web.console.live import LivePage, Part
 
 SESSIONS_PER_PAGE = 50
@@ -16,7 +17,10 @@ class SessionsPage(LivePage):
 
     async def load(self) -> None:
         query = self.request.query_params
-        self.filters = {name: query.get(name, "").strip() for name in ("search", "agent", "status", "parent")}
+        self.filters = {
+            name: query.get(name, "").strip()
+            for name in ("search", "agent", "status", "parent", "user", "label")
+        }
         self._after = query.get("after", "")
         self.catalog = await self.client.catalog()
         await self._list()
@@ -47,6 +51,8 @@ class SessionsPage(LivePage):
             status=filters["status"],
             parent=filters["parent"]
             or (None if any(filters.values()) else ""),  # A filter finds subagents too.
+            user=filters["user"],
+            labels=labels_by_key([filters["label"]] if filters["label"] else []),
             page_size=SESSIONS_PER_PAGE,
             page_token=self._after,
         )

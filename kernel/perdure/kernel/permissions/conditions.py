@@ -8,6 +8,7 @@ from fnmatch import translate
 from itertools import product
 from typing import Any, TypeAlias
 
+from perdure.kernel.permissions.session_values import is_value_path, session_value
 from perdure.kernel.types.text import json_type, same_json
 
 Condition: TypeAlias = Callable[[Any], list[bool | None]]
@@ -16,7 +17,18 @@ Condition: TypeAlias = Callable[[Any], list[bool | None]]
 _Test: TypeAlias = Callable[[Any, Any], bool | None]  # Takes an item, and the value that it is part of.
 
 _COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
-_OPERATORS = ("regex", "glob", "starts_with", "contains", "equals", "in", *_COMPARISONS, "not")
+_OPERATORS = (
+    "regex",
+    "glob",
+    "starts_with",
+    "contains",
+    "equals",
+    "in",
+    "same_as",
+    "among",
+    *_COMPARISONS,
+    "not",
+)
 
 
 def compile_condition(operators: Any, path: str) -> Condition:
@@ -84,6 +96,18 @@ def _compile_operator(name: str, operand: Any, path: str, negated: bool) -> _Tes
             is_list = isinstance(operand, list | tuple | set | frozenset)
             require(is_list and None not in map(json_type, operand), "a list of JSON values")
             return _one_of(list(operand), otherwise)
+        case "same_as" | "among":
+            require(is_value_path(operand), "user.id, user.issuer, user.groups or context.KEY")
+
+            def in_session(item: object, whole: object) -> bool | None:
+                value = session_value(operand)
+                options = value if name == "among" else [value]
+                # With no such value nothing is known, so a rule that denies or asks applies.
+                if value is None or not isinstance(options, list):
+                    return None
+                return _one_of(options, otherwise)(item, whole)
+
+            return in_session
         case "gt" | "gte" | "lt" | "lte":
             require(json_type(operand) is float and abs(operand) < math.inf, "a number")
             compare = _COMPARISONS[name]

@@ -27,7 +27,8 @@ class Rule:
 
     `when` maps dot paths into the input (`items.0.price`) to conditions, all of which must hold:
     `regex` (searched for), `glob` (whose `*` also crosses `/`), `starts_with`, `contains` (in text or
-    a list), `equals`, `in`, `gt`, `gte`, `lt`, `lte`, and `not` around another condition.
+    a list), `equals`, `in`, `gt`, `gte`, `lt`, `lte`, and `not` around another condition. `same_as` and
+    `among` compare with the session's own values, such as `user.id` or the list `context.orders`.
 
     A missing field matches nothing. A value that cannot be compared, and null under `not`, match a rule
     that denies or asks, and never one that allows. On a list, deny and ask need any item and allow needs all.

@@ -13,6 +13,7 @@ from perdure.kernel.interfaces.tool import PreparedCall, Tool
 from perdure.kernel.permissions.gate import denial
 from perdure.kernel.permissions.judging import judge_prepared
 from perdure.kernel.permissions.policies import requirements_of
+from perdure.kernel.permissions.session_values import in_session
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.open_session import OpenSession
 from perdure.kernel.runtime.plan import Plan
@@ -49,7 +50,9 @@ async def vetted_edit(session: OpenSession, tasks: SessionTasks, answer: Answer)
     except Exception as error:  # A tool's validator may raise anything.
         cause = str(error) if isinstance(error, ValueError) else describe(error)
         raise RefusedError("invalid", f"the edit was refused: {cause}") from None
-    verdicts = [await judge_prepared(gate.policy, prepared) for gate in plan.gates]
+    with in_session(session.state.created):
+        verdicts = [await judge_prepared(gate.policy, prepared) for gate in plan.gates]
+        left_behind = await _left_by_todays_rules(plan, tool, original, request)
     for verdict in verdicts:
         if verdict.decision == "deny":
             raise RefusedError("forbidden", f"the edit was refused. {denial(verdict)}")
@@ -57,7 +60,7 @@ async def vetted_edit(session: OpenSession, tasks: SessionTasks, answer: Answer)
     if same_json(meant, request.input):
         return replace(answer, arguments="")
     demanded = requirements_of(*verdicts)
-    demanded += votes.without(await _left_by_todays_rules(plan, tool, original, request), demanded)
+    demanded += votes.without(left_behind, demanded)
     return replace(answer, arguments=prepared.sent, shown=dump_json(plan.redactor(meant)), demanded=demanded)
 
 

@@ -15,6 +15,7 @@ from perdure.kernel.events import ErrorEvent, StoredEvent
 from perdure.kernel.interfaces.middleware import observers
 from perdure.kernel.interfaces.strategies import Checkpointer
 from perdure.kernel.log.snapshots import load_state
+from perdure.kernel.permissions.session_values import enter_session
 from perdure.kernel.runtime.edits import vetted_edit
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.host import Host
@@ -135,6 +136,7 @@ class Session(OpenSession):
         return bool(new)
 
     async def _perform(self, effect: Effect) -> None:
+        enter_session(self.state.created)
         try:
             await JOBS[effect.job.kind](effect)
             if effect.job.kind in UNLOGGED_JOBS:

@@ -18,3 +18,16 @@ def upgrade() -> None:
     op.execute("create index sessions_of_user on perdure.sessions (tenant, user_id) where user_id <> ''")
     op.execute("create index sessions_labelled on perdure.sessions using gin (labels) where labels <> '{}'")
     op.execute("alter table perdure.tokens add column agents text[] not null default '{}'")
+    op.execute(
+        """
+        create table perdure.erasures (
+            number bigint generated always as identity primary key,
+            tenant text not null,
+            by text not null,
+            started_at timestamptz not null default now(),
+            finished_at timestamptz,
+            sessions integer not null default 0,
+            schedules integer not null default 0
+        )
+        """
+    )

@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from perdure.kernel import Agent, Middleware, PermissionPolicy, RefusedError, Sandbox, Tool, compose_policies
+from perdure.kernel import (
+    Agent,
+    Middleware,
+    PermissionPolicy,
+    RefusedError,
+    Sandbox,
+    SystemValues,
+    Tool,
+    compose_policies,
+)
 from perdure.kernel.internal import NoopSandbox, Plan, Retry, describe, to_tool, tools_named_by
 from perdure.server.agents.mcp import HostedMcpTools, mcp_servers
 from perdure.server.agents.models import Models
@@ -129,6 +138,8 @@ class HostedAgent:
         settings, model = self.settings, self._site.models.of_agent[self.name]
         with self._blaming("middleware"):
             middleware = [self._find_middleware(reference) for reference in settings.middleware]
+        with self._blaming("system_values"):
+            middleware += [SystemValues(*settings.system_values)] if settings.system_values else []
         policy = configured_policy(self._site.config, self.name)
         if self._mcp_servers:
             middleware.append(HostedMcpTools(self._mcp_servers, settings, self._site.resources))

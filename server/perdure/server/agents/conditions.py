@@ -85,7 +85,7 @@ def _tests(condition: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _tests(operand)
         elif operator == "in":
             yield from (("equals", option) for option in operand)
-        else:
+        elif operator not in ("same_as", "among"):  # What these compare with is known only in a session.
             yield operator, operand
 
 

@@ -34,7 +34,7 @@ class HostedMcpTools(McpTools):
         self._settings = settings
         for name, server in servers.items():
             identity = (name, server.command, server.args, server.cwd, server.url, server.timeout_s)
-            filters = (server.include_tools, server.exclude_tools)
+            filters = (server.include_tools, server.exclude_tools, server.send_identity)
             key = (*identity, *filters, frozenset(server.env.items()), frozenset(server.headers.items()))
             self._connections.append(resources.get(key, functools.partial(McpConnection, name, server)))
 

@@ -123,6 +123,7 @@ class AgentConfig(ModelConfig):
     description: str = ""
     tenants: values.Names = []
     system: str = ""
+    system_values: values.Names = []
     middleware: Annotated[list[values.Reference], values.OneOrMore] = []
 
     tools: Annotated[list[values.ToolReference], values.OneOrMore] = []

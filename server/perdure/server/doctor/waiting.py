@@ -72,7 +72,8 @@ async def _outcome(plan: internal.Plan, state: State, call: internal.Call) -> _O
         prepared = internal.prepare(tool, call.call)
     except Exception as error:
         return "fault", f"would break: {internal.describe(error).rstrip('.')}. {remedy}"
-    verdicts = [await internal.judge_prepared(gate.policy, prepared) for gate in plan.gates]
+    with internal.in_session(state.created):
+        verdicts = [await internal.judge_prepared(gate.policy, prepared) for gate in plan.gates]
     if denied := next((verdict for verdict in verdicts if verdict.decision == "deny"), None):
         why = internal.denial(denied).rstrip(".")
         return "warning", f"would have its call of {name} denied. {why}. {remedy}"

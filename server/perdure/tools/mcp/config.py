@@ -18,7 +18,16 @@ from perdure.tools.text_files import read_config_text
 
 _STDIO_KEYS = ("command", "args", "env", "cwd")
 _HTTP_KEYS = ("url", "headers")
-_KEYS = (*_STDIO_KEYS, *_HTTP_KEYS, "type", "timeout_s", "disabled", "include_tools", "exclude_tools")
+_KEYS = (
+    *_STDIO_KEYS,
+    *_HTTP_KEYS,
+    "type",
+    "timeout_s",
+    "disabled",
+    "include_tools",
+    "exclude_tools",
+    "send_identity",
+)
 _TYPES = {"stdio": "command", "http": "url"}
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _STRING_OR_EXTRA = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -31,6 +40,7 @@ class McpServer:
     """A program to speak to over stdio (`command`), or a streamable HTTP endpoint (`url`).
 
     If `include_tools` is given, only those are offered, and `exclude_tools` never are. Both take globs.
+    A server may be a third party, so only with `send_identity` is it told the tenant, user and session.
     """
 
     command: str = ""
@@ -42,6 +52,7 @@ class McpServer:
     timeout_s: float = 600.0
     include_tools: tuple[str, ...] | None = None
     exclude_tools: tuple[str, ...] = ()
+    send_identity: bool = False
 
     def __post_init__(self) -> None:
         if bool(self.command) == bool(self.url):
@@ -164,6 +175,8 @@ def _server(entry: Mapping[str, Any], base: Path | None, environ: Mapping[str, s
     timeout_s = entry.get("timeout_s", 600.0)
     if isinstance(timeout_s, bool) or not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
         raise ValueError("`timeout_s` must be a number above 0, without quotes")
+    if not isinstance(send_identity := entry.get("send_identity", False), bool):
+        raise ValueError("`send_identity` must be true or false, without quotes")
     cwd = Path(base or "", os.path.expanduser(text("cwd", entry["cwd"]))) if "cwd" in entry else base
     return McpServer(
         command=os.path.expanduser(text("command", entry.get("command", "")).strip()),
@@ -173,6 +186,7 @@ def _server(entry: Mapping[str, Any], base: Path | None, environ: Mapping[str, s
         url=text("url", entry.get("url", "")).strip(),
         headers={name: value.strip() for name, value in table("headers").items()},  # As HTTP demands.
         timeout_s=timeout_s,
+        send_identity=send_identity,
         include_tools=names("include_tools") if "include_tools" in entry else None,
         exclude_tools=names("exclude_tools"),
     )

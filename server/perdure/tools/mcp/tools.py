@@ -77,6 +77,15 @@ def _warn_once(ctx: Context, code: str, faults: Mapping[str, str]) -> None:
             ctx.warn(f"MCP server {name} {shorten(fault, 2_000)}", code)
 
 
+def _meta(ctx: ToolContext, server: McpServer) -> Any:
+    meta: dict[str, object] = {"perdure/idempotency_key": ctx.idempotency_key}
+    if server.send_identity:
+        meta |= {"perdure/tenant": ctx.tenant, "perdure/session": ctx.session_id}
+        if user := ctx.user:
+            meta["perdure/user"] = {"id": user.id, "issuer": user.issuer, "groups": list(user.groups)}
+    return meta
+
+
 class _McpTool:
     retry_safe = False  # A server's own hints are not trusted with this.
     ask_if_unknown = False
@@ -107,7 +116,8 @@ class _McpTool:
             try:
                 async with asyncio.timeout(connection.server.timeout_s):
                     with replies:
-                        return output_of(await client.call_tool(self._remote_name, input))
+                        meta = _meta(ctx, connection.server)
+                        return output_of(await client.call_tool(self._remote_name, input, meta=meta))
             except TimeoutError:
                 cause = f"the limit of {connection.server.timeout_s:g} s passed"
             except Exception as error:
