@@ -15,7 +15,9 @@ USAGES = re.findall(r"^\| `perdure ([a-z ]*[a-z])\b(.*?)` \|", REFERENCE, re.MUL
 def test_the_reference_has_every_command_with_exactly_its_arguments():
     in_code = {}
     for path, command in commands():
-        arguments = command.assemble_argument_collection()
+        arguments = [
+            it for it in command.assemble_argument_collection() if it.name != "*"
+        ]  # A group of flags.
         options = {argument.name for argument in arguments if not argument.is_positional_only()}
         in_code[path] = (len(arguments) - len(options), options)
 
