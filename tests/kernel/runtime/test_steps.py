@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import threading
 from datetime import UTC, datetime
 
 import pytest
@@ -17,6 +18,8 @@ from perdure.kernel import (
     policy,
     tool_call,
 )
+from perdure.kernel.interfaces import stuck_threads
+from tests.support.daemon import eventually
 from tests.support.kernel import crashed_after, forever, scripted
 
 
@@ -337,3 +340,63 @@ async def test_a_plain_function_has_blocking_forms():
     await agent.send("hello")
     await agent.signal("paid", 3)
     assert (await outcome(agent), effects) == (("completed", '[true,true,true,3,"yes"]'), [1])
+
+
+async def test_a_tool_that_trips_over_a_park_that_it_caught_still_waits():
+    async def body(ctx):
+        await ctx.step("charge", int)
+        return sum(await asyncio.gather(ctx.sleep("one", 0), ctx.sleep("two", 0), return_exceptions=True))
+
+    assert await outcome(agent_with(body)) == ("completed", "2")
+
+
+async def test_waits_side_by_side_go_one_at_a_time_and_miss_no_signal():
+    async def body(ctx):
+        return await asyncio.gather(*(ctx.wait_for(topic, timeout_s=60) for topic in ("paid", "packed")))
+
+    agent = agent_with(body, until="waiting")
+    assert [wait.name for wait in (await agent.send("go")).waits] == ["paid"]
+    await agent.signal("packed", 2)
+    await agent.move_clock(59)
+    await agent.signal("paid", 1)
+    assert await outcome(agent, None) == ("completed", "[1,2]")
+
+
+async def test_a_question_beside_a_sleep_holds_nothing_while_it_waits_its_turn():
+    async def body(ctx):
+        return await asyncio.gather(ctx.sleep("nap", 3600), ctx.ask("Sure?"), return_exceptions=True)
+
+    agent = agent_with(body, options={"timeout_s": 1}, until="waiting", input_handler=lambda _: "yes")
+    assert [wait.name for wait in (await agent.send("go")).waits] == ["nap"]
+    await agent.move_clock(3600)
+    assert await outcome(agent, None) == ("completed", '[true,"yes"]')
+
+
+@pytest.mark.parametrize(("answer", "status", "ran"), [(False, "unknown", []), (True, "completed", [1])])
+async def test_a_tool_that_has_lost_its_steps_runs_again_only_if_a_person_says_so(answer, status, ran):
+    async def body(ctx):
+        effects.append(1)
+
+    effects, first = [], agent_with(two_steps([]))
+    await first.send("go")
+    agent = agent_with(body, options={"resumable": False}, **await crashed_after(first, "wait_started"))
+    found, content = await outcome(agent, None)
+    assert (found, effects) == ("unknown", []) and "no longer resumable" in content and "'charge'" in content
+
+    options, parts = {"resumable": False, "ask_if_unknown": True}, await crashed_after(first, "wait_started")
+    agent = agent_with(body, options=options, input_handler=lambda _: Approval(answer), **parts)
+    assert ((await outcome(agent, None))[0], effects) == (status, ran)
+
+
+async def test_what_a_plain_step_returns_after_its_timeout_is_logged_for_people():
+    release = threading.Event()
+
+    async def body(ctx):
+        await ctx.step("charge", lambda: release.wait(30) and "charge-1")
+
+    agent = agent_with(body, options={"timeout_s": 0.2})
+    assert (await outcome(agent))[0] == "unknown"
+    assert stuck_threads._stuck[stuck_threads.Work("default", "a step of order")] == 1
+    release.set()
+    (late,) = await eventually(lambda: agent.logged("diagnostic"))
+    assert "step charge: " in late.message and "charge-1" in late.message

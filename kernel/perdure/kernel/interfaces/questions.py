@@ -6,7 +6,7 @@ from dataclasses import replace
 from perdure.kernel.core.waits.question import answers_to
 from perdure.kernel.events import InputRequest, InputResolved
 from perdure.kernel.interfaces.handle import Handle
-from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.errors import Park, ToolError
 
 _UNUSED_ANSWERS_MAX = 10
 
@@ -19,6 +19,8 @@ async def ask_question(
 ) -> str:
     while (answer := _take_answer(effect, request)) is None:
         call = effect.state.calls[request.call_id]
+        if effect.parked:  # Another branch of the tool waits, and this one asks on a later pass.
+            raise Park
         if call.waits_for:  # A call's questions go one at a time.
             await effect.wait(None)
         elif call.started and not retry_safe:

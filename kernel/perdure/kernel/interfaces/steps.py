@@ -6,6 +6,7 @@ Records go by name and never by position, so a pass may reach them in another or
 import asyncio
 import dataclasses
 import hashlib
+import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -17,8 +18,9 @@ from perdure.kernel.core import limits
 from perdure.kernel.core.notices import UNSTORABLE
 from perdure.kernel.core.signals import problem_with_name
 from perdure.kernel.core.state import Call
-from perdure.kernel.interfaces.calling import call_without_blocking
+from perdure.kernel.interfaces.calling import in_thread, is_async
 from perdure.kernel.interfaces.handle import Handle
+from perdure.kernel.interfaces.stuck_threads import Work
 from perdure.kernel.types.errors import Park, StepError, ToolError, describe
 from perdure.kernel.types.text import clean_text, dump_json, shorten
 
@@ -129,7 +131,7 @@ class ToolPass:
         try:
             await self._effect.begin_step(start)
             try:
-                end = self._ended(start.name, await call_without_blocking(function))
+                end = self._ended(start.name, await self._result_of(start.name, function))
             except Exception as error:
                 words = shorten(self._masked(describe(error)), _ERROR_CHARS_MAX)
                 end = e.StepEnded(self._call_id, start.name, error=words, error_kind=type(error).__name__)
@@ -141,6 +143,22 @@ class ToolPass:
             self._steps_running -= 1
             if not self._steps_running:
                 self._no_step_runs.set()
+
+    async def _result_of(self, name: str, function: Callable[[], Any]) -> object:
+        def report_late(value: object, error: BaseException | None) -> None:
+            """Whoever settles the step needs this, as it may be the only record of a charge."""
+            said = describe(error) if error else (end := self._ended(name, value)).error or end.result
+            self._effect.report_late(f"step {name}: {self._masked(said)}")
+
+        if is_async(function):
+            return await function()
+        work = Work(self._effect.tenant, f"a step of {self._call().call.name}")
+        try:
+            result = await in_thread(function, work, report_late)
+        except asyncio.CancelledError:
+            self._effect.leave_work_running()
+            raise
+        return await result if inspect.isawaitable(result) else result
 
     def _ended(self, name: str, value: object) -> e.StepEnded:
         from pydantic_core import to_jsonable_python  # Here, so that a client starts sooner.

@@ -15,7 +15,7 @@ from perdure.kernel.interfaces.questions import ask_question
 from perdure.kernel.interfaces.resumable import ResumableContext
 from perdure.kernel.interfaces.steps import ToolPass, derived_key
 from perdure.kernel.interfaces.strategies import Sandbox
-from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.errors import Park, ToolError
 from perdure.kernel.types.messages import ImageBlock, ToolCall
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
 
@@ -197,6 +197,8 @@ class ToolContext(ResumableContext):
             )
         if self.effect.current_pass:
             await self._pass.until_no_step_runs()
+        if self.effect.parked:  # A second wait would take the place of the one that is open.
+            raise Park
         version = fingerprint(self.tool)
         self.effect.park(
             SubagentStarted(self.call_id, child, agent, clean_text(prompt), traceparent, version)

@@ -85,19 +85,26 @@ async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
         effect.reraise_cancellation(error)
         return ToolOutput("Something that the tool was waiting for was cancelled.", "failed")
     except (Exception, SystemExit) as error:
+        if effect.parked:  # It tripped over the park. A fault of its own will come again on the last pass.
+            return _unwound(effect, Park())
         if timeout.expired():
             return ToolOutput(outcome_unknown(f"the limit of {timeout_s:g} s passed"), "unknown")
         return ToolOutput(describe(error), "failed")
-    except (Park, BaseExceptionGroup):
-        if not (step := effect.current_pass and effect.current_pass.doubted):
-            raise
-        effect.parked = False
-        problem = (
-            f"the tool has changed since this call began, and step {step!r} may have run under another name"
-        )
-        return ToolOutput(f"Outcome unknown: {problem}.", "unknown")
+    except (Park, BaseExceptionGroup) as unwinding:
+        return _unwound(effect, unwinding)
     finally:
         effect.timeout = None
+
+
+def _unwound(effect: Effect, unwinding: BaseException) -> ToolOutput:
+    """Let a park pass, unless the tool unwound at a step that may have run before."""
+    if not (step := effect.current_pass and effect.current_pass.doubted):
+        raise unwinding
+    effect.parked = False
+    if (record := effect.state.calls[effect.job.key].steps.get(step)) and record.start:
+        return ToolOutput(f"Outcome unknown: step {step!r} was interrupted on an earlier pass.", "unknown")
+    problem = f"the tool has changed since this call began, and step {step!r} may have run under another name"
+    return ToolOutput(f"Outcome unknown: {problem}.", "unknown")
 
 
 def _changed_arguments(effect: Effect, ctx: ToolContext) -> str:

@@ -32,7 +32,12 @@ def result_from_history(call: Call, tool: Tool | None) -> ToolOutput | None:
     chosen = asked.fingerprint if is_rerun and isinstance(asked, e.InputRequest) else ""
     if tool and chosen not in ("", fingerprint(tool)):  # It was another version that was to run again.
         return ToolOutput(f"{_INTERRUPTED} The tool {tool.name} has changed since.", "unknown")
-    return ToolOutput(refusal_of(denial), "denied") if (denial := denial_of(call)) else None
+    if denial := denial_of(call):
+        return ToolOutput(refusal_of(denial), "denied")
+    if call.steps and tool and not (may_rerun(tool) or is_rerun):  # Its body would not look for them.
+        problem = f"{tool.name} is no longer resumable, so to go on could repeat what this call has done"
+        return ToolOutput(f"Outcome unknown: {problem}.", "unknown")
+    return None
 
 
 def with_doubts(call: Call, output: ToolOutput, *, was_not_rerun: bool) -> ToolOutput:
