@@ -148,6 +148,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.clock_offset_s += event.seconds
             for wait in state.waits.values():
                 wait.deadline = wait.deadline and wait.deadline - event.seconds
+                wait.moved_s += event.seconds
         case "parent_notified":
             state.owes_parent = False
         case "compaction_requested":
@@ -271,11 +272,12 @@ def _cancel_everything(state: State) -> None:
 
 
 def _queue_signal(state: State, event: e.SignalReceived) -> None:
+    signal = Signal(event, event.wakes, state.clock_offset_s)
     if event.call_id:
         call = state.calls[event.call_id]
-        call.callbacks[event.topic], call.signals[state.seq] = True, Signal(event)
+        call.callbacks[event.topic], call.signals[state.seq] = True, signal
     else:
-        state.signals[state.seq] = Signal(event, event.wakes)
+        state.signals[state.seq] = signal
 
 
 def _start_task(state: State, event: e.BackgroundStarted) -> None:

@@ -45,6 +45,7 @@ class Wait:
     deadline: float | None = None
     resolvers: Resolvers | None = None  # No person may, if there are none.
     result: e.WaitClosed | None = None
+    moved_s: float = 0.0  # How far a test has moved the clock since it opened. `deadline` allows for that.
 
 
 @dataclass(slots=True)
@@ -66,6 +67,7 @@ class Signal:
 
     event: e.SignalReceived
     wakes: bool = False
+    clock_offset_s: float = 0.0  # The session's, as it arrived.
 
 
 @dataclass(slots=True)

@@ -25,10 +25,10 @@ class TimerKind(Kind[e.WaitStarted, e.WaitEnded]):
             opened.call_id
         ):  # The signal is left for a call that can use it.
             return None
+        deadline = state.waits[opened.id].deadline
         for seq, signal in _queue(state, call, opened).items() if opened.topic else ():
-            if signal.event.topic == opened.topic and (
-                opened.deadline is None or signal.event.time <= opened.deadline
-            ):
+            arrived = signal.event.time - (state.clock_offset_s - signal.clock_offset_s)
+            if signal.event.topic == opened.topic and (deadline is None or arrived <= deadline):
                 return e.WaitEnded(opened.id, opened.call_id, "signalled", seq)
         return None
 

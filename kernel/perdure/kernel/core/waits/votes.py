@@ -12,7 +12,7 @@ from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.state import Shown, State, Wait
 from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.requirements import Requirement, Voter, either, still_needed, voters_of
+from perdure.kernel.types.requirements import Escalation, Requirement, Voter, either, still_needed, voters_of
 
 Requirements = tuple[Requirement, ...]
 
@@ -122,16 +122,20 @@ def apply(wait: Wait, event: e.WaitProgressed) -> None:
 def escalation_time(wait: Wait) -> float | None:
     """When the wait next escalates, unless it is answered first."""
     steps = filter(None, (each.next_escalation for each in _requirements_of(wait)))
-    return min((wait.payload.time + step.after_s for step in steps), default=None)
+    return min((_time_of(wait, step) for step in steps), default=None)
 
 
 def due_escalation(wait: Wait, now: float) -> e.Escalated | None:
     """The next step of a rule that is still short. It lets more people answer, and counts nobody."""
     for index, requirement in enumerate(after := list(_requirements_of(wait))):
-        if (step := requirement.next_escalation) and wait.payload.time + step.after_s <= now:
+        if (step := requirement.next_escalation) and _time_of(wait, step) <= now:
             after[index] = replace(requirement, escalated=requirement.escalated + 1)
             return e.Escalated(wait.id, wait.call_id, requirement.rule, step.to, tuple(after))
     return None
+
+
+def _time_of(wait: Wait, step: Escalation) -> float:
+    return wait.payload.time + step.after_s - wait.moved_s
 
 
 def _requirements_of(wait: Wait) -> Requirements:
