@@ -1,14 +1,19 @@
 """Sleeps, signals and callbacks, and a run that returns while it waits."""
 
+import itertools
+import json
 import subprocess
 import sys
 import time
+from urllib.parse import quote, urlencode, urlsplit
 
 import pytest
 
 from perdure.kernel import (
     Approval,
     RefusedError,
+    Rule,
+    StepError,
     ToolContext,
     WaitTimeoutError,
     create_agent,
@@ -267,3 +272,72 @@ def test_the_process_may_exit_while_the_run_waits(tmp_path):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
     assert (run("first"), run("second")) == (["charged", "waiting"], ["stop"])
+
+
+@pytest.mark.parametrize(("before_s", "after_s", "result"), [(30, 3600, "5"), (61, 1, "late")])
+async def test_a_signal_is_in_time_or_late_by_the_moved_clock(before_s, after_s, result):
+    async def body(ctx):
+        try:
+            return await ctx.wait_for("rated", timeout_s=60)
+        except WaitTimeoutError:
+            return "late"
+
+    agent = with_tool(body)
+    await agent.send("go")
+    await agent.move_clock(before_s)
+    await agent.signal("rated", 5)
+    await agent.move_clock(after_s)
+    assert await finish(agent) == result
+
+
+async def test_moving_the_clock_hastens_an_escalation():
+    async def refund() -> str:
+        return "Paid."
+
+    rule = Rule("refund", "ask", approvers=["finance"], escalate=[{"after_s": 3600, "to": "managers"}])
+    agent = waiting_agent(tool_call("refund"), "done", tools=[refund], policy=policy(rules=[rule]))
+    first = await agent.send("go")
+    await agent.move_clock(3000)
+    assert (await agent.resume()).wake_at == pytest.approx(first.wake_at - 3000, abs=0.001)
+    await agent.move_clock(600)
+    await agent.resume()
+    await agent.answer(first.waits[0].id, Approval(True, by="ed", groups=["managers"]))
+    assert await finish(agent) == "Paid."
+
+
+SPELLINGS = {
+    "in a query": lambda url: "https://courier.test/book?" + urlencode({"notify": url}),
+    "quoted twice": lambda url: quote(quote(url, safe=""), safe=""),
+    "in a reply with escaped slashes": lambda url: json.dumps(url).replace("/", "\\/"),
+    "its path alone": lambda url: urlsplit(url).path,
+}
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+async def test_a_callbacks_secret_stays_out_of_the_log_however_a_step_spells_its_url(spell):
+    def fail(text):
+        raise ConnectionError(text)
+
+    async def body(ctx):
+        hook = await ctx.callback("shipped")
+        echoed = await ctx.step("book", lambda text: text, spell(hook.url))
+        with pytest.raises(StepError):
+            await ctx.step("confirm", fail, spell(hook.url))
+        await ctx.sleep("nap", 0)
+        return echoed == spell(hook.url)
+
+    agent = with_tool(body, callback_url=lambda _, id: f"https://shop.test/callbacks/pc_hush-hush-{id}")
+    await agent.send("go")
+    assert results(agent.model.requests[-1]) == ["true"] and "hush" not in repr(await agent.history())
+
+
+async def test_a_step_has_the_same_arguments_on_a_replica_with_another_address():
+    async def body(ctx):
+        hook = await ctx.callback("shipped")
+        await ctx.step("book", len, [hook.url, urlencode({"notify": hook.url})])
+        return await ctx.sleep("nap", 0)
+
+    ports = itertools.count(8000)
+    agent = with_tool(body, callback_url=lambda _, id: f"http://shop.test:{next(ports)}/callbacks/{id}")
+    await agent.send("go")
+    assert results(agent.model.requests[-1]) == ["true"]

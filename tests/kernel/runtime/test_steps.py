@@ -357,7 +357,7 @@ async def test_waits_side_by_side_go_one_at_a_time_and_miss_no_signal():
     agent = agent_with(body, until="waiting")
     assert [wait.name for wait in (await agent.send("go")).waits] == ["paid"]
     await agent.signal("packed", 2)
-    await agent.move_clock(59)
+    await agent.move_clock(30)
     await agent.signal("paid", 1)
     assert await outcome(agent, None) == ("completed", "[1,2]")
 

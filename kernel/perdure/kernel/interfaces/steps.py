@@ -18,6 +18,7 @@ from perdure.kernel.core import limits
 from perdure.kernel.core.notices import UNSTORABLE
 from perdure.kernel.core.signals import problem_with_name
 from perdure.kernel.core.state import Call
+from perdure.kernel.interfaces.callback_masks import CallbackMasks
 from perdure.kernel.interfaces.calling import in_thread, is_async
 from perdure.kernel.interfaces.handle import Handle
 from perdure.kernel.interfaces.stuck_threads import Work
@@ -35,7 +36,7 @@ class ToolPass:
         self._may_park = may_park
         self.doubted = ""  # A step at which the pass has unwound, since it may have run before.
         self._names: set[str] = set()
-        self._urls: dict[str, str] = {}  # Each callback's URL, and what stands for it in the log.
+        self._masks = CallbackMasks()
         self._steps_running = 0
         self._no_step_runs = asyncio.Event()
 
@@ -82,7 +83,7 @@ class ToolPass:
         """A callback's id and URL, which works from the moment that it is returned."""
         call, id = self._enter("callback", name, scope="callback "), self._id_of("callback", name)
         url = await self._effect.callback_url(id)
-        self._urls[url] = f"perdure-callback:{id}"
+        self._masks.add(id, url)
         if id not in call.callbacks:
             self._effect.record(e.CallbackCreated(id, self._call_id, name))
             await self._effect.commit()
@@ -133,7 +134,7 @@ class ToolPass:
             try:
                 end = self._ended(start.name, await self._result_of(start.name, function))
             except Exception as error:
-                words = shorten(self._masked(describe(error)), _ERROR_CHARS_MAX)
+                words = shorten(self._masks.hide(describe(error)), _ERROR_CHARS_MAX)
                 end = e.StepEnded(self._call_id, start.name, error=words, error_kind=type(error).__name__)
             if self._effect.closed:
                 self._effect.report_late(f"step {start.name}: {end.error or end.result}")
@@ -148,7 +149,7 @@ class ToolPass:
         def report_late(value: object, error: BaseException | None) -> None:
             """Whoever settles the step needs this, as it may be the only record of a charge."""
             said = describe(error) if error else (end := self._ended(name, value)).error or end.result
-            self._effect.report_late(f"step {name}: {self._masked(said)}")
+            self._effect.report_late(f"step {name}: {self._masks.hide(said)}")
 
         if is_async(function):
             return await function()
@@ -169,7 +170,7 @@ class ToolPass:
                 if isinstance(value, str)
                 else to_jsonable_python(value, inf_nan_mode="strings")
             )
-            result = self._masked(dump_json(plain))
+            result = self._masks.hide(dump_json(plain))
             call = self._effect.state.calls.get(self._call_id)
             room = min(limits.STEP_CHARS_MAX, limits.RESULT_CHARS_MAX - (call.step_chars if call else 0))
             if len(result) > room:
@@ -184,10 +185,7 @@ class ToolPass:
         end = self._call().steps[name].end
         if end is None or end.error_kind:
             raise StepError(name, end.error if end else "it has no result", end.error_kind if end else "")
-        result = end.result
-        for url, mask in self._urls.items():
-            result = result.replace(mask, url)
-        return json.loads(result)
+        return json.loads(self._masks.restore(end.result))
 
     def _digest(self, name: str, arguments: object) -> str:
         try:
@@ -196,12 +194,7 @@ class ToolPass:
             raise ToolError(
                 f"The arguments of step {name!r} cannot be compared between passes: {error}"
             ) from None
-        return hashlib.sha256(self._masked(text).encode()).hexdigest()[:16]
-
-    def _masked(self, text: str) -> str:
-        for url, mask in self._urls.items():
-            text = text.replace(url, mask)
-        return text
+        return hashlib.sha256(self._masks.hide(text).encode()).hexdigest()[:16]
 
     def _id_of(self, what: str, name: str) -> str:
         return derived_key(self._key, f"{what} {name}")
