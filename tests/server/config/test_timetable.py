@@ -89,7 +89,9 @@ def test_the_latest_times_after_fifty_years_are_found_without_going_through_them
         ("*/0 * * * *", "the minute field"),
         ("0 0 ? * MON", "the day-of-month field"),
         ("0 0 * * 5L/2", "the day-of-week field"),
-        ("0 0 * * FRI-MON", "the day-of-week field"),
+        ("0 0 * * FRI-MON", "the day-of-week field.* A range runs upwards"),
+        ("*/90 * * * *", "the minute field .* starts again after 60. Use every_s"),
+        ("0 */36 * * *", "the hour field .* starts again after 24"),
         ("0 0 30 2 *", "a date that never comes"),
     ],
 )

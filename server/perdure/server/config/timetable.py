@@ -13,6 +13,7 @@ from cronsim import CronSim, CronSimError
 
 _FIELDS = ("minute", "hour", "day-of-month", "month", "day-of-week")
 _RANGES = ("0 to 59", "0 to 23", "1 to 31", "1 to 12, or JAN to DEC", "0 to 7, or SUN to SAT")
+_STEPS_MAX = (60, 24, 31, 12, 7)
 _UNITS = (("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
 _ANY_TIME = datetime(2000, 1, 1, tzinfo=UTC)
 
@@ -71,7 +72,13 @@ def checked_cron(line: str) -> str:
         if not _ever_fires(" ".join(field if index == position else "*" for index in range(len(fields)))):
             raise ValueError(
                 f"the {_FIELDS[position]} field cannot be {field!r}. It takes {_RANGES[position]}, "
-                "in the forms *, 1,3, 1-5 and */2"
+                "in the forms *, 1,3, 1-5 and */2. A range runs upwards, so write SAT,SUN or 22-23,0-2"
+            )
+        # Cron would take */90 for every hour, and describe it as every 90th minute.
+        if any(int(step) > _STEPS_MAX[position] for step in re.findall(r"/([0-9]+)", field)):
+            raise ValueError(
+                f"the {_FIELDS[position]} field cannot be {field!r}, because its count starts again after "
+                f"{_STEPS_MAX[position]}. Use every_s for a longer interval"
             )
     if not _ever_fires(line := " ".join(fields)):
         raise ValueError("names a date that never comes")
