@@ -30,7 +30,7 @@ from .interfaces.handle import Parts as Parts
 from .interfaces.middleware import hooks as hooks
 from .interfaces.strategies import NoopSandbox as NoopSandbox, read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing
-from .interfaces.tool import declared as declared, fingerprint as fingerprint
+from .interfaces.tool import declared as declared, fingerprint as fingerprint, may_rerun as may_rerun
 from .log.snapshots import load_state as load_state
 from .log.time_travel import (
     fork_session as fork_session,

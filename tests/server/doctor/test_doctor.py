@@ -16,6 +16,7 @@ from perdure.storage.queries.tokens import Token, add_token
 from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
 from tests.support.model_server import Call, HttpError
 from tests.support.shop_fixtures import pending
+from tests.support.shop_waits_fixtures import waiting
 
 KEY = "hunter2-hunter2"
 
@@ -232,6 +233,36 @@ async def test_it_lists_the_waiting_sessions_that_a_new_config_would_ask_again_o
         "warning: default/spare would be stuck, unless another replica can run it: this session's agent",
     ]
     assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
+
+
+ORDERS = """
+from perdure.kernel import ToolContext, define_tool
+
+
+@define_tool({options})
+async def order(ctx: ToolContext) -> str:
+    await ctx.step("charge", int)
+    await ctx.sleep("cool-off", 86_400)
+"""
+
+
+@pytest.mark.system
+async def test_it_says_what_a_changed_tool_would_do_to_a_call_that_sleeps(
+    doctor, tmp_path, model_server, start_daemon, database_url
+):
+    config = agent_table(model_server.script(Call("order", {})), tools=["orders:order"])
+    daemon = start_daemon(config, files={"orders.py": ORDERS.format(options="resumable=True")})
+    async with daemon.client() as client:
+        await client.start("Go.", session="mug")
+        await waiting(client, "mug", "sleep")
+
+    for options, finding in [
+        ("resumable=True", "ok: "),
+        ("resumable=True, version=2", "warning: default/mug would wait for a person at each new step"),
+        ("resumable=False", "fault: default/mug would break: its call has taken steps"),
+    ]:
+        (tmp_path / "orders.py").write_text(ORDERS.format(options=options))
+        assert (await doctor(config, database=database_url))["waiting"].startswith(finding)
 
 
 async def test_it_warns_of_a_quorum_that_too_few_people_can_meet(

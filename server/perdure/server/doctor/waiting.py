@@ -76,6 +76,8 @@ async def _outcome(plan: internal.Plan, state: State, call: internal.Call) -> _O
     if denied := next((verdict for verdict in verdicts if verdict.decision == "deny"), None):
         why = internal.denial(denied).rstrip(".")
         return "warning", f"would have its call of {name} denied. {why}. {remedy}"
+    if call.steps and not internal.may_rerun(tool):
+        return "fault", f"would break: its call has taken steps, and {name} is no longer resumable. {remedy}"
     versions, pending = ("", internal.fingerprint(tool)), state.requests.get(call.waits_for)
     approval = pending if isinstance(pending, ApprovalRequest) else next(reversed(call.approvals), None)
     if approval and approval.fingerprint not in versions:
@@ -83,6 +85,9 @@ async def _outcome(plan: internal.Plan, state: State, call: internal.Call) -> _O
     asks = any(verdict.decision == "ask" for verdict in verdicts)
     if asks and not internal.is_always_allowed(state, prepared) and not approval:
         return "warning", f"would be asked to approve its call of {name}, which has begun. {remedy}"
+    if call.versions.difference(versions) and (call.steps or getattr(tool, "resumable", False)):
+        change = f"because {name} has changed since its call began"
+        return "warning", f"would wait for a person at each new step that is not retry-safe, {change}."
     asked = call.wait.payload if call.wait else None
     if isinstance(asked, InputRequest) and asked.fingerprint not in versions:
         return "warning", f"may be asked again, because {name} has changed since its question. {remedy}"
