@@ -172,6 +172,7 @@ async def test_the_first_pass_gets_the_stored_value_too():
     [
         (lambda: 1 / 0, "ZeroDivisionError", "division by zero"),
         (object, "UnstorableResult", "its result cannot be stored"),
+        (lambda: 10**5000, "UnstorableResult", "its result cannot be stored"),
         (lambda: "x" * 1_000_000, "UnstorableResult", "there is room for 1000000"),
     ],
 )
@@ -217,6 +218,9 @@ def inside(inner):
         (lambda ctx: ctx.sleep("nap", float("nan")), "a number of seconds"),
         (lambda ctx: ctx.sleep("nap", "60"), "a number of seconds"),
         (lambda ctx: ctx.sleep_until("nap", datetime(2030, 1, 1)), "needs a time with a time zone"),
+        (lambda ctx: ctx.sleep_until("nap", "2030-01-01T09:00"), "needs a time with a time zone"),
+        (lambda ctx: ctx.sleep_until("nap", "tomorrow"), "needs a time with a time zone"),
+        (lambda ctx: ctx.sleep_until("nap", None), "needs a time with a time zone"),
         (lambda ctx: ctx.wait_for("a\nb"), "a topic is 1 to 200"),
         (lambda ctx: ctx.callback("shipped"), "Give the agent callback_url"),
     ],
@@ -400,3 +404,10 @@ async def test_what_a_plain_step_returns_after_its_timeout_is_logged_for_people(
     release.set()
     (late,) = await eventually(lambda: agent.logged("diagnostic"))
     assert "step charge: " in late.message and "charge-1" in late.message
+
+
+async def test_a_time_that_came_from_a_step_can_be_slept_until():
+    async def body(ctx):
+        return await ctx.sleep_until("nap", await ctx.step("when", datetime.now, UTC))
+
+    assert await outcome(agent_with(body)) == ("completed", "true")

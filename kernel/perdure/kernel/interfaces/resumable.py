@@ -1,5 +1,6 @@
 """The part of a tool's context that lets it work over days: steps, sleeps, signals and callbacks."""
 
+import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from perdure.kernel.interfaces.steps import ToolPass
 from perdure.kernel.types.errors import ToolError, WaitTimeoutError
 
 Seconds = float | timedelta
+Moment = datetime | str | float  # A datetime comes back from a step as text.
 
 
 @dataclass(slots=True)
@@ -54,12 +56,9 @@ class ResumableContext(Context):
         """Park for so long, counted from the first pass. Return false if a steer has ended it early."""
         return await self._sleep(name, self._deadline(name, seconds), ends_on_steer)
 
-    async def sleep_until(self, name: str, when: datetime | float, *, ends_on_steer: bool = False) -> bool:
-        """`sleep`, until a datetime that has a time zone, or a Unix time."""
-        if isinstance(when, datetime) and when.utcoffset() is None:
-            raise ToolError(f"The sleep {name!r} needs a time with a time zone, not {when}.")
-        deadline = when.timestamp() if isinstance(when, datetime) else when
-        deadline -= self.state.clock_offset_s
+    async def sleep_until(self, name: str, when: Moment, *, ends_on_steer: bool = False) -> bool:
+        """`sleep`, until a Unix time, or a datetime with a time zone, which may be in ISO 8601."""
+        deadline = _unix_time(name, when) - self.state.clock_offset_s
         self._deadline(name, deadline - self.effect.now())  # Only to refuse one that is too far off.
         return await self._sleep(name, deadline, ends_on_steer)
 
@@ -84,7 +83,7 @@ class ResumableContext(Context):
     def sleep_blocking(self, name: str, seconds: Seconds, **options: bool) -> bool:
         return self.effect.thread.block_on("sleep", self.sleep(name, seconds, **options))
 
-    def sleep_until_blocking(self, name: str, when: datetime | float, **options: bool) -> bool:
+    def sleep_until_blocking(self, name: str, when: Moment, **options: bool) -> bool:
         return self.effect.thread.block_on("sleep_until", self.sleep_until(name, when, **options))
 
     def wait_for_blocking(self, topic: str, **options: Any) -> Any:
@@ -118,6 +117,16 @@ class ResumableContext(Context):
                 f"The wait {name!r} must be a number of seconds, up to ten years, not {length!r}."
             )
         return self.effect.now() + max(seconds, 0)
+
+
+def _unix_time(name: str, when: Moment) -> float:
+    if isinstance(when, int | float):
+        return when
+    with contextlib.suppress(TypeError, ValueError):
+        moment = when if isinstance(when, datetime) else datetime.fromisoformat(when)
+        if moment.utcoffset() is not None:
+            return moment.timestamp()
+    raise ToolError(f"The sleep {name!r} needs a time with a time zone, not {when!s:.100}.")
 
 
 @dataclass(frozen=True)

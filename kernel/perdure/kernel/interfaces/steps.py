@@ -175,6 +175,7 @@ class ToolPass:
             room = min(limits.STEP_CHARS_MAX, limits.RESULT_CHARS_MAX - (call.step_chars if call else 0))
             if len(result) > room:
                 raise ValueError(f"it has {len(result)} characters, and there is room for {room}")
+            json.loads(result)  # Some things can be written and not read, such as a huge whole number.
         except Exception as error:
             words = clean_text(shorten(f"it ran, but its result cannot be stored: {error}", _ERROR_CHARS_MAX))
             return e.StepEnded(self._call_id, name, error=words, error_kind=UNSTORABLE)
