@@ -2,8 +2,17 @@
 
 export { stillNeeded, whyNotApprove } from "./approvers.js";
 export { Client } from "./client.js";
-export type { ApproveOptions, CancelOptions, CommandOptions, Input, RewindOptions, RunOptions } from "./client.js";
+export type {
+  ApproveOptions,
+  CancelOptions,
+  CommandOptions,
+  Input,
+  RewindOptions,
+  RunOptions,
+  SignalOptions,
+} from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";
 export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";
+export type { ScheduleOptions, Schedules } from "./schedules.js";
 export type { EventStream, WatchOptions } from "./stream.js";
