@@ -9,7 +9,7 @@ import pytest
 from perdure.kernel import RefusedError
 from perdure.storage import Database, check_projections
 from perdure.storage.erasure import erase, expired
-from tests.support.daemon import eventually
+from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, of_type
 from tests.support.shop_waits_fixtures import waiting
@@ -143,3 +143,27 @@ async def test_a_crowd_of_timers_leaves_a_slot_for_a_new_run(own_shop, start_dae
             assert (await client.send(own_shop.script("Hello."))).text == "Hello."
             own_shop.open_gate(gate)
             assert {(await finished(client, name))[-1].reason for name in crowd} == {"stop"}
+
+
+BESIDE = """
+import asyncio
+from perdure.kernel import ToolContext, define_tool
+
+
+@define_tool(resumable=True)
+async def both(ctx: ToolContext) -> object:
+    slept, child = await asyncio.gather(ctx.sleep("nap", 3600), ctx.delegate("helper", "Help."))
+    return [slept, child.text]
+"""
+
+
+@pytest.mark.system
+async def test_a_subagent_beside_a_sleep_does_not_cut_it_short(start_daemon, model_server):
+    model_server.script(Call("both", {}), "Helped.", "Done.")
+    config = agent_table(model_server, tools=["beside:both"], subagents=["helper"])
+    daemon = start_daemon(config + agent_table(model_server, "helper"), files={"beside.py": BESIDE})
+    async with daemon.client() as client:
+        await client.start("Go.", session="s")
+        await waiting(client, "s", "sleep")
+        await client.move_clock("s")
+        assert of_type(await finished(client, "s"), "tool_result")[0].content == '[true,"Helped."]'
