@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from perdure.kernel import RefusedError
-from perdure.storage import Database, check_projections
+from perdure.kernel import ClockMoved, RefusedError
+from perdure.storage import Database, PostgresCheckpointer, check_projections
 from perdure.storage.erasure import erase, expired
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
@@ -131,16 +131,32 @@ async def test_the_command_line_shows_a_wait_and_sends_its_signal(courier, clien
 
 
 @pytest.mark.system
-async def test_a_crowd_of_timers_leaves_a_slot_for_a_new_run(own_shop, start_daemon):
+async def test_a_crowd_of_timers_leaves_a_slot_for_other_runs(own_shop, start_daemon, database_url):
     config = own_shop.config().replace('"ask_user"]', '"ask_user", "sleep"]')
     daemon, gate = start_daemon(config, **own_shop.daemon_options(max_sessions=10)), own_shop.new_gate()
+    calls = Call("sleep", {"seconds": 3600}), Call("deploy", {"gate": gate})
     async with daemon.client() as client:
-        wake = Call("sleep", {"until": time.strftime("%Y-%m-%dT%XZ", time.gmtime(time.time() + 8))})
-        crowd = [await start(own_shop, client, wake, Call("deploy", {"gate": gate})) for _ in range(14)]
+        crowd = [await start(own_shop, client, *calls) for _ in range(14)]
+        for name in crowd:
+            await waiting(client, name, "sleep")
+        daemon.stop()
+        async with await Database.connect(database_url) as database:  # The hour passes with no daemon.
+            for name in crowd:
+                await PostgresCheckpointer(database, "default").append(name, [ClockMoved(3600)])
+            await database.fetch("update perdure.sessions set wake_at = now()")
+        daemon.start()
         await eventually(lambda: sum(bool(own_shop.journal(name)) for name in crowd) >= 9)
 
+        # The first takes the slot that is left, so the second is queued, behind five timers.
+        first_gate = own_shop.new_gate()
+        first = await start(own_shop, client, Call("deploy", {"gate": first_gate}))
+        await eventually(lambda: own_shop.journal(first))
+        second = await start(own_shop, client)
+        assert (await client.session(second)).status == "queued"
+        own_shop.open_gate(first_gate)
         async with asyncio.timeout(60):
-            assert (await client.send(own_shop.script("Hello."))).text == "Hello."
+            assert (await finished(client, second))[-1].reason == "stop"
+            assert sum(bool(own_shop.journal(name)) for name in crowd) == 9
             own_shop.open_gate(gate)
             assert {(await finished(client, name))[-1].reason for name in crowd} == {"stop"}
 

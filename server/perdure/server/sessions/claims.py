@@ -82,10 +82,11 @@ class Claimer:
 
     async def _claim_trusted(self) -> bool:
         count, barred, served = self._slots.offer()
-        count = min(
-            count, self._slots.free_for_claims(), _WAKING_BATCH if self._slots.woken else _CLAIM_BATCH
-        )
-        return await self._claim(count, TAKEOVERS_TRUSTED, barred=barred, served=served)
+        count = min(count, _WAKING_BATCH if self._slots.woken else _CLAIM_BATCH)
+        # Once sleepers have had their share, a run that is queued behind them may still have a slot.
+        if sleepers := (room := self._slots.free_for_sleepers()) > 0:
+            count = min(count, room)
+        return await self._claim(count, TAKEOVERS_TRUSTED, barred=barred, served=served, sleepers=sleepers)
 
     async def _claim(self, count: int, takeovers_max: int | None, **choice: Any) -> bool:
         """Claim up to `count` sessions, as the slots allow, and return whether there may be more."""

@@ -26,8 +26,8 @@ class Slots:
         self.ran_out |= free <= 0
         return free
 
-    def free_for_claims(self) -> int:
-        """Any number of timers can fall due together, so they leave a tenth of the slots to commands."""
+    def free_for_sleepers(self) -> int:
+        """Any number of timers can fall due together, so they leave a tenth of the slots to other runs."""
         free = min(self.free(), self.capacity - self.capacity // 10 - len(self.woken))
         self.ran_out |= free <= 0
         return free

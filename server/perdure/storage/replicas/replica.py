@@ -22,7 +22,7 @@ where key = any(array(
              or (owner = $1 and (ticket = any($4::int8[]) or epoch = any($6::int8[]))))
         and case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
             between $7 and coalesce($8, takeovers + 1)
-        and tenant <> all($9::text[])
+        and tenant <> all($9::text[]) and ($10 or waits = '{{{{}}}}')
         and exists (select from perdure.replicas where id = $1)
     order by {{order}} limit $5 for no key update skip locked
 ))
@@ -31,7 +31,7 @@ returning tenant, id, epoch, takeovers, lone_deaths, waits <> '{{{{}}}}'
 # Only the first follows an index. The others sort all that is due, so they are used only when they matter.
 _CLAIM_OLDEST = _CLAIM.format(order="wake_at")
 _CLAIM_CRASH_LOOPING = _CLAIM.format(order="takeovers desc, wake_at")
-_CLAIM_IN_TURN = _CLAIM.format(order="array_position($10::text[], tenant) nulls first, wake_at")
+_CLAIM_IN_TURN = _CLAIM.format(order="array_position($11::text[], tenant) nulls first, wake_at")
 _NEXT_DUE = (
     "select extract(epoch from min(wake_at) - now())::float8 from perdure.sessions where wake_at > now()"
 )
@@ -51,15 +51,16 @@ class Replica(Membership):
         takeovers_min: int = 0,
         barred: Sequence[str] = (),
         served: Sequence[str] = (),
+        sleepers: bool = True,
     ) -> list[Lease]:
         """Take up to `limit` due sessions of these agents that nobody alive owns, longest due first.
 
         Their count of takeovers must then be within the two bounds. With a lower bound, the highest
         count goes first. Tenants that are `barred` get nothing, and those in `served` come after all
-        others, in that order.
+        others, in that order. Without `sleepers`, those that wait for a time or a signal are left.
         """
         sql = _CLAIM_IN_TURN if served else _CLAIM_CRASH_LOOPING if takeovers_min else _CLAIM_OLDEST
-        choice = takeovers_min, takeovers_max, barred, *([served] if served else [])
+        choice = takeovers_min, takeovers_max, barred, sleepers, *([served] if served else [])
 
         async def take(connection: Connection) -> list[asyncpg.Record]:
             tickets.append(self.new_ticket())
