@@ -10,6 +10,7 @@ from perdure.machine import SetupError
 from perdure.server.config import load_config
 from tests.support.daemon import agent_table, eventually
 from tests.support.schedule_fixtures import POLLING, Clock, settled
+from tests.support.shop_fixtures import finished
 
 AGENTS = '[agents.a]\nmodel = "local"\n[agents.b]\nmodel = "local"\ntenants = ["acme"]\n'
 
@@ -133,7 +134,9 @@ async def test_replicas_do_not_undo_each_others_schedules_in_a_rolling_restart(
         assert "configs differ" in (await client.schedule("changed")).problem
         clock.advance(3600)
         for name in await prompts():
-            assert [firing.outcome for firing in await settled(client, name, 1)] == ["started"]
+            [firing] = await settled(client, name, 1)
+            assert firing.outcome == "started"
+            await finished(client, firing.session)  # Or the next firing would rightly be skipped.
 
         first.restart()  # Either version may apply after this crash, but then it stays.
         applied = await prompts()

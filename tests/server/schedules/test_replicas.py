@@ -42,6 +42,7 @@ select (select count(*) from perdure.schedules where next_at <= perdure.clock())
 WORKING = "select address from perdure.replicas where id in (select owner from perdure.schedules)"
 
 
+@pytest.mark.timeout(600)  # It starts fifteen daemons.
 async def test_three_replicas_killed_at_random_fire_each_time_once_across_both_clock_changes(
     start_daemon, model_server, postgres, database_url
 ):
