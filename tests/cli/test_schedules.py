@@ -10,6 +10,7 @@ def test_a_schedule_from_its_making_to_its_deletion(perdure, shop, elsewhere):
     create = "schedules", "create", "leap", prompt
     assert "the hour field cannot be '24'" in perdure(*create, "--cron", "0 24 * * *", status=1).err
     assert "'Europe/Oslo'?" in perdure(*create, "--every-s", 60, "--timezone", "Oslo", status=1).err
+    assert "--catch-up-s" in perdure(*create, "--every-s", 60, "--catch-up-s=-1", status=2).err
     assert perdure("schedules").err == "There are no schedules.\n"
 
     made = perdure(*create, "--cron", "30 7 29 2 *", "--timezone", "Europe/Oslo").out

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, TypeAlias
 
-from cyclopts import App, Parameter
+from cyclopts import App, Parameter, validators
 
 from perdure.cli.common import POSITIVE, Json, Text, connect
 from perdure.cli.display.output import ago, note, print_fields, print_json, print_table, say
@@ -72,7 +72,7 @@ async def create(
     timezone: str = "UTC",
     agent: str = "",
     overlap: Overlap = "skip",
-    catch_up_s: int | None = None,
+    catch_up_s: Annotated[int | None, Parameter(validator=validators.Number(gte=0))] = None,
     session: str = "",
     replace: bool = False,
     json: Json = False,
