@@ -7,7 +7,7 @@ _SECRET_CHARS_MIN = 16  # A shorter last segment is a word such as "shipped", wh
 
 class CallbackMasks:
     def __init__(self) -> None:
-        self._masks: list[tuple[str, str]] = []  # In the order in which they apply: the whole before its part.
+        self._masks: list[tuple[str, str]] = []  # Applied in order: a whole URL before its part.
 
     def add(self, id: str, url: str) -> None:
         """An HTTP library may escape a URL in any way, but it leaves the secret in its last segment alone."""
