@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import threading
 from datetime import UTC, datetime
 
 import pytest
@@ -17,6 +18,8 @@ from perdure.kernel import (
     policy,
     tool_call,
 )
+from perdure.kernel.interfaces import stuck_threads
+from tests.support.daemon import eventually
 from tests.support.kernel import crashed_after, forever, scripted
 
 
@@ -169,6 +172,7 @@ async def test_the_first_pass_gets_the_stored_value_too():
     [
         (lambda: 1 / 0, "ZeroDivisionError", "division by zero"),
         (object, "UnstorableResult", "its result cannot be stored"),
+        (lambda: 10**5000, "UnstorableResult", "its result cannot be stored"),
         (lambda: "x" * 1_000_000, "UnstorableResult", "there is room for 1000000"),
     ],
 )
@@ -214,6 +218,9 @@ def inside(inner):
         (lambda ctx: ctx.sleep("nap", float("nan")), "a number of seconds"),
         (lambda ctx: ctx.sleep("nap", "60"), "a number of seconds"),
         (lambda ctx: ctx.sleep_until("nap", datetime(2030, 1, 1)), "needs a time with a time zone"),
+        (lambda ctx: ctx.sleep_until("nap", "2030-01-01T09:00"), "needs a time with a time zone"),
+        (lambda ctx: ctx.sleep_until("nap", "tomorrow"), "needs a time with a time zone"),
+        (lambda ctx: ctx.sleep_until("nap", None), "needs a time with a time zone"),
         (lambda ctx: ctx.wait_for("a\nb"), "a topic is 1 to 200"),
         (lambda ctx: ctx.callback("shipped"), "Give the agent callback_url"),
     ],
@@ -337,3 +344,70 @@ async def test_a_plain_function_has_blocking_forms():
     await agent.send("hello")
     await agent.signal("paid", 3)
     assert (await outcome(agent), effects) == (("completed", '[true,true,true,3,"yes"]'), [1])
+
+
+async def test_a_tool_that_trips_over_a_park_that_it_caught_still_waits():
+    async def body(ctx):
+        await ctx.step("charge", int)
+        return sum(await asyncio.gather(ctx.sleep("one", 0), ctx.sleep("two", 0), return_exceptions=True))
+
+    assert await outcome(agent_with(body)) == ("completed", "2")
+
+
+async def test_waits_side_by_side_go_one_at_a_time_and_miss_no_signal():
+    async def body(ctx):
+        return await asyncio.gather(*(ctx.wait_for(topic, timeout_s=60) for topic in ("paid", "packed")))
+
+    agent = agent_with(body, until="waiting")
+    assert [wait.name for wait in (await agent.send("go")).waits] == ["paid"]
+    await agent.signal("packed", 2)
+    await agent.move_clock(30)
+    await agent.signal("paid", 1)
+    assert await outcome(agent, None) == ("completed", "[1,2]")
+
+
+async def test_a_question_beside_a_sleep_holds_nothing_while_it_waits_its_turn():
+    async def body(ctx):
+        return await asyncio.gather(ctx.sleep("nap", 3600), ctx.ask("Sure?"), return_exceptions=True)
+
+    agent = agent_with(body, options={"timeout_s": 1}, until="waiting", input_handler=lambda _: "yes")
+    assert [wait.name for wait in (await agent.send("go")).waits] == ["nap"]
+    await agent.move_clock(3600)
+    assert await outcome(agent, None) == ("completed", '[true,"yes"]')
+
+
+@pytest.mark.parametrize(("answer", "status", "ran"), [(False, "unknown", []), (True, "completed", [1])])
+async def test_a_tool_that_has_lost_its_steps_runs_again_only_if_a_person_says_so(answer, status, ran):
+    async def body(ctx):
+        effects.append(1)
+
+    effects, first = [], agent_with(two_steps([]))
+    await first.send("go")
+    agent = agent_with(body, options={"resumable": False}, **await crashed_after(first, "wait_started"))
+    found, content = await outcome(agent, None)
+    assert (found, effects) == ("unknown", []) and "no longer resumable" in content and "'charge'" in content
+
+    options, parts = {"resumable": False, "ask_if_unknown": True}, await crashed_after(first, "wait_started")
+    agent = agent_with(body, options=options, input_handler=lambda _: Approval(answer), **parts)
+    assert ((await outcome(agent, None))[0], effects) == (status, ran)
+
+
+async def test_what_a_plain_step_returns_after_its_timeout_is_logged_for_people():
+    release = threading.Event()
+
+    async def body(ctx):
+        await ctx.step("charge", lambda: release.wait(30) and "charge-1")
+
+    agent = agent_with(body, options={"timeout_s": 0.2})
+    assert (await outcome(agent))[0] == "unknown"
+    assert stuck_threads._stuck[stuck_threads.Work("default", "a step of order")] == 1
+    release.set()
+    (late,) = await eventually(lambda: agent.logged("diagnostic"))
+    assert "step charge: " in late.message and "charge-1" in late.message
+
+
+async def test_a_time_that_came_from_a_step_can_be_slept_until():
+    async def body(ctx):
+        return await ctx.sleep_until("nap", await ctx.step("when", datetime.now, UTC))
+
+    assert await outcome(agent_with(body)) == ("completed", "true")

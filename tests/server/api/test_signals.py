@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from perdure.kernel import RefusedError
-from perdure.storage import Database, check_projections
+from perdure.kernel import ClockMoved, RefusedError
+from perdure.storage import Database, PostgresCheckpointer, check_projections
 from perdure.storage.erasure import erase, expired
-from tests.support.daemon import eventually
+from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, of_type
 from tests.support.shop_waits_fixtures import waiting
@@ -131,15 +131,55 @@ async def test_the_command_line_shows_a_wait_and_sends_its_signal(courier, clien
 
 
 @pytest.mark.system
-async def test_a_crowd_of_timers_leaves_a_slot_for_a_new_run(own_shop, start_daemon):
+async def test_a_crowd_of_timers_leaves_a_slot_for_other_runs(own_shop, start_daemon, database_url):
     config = own_shop.config().replace('"ask_user"]', '"ask_user", "sleep"]')
     daemon, gate = start_daemon(config, **own_shop.daemon_options(max_sessions=10)), own_shop.new_gate()
+    calls = Call("sleep", {"seconds": 3600}), Call("deploy", {"gate": gate})
     async with daemon.client() as client:
-        wake = Call("sleep", {"until": time.strftime("%Y-%m-%dT%XZ", time.gmtime(time.time() + 8))})
-        crowd = [await start(own_shop, client, wake, Call("deploy", {"gate": gate})) for _ in range(14)]
+        crowd = [await start(own_shop, client, *calls) for _ in range(14)]
+        for name in crowd:
+            await waiting(client, name, "sleep")
+        daemon.stop()
+        async with await Database.connect(database_url) as database:  # The hour passes with no daemon.
+            for name in crowd:
+                await PostgresCheckpointer(database, "default").append(name, [ClockMoved(3600)])
+            await database.fetch("update perdure.sessions set wake_at = now()")
+        daemon.start()
         await eventually(lambda: sum(bool(own_shop.journal(name)) for name in crowd) >= 9)
 
+        # The first takes the slot that is left, so the second is queued, behind five timers.
+        first_gate = own_shop.new_gate()
+        first = await start(own_shop, client, Call("deploy", {"gate": first_gate}))
+        await eventually(lambda: own_shop.journal(first))
+        second = await start(own_shop, client)
+        assert (await client.session(second)).status == "queued"
+        own_shop.open_gate(first_gate)
         async with asyncio.timeout(60):
-            assert (await client.send(own_shop.script("Hello."))).text == "Hello."
+            assert (await finished(client, second))[-1].reason == "stop"
+            assert sum(bool(own_shop.journal(name)) for name in crowd) == 9
             own_shop.open_gate(gate)
             assert {(await finished(client, name))[-1].reason for name in crowd} == {"stop"}
+
+
+BESIDE = """
+import asyncio
+from perdure.kernel import ToolContext, define_tool
+
+
+@define_tool(resumable=True)
+async def both(ctx: ToolContext) -> object:
+    slept, child = await asyncio.gather(ctx.sleep("nap", 3600), ctx.delegate("helper", "Help."))
+    return [slept, child.text]
+"""
+
+
+@pytest.mark.system
+async def test_a_subagent_beside_a_sleep_does_not_cut_it_short(start_daemon, model_server):
+    model_server.script(Call("both", {}), "Helped.", "Done.")
+    config = agent_table(model_server, tools=["beside:both"], subagents=["helper"])
+    daemon = start_daemon(config + agent_table(model_server, "helper"), files={"beside.py": BESIDE})
+    async with daemon.client() as client:
+        await client.start("Go.", session="s")
+        await waiting(client, "s", "sleep")
+        await client.move_clock("s")
+        assert of_type(await finished(client, "s"), "tool_result")[0].content == '[true,"Helped."]'
