@@ -13,6 +13,7 @@ from .errors import (
     ClientError as ClientError,
     LostEventsError as LostEventsError,
     RefusedError as RefusedError,
+    TooManyAttemptsError as TooManyAttemptsError,
     UnauthenticatedError as UnauthenticatedError,
     UnreachableError as UnreachableError,
 )
@@ -28,6 +29,7 @@ from .records import (
     Fork as Fork,
     InboxChange as InboxChange,
     Inputs as Inputs,
+    Issuer as Issuer,
     LogPage as LogPage,
     NewToken as NewToken,
     Page as Page,
@@ -41,6 +43,7 @@ from .records import (
     SessionState as SessionState,
     SessionWait as SessionWait,
     SignIn as SignIn,
+    SignInAttempt as SignInAttempt,
     StartedTask as StartedTask,
     Task as Task,
     TaskUpdate as TaskUpdate,

@@ -11,8 +11,10 @@ from perdure.client.records import (
     Completion,
     ErasedUser,
     Erasure,
+    Issuer,
     NewToken,
     SignIn,
+    SignInAttempt,
     Token,
 )
 from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2, users_pb2
@@ -46,6 +48,28 @@ class AdminCalls:
     async def sign_out(self) -> None:
         """End the sign-in whose secret this client has as its token, with its streams on every replica."""
         await self._connection.call(lambda to: to.tokens.SignOut, tokens_pb2.SignOutRequest())
+
+    async def issuers(self) -> list[Issuer]:
+        """The issuers through which staff can sign in."""
+        response = await self._connection.call(
+            lambda to: to.tokens.ListIssuers, tokens_pb2.ListIssuersRequest()
+        )
+        return [from_proto(issuer, Issuer) for issuer in response.issuers]
+
+    async def begin_sign_in(self, name: str, redirect_uri: str) -> SignInAttempt:
+        """Begin to sign someone in through the issuer `name`, which sends them back to `redirect_uri`."""
+        request = build(tokens_pb2.BeginSignInRequest, name=name, redirect_uri=redirect_uri)
+        return from_proto(
+            await self._connection.call(lambda to: to.tokens.BeginSignIn, request), SignInAttempt
+        )
+
+    async def finish_sign_in(self, name: str, redirect_uri: str, code: str, verifier: str) -> SignIn:
+        """Exchange the `code` that a browser came back with for a secret that stands for its person."""
+        request = build(
+            tokens_pb2.FinishSignInRequest, name=name, redirect_uri=redirect_uri, code=code, verifier=verifier
+        )
+        response = await self._connection.call(lambda to: to.tokens.FinishSignIn, request, repeatable=False)
+        return SignIn(response.secret, response.expires_at)
 
     async def create_token(
         self,

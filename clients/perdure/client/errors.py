@@ -32,6 +32,10 @@ class UnauthenticatedError(ClientError):
     """The daemon was given no token, or one that it does not accept."""
 
 
+class TooManyAttemptsError(UnauthenticatedError):
+    """The token is not accepted, and the daemon is being sent more bad ones than its limit allows."""
+
+
 class LostEventsError(ClientError):
     """A stream has shown events that the log no longer has. Read the session again from its start."""
 
@@ -55,7 +59,7 @@ def translate(error: grpc.aio.AioRpcError, address: str, token_source: str) -> A
     from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped,unused-ignore]
 
     message = error.details() or error.code().name
-    if error.code() is _Code.UNAUTHENTICATED and "has expired" in message:
+    if error.code() is _Code.UNAUTHENTICATED and ("has expired" in message or message.startswith("the JWT")):
         return UnauthenticatedError(f"The daemon at {address} says that {message}.")
     if error.code() is _Code.UNAUTHENTICATED:
         cause = f"does not accept the token from {token_source}" if token_source else "needs a token"
@@ -68,6 +72,8 @@ def translate(error: grpc.aio.AioRpcError, address: str, token_source: str) -> A
     for packed in (error.trailing_metadata() or grpc.aio.Metadata()).get_all("grpc-status-details-bin"):
         for detail in status_pb2.Status.FromString(packed).details:
             if detail.Unpack(info := error_details_pb2.ErrorInfo()) and info.domain == "perdure":
+                if info.metadata.get("limit") == "bad_credentials_per_s":
+                    return TooManyAttemptsError(f"The daemon at {address} says that {message}.")
                 return refusal(info.reason, message, info.metadata)
     if code := _REFUSALS.get(error.code()):
         return RefusedError(code, message)

@@ -323,6 +323,23 @@ class SignIn:
 
 
 @dataclass(frozen=True, slots=True)
+class Issuer:
+    """An OpenID Connect issuer through which staff can sign in."""
+
+    name: str
+    title: str
+
+
+@dataclass(frozen=True, slots=True)
+class SignInAttempt:
+    """Send a browser to `url`. Keep the rest for it, and go on only if it comes back with this `state`."""
+
+    url: str
+    state: str
+    verifier: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class CommandResult:
     """How a shell command ended. `output` is standard output and error together."""
 

@@ -20,6 +20,7 @@ from perdure.machine import SetupError
 
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 _CONNECTIONS_MAX = 4000
+_HEADER_BYTES_MAX = 65_536  # With room for a JWT that lists many groups.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ async def hosting(app: ASGIApp, port: Port) -> AsyncIterator[None]:
         access_log=False,
         server_header=False,
         limit_concurrency=_CONNECTIONS_MAX,
+        h11_max_incomplete_event_size=_HEADER_BYTES_MAX,
         timeout_graceful_shutdown=2,
         ssl_certfile=tls.cert if tls else None,
         ssl_keyfile=tls.key if tls else None,

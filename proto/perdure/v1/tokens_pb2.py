@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from perdure.v1 import events_pb2 as perdure_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17perdure/v1/tokens.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"\x90\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x17\n\nexpires_at\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61gents\x18\x07 \x03(\tB\r\n\x0b_expires_at\"\x0f\n\rWhoAmIRequest\"R\n\x0eWhoAmIResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x1e\n\x04user\x18\x02 \x01(\x0b\x32\x10.perdure.v1.User\"\x0f\n\rSignInRequest\"4\n\x0eSignInResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x01\"\x10\n\x0eSignOutRequest\"\x11\n\x0fSignOutResponse\"\x8d\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12\x19\n\x0c\x65xpires_in_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61gents\x18\x06 \x03(\tB\x0f\n\r_expires_in_s\"G\n\x13\x43reateTokenResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"#\n\x11ListTokensRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"7\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.perdure.v1.Token\"2\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse2\xc1\x03\n\x0cTokenService\x12?\n\x06WhoAmI\x12\x19.perdure.v1.WhoAmIRequest\x1a\x1a.perdure.v1.WhoAmIResponse\x12?\n\x06SignIn\x12\x19.perdure.v1.SignInRequest\x1a\x1a.perdure.v1.SignInResponse\x12\x42\n\x07SignOut\x12\x1a.perdure.v1.SignOutRequest\x1a\x1b.perdure.v1.SignOutResponse\x12N\n\x0b\x43reateToken\x12\x1e.perdure.v1.CreateTokenRequest\x1a\x1f.perdure.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.perdure.v1.ListTokensRequest\x1a\x1e.perdure.v1.ListTokensResponse\x12N\n\x0bRevokeToken\x12\x1e.perdure.v1.RevokeTokenRequest\x1a\x1f.perdure.v1.RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17perdure/v1/tokens.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"\x90\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\x12\x0e\n\x06groups\x18\x05 \x03(\t\x12\x17\n\nexpires_at\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61gents\x18\x07 \x03(\tB\r\n\x0b_expires_at\"\x0f\n\rWhoAmIRequest\"R\n\x0eWhoAmIResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x1e\n\x04user\x18\x02 \x01(\x0b\x32\x10.perdure.v1.User\"\x0f\n\rSignInRequest\"4\n\x0eSignInResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x01\"\x10\n\x0eSignOutRequest\"\x11\n\x0fSignOutResponse\"%\n\x06Issuer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\"\x14\n\x12ListIssuersRequest\":\n\x13ListIssuersResponse\x12#\n\x07issuers\x18\x01 \x03(\x0b\x32\x12.perdure.v1.Issuer\"8\n\x12\x42\x65ginSignInRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\"C\n\x13\x42\x65ginSignInResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x08verifier\x18\x03 \x01(\t\"Y\n\x13\x46inishSignInRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0credirect_uri\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x10\n\x08verifier\x18\x04 \x01(\t\":\n\x14\x46inishSignInResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x12\n\nexpires_at\x18\x02 \x01(\x01\"\x8d\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05roles\x18\x03 \x03(\t\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12\x19\n\x0c\x65xpires_in_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61gents\x18\x06 \x03(\tB\x0f\n\r_expires_in_s\"G\n\x13\x43reateTokenResponse\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.perdure.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"#\n\x11ListTokensRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"7\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.perdure.v1.Token\"2\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse2\xb4\x05\n\x0cTokenService\x12?\n\x06WhoAmI\x12\x19.perdure.v1.WhoAmIRequest\x1a\x1a.perdure.v1.WhoAmIResponse\x12?\n\x06SignIn\x12\x19.perdure.v1.SignInRequest\x1a\x1a.perdure.v1.SignInResponse\x12\x42\n\x07SignOut\x12\x1a.perdure.v1.SignOutRequest\x1a\x1b.perdure.v1.SignOutResponse\x12N\n\x0bListIssuers\x12\x1e.perdure.v1.ListIssuersRequest\x1a\x1f.perdure.v1.ListIssuersResponse\x12N\n\x0b\x42\x65ginSignIn\x12\x1e.perdure.v1.BeginSignInRequest\x1a\x1f.perdure.v1.BeginSignInResponse\x12Q\n\x0c\x46inishSignIn\x12\x1f.perdure.v1.FinishSignInRequest\x1a .perdure.v1.FinishSignInResponse\x12N\n\x0b\x43reateToken\x12\x1e.perdure.v1.CreateTokenRequest\x1a\x1f.perdure.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.perdure.v1.ListTokensRequest\x1a\x1e.perdure.v1.ListTokensResponse\x12N\n\x0bRevokeToken\x12\x1e.perdure.v1.RevokeTokenRequest\x1a\x1f.perdure.v1.RevokeTokenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,18 +46,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SIGNOUTREQUEST']._serialized_end=399
   _globals['_SIGNOUTRESPONSE']._serialized_start=401
   _globals['_SIGNOUTRESPONSE']._serialized_end=418
-  _globals['_CREATETOKENREQUEST']._serialized_start=421
-  _globals['_CREATETOKENREQUEST']._serialized_end=562
-  _globals['_CREATETOKENRESPONSE']._serialized_start=564
-  _globals['_CREATETOKENRESPONSE']._serialized_end=635
-  _globals['_LISTTOKENSREQUEST']._serialized_start=637
-  _globals['_LISTTOKENSREQUEST']._serialized_end=672
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=674
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=729
-  _globals['_REVOKETOKENREQUEST']._serialized_start=731
-  _globals['_REVOKETOKENREQUEST']._serialized_end=781
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=783
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=804
-  _globals['_TOKENSERVICE']._serialized_start=807
-  _globals['_TOKENSERVICE']._serialized_end=1256
+  _globals['_ISSUER']._serialized_start=420
+  _globals['_ISSUER']._serialized_end=457
+  _globals['_LISTISSUERSREQUEST']._serialized_start=459
+  _globals['_LISTISSUERSREQUEST']._serialized_end=479
+  _globals['_LISTISSUERSRESPONSE']._serialized_start=481
+  _globals['_LISTISSUERSRESPONSE']._serialized_end=539
+  _globals['_BEGINSIGNINREQUEST']._serialized_start=541
+  _globals['_BEGINSIGNINREQUEST']._serialized_end=597
+  _globals['_BEGINSIGNINRESPONSE']._serialized_start=599
+  _globals['_BEGINSIGNINRESPONSE']._serialized_end=666
+  _globals['_FINISHSIGNINREQUEST']._serialized_start=668
+  _globals['_FINISHSIGNINREQUEST']._serialized_end=757
+  _globals['_FINISHSIGNINRESPONSE']._serialized_start=759
+  _globals['_FINISHSIGNINRESPONSE']._serialized_end=817
+  _globals['_CREATETOKENREQUEST']._serialized_start=820
+  _globals['_CREATETOKENREQUEST']._serialized_end=961
+  _globals['_CREATETOKENRESPONSE']._serialized_start=963
+  _globals['_CREATETOKENRESPONSE']._serialized_end=1034
+  _globals['_LISTTOKENSREQUEST']._serialized_start=1036
+  _globals['_LISTTOKENSREQUEST']._serialized_end=1071
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=1073
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=1128
+  _globals['_REVOKETOKENREQUEST']._serialized_start=1130
+  _globals['_REVOKETOKENREQUEST']._serialized_end=1180
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=1182
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=1203
+  _globals['_TOKENSERVICE']._serialized_start=1206
+  _globals['_TOKENSERVICE']._serialized_end=1898
 # @@protoc_insertion_point(module_scope)

@@ -50,6 +50,21 @@ class TokenServiceStub:
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.SignOutRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.SignOutResponse.FromString,
                 _registered_method=True)
+        self.ListIssuers = channel.unary_unary(
+                '/perdure.v1.TokenService/ListIssuers',
+                request_serializer=perdure_dot_v1_dot_tokens__pb2.ListIssuersRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_tokens__pb2.ListIssuersResponse.FromString,
+                _registered_method=True)
+        self.BeginSignIn = channel.unary_unary(
+                '/perdure.v1.TokenService/BeginSignIn',
+                request_serializer=perdure_dot_v1_dot_tokens__pb2.BeginSignInRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_tokens__pb2.BeginSignInResponse.FromString,
+                _registered_method=True)
+        self.FinishSignIn = channel.unary_unary(
+                '/perdure.v1.TokenService/FinishSignIn',
+                request_serializer=perdure_dot_v1_dot_tokens__pb2.FinishSignInRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_tokens__pb2.FinishSignInResponse.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/perdure.v1.TokenService/CreateToken',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.CreateTokenRequest.SerializeToString,
@@ -93,6 +108,29 @@ class TokenServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListIssuers(self, request, context):
+        """Lists the issuers through which staff can sign in. A frontend makes this call and the next two with a token
+        of its own. Any role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BeginSignIn(self, request, context):
+        """Gives the URL to which to send a browser, to sign in at an issuer. Nothing is stored. Any role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishSignIn(self, request, context):
+        """Exchanges the code that the browser came back with for a sign-in of that person, with their own roles and
+        tenant. A customer is refused. Any role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """Makes a token. Its secret is returned once, and stored only as a hash. Role: admin.
         """
@@ -131,6 +169,21 @@ def add_TokenServiceServicer_to_server(servicer, server):
                     servicer.SignOut,
                     request_deserializer=perdure_dot_v1_dot_tokens__pb2.SignOutRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_tokens__pb2.SignOutResponse.SerializeToString,
+            ),
+            'ListIssuers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListIssuers,
+                    request_deserializer=perdure_dot_v1_dot_tokens__pb2.ListIssuersRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_tokens__pb2.ListIssuersResponse.SerializeToString,
+            ),
+            'BeginSignIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginSignIn,
+                    request_deserializer=perdure_dot_v1_dot_tokens__pb2.BeginSignInRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_tokens__pb2.BeginSignInResponse.SerializeToString,
+            ),
+            'FinishSignIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishSignIn,
+                    request_deserializer=perdure_dot_v1_dot_tokens__pb2.FinishSignInRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_tokens__pb2.FinishSignInResponse.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -230,6 +283,87 @@ class TokenService:
             '/perdure.v1.TokenService/SignOut',
             perdure_dot_v1_dot_tokens__pb2.SignOutRequest.SerializeToString,
             perdure_dot_v1_dot_tokens__pb2.SignOutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListIssuers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.TokenService/ListIssuers',
+            perdure_dot_v1_dot_tokens__pb2.ListIssuersRequest.SerializeToString,
+            perdure_dot_v1_dot_tokens__pb2.ListIssuersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BeginSignIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.TokenService/BeginSignIn',
+            perdure_dot_v1_dot_tokens__pb2.BeginSignInRequest.SerializeToString,
+            perdure_dot_v1_dot_tokens__pb2.BeginSignInResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FinishSignIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.TokenService/FinishSignIn',
+            perdure_dot_v1_dot_tokens__pb2.FinishSignInRequest.SerializeToString,
+            perdure_dot_v1_dot_tokens__pb2.FinishSignInResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,16 @@ class TokenServiceStub:
     """
     SignOut: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.SignOutRequest, _tokens_pb2.SignOutResponse]
     """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
+    ListIssuers: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.ListIssuersRequest, _tokens_pb2.ListIssuersResponse]
+    """Lists the issuers through which staff can sign in. A frontend makes this call and the next two with a token
+    of its own. Any role.
+    """
+    BeginSignIn: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.BeginSignInRequest, _tokens_pb2.BeginSignInResponse]
+    """Gives the URL to which to send a browser, to sign in at an issuer. Nothing is stored. Any role."""
+    FinishSignIn: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.FinishSignInRequest, _tokens_pb2.FinishSignInResponse]
+    """Exchanges the code that the browser came back with for a sign-in of that person, with their own roles and
+    tenant. A customer is refused. Any role.
+    """
     CreateToken: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.CreateTokenRequest, _tokens_pb2.CreateTokenResponse]
     """Makes a token. Its secret is returned once, and stored only as a hash. Role: admin."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_tokens_pb2.ListTokensRequest, _tokens_pb2.ListTokensResponse]
@@ -61,6 +71,16 @@ class TokenServiceAsyncStub(TokenServiceStub):
     """
     SignOut: _aio.UnaryUnaryMultiCallable[_tokens_pb2.SignOutRequest, _tokens_pb2.SignOutResponse]  # type: ignore[assignment]
     """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
+    ListIssuers: _aio.UnaryUnaryMultiCallable[_tokens_pb2.ListIssuersRequest, _tokens_pb2.ListIssuersResponse]  # type: ignore[assignment]
+    """Lists the issuers through which staff can sign in. A frontend makes this call and the next two with a token
+    of its own. Any role.
+    """
+    BeginSignIn: _aio.UnaryUnaryMultiCallable[_tokens_pb2.BeginSignInRequest, _tokens_pb2.BeginSignInResponse]  # type: ignore[assignment]
+    """Gives the URL to which to send a browser, to sign in at an issuer. Nothing is stored. Any role."""
+    FinishSignIn: _aio.UnaryUnaryMultiCallable[_tokens_pb2.FinishSignInRequest, _tokens_pb2.FinishSignInResponse]  # type: ignore[assignment]
+    """Exchanges the code that the browser came back with for a sign-in of that person, with their own roles and
+    tenant. A customer is refused. Any role.
+    """
     CreateToken: _aio.UnaryUnaryMultiCallable[_tokens_pb2.CreateTokenRequest, _tokens_pb2.CreateTokenResponse]  # type: ignore[assignment]
     """Makes a token. Its secret is returned once, and stored only as a hash. Role: admin."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_tokens_pb2.ListTokensRequest, _tokens_pb2.ListTokensResponse]  # type: ignore[assignment]
@@ -96,6 +116,34 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokens_pb2.SignOutResponse, _abc.Awaitable[_tokens_pb2.SignOutResponse]]:
         """Ends the sign-in whose secret makes this call, and its open streams, on every replica. Any role."""
+
+    @_abc_1.abstractmethod
+    def ListIssuers(
+        self,
+        request: _tokens_pb2.ListIssuersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.ListIssuersResponse, _abc.Awaitable[_tokens_pb2.ListIssuersResponse]]:
+        """Lists the issuers through which staff can sign in. A frontend makes this call and the next two with a token
+        of its own. Any role.
+        """
+
+    @_abc_1.abstractmethod
+    def BeginSignIn(
+        self,
+        request: _tokens_pb2.BeginSignInRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.BeginSignInResponse, _abc.Awaitable[_tokens_pb2.BeginSignInResponse]]:
+        """Gives the URL to which to send a browser, to sign in at an issuer. Nothing is stored. Any role."""
+
+    @_abc_1.abstractmethod
+    def FinishSignIn(
+        self,
+        request: _tokens_pb2.FinishSignInRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokens_pb2.FinishSignInResponse, _abc.Awaitable[_tokens_pb2.FinishSignInResponse]]:
+        """Exchanges the code that the browser came back with for a sign-in of that person, with their own roles and
+        tenant. A customer is refused. Any role.
+        """
 
     @_abc_1.abstractmethod
     def CreateToken(

@@ -201,7 +201,7 @@ async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config
         except SetupError as error:
             log.error("the config was not reloaded, and the old agents stay", problem=str(error))
         else:
-            backend.access.config = backend.access.config.model_copy(update={"limits": config.limits})
+            backend.access.reload(config)
             backend.feeds.memory.bytes_max = config.limits.viewer_bytes
             await backend.scheduler.configure(config)
             log.info("reloaded", agents=list(backend.runtime.agents.names))

@@ -19,7 +19,7 @@ ROLES_THAT_MAY = {
     for roles, names in (
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
         (ANYONE, "ListDecisions"),
-        (ANYONE, "SignIn SignOut"),
+        (ANYONE, "SignIn SignOut ListIssuers BeginSignIn FinishSignIn"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw Signal StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),

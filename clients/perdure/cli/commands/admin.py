@@ -47,6 +47,7 @@ async def whoami(*, json: Json = False) -> None:
         rights = {
             "roles": ", ".join(token.roles),
             "groups": ", ".join(token.groups),
+            "agents": ", ".join(token.agents),
             "expires": _expiry(token),
         }
         print_fields({"server": server, "token": token.name, "tenant": token.tenant, **rights})
@@ -69,7 +70,8 @@ async def create(
     name: str,
     /,
     *,
-    role: list[Literal["view", "run", "approve", "admin"]],
+    role: list[Literal["chat", "view", "run", "approve", "admin"]],
+    agent: list[str] | None = None,
     group: list[str] | None = None,
     expires_in: Annotated[str | None, Parameter(validator=_is_a_span)] = None,
     tenant: Tenant = "",
@@ -79,13 +81,16 @@ async def create(
 
     Args:
         name: What the log is to call its holder. A quorum counts each name as one person.
-        role: A role to give it. Repeat this for several.
+        role: A role to give it. Repeat this for several. A customer's role, chat, goes with no other.
+        agent: The only agent that it may use. Repeat this for several.
         group: A group that its holder is in, which rules name as approvers. Repeat this for several.
         expires_in: How long it works, such as 12h or 30d. Without this it works until it is revoked.
     """
     life_s = int(expires_in[:-1]) * _UNITS_S[expires_in[-1]] if expires_in else None
     async with connect() as client:
-        made = await client.create_token(name, role, tenant=tenant, groups=group or (), expires_in_s=life_s)
+        made = await client.create_token(
+            name, role, tenant=tenant, groups=group or (), expires_in_s=life_s, agents=agent or ()
+        )
     if json:
         print_json(dataclasses.asdict(made.token) | {"secret": made.secret})
     else:
@@ -105,11 +110,17 @@ async def list_tokens(*, tenant: Tenant = "", json: Json = False) -> None:
             print_json(token)
     else:
         rows = [
-            (it.name, it.tenant, ago(it.created_at), _expiry(it), ", ".join(it.roles), ", ".join(it.groups))
+            (
+                it.name,
+                it.tenant,
+                ago(it.created_at),
+                _expiry(it),
+                *map(", ".join, (it.roles, it.groups, it.agents)),
+            )
             for it in tokens
         ]
         print_table(
-            ("name", "tenant", "created", "expires", "roles", "groups"),
+            ("name", "tenant", "created", "expires", "roles", "groups", "agents"),
             rows,
             empty="No token has been created.",
         )

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from perdure.client import Client, ClientError, RefusedError, UnauthenticatedError
+from perdure.client import Client, ClientError, RefusedError, TooManyAttemptsError, UnauthenticatedError
 from perdure.web.agui.inputs import BODY_BYTES_MAX, parse_input
 from perdure.web.agui.runs import Run
 from perdure.web.failures import code_of, status_of
@@ -33,6 +33,9 @@ def routes(client_for_token: Callable[[str], Client]) -> list[Route]:
                 return _refusal(413, "limit", f"the request is over the limit of {BODY_BYTES_MAX} bytes")
             run = Run(client, parse_input(body))
             await run.submit(request.path_params.get("agent", ""))
+        except TooManyAttemptsError:
+            message = "this token is not accepted, and too many calls have had one that is not"
+            return _refusal(429, "limit", message, {"Retry-After": "1"})
         except UnauthenticatedError as error:
             message = "send a token that the daemon accepts, as `Authorization: Bearer TOKEN`"
             return _refusal(401, code_of(error), message, {"WWW-Authenticate": "Bearer"})

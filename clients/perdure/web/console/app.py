@@ -19,6 +19,7 @@ from perdure.web.console import batches, decided, downloads
 from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
 from perdure.web.console.inbox import InboxPage
+from perdure.web.console.issuer_sign_in import IssuerSignIn
 from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.one_request import RequestPage
@@ -83,6 +84,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
 
         return Route(path, endpoint, methods=[method])
 
+    through_issuer = IssuerSignIn(sign_in)
     routes = [
         signed_in("/", _showing(InboxPage)),
         signed_in("/several", _showing(batches.ChoosePage)),
@@ -105,6 +107,8 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         *(signed_in(f"/do/{name}", _doing(action), "POST") for name, action in ACTIONS.items()),
         Route("/sign-in", sign_in.show),
         Route("/sign-in", sign_in.submit, methods=["POST"]),
+        Route("/sign-in/{issuer}", through_issuer.begin),
+        Route("/sign-in/{issuer}/done", through_issuer.finish),
         Route("/sign-out", sign_in.sign_out, methods=["POST"]),
         static_files(),
         *agui.routes(clients.for_token),

@@ -9,7 +9,7 @@ from perdure.client import Client, UnauthenticatedError, UnreachableError
 
 CLIENTS_MAX = 128
 
-_TOKEN_CHARS_MAX = 1024
+_TOKEN_CHARS_MAX = 16_000  # The longest JWT that the daemon takes.
 _OFFLINE_AFTER_S = 2.0
 _CHECK_INTERVAL_S = 0.25
 

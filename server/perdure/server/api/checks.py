@@ -28,6 +28,8 @@ SHORT_TEXT_CHARS_MAX = {
     "title": 1_000,
     "user": 255,
     "issuer": 1_000,
+    "redirect_uri": 1_000,
+    "code": 8_000,
 }
 
 

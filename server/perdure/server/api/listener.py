@@ -15,6 +15,7 @@ from perdure.server.api.rpc import service_handler
 from perdure.server.api.services import SERVICES, Backend
 from perdure.server.config import ServerConfig
 from perdure.server.config.files import read_text
+from perdure.server.identity.jwts import JWT_CHARS_MAX
 
 MESSAGE_BYTES_MAX = 64 * 2**20
 _HEALTH_INTERVAL_S = 0.25
@@ -22,6 +23,7 @@ _LIVENESS = "liveness"  # Serving for as long as the process answers. The servic
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second daemon would share the port in silence.
     ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
+    ("grpc.max_metadata_size", 2 * JWT_CHARS_MAX),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # Clients may ping every 10 s.

@@ -43,6 +43,8 @@ _STATUS: dict[RefusalCode, grpc.StatusCode] = {
 _UNARY_TIMEOUT_S = 30.0  # While the database is away, a caller is told to retry rather than left waiting.
 _FIRST_WRITE_GRACE_S = 1.0
 _MESSAGE_CHARS_MAX = 600  # It travels twice in headers, of which clients accept about 8 kB.
+# The console makes these with its own token for whoever asks, who must not be able to use up its rate.
+_MADE_FOR_STRANGERS = ("ListIssuers", "BeginSignIn", "FinishSignIn")
 
 log = structlog.get_logger()
 
@@ -79,7 +81,8 @@ def _method_handler(
     async def admit(request: Any, context: Any) -> Call:
         metadata = dict(context.invocation_metadata() or ())
         caller = await access.authenticate(metadata.get("authorization", ""))
-        access.charge(caller)
+        if method.name not in _MADE_FOR_STRANGERS:
+            access.charge(caller)
         call = _call_of(caller, metadata, access, database)
         if caller.only_chats and method.name not in VIEWS:
             raise RefusedError("forbidden", f"the role 'chat' may not call {method.name}")
@@ -170,19 +173,17 @@ def _serialize(response: Message | bytes) -> bytes:
 
 @contextlib.asynccontextmanager
 async def _counted(caller: Caller, access: Access) -> AsyncIterator[None]:
-    access.check_room_for_stream(caller)
     try:
         async with asyncio.timeout(caller.life_s) as scope:
-            caller.streams.add(scope)
-            try:
+            with access.streaming(caller, scope):
                 yield
-            finally:
-                caller.streams.discard(scope)
     except TimeoutError:
         caller.check_expiry()
         if caller.revoked:
             raise UnauthenticatedError("the token was revoked") from None
-        raise DatabaseUnavailableError("this daemon is stopping; reconnect from your cursor") from None
+        raise DatabaseUnavailableError(
+            "this daemon is stopping or reloading; reconnect from your cursor"
+        ) from None
 
 
 @contextlib.asynccontextmanager

@@ -71,6 +71,7 @@ def _validate(document: dict[str, Any], path: Path | None) -> Config:
         raise explain(path, Config, failure) from None
     _check_subagents(config)
     _check_schedules(config)
+    _check_issuers(config)
     return config
 
 
@@ -84,6 +85,22 @@ def _check_schedules(config: Config) -> None:
         if agent.tenants and schedule.tenant not in agent.tenants:
             problem = f"the agent is open only to the tenants {', '.join(agent.tenants)}"
             raise config.mistake("schedules", name, "tenant", problem=problem)
+
+
+def _check_issuers(config: Config) -> None:
+    for name, table in config.auth.items():
+        for agent in table.agents:
+            if agent not in config.agents:
+                raise config.mistake("auth", name, "agents", problem=not_among(agent, config.agents, "agent"))
+        for other_name, other in config.auth.items():
+            if other is table or other.issuer != table.issuer:
+                continue
+            if other.audience == table.audience:
+                problem = f"auth.{other_name} has the same issuer and audience. Make them one table"
+                raise config.mistake("auth", name, "audience", problem=problem)
+            if other.user_claim != table.user_claim:  # One person would count twice in a quorum.
+                problem = f"auth.{other_name} has the same issuer, so it must have the same user_claim"
+                raise config.mistake("auth", name, "user_claim", problem=problem)
 
 
 def _check_subagents(config: Config) -> None:

@@ -10,7 +10,7 @@ import pydantic
 from perdure.machine import SetupError
 from perdure.server.config import values
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
-from perdure.server.config.auth_table import AuthConfig
+from perdure.server.config.auth_table import ISSUERS_MAX, AuthConfig, AuthName
 from perdure.server.config.mistakes import mistake
 from perdure.server.config.schedule_table import SCHEDULES_MAX, ScheduleConfig, ScheduleName
 
@@ -65,6 +65,7 @@ class LimitsConfig(values.Table):
     viewer_bytes: values.Count = 256_000_000
     streams_per_token: values.Count = 2000
     requests_per_s: values.Count = 2000
+    bad_credentials_per_s: values.Count = 20
 
 
 class WebhookConfig(values.Table):
@@ -83,7 +84,7 @@ class Config(values.Table):
     schedules: dict[ScheduleName, ScheduleConfig] = pydantic.Field(
         default_factory=dict, max_length=SCHEDULES_MAX
     )
-    auth: dict[values.Name, AuthConfig] = pydantic.Field(default_factory=dict)
+    auth: dict[AuthName, AuthConfig] = pydantic.Field(default_factory=dict, max_length=ISSUERS_MAX)
     server: ServerConfig = pydantic.Field(default_factory=ServerConfig)
     limits: LimitsConfig = pydantic.Field(default_factory=LimitsConfig)
     webhook: WebhookConfig | None = None

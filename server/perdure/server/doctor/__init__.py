@@ -9,6 +9,7 @@ from perdure.server.config import load_config
 from perdure.server.doctor.agents import examine_agents
 from perdure.server.doctor.database import examine_database
 from perdure.server.doctor.findings import Finding as Finding
+from perdure.server.doctor.issuers import examine_issuers
 
 
 async def examine(
@@ -22,6 +23,8 @@ async def examine(
         return
     data_dir = (settings.server.data_dir or machine.data_dir()).absolute()
     async for finding in examine_agents(settings, data_dir, live=live):
+        yield finding
+    async for finding in examine_issuers(settings):
         yield finding
     async for finding in examine_database(settings, data_dir, rebuild=rebuild):
         yield finding

@@ -20,14 +20,20 @@ async def examine_approvers(database: Database, config: Config) -> AsyncIterator
         for number, rule in enumerate(agent.rules, 1):
             if not (demand := Requirement("", tuple(rule.approvers or ()), rule.quorum)).restricts:
                 continue
-            checked += 1
-            for tenant in agent.tenants or [DEFAULT_TENANT]:
+            tenants = [it for it in agent.tenants or [DEFAULT_TENANT] if not _has_issuer(config, it)]
+            checked += bool(tenants)
+            for tenant in tenants:
                 if needed := still_needed([demand.counting(*await _approvers(database, tenant))]):
                     short += 1
                     problem = f"In tenant {tenant}, rule {number} of {name} lacks approvers: {needed}."
                     yield Finding("approvers", "warning", f"{problem} {_REMEDY}")
     if checked and not short:
         yield Finding("approvers", "ok", f"There are enough approvers for {counted(checked, 'rule')}.")
+
+
+def _has_issuer(config: Config, tenant: str) -> bool:
+    """Whether an issuer's people can approve there. Only the issuer knows how many they are."""
+    return any(table.grants(role, tenant) for table in config.auth.values() for role in ("approve", "admin"))
 
 
 async def _approvers(database: Database, tenant: str) -> list[Voter]:

@@ -13,6 +13,7 @@ import structlog
 
 from perdure.kernel import CheckpointConflictError, Delta, Diagnostic, RefusedError, SessionCreated, State
 from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, SendSignal, Session, SessionCommand
+from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents
 from perdure.server.callbacks import CallbackTarget
 from perdure.server.config import Config
@@ -48,6 +49,7 @@ class Runtime:
         self.agents = agents
         self.changes = changes
         self.slots = Slots(config.server.max_sessions)
+        self.slots.shared = _issues_for_other_tenants(config)
         self.work = Hints[None](config.server.poll_interval_s)  # That there may be sessions to claim.
         self.driver = Driver(replica, agents, changes, self.work)
         self.show_delta: Callable[[Key, Delta], None] = lambda key, delta: None
@@ -201,6 +203,7 @@ class Runtime:
 
     async def reload(self, config: Config) -> None:
         await self.agents.reload(config)
+        self.slots.shared |= _issues_for_other_tenants(config)
         self.work.wake()
         for hosted in list(self._open.values()):
             hosted.look_for_agent()
@@ -241,3 +244,8 @@ def _hosted_agent(session: str, state: State) -> str:
     if not state.agent:
         raise RefusedError("state", f"session {session!r} belongs to a library's agent, and can only be read")
     return state.agent
+
+
+def _issues_for_other_tenants(config: Config) -> bool:
+    """Such a tenant may have no token, by which its share of the slots would be kept for it."""
+    return any(table.tenant_claim or table.tenant != DEFAULT_TENANT for table in config.auth.values())

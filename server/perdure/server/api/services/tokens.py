@@ -1,6 +1,8 @@
 """TokenService: making, listing and revoking tokens, and signing in and out with one."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 from perdure.kernel import RefusedError
 from perdure.kernel.internal import read_groups
@@ -8,12 +10,15 @@ from perdure.server.access import OWNER, ROLES, digest, new_secret
 from perdure.server.api.checks import check_id
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
+from perdure.server.failures import warn_now_and_then
+from perdure.server.identity.errors import IssuerError
 from perdure.storage.queries.tokens import Token, add_token, list_tokens, remove_token
 from perdure.v1 import events_pb2, tokens_pb2 as pb
 from perdure.wire import to_proto
 
 _RESERVED_NAMES = (OWNER.name, "handler")  # Events would credit these to someone else.
 _LIFE_S_MAX = 100 * 365 * 86_400
+_SIGN_IN_TIMEOUT_S = 55.0  # It may wait for the issuer several times.
 
 
 class TokenService(Service):
@@ -31,6 +36,27 @@ class TokenService(Service):
     async def sign_out(self, request: pb.SignOutRequest, call: Call) -> pb.SignOutResponse:
         await self.backend.access.sign_out(call.caller)
         return pb.SignOutResponse()
+
+    @rpc("view")
+    async def list_issuers(self, request: pb.ListIssuersRequest, call: Call) -> pb.ListIssuersResponse:
+        flows = self.backend.access.issuers.flows.items()
+        return pb.ListIssuersResponse(
+            issuers=[pb.Issuer(name=name, title=flow.issuer.table.title or name) for name, flow in flows]
+        )
+
+    @rpc("view")
+    async def begin_sign_in(self, request: pb.BeginSignInRequest, call: Call) -> pb.BeginSignInResponse:
+        with _asking_issuer():
+            attempt = await self.backend.access.issuers.flow(request.name).begin(request.redirect_uri)
+        return pb.BeginSignInResponse(url=attempt.url, state=attempt.state, verifier=attempt.verifier)
+
+    @rpc("view", timeout_s=_SIGN_IN_TIMEOUT_S)
+    async def finish_sign_in(self, request: pb.FinishSignInRequest, call: Call) -> pb.FinishSignInResponse:
+        with _asking_issuer():
+            secret, expires_at = await self.backend.access.finish_sign_in(
+                request.name, request.redirect_uri, request.code, request.verifier
+            )
+        return pb.FinishSignInResponse(secret=secret, expires_at=expires_at)
 
     @rpc("admin")
     async def create_token(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
@@ -64,6 +90,18 @@ class TokenService(Service):
             raise RefusedError("not_found", f"there is no token named {request.name!r}")
         await self.backend.access.forget_revoked()
         return pb.RevokeTokenResponse()
+
+
+@contextlib.contextmanager
+def _asking_issuer() -> Iterator[None]:
+    """The cause is not for whoever is signing in."""
+    try:
+        yield
+    except IssuerError as error:
+        warn_now_and_then("a sign-in failed at its issuer", problem=str(error))
+        raise RefusedError(
+            "state", "the issuer does not answer as it should; the daemon's log says more"
+        ) from None
 
 
 def _groups(request: pb.CreateTokenRequest) -> tuple[str, ...]:
