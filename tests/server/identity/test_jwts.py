@@ -215,6 +215,15 @@ async def test_a_jwts_sign_in_is_no_more_than_the_jwt_and_sign_out_ends_it(mall,
                 await attempt
 
 
+async def test_erasing_a_person_ends_their_sign_ins(mall, provider):
+    async with mall.daemon.client(provider.mint("leaver", groups="finance")) as leaver:
+        made = await leaver.sign_in()
+    assert await is_accepted(mall, made.secret)
+    async with mall.daemon.client() as admin:
+        await admin.erase_user("leaver", issuer=provider.own)
+    assert not await is_accepted(mall, made.secret)
+
+
 async def test_a_reload_takes_a_role_from_jwts_sign_ins_and_their_open_streams(mall, provider):
     token = provider.mint("sam", groups="finance")
     async with mall.daemon.client() as console:

@@ -45,6 +45,11 @@ async def remove_chat_token(database: Database, tenant: str, user_id: str) -> No
     await database.fetch(sql, tenant, user_id)
 
 
+async def remove_sign_ins(database: Database, tenant: str, user_id: str, issuers: Sequence[str]) -> None:
+    sql = f"delete from perdure.people_sign_ins where {_OF_USER} and user_issuer = any($3::text[])"
+    await database.fetch(sql, tenant, user_id, list(issuers))
+
+
 async def start_erasure(database: Database, tenant: str, by: str) -> int:
     sql = "insert into perdure.erasures (tenant, by) values ($1, $2) returning number"
     return int((await database.fetch(sql, tenant, by))[0][0])

@@ -20,7 +20,8 @@ class UserService(Service):
         number = await users.start_erasure(database, tenant, call.by)
         if {"", *self.backend.access.customer_issuers(tenant)}.intersection(issuers):
             await users.remove_chat_token(database, tenant, user_id)
-            await self.backend.access.forget_revoked()
+        await users.remove_sign_ins(database, tenant, user_id, issuers)
+        await self.backend.access.forget_revoked()
         erased, schedules, configured = set[str](), set[int](), dict[int, str]()
         while sessions := await users.sessions_of(database, tenant, user_id, issuers):
             # Schedules go first: once their session is gone, nothing says whose they are.
