@@ -48,6 +48,15 @@ async def log_every_type_of_event(client):
     await client.compact(session, "Keep the order numbers.")
     await logged(client, session, "compaction")
     await client.send("survey", session=session)
+    await client.feedback(session, 1, comment="Thorough.")
+
+
+async def raise_a_budget(client, daemon):
+    async with daemon.client(user="ann") as customer:
+        await customer.start("note", session="budget")
+    [request] = await pending(client, "budget")
+    await client.approve(request.id, input={"max_tokens": 1_000_000})
+    await finished(client, "budget")
 
 
 async def leave_work_open(client):
@@ -83,6 +92,7 @@ async def write_postgres(release, postgres, folder):
         async with daemon.client() as client:
             token = await client.create_token("approver", ["view", "approve"])
             await log_every_type_of_event(client)
+            await raise_a_budget(client, daemon)
             manager = await leave_waits_open(client, daemon)
             await leave_work_open(client)
     finally:

@@ -16,6 +16,11 @@ from perdure.kernel import (
 from perdure.kernel.testing.fake import FakeProvider, tool_call
 
 CONFIG = """
+[budgets.daily]
+per = "user"
+window = "day"
+max_tokens = 1
+
 [agents.default]
 agent = "office:agent"
 subagents = ["clerk"]

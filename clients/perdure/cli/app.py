@@ -44,6 +44,7 @@ COMMANDS = {
         ("hide", "repair:hide", "Stop showing the model one event."),
         ("compact", "repair:compact", "Make a session's context smaller."),
         ("reconfigure", "repair:reconfigure", "Change a session's agent, model or budget."),
+        ("feedback", "usage:feedback", "Score a reply."),
         ("delete", "repair:delete", "Erase a session and its subagents."),
         ("erase", "erase:erase", "Erase a person, with all of their sessions."),
         ("erasures", "erase:erasures", "List the erasures."),
@@ -51,6 +52,7 @@ COMMANDS = {
     "More": (
         ("eval", "evals:app", "Record, run and view evals."),
         ("web", "web:web", "Serve the web console by itself."),
+        ("usage", "usage:usage", "Show tokens and cost by day, user, agent, model or label."),
         ("agents", "admin:agents", "List the daemon's agents."),
         ("token", "admin:app", "Create, list and revoke tokens."),
         ("whoami", "admin:whoami", "Show the daemon and the token in use."),

@@ -50,3 +50,4 @@ from .schedule_calls import Firing as Firing, Overlap as Overlap, Schedule as Sc
 from .streams import EventStream as EventStream, OnNested as OnNested
 from .sync import SyncClient as SyncClient
 from .transcript import Transcript as Transcript
+from .usage_calls import Rating as Rating, UsageReport as UsageReport, UsageRow as UsageRow

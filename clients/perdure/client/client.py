@@ -14,11 +14,12 @@ from perdure.client.link import Tls
 from perdure.client.run_calls import RunCalls
 from perdure.client.schedule_calls import ScheduleCalls
 from perdure.client.session_calls import SessionCalls
+from perdure.client.usage_calls import UsageCalls
 from perdure.kernel import User
 from perdure.kernel.internal import checked_user
 
 
-class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls, AdminCalls):
+class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls, UsageCalls, AdminCalls):
     """A daemon's whole API, in the kernel's own types. It connects on first use, within one event loop.
 
     Streams carry on from their cursor when the daemon restarts, and commands are sent again with the same

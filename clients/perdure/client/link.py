@@ -19,6 +19,7 @@ from perdure.v1 import (
     sessions_pb2_grpc,
     tasks_pb2_grpc,
     tokens_pb2_grpc,
+    usage_pb2_grpc,
     users_pb2_grpc,
 )
 
@@ -71,6 +72,7 @@ class Link:
         self.tokens = tokens_pb2_grpc.TokenServiceStub(self.channel)
         self.users_service = users_pb2_grpc.UserServiceStub(self.channel)
         self.evals = evals_pb2_grpc.EvalServiceStub(self.channel)
+        self.usage = usage_pb2_grpc.UsageServiceStub(self.channel)
         caller = {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
         if user:
             caller |= {"perdure-user": quote(user.id), "perdure-issuer": quote(user.issuer)}

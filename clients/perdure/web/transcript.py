@@ -27,7 +27,7 @@ _RESOLUTIONS = {"allow": "Approved", "deny": "Denied", "expired": "Expired", "wi
 _ANSWERS = {
     "question": {"allow": "Answered", "deny": "Declined"},
     "unknown_outcome": {"allow": "Result recorded", "deny": "Left unknown"},
-    "budget": {"allow": "Budget raised", "deny": "Stopped"},
+    "budget": {"allow": "Budget raised", "deny": "Stopped", "expired": "The budget’s window turned"},
 }
 _ENDINGS = {"aborted": "The run was cancelled.", "max_turns": "The run used all its turns."}
 
@@ -50,6 +50,7 @@ class Said(_Item):
     images: int = 0
     began_seq: int = 0  # Of the model call that wrote it.
     done_seq: int = 0  # Where its run ended, if this is its last word. A fork from there has the whole run.
+    feedback: tuple[e.Feedback, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,9 +186,8 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
                 yield Aside("Thinking", "\n\n".join(entry.thinking))
             if entry.message.text.strip():
                 began = (entry.model_call or entry).event.seq
-                yield Said(
-                    "assistant", entry.message.text, tag="interrupted" * entry.interrupted, began_seq=began
-                )
+                tag, feedback = "interrupted" * entry.interrupted, tuple(it.event for it in entry.feedback)
+                yield Said("assistant", entry.message.text, tag=tag, began_seq=began, feedback=feedback)
         case t.Said():
             yield Aside(_ORIGINS.get(entry.origin, entry.origin), entry.message.text)
         case t.Task(e.CommandEvent() as started):
@@ -204,6 +204,9 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
                 if isinstance(event, e.InputRequest)
                 else f"{event.tool} asked for approval"
             )
+        case t.Feedback(given, reply=None, replaced=False):
+            comment = given.comment and f": {given.comment}"
+            yield Note(f"Reply #{given.target_seq} was scored {given.score:g}{_by(given)}{comment}")
         case t.Progress(call=None | t.Task()):
             yield Note(entry.text)
         case t.Answer(event, call=None | t.Task()):
@@ -305,6 +308,11 @@ def _note_of(event: e.StoredEvent) -> Note | None:
             names = ("agent", "model", "max_tokens", "max_cost_usd")
             changes = ", ".join(f"{name} {value}" for name in names if (value := getattr(event, name)))
             return Note(f"Reconfigured{_by(event)}: {changes}")
+        case e.BudgetRaised(budget):
+            caps = ", ".join(
+                f"{it} {cap}" for it in ("max_tokens", "max_cost_usd") if (cap := getattr(event, it))
+            )
+            return Note(f"The {budget.per}’s budget {budget.name} for {budget.window} is now {caps}")
         case e.Compaction():
             return Note(f"Context compacted from {event.tokens_before:,} to {event.tokens_after:,} tokens")
         case e.WorkspaceChanged() if not event.baseline:

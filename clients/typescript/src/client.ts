@@ -8,7 +8,9 @@ import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/appro
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
 import type { RewindResponse, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
+import type { GetUsageResponse, Rating } from "./gen/perdure/v1/usage_pb.js";
 import { Schedules } from "./schedules.js";
+import { pages } from "./search.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
 export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
@@ -52,6 +54,22 @@ export interface RewindOptions extends CommandOptions {
   /** The last event that you have seen. The rewind is refused if the log has grown since. */
   expectedHead?: number;
   restoreFiles?: boolean;
+}
+
+export interface UsageOptions {
+  by?: "day" | "user" | "agent" | "model" | `label:${string}`;
+  /** The first and last day to count, in UTC, such as "2026-01-31". */
+  since?: string;
+  until?: string;
+  user?: string;
+  /** By default 1,000 rows, and at most 10,000. */
+  limit?: number;
+}
+
+export interface FeedbackOptions extends CommandOptions {
+  /** The reply's event. By default it is the latest reply. */
+  atSeq?: number;
+  comment?: string;
 }
 
 const APPROVE_OPTIONS = ["input", "always", "commandId", "signal"];
@@ -149,6 +167,27 @@ export class Client {
       request.event &&= await readWhole(this.#connection, request.session, request.event);
     }
     return requests;
+  }
+
+  /** The tenant's model calls. `costUsd` leaves out the unpriced and unmetered ones, which each row counts. */
+  usage(options: UsageOptions = {}): Promise<GetUsageResponse> {
+    return this.call((to, call) => to.usage.getUsage(options, call));
+  }
+
+  /** Scores a reply, in place of the caller's earlier score of it. The model does not see it. */
+  async feedback(session: string, score: number, options: FeedbackOptions = {}): Promise<number> {
+    const { atSeq, comment, signal } = options;
+    const request = { session, score, atSeq, comment, commandId: idOf(options) };
+    return (await this.call((to, call) => to.usage.giveFeedback(request, call), signal)).seq;
+  }
+
+  /** Each author's latest feedback on each reply, the newest session first. */
+  async ratings(filter: { session?: string; minScore?: number; maxScore?: number } = {}): Promise<Rating[]> {
+    const ratings: Rating[] = [];
+    const read = (pageToken: string) =>
+      this.call((to, call) => to.usage.listFeedback({ ...filter, pageSize: 200, pageToken }, call));
+    for await (const page of pages(read)) ratings.push(...page.ratings);
+    return ratings;
   }
 
   /** The client's own token, with its roles and groups. */

@@ -17,6 +17,7 @@ import { ScheduleService } from "./gen/perdure/v1/schedules_pb.js";
 import { SessionService } from "./gen/perdure/v1/sessions_pb.js";
 import { TaskService } from "./gen/perdure/v1/tasks_pb.js";
 import { TokenService } from "./gen/perdure/v1/tokens_pb.js";
+import { UsageService } from "./gen/perdure/v1/usage_pb.js";
 
 export interface ClientOptions {
   /** `HOST:PORT`, or several replicas with commas between. By default `PERDURE_SERVER`, else 127.0.0.1:7437. */
@@ -173,6 +174,7 @@ function servicesOn(transport: Transport) {
     sessions: createClient(SessionService, transport),
     tasks: createClient(TaskService, transport),
     tokens: createClient(TokenService, transport),
+    usage: createClient(UsageService, transport),
   };
 }
 

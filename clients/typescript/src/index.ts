@@ -3,6 +3,7 @@
 export { stillNeeded, whyNotApprove } from "./approvers.js";
 export { Client } from "./client.js";
 export type { ApproveOptions, CancelOptions, CommandOptions, Input, RewindOptions, RunOptions } from "./client.js";
+export type { FeedbackOptions, UsageOptions } from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";
 export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";

@@ -17,6 +17,7 @@ from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
 from .core.waits import due as due, wake_time as wake_time
 from .core.waits.approval import denial_of as denial_of
+from .core.waits.shared_budget import SHARED_BUDGET_MARK as SHARED_BUDGET_MARK, Shortfall as Shortfall
 from .core.waits.unknown_outcome import settlement_of as settlement_of
 from .core.waits.votes import (
     are_met as are_met,
@@ -85,5 +86,6 @@ from .types.users import (
     checked_labels as checked_labels,
     checked_user as checked_user,
     labels_by_key as labels_by_key,
+    people_in as people_in,
 )
 from .window.archive import transcript as transcript

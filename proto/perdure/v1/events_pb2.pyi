@@ -86,6 +86,8 @@ class Event(_message.Message):
     SIGNAL_RECEIVED_FIELD_NUMBER: _builtins.int
     SIGNAL_DELIVERED_FIELD_NUMBER: _builtins.int
     CLOCK_MOVED_FIELD_NUMBER: _builtins.int
+    FEEDBACK_FIELD_NUMBER: _builtins.int
+    BUDGET_RAISED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The place in the log: from 1, with no gaps. To resume a stream, ask for what follows the last one seen."""
     time: _builtins.float
@@ -190,6 +192,10 @@ class Event(_message.Message):
     def signal_delivered(self) -> Global___SignalDelivered: ...
     @_builtins.property
     def clock_moved(self) -> Global___ClockMoved: ...
+    @_builtins.property
+    def feedback(self) -> Global___Feedback: ...
+    @_builtins.property
+    def budget_raised(self) -> Global___BudgetRaised: ...
     def __init__(
         self,
         *,
@@ -244,12 +250,14 @@ class Event(_message.Message):
         signal_received: Global___SignalReceived | None = ...,
         signal_delivered: Global___SignalDelivered | None = ...,
         clock_moved: Global___ClockMoved | None = ...,
+        feedback: Global___Feedback | None = ...,
+        budget_raised: Global___BudgetRaised | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "budget_raised", b"budget_raised", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "feedback", b"feedback", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "budget_raised", b"budget_raised", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "feedback", b"feedback", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated", "step_started", "step_ended", "wait_started", "wait_ended", "callback_created", "signal_received", "signal_delivered", "clock_moved"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated", "step_started", "step_ended", "wait_started", "wait_ended", "callback_created", "signal_received", "signal_delivered", "clock_moved", "feedback", "budget_raised"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1804,6 +1812,7 @@ class InputRequest(_message.Message):
     SECOND_PERSON_FIELD_NUMBER: _builtins.int
     REQUIREMENTS_FIELD_NUMBER: _builtins.int
     STARTED_BY_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """What to name when answering."""
     prompt: _builtins.str
@@ -1830,6 +1839,12 @@ class InputRequest(_message.Message):
 
     @_builtins.property
     def requirements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Requirement]: ...
+    @_builtins.property
+    def budget(self) -> Global___SharedBudget:
+        """Set if the budget is not the session's own. `started_by` may not raise it, and at `deadline` its
+        window turns.
+        """
+
     def __init__(
         self,
         *,
@@ -1846,16 +1861,93 @@ class InputRequest(_message.Message):
         second_person: _builtins.bool = ...,
         requirements: _abc.Iterable[Global___Requirement] | None = ...,
         started_by: _builtins.str = ...,
+        budget: Global___SharedBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "budget", b"budget", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "fingerprint", b"fingerprint", "id", b"id", "key", b"key", "kind", b"kind", "options", b"options", "prompt", b"prompt", "requirements", b"requirements", "second_person", b"second_person", "started_by", b"started_by", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "budget", b"budget", "call_id", b"call_id", "deadline", b"deadline", "fingerprint", b"fingerprint", "id", b"id", "key", b"key", "kind", b"kind", "options", b"options", "prompt", b"prompt", "requirements", b"requirements", "second_person", b"second_person", "started_by", b"started_by", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
 
 Global___InputRequest: _TypeAlias = InputRequest  # noqa: Y015
+
+@_typing.final
+class SharedBudget(_message.Message):
+    """A budget of a session's user or tenant, and what all of their sessions had spent of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PER_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    per: _builtins.str
+    """"user" or "tenant"."""
+    window: _builtins.str
+    """A day or a month in UTC, such as "2026-01-31" or "2026-01"."""
+    tokens: _builtins.int
+    cost_usd: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        per: _builtins.str = ...,
+        window: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+        cost_usd: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "name", b"name", "per", b"per", "tokens", b"tokens", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedBudget: _TypeAlias = SharedBudget  # noqa: Y015
+
+@_typing.final
+class BudgetRaised(_message.Message):
+    """Someone raised the caps of a budget until its window ends, for every session that shares it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_COST_USD_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    max_tokens: _builtins.int
+    max_cost_usd: _builtins.float
+    @_builtins.property
+    def budget(self) -> Global___SharedBudget: ...
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        budget: Global___SharedBudget | None = ...,
+        max_tokens: _builtins.int | None = ...,
+        max_cost_usd: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_cost_usd", b"_max_cost_usd", "_max_tokens", b"_max_tokens", "budget", b"budget", "max_cost_usd", b"max_cost_usd", "max_tokens", b"max_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_cost_usd", b"_max_cost_usd", "_max_tokens", b"_max_tokens", "budget", b"budget", "by", b"by", "command_id", b"command_id", "max_cost_usd", b"max_cost_usd", "max_tokens", b"max_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_cost_usd: _TypeAlias = _typing.Literal["max_cost_usd"]  # noqa: Y015
+    _WhichOneofArgType__max_cost_usd: _TypeAlias = _typing.Literal["_max_cost_usd", b"_max_cost_usd"]  # noqa: Y015
+    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_cost_usd) -> _WhichOneofReturnType__max_cost_usd | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+
+Global___BudgetRaised: _TypeAlias = BudgetRaised  # noqa: Y015
 
 @_typing.final
 class InputResolved(_message.Message):
@@ -2557,6 +2649,7 @@ class Compaction(_message.Message):
     TOKENS_AFTER_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     WORKING_STATE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """"pressure" (the window was filling), "overflow" (the provider refused) or "requested"."""
     first_seq: _builtins.int
@@ -2566,6 +2659,8 @@ class Compaction(_message.Message):
     tokens_after: _builtins.int
     working_state: _builtins.str
     """The planner's notes. Absent when they are unchanged."""
+    model: _builtins.str
+    """The model that wrote a summary, if one did. Release 0.1.0 left it empty."""
     @_builtins.property
     def splices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Splice]: ...
     @_builtins.property
@@ -2583,10 +2678,11 @@ class Compaction(_message.Message):
         tokens_after: _builtins.int = ...,
         usage: Global___Usage | None = ...,
         working_state: _builtins.str | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_working_state", b"_working_state", "usage", b"usage", "working_state", b"working_state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_working_state", b"_working_state", "first_seq", b"first_seq", "last_seq", b"last_seq", "reason", b"reason", "splices", b"splices", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "usage", b"usage", "working_state", b"working_state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_working_state", b"_working_state", "first_seq", b"first_seq", "last_seq", b"last_seq", "model", b"model", "reason", b"reason", "splices", b"splices", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "usage", b"usage", "working_state", b"working_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__working_state: _TypeAlias = _typing.Literal["working_state"]  # noqa: Y015
     _WhichOneofArgType__working_state: _TypeAlias = _typing.Literal["_working_state", b"_working_state"]  # noqa: Y015
@@ -2658,6 +2754,40 @@ class Diagnostic(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Diagnostic: _TypeAlias = Diagnostic  # noqa: Y015
+
+@_typing.final
+class Feedback(_message.Message):
+    """Someone scored a reply. Each author's latest on a reply stands. The model never sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    TARGET_SEQ_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    COMMENT_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    target_seq: _builtins.int
+    """The reply's `message` event."""
+    score: _builtins.float
+    comment: _builtins.str
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        target_seq: _builtins.int = ...,
+        score: _builtins.float = ...,
+        comment: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "comment", b"comment", "score", b"score", "target_seq", b"target_seq"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Feedback: _TypeAlias = Feedback  # noqa: Y015
 
 @_typing.final
 class Custom(_message.Message):

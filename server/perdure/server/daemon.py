@@ -47,6 +47,7 @@ from perdure.storage import Database
 from perdure.storage.queries.tokens import callback_key, relay_secret
 from perdure.storage.replicas.notifier import Notifier
 from perdure.storage.replicas.replica import Replica
+from perdure.storage.usage.metering import meter_batches
 
 log = structlog.get_logger()
 
@@ -118,6 +119,8 @@ async def _serve(
             backend.access.keep_checking(),
             backend.eraser.keep_sweeping(),
             backend.indexer.keep_indexing(),
+            backend.meter.keep_indexing(),
+            backend.runtime.budgets.keep_releasing(backend.runtime.submit),
             folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
             _keep_reloading(reload_asked, read_config, backend),
@@ -178,6 +181,7 @@ async def _start_backend(
         Indexer(database, settings.poll_interval_s),
         folder,
         Scheduler(runtime, config),
+        Indexer(database, settings.poll_interval_s, meter_batches, "metering"),
     )
 
 

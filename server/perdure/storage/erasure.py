@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
+from perdure.storage.usage.forgetting import settle_usage
 
 _FAMILY = """
 select key from perdure.sessions where (tenant, id) = ($1, $2)
@@ -60,6 +61,7 @@ async def erase(
             family = await connection.fetch(_LOCK_FAMILY, tenant, session, age_s)
             keys, ids = [row["key"] for row in family], [row["id"] for row in family]
             before(ids)
+            await settle_usage(connection, tenant, keys)
             await connection.execute("delete from perdure.sessions where key = any($1::int8[])", keys)
             for table in ("events", "bodies", "snapshots", "requests", "outbox"):
                 sql = f"delete from perdure.{table} where tenant = $1 and session_key = any($2::int8[])"

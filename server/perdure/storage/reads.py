@@ -81,6 +81,16 @@ async def read_kinds(
     return decode_all([row[0] for row in rows], session)
 
 
+async def read_latest(
+    database: Database, tenant: str, session: str, kinds: Collection[str], up_to_seq: int, limit: int
+) -> list[StoredEvent]:
+    """The last events of these `kinds` up to a place, the latest first, large ones as previews."""
+    sql = f"""select body from perdure.events where {OF_SESSION} and seq <= $3 and kind = any($4::text[])
+    order by seq desc limit $5"""
+    rows = await database.fetch(sql, tenant, session, min(up_to_seq, SEQ_MAX), list(kinds), limit)
+    return decode_all([row[0] for row in rows], session)
+
+
 async def read_body(database: Database, tenant: str, session: str, seq: int) -> bytes | None:
     """The bytes of one whole event, whatever its size, or `None` if there is no such event."""
     rows = await database.fetch(_EVENTS, tenant, session, *_span(seq - 1, 1))

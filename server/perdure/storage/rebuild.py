@@ -14,6 +14,8 @@ from perdure.storage.errors import StorageError
 from perdure.storage.reads import WHOLE_BODY, decode_all
 from perdure.storage.search.checking import compare_index, forget_index
 from perdure.storage.search.indexing import index_all
+from perdure.storage.usage.checking import compare_totals, compare_usage
+from perdure.storage.usage.metering import meter_all
 
 _PAGE = 1000
 _TIMES = ("created_at", "active_at")
@@ -51,7 +53,8 @@ from perdure.events join unnest($3::text[], $4::int[]) as opened(id, seq) using 
 class Difference(NamedTuple):
     """Something stored about a session that its log does not bear out.
 
-    `what` is a column, "requests", "decisions", "words" or "indexed".
+    `what` is a column, "requests", "decisions", "words", "indexed", "usage", "ratings" or "metered". With
+    no `session` it is "daily usage", and `stored` counts the tenant's totals that are wrong.
     """
 
     tenant: str
@@ -73,6 +76,7 @@ async def rebuild_projections(database: Database, *, fold: bool = False) -> list
     """Make the projections what the logs say, and return what differed."""
     differences = await _compare_all(database, repair=True, fold=fold)
     await index_all(database)
+    await meter_all(database)
     return differences
 
 
@@ -84,7 +88,8 @@ async def _compare_all(database: Database, *, repair: bool, fold: bool) -> list[
         for key in keys:
             differences += await database.run(functools.partial(_compare, key=key, repair=repair, fold=fold))
         after = keys[-1]
-    return differences
+    totals = await database.run(functools.partial(compare_totals, repair=repair))
+    return differences + [Difference(tenant, "", "daily usage", count, 0) for tenant, count in totals.items()]
 
 
 async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -> list[Difference]:
@@ -120,7 +125,10 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
             await connection.execute(f"delete from perdure.requests where {_OF_KEY}", tenant, key)
             await connection.execute(_ADD_REQUESTS, tenant, key, [*change.opened], [*change.opened.values()])
             await forget_index(connection, key)
-        return found
+        pairs = await compare_usage(connection, key, repair=repair)  # It reads the row as repaired.
+        return found + [
+            Difference(tenant, session, what, *pair) for what, pair in pairs.items() if pair[0] != pair[1]
+        ]
 
 
 async def _project_log(

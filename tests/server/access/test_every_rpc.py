@@ -29,6 +29,8 @@ ROLES_THAT_MAY = {
         (ANYONE, "ListSchedules GetSchedule ListFirings"),
         ({"run", "admin"}, "PauseSchedule ResumeSchedule TriggerSchedule"),
         ({"admin"}, "CreateSchedule DeleteSchedule"),
+        (ANYONE, "GetUsage ListFeedback"),
+        ({"run", "admin"}, "GiveFeedback"),
         (set(), "RelayDeltas RelayOutput CallBack"),
     )
     for name in names.split()
@@ -66,7 +68,7 @@ async def owner(shop, new_token):
 def usual_values(shop, **ids):
     """Values with which each call would work."""
     prompt = shop.script("Hello.")
-    places = {"seq": 2, "at_seq": 2, "to_seq": 2, "active_after": 1.0}
+    places = {"seq": 2, "at_seq": 2, "to_seq": 2, "active_after": 1.0, "score": 1.0}
     words = {
         "text": prompt,
         "prompt": prompt,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure.server.config import Config, agent_tables, load_config, schedule_table, tables
+from perdure.server.config import Config, agent_tables, budget_table, load_config, schedule_table, tables
 from perdure.tools import BUILTIN_TOOLS
 
 PAGE = (Path(__file__).parents[3] / "docs" / "config.md").read_text()
@@ -17,6 +17,7 @@ TABLES = {
     "[models.NAME]": agent_tables.ModelConfig,
     "[providers.NAME]": agent_tables.ProviderConfig,
     "[schedules.NAME]": schedule_table.ScheduleConfig,
+    "[budgets.NAME]": budget_table.BudgetConfig,
     "[server]": tables.ServerConfig,
     "[limits]": tables.LimitsConfig,
     "[webhook]": tables.WebhookConfig,

@@ -187,22 +187,40 @@ def view(folder: Path = DEFAULT_OUT, /, *, listen: str | None = None, no_open: b
 
 
 @app.command
-def record(*sessions: str, out: Path = DEFAULT_OUT, follow: bool = False, no_redact: bool = False) -> None:
+def record(
+    *sessions: str,
+    out: Path = DEFAULT_OUT,
+    follow: bool = False,
+    min_score: float | None = None,
+    max_score: float | None = None,
+    no_redact: bool = False,
+) -> None:
     """Write sessions as niceeval result files, and print the folder.
 
     Args:
         sessions: The sessions to record.
         out: Where run folders go.
         follow: Record every run as it ends, first catching up since this folder was last followed.
+        min_score: Record the sessions in which a reply has feedback of at least this score.
+        max_score: Or of at most this score. With named sessions, these two choose among them.
         no_redact: Leave secrets in the files.
     """
-    if follow == bool(sessions):
+    by_score = min_score is not None or max_score is not None
+    if follow and by_score:
+        raise CommandError("A run has no feedback yet when it ends, so --follow cannot choose by score.")
+    if follow == bool(sessions or by_score):
         raise CommandError("Name the sessions to record or pass --follow, but not both.")
 
     async def main() -> None:
         async with connect() as client:
+            chosen = list(sessions)
+            if by_score:
+                ratings = await client.ratings(min_score=min_score, max_score=max_score)
+                chosen = [it.session for it in ratings if not sessions or it.session in sessions]
+                if not chosen:
+                    raise CommandError("No session has feedback with such a score.")
             if not follow:
-                return say(str(await record_sessions(client, sessions, out, redact=not no_redact)))
+                return say(str(await record_sessions(client, chosen, out, redact=not no_redact)))
             note(f"Recording each run into {out} as it ends. Ctrl-C stops.")
             async for folder in follow_runs(client, out, redact=not no_redact):
                 say(str(folder))

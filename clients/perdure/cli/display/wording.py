@@ -172,6 +172,11 @@ def summary(event: e.StoredEvent) -> str:
             return gist(event.error) or spent(event.usage)
         case e.Done():
             return gist(f"{event.reason}, {spent(event.usage)} {event.error}")
+        case e.Feedback():
+            return gist(f"{event.by} scored #{event.target_seq}: {event.score:g} {event.comment}")
+        case e.BudgetRaised():
+            caps = f"max_tokens={event.max_tokens} max_cost_usd={event.max_cost_usd}"
+            return gist(f"{event.by} raised {event.budget.name} for {event.budget.window}: {caps}")
         case e.WorkspaceChanged():
             return gist(" ".join(change.path for change in event.changes))
     unsaid = ("seq", "type", "time", "full_bytes", "command_id", "traceparent")

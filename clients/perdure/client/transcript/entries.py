@@ -51,6 +51,7 @@ class Said(Entry):
     mode: str = ""  # If it came while a run was open: "steer", "follow_up" or "interrupt".
     interrupted: bool = False
     model_call: ModelCall | None = None
+    feedback: list["Feedback"] = field(default_factory=list, repr=False)  # Each author's latest.
 
     @property
     def images(self) -> list[ImageBlock]:
@@ -59,6 +60,15 @@ class Said(Entry):
     @property
     def thinking(self) -> list[str]:
         return [it.text for it in self.message.content if isinstance(it, ThinkingBlock) and it.text]
+
+
+@dataclass(eq=False)
+class Feedback(Entry):
+    """A score for `reply`, if that is in this stretch of the log. Its author may have `replaced` it since."""
+
+    event: e.Feedback
+    reply: Said | None
+    replaced: bool = False
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from perdure.client.transcript.entries import (
     Attempt,
     Call,
     Entry,
+    Feedback,
     ModelCall,
     Note,
     Progress,
@@ -24,7 +25,7 @@ from perdure.kernel import (
     ImageBlock,
     events as e,
 )
-from perdure.kernel.internal import credit_parent, outcome_unknown
+from perdure.kernel.internal import credit_parent, outcome_unknown, people_in
 
 
 class Transcript:
@@ -191,7 +192,22 @@ class Transcript:
             case e.BackgroundCompleted():
                 call = self._calls.get(event.id) or Task(event, event.id, "", "", "", label=event.label)
                 return self._end(event, call, event.content, event.status)
+            case e.Feedback():
+                return self._feedback(event)
         return Note(event, call)
+
+    def _feedback(self, event: e.Feedback) -> Feedback:
+        given, author = Feedback(event, None), people_in(event.by)[0]
+        for entry in reversed(self.entries):
+            if isinstance(entry, Feedback) and entry.event.target_seq == event.target_seq:
+                entry.replaced |= people_in(entry.event.by)[0] == author
+            elif isinstance(entry, Said) and entry.event.seq == event.target_seq:
+                given.reply, entry.feedback = (
+                    entry,
+                    [*(it for it in entry.feedback if not it.replaced), given],
+                )
+                break
+        return given
 
     def _said(self, event: e.MessageEvent) -> Said:
         credited = credit_parent(event, self._created)

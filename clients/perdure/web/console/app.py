@@ -26,6 +26,7 @@ from perdure.web.console.outcomes import outcome
 from perdure.web.console.schedules import NewSchedulePage, SchedulePage, SchedulesPage
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
+from perdure.web.console.usage import UsagePage
 from perdure.web.failures import status_of
 from perdure.web.forms import read_form
 from perdure.web.guard import Guard
@@ -96,6 +97,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/schedules", _showing(SchedulesPage)),
         signed_in("/schedules/{name}", _showing(SchedulePage)),
         signed_in("/new-schedule", _showing(NewSchedulePage)),
+        signed_in("/usage", _showing(UsagePage)),
         signed_in("/new", _showing(NewSessionPage)),
         signed_in("/sessions/{session}", _showing(SessionPage)),
         signed_in("/sessions/{session}/eval", downloads.as_eval),

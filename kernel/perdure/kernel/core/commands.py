@@ -98,6 +98,8 @@ class Log(_Command):
         | e.ErrorEvent
         | e.Diagnostic
         | e.ClockMoved
+        | e.Feedback
+        | e.InputResolved
     )
 
 

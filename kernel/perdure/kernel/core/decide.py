@@ -15,9 +15,19 @@ from perdure.kernel.core.notices import closing_result
 from perdure.kernel.core.signals import run_for_signal
 from perdure.kernel.core.state import Call, Run, State, Turn
 from perdure.kernel.core.waits.budget import budget_request, over_budget
+from perdure.kernel.core.waits.shared_budget import is_shared_budget
 
 JobKind = Literal[
-    "call_model", "call_tool", "run_task", "compact", "wrap_up", "ask", "start_child", "stop_child", "report"
+    "call_model",
+    "call_tool",
+    "run_task",
+    "compact",
+    "wrap_up",
+    "ask",
+    "start_child",
+    "stop_child",
+    "report",
+    "check_budgets",
 ]
 
 
@@ -37,6 +47,7 @@ class Situation:
     running: Container[Job]
     finished: Container[Job]  # Jobs that log nothing, and that this process has seen through.
     new_request_id: Callable[[], str]
+    shares_budgets: bool = False  # The host must allow each turn.
 
 
 def next_events(state: State, at: Situation) -> list[e.StoredEvent]:
@@ -70,6 +81,8 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
         ready.sort(key=lambda call_id: Job("call_tool", call_id) not in at.running)
         for call_id in ready[: at.limits.max_parallel_tools]:
             yield Job("call_tool", call_id)
+    if at.shares_budgets and run and _awaits_leave(state, at, run):
+        yield _budgets_job(run)
     if run and run.stopping:
         yield Job("wrap_up", str(run.number))
     if state.compaction_request and not (run and run.turn):
@@ -85,6 +98,7 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
 
 def _jobs_for_waits(state: State, limits: Limits) -> Iterator[Job]:
     handled = [request for request in state.requests.values() if request.type in limits.handled_requests]
+    handled = [it for it in handled if not is_shared_budget(it)]  # It is not one agent's to raise.
     for request in handled[: 1 if limits.asks_one_at_a_time else None]:
         yield Job("ask", request.id)
     for child in state.children.values():
@@ -136,11 +150,24 @@ def outcome(run: Run, reason: e.StopReason) -> e.Done:
 
 
 def _start_turn(state: State, at: Situation, run: Run) -> list[e.StoredEvent]:
-    if not over_budget(state, at.limits):
-        return [*waits.withdraw(state, call_id=""), e.TurnStart(run.turns + 1)]
-    if any(not wait.call_id for wait in state.waits.values()):
+    held = run.wait if run.wait and not run.wait.result else None
+    if held and is_shared_budget(held.payload):
         return []
-    return [budget_request(state, at.limits, at.new_request_id())]
+    if over_budget(state, at.limits):
+        return [] if held else [budget_request(state, at.limits, at.new_request_id())]
+    if at.shares_budgets and _budgets_job(run) not in at.finished:
+        return waits.withdraw(state, call_id="")
+    return [*waits.withdraw(state, call_id=""), e.TurnStart(run.turns + 1)]
+
+
+def _awaits_leave(state: State, at: Situation, run: Run) -> bool:
+    """Whether nothing but the host's word on its budgets keeps the next turn from starting."""
+    is_held = run.turn or run.ending or state.compaction_request or (run.wait and not run.wait.result)
+    return not is_held and bool(run.needs_reply or state.queue) and run.turns < at.limits.max_turns
+
+
+def _budgets_job(run: Run) -> Job:
+    return Job("check_budgets", f"{run.number}.{run.turns}.{run.wait.id if run.wait else ''}")
 
 
 def _model_job(run: Run) -> Job:

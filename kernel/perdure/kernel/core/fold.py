@@ -191,6 +191,8 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.commands = {event.command_id: state.seq} if event.command_id else {}
         case "custom":
             state.custom[event.name] = event.data
+        case "feedback" | "budget_raised":
+            pass
         case "unknown":
             if not event.informational and not state.unknown_seq:
                 state.unknown_seq = state.seq

@@ -18,8 +18,16 @@ from perdure.kernel.core.commands import (
     Withdraw,
 )
 from perdure.kernel.core.fold import credit_parent
-from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES, WAIT_S_MAX
+from perdure.kernel.core.limits import (
+    COMMENT_CHARS_MAX,
+    QUEUED_BYTES_MAX,
+    QUEUED_INPUTS_MAX,
+    SCORE_MAX,
+    SMALL_INPUT_BYTES,
+    WAIT_S_MAX,
+)
 from perdure.kernel.core.state import State
+from perdure.kernel.core.waits.shared_budget import is_shared_budget
 from perdure.kernel.types import users
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import ImageBlock, Message, TextBlock
@@ -167,6 +175,14 @@ def _admits(state: State, event: e.StoredEvent) -> bool:
             raise RefusedError(
                 "invalid", f"the clock moves forward, by up to ten years, not by {event.seconds} s"
             )
+        case e.Feedback() if not abs(event.score) <= SCORE_MAX:
+            raise RefusedError("invalid", f"a score is from -{SCORE_MAX} to {SCORE_MAX}, not {event.score}")
+        case e.Feedback() if (size := len(event.comment)) > COMMENT_CHARS_MAX:
+            raise RefusedError(
+                "limit", f"comment has {size}, over the limit of {COMMENT_CHARS_MAX} characters"
+            )
+        case e.InputResolved():  # The host has found room in a budget. Any other request takes an `Answer`.
+            return event.decision == "withdrawn" and is_shared_budget(state.requests.get(event.id))
         case e.ErrorEvent():
             return state.run is not None
     return True

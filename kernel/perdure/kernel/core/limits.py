@@ -20,6 +20,8 @@ SIGNALS_PER_TOPIC_MAX = 100
 SIGNALS_MAX = 1_000
 SIGNALS_CHARS_MAX = 8_000_000
 """These two do not bind a signal that something waits for, so that stray ones cannot shut it out."""
+SCORE_MAX = 1_000
+COMMENT_CHARS_MAX = 4_000
 CANCEL_GRACE_S = 2.0
 """How long a cancelled job may take to clean up before the session goes on without it."""
 AFTER_AGENT_TIMEOUT_S = 300.0

@@ -9,6 +9,7 @@ It may import `types`.
 from typing import TypeAlias
 
 from perdure.kernel.events.base import CommandEvent, Event
+from perdure.kernel.events.budgets import *
 from perdure.kernel.events.runs import *
 from perdure.kernel.events.sessions import *
 from perdure.kernel.events.steps import *
@@ -31,7 +32,7 @@ _Wait: TypeAlias = WaitOpened | WaitProgressed | WaitClosed
 _Step: TypeAlias = StepStarted | StepEnded | CallbackCreated | SignalReceived | SignalDelivered | ClockMoved
 _Task: TypeAlias = BackgroundStarted | BackgroundCompleted | ParentNotified
 _Context: TypeAlias = CompactionRequested | Compaction | ContextStatus
-_Other: TypeAlias = Diagnostic | Custom | UnknownEvent
+_Other: TypeAlias = Diagnostic | Custom | Feedback | BudgetRaised | UnknownEvent
 
 StoredEvent: TypeAlias = _Session | _Run | _Turn | _Tool | _Wait | _Step | _Task | _Context | _Other
 """An event that the log holds."""

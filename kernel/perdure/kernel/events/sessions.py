@@ -94,7 +94,8 @@ class CompactionRequested(CommandEvent):
 class Compaction(Event):
     """The model's view changed by `splices`, which touch the events from `first_seq` to `last_seq`.
 
-    `usage` is what a summary cost. `working_state` is `None` when the planner's notes are unchanged.
+    `usage` is what a summary cost, and `model` wrote it. `working_state` is `None` when the planner's notes
+    are unchanged.
     """
 
     type: ClassVar[Literal["compaction"]] = "compaction"
@@ -106,6 +107,7 @@ class Compaction(Event):
     tokens_after: int = 0
     usage: Usage = NO_USAGE
     working_state: str | None = None
+    model: str = ""
 
 
 @frozen
@@ -126,6 +128,17 @@ class Diagnostic(CommandEvent):
     message: str
     code: str = ""
     level: Literal["info", "warning", "error"] = "info"
+
+
+@frozen
+class Feedback(CommandEvent):
+    """Someone scored the reply at `target_seq`. Each author's latest stands. The model never sees it."""
+
+    type: ClassVar[Literal["feedback"]] = "feedback"
+    informational: ClassVar[bool] = True
+    target_seq: int
+    score: float
+    comment: str = ""
 
 
 @frozen

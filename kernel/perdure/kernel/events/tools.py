@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import ClassVar, Literal, TypeAlias
 
 from perdure.kernel.events.base import CommandEvent, Event, WithArguments
+from perdure.kernel.events.budgets import SharedBudget
 from perdure.kernel.types.frozen import frozen
 from perdure.kernel.types.messages import ImageBlock
 from perdure.kernel.types.requirements import Requirement
@@ -132,6 +133,7 @@ class InputRequest(Event, WithArguments):
     second_person: bool = False  # These three say who may have a call run again, as for an approval.
     requirements: tuple[Requirement, ...] = ()
     started_by: str = ""
+    budget: SharedBudget | None = None  # Set if the budget is not the session's own.
 
 
 @frozen

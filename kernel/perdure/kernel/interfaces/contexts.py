@@ -103,11 +103,14 @@ class CompactionContext(Context):
     reason: Literal["pressure", "overflow", "requested"] = "pressure"
     instructions: str = ""
     usage: Usage = NO_USAGE
+    model_called: str = ""
 
     async def call_model(self, request: ModelRequest, model: ModelProvider | None = None) -> ModelResponse:
         """Ask the agent's model, or another, without streaming. The cost is logged with the compaction."""
         await self.commit()
-        response = await read_stream(model or self.plan.model, request)
+        model = model or self.plan.model
+        response = await read_stream(model, request)
+        self.model_called = response.model or model.id
         self.usage += response.usage
         return response
 

@@ -63,6 +63,10 @@ class Journal:
     def settled(self) -> bool:
         return not self._pending
 
+    def is_holding(self, *types: str) -> bool:
+        """Whether an event of one of these types is recorded and not yet committed."""
+        return any(event.type in types for event, _ in self._pending)
+
     def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None:
         if event.seq:
             event = replace(event)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
+from perdure.kernel.core.waits.shared_budget import Shortfall
 from perdure.kernel.events import Delta, StoredEvent
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.types.errors import ToolError
@@ -30,6 +31,14 @@ class Host(ABC):
     def needs_second_person(self, state: State) -> bool:
         """Whether those who start work in this session may not approve it."""
         return False
+
+    def shares_budgets(self, state: State) -> bool:
+        """Whether the session counts against any budget besides its own."""
+        return False
+
+    async def shortfall(self, state: State) -> Shortfall | None:
+        """Which of those budgets is spent, going by all that any session has committed."""
+        return None
 
     async def callback_url(self, plan: Plan, session_id: str, callback_id: str) -> str:
         """The URL that stands for a callback. It must be the same whenever it is asked for."""

@@ -8,8 +8,9 @@ from typing import Any
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.decide import JobKind, outcome
 from perdure.kernel.core.limits import AFTER_AGENT_TIMEOUT_S
+from perdure.kernel.core.waits.shared_budget import shared_budget_request
 from perdure.kernel.core.waits.votes import HANDLER
-from perdure.kernel.events import ApprovalRequest, Diagnostic, Request
+from perdure.kernel.events import ApprovalRequest, Compaction, Diagnostic, Request
 from perdure.kernel.interfaces.calling import call_without_blocking, is_async
 from perdure.kernel.interfaces.contexts import Context, TurnContext
 from perdure.kernel.interfaces.middleware import run_lifecycle
@@ -110,11 +111,34 @@ async def wrap_up(effect: Effect) -> None:
                 effect.record(Diagnostic(describe(error), "after_agent_failed", "error"))
 
 
+async def check_budgets(effect: Effect) -> None:
+    """Return if the next turn may start. A step needs no commit for this: its usage went with its call."""
+    if effect.session.journal.is_holding("model_call_end", "compaction", "budget_raised"):
+        await effect.commit()
+    if shortfall := await effect.session.host.shortfall(effect.state):
+        effect.park(shared_budget_request(effect.state, shortfall, effect.new_request_id()))
+
+
+async def compact(effect: Effect) -> None:
+    """A summary is a model call too. There may be no run to park, so a spent budget refuses it."""
+    host = effect.session.host
+    if host.shares_budgets(effect.state):
+        await effect.commit()
+        if shortfall := await host.shortfall(effect.state):
+            tokens = effect.state.view.tokens
+            return effect.record(
+                Diagnostic(f"Nothing was compacted. {shortfall.problem}", "compaction_failed", "error"),
+                Compaction(reason="requested", tokens_before=tokens, tokens_after=tokens),
+            )
+    await compact_on_request(Context(effect, effect.plan), effect.plan.compactor)
+
+
 JOBS: dict[JobKind, Callable[[Effect], Awaitable[None]]] = {
     "call_model": call_model,
     "call_tool": call_tool,
     "run_task": run_task,
-    "compact": lambda effect: compact_on_request(Context(effect, effect.plan), effect.plan.compactor),
+    "compact": compact,
+    "check_budgets": check_budgets,
     "wrap_up": wrap_up,
     "ask": ask,
     "start_child": subagents.start_child,
@@ -122,5 +146,5 @@ JOBS: dict[JobKind, Callable[[Effect], Awaitable[None]]] = {
     "report": subagents.report_to_parent,
 }
 
-UNLOGGED_JOBS: frozenset[JobKind] = frozenset({"wrap_up", "start_child", "stop_child"})
+UNLOGGED_JOBS: frozenset[JobKind] = frozenset({"wrap_up", "start_child", "stop_child", "check_budgets"})
 """Safe to repeat, and done once by each process that drives the session."""

@@ -100,6 +100,7 @@ class Session(OpenSession):
         if state.unknown_seq:
             raise RefusedError("state", too_new(state))
         at = Situation(plan.limits, self.host.now(), self._running, self._finished, self.new_request_id)
+        at.shares_budgets = self.host.shares_budgets(state)
         while True:
             if not (state.run and state.run.turn):
                 try:

@@ -26,6 +26,7 @@ _RESULT = messages.Message("tool", (messages.ToolResultBlock("c1", "No such orde
 _NEEDS = (
     Requirement("big", ("finance",), 2, (Escalation(0.5, ("board",)),), 1, (Voter("ann", ("finance",)),)),
 )
+_BUDGET = e.SharedBudget("daily", "user", "2026-01-31", 90_000, 2.5)
 _SPLICES = (Splice(1, 3, (Entry(_RESULT, "tool", 4, 9, "archive-4"),)),)
 _REPLY = messages.Message.assistant(
     messages.ThinkingBlock("It is within the limit.", "c2lnbmVk", "anthropic"),
@@ -105,6 +106,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
         True,
         _NEEDS,
         "bo",
+        _BUDGET,
     ),
     e.InputResolved("s.2", "allow", "yes", "c1", ("board",), _NEEDS, command_id="k5", by="admin"),
     e.WorkspaceChanged(
@@ -126,7 +128,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.TurnEnd(1),
     e.Steer(messages.Message.user("And the next one."), "follow_up", command_id="k9", by="admin"),
     e.CompactionRequested("Keep the order numbers.", command_id="k10", by="admin"),
-    e.Compaction(_SPLICES, "requested", 4, 9, 9000, 700, _USAGE, ""),
+    e.Compaction(_SPLICES, "requested", 4, 9, 9000, 700, _USAGE, "", "openai:gpt-6-luna"),
     e.ContextStatus(2, 700, 8000),
     e.Diagnostic("The prompt was cut short.", "truncated", "warning", command_id="k11", by="admin"),
     e.Custom("plan", '["refund"]'),
@@ -137,6 +139,8 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.ParentNotified(),
     e.Hidden(5, withdrawn=True, command_id="k14", by="admin"),
     e.Rewound(5, _SPLICES, "notes", command_id="k15", by="admin"),
+    e.Feedback(9, -0.5, "It was the wrong order.", command_id="k30", by="admin"),
+    e.BudgetRaised(_BUDGET, 200_000, 4.5, command_id="k31", by="admin"),
     e.UnknownEvent(informational=True, body=b"\xfa\x3e\x05\x0a\x03new"),
     e.Forked("source", 38, command_id="k16", by="admin"),
 )

@@ -176,7 +176,7 @@ async def _propose(draft: Draft, compactor: contexts.Compactor) -> Compaction | 
 def _record(draft: Draft, event: Compaction) -> None:
     if not event.splices:
         event = replace(event, tokens_before=draft.state.view.tokens, tokens_after=draft.state.view.tokens)
-    draft.record(replace(event, usage=draft.usage))
+    draft.record(replace(event, usage=draft.usage, model=draft.model_called))
     if event.splices and draft.level:
         draft.record(ContextStatus(draft.level, event.tokens_after, draft.plan.context_window))
 

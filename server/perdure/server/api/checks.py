@@ -20,6 +20,7 @@ _LONG_TEXT = frozenset(
 )
 SHORT_TEXT_CHARS_MAX = {
     "reason": 4_000,
+    "comment": 4_000,
     "label": 1_000,
     "topic": 1_000,
     "search": 1_000,

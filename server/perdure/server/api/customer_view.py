@@ -30,6 +30,7 @@ _EVENT_FIELDS = {
     "done": ("reason", "text", "run"),
     "input_request": ("id", "prompt", "kind", "options", "deadline"),
     "input_resolved": ("id", "decision"),
+    "feedback": ("target_seq", "score", "comment"),
 }
 _SESSION_FIELDS = ("id", "agent", "title", "status", "stop_reason", "runs", "created_at", "active_at", "head")
 
@@ -43,7 +44,8 @@ def show_event(event: events_pb2.Event, by: str) -> None:
     if kind == "approval_resolved":
         return _note(event, "answered", "The wait for a member of staff is over.")
     is_notice = kind == "message" and body.origin not in ("user", "model")
-    if kind not in _EVENT_FIELDS or is_notice or (kind == "cancel_requested" and body.task_id):
+    is_staffs = (kind == "cancel_requested" and body.task_id) or (kind == "feedback" and body.by != by)
+    if kind not in _EVENT_FIELDS or is_notice or is_staffs:
         _keep(event, "seq", "time")
         event.informational = True
         return None
@@ -127,6 +129,7 @@ VIEWS: dict[str, Callable[[Any, str], None]] = {
     **dict.fromkeys(("Run", "Watch", "Converse"), _show_frame),
     **dict.fromkeys(("Send", "Steer", "Cancel", "Withdraw", "Answer", "CreateSession"), _show_all),
     **dict.fromkeys(("WhoAmI", "ReadEvent"), _show_all),
+    "GiveFeedback": _show_all,
     "ListQueued": _show_queued,
     "ListApprovals": _show_requests,
     "ReadLog": _show_log,

@@ -11,6 +11,7 @@ from perdure.machine import SetupError
 from perdure.server.config import values
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
 from perdure.server.config.auth_table import AuthConfig
+from perdure.server.config.budget_table import BUDGETS_MAX, BudgetConfig
 from perdure.server.config.mistakes import mistake
 from perdure.server.config.schedule_table import SCHEDULES_MAX, ScheduleConfig, ScheduleName
 
@@ -84,6 +85,7 @@ class Config(values.Table):
         default_factory=dict, max_length=SCHEDULES_MAX
     )
     auth: dict[values.Name, AuthConfig] = pydantic.Field(default_factory=dict)
+    budgets: dict[values.Name, BudgetConfig] = pydantic.Field(default_factory=dict, max_length=BUDGETS_MAX)
     server: ServerConfig = pydantic.Field(default_factory=ServerConfig)
     limits: LimitsConfig = pydantic.Field(default_factory=LimitsConfig)
     webhook: WebhookConfig | None = None

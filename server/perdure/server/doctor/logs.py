@@ -29,7 +29,7 @@ def _projections(differences: Sequence[Difference], rebuilt: bool) -> Finding:
         return Finding(
             "projections",
             "ok",
-            "The session list, the inbox, the record and the search index match the logs.",
+            "The session list, the inbox, the record, the search index and usage match the logs.",
         )
     named = some_of([f"{session}: {', '.join(columns)}" for session, columns in wrong.items()])
     which = f"{counted(len(wrong), 'session')} ({named})"

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from perdure.kernel import Delta, RefusedError, State, StoredEvent
-from perdure.kernel.internal import Host, LeaseLost, Plan, Session, SessionCommand, describe
+from perdure.kernel.internal import Host, LeaseLost, Plan, Session, SessionCommand, Shortfall, describe
 from perdure.server.agents import Agents
 from perdure.server.callbacks import CallbackTarget
+from perdure.server.sessions.budgets import Budgets
 from perdure.server.sessions.slots import Slots
 from perdure.storage import DatabaseUnavailableError
 from perdure.storage.errors import ReadTooSlowError
@@ -25,6 +26,7 @@ _LONE_DEATHS_UNREADABLE = 2  # After the first, a session is only read and stopp
 
 class RuntimeHandle(Protocol):
     agents: Agents
+    budgets: Budgets
     slots: Slots
     show_delta: Callable[[Key, Delta], None]
     callback_url: Callable[[CallbackTarget], str]
@@ -64,6 +66,12 @@ class Hosted(Host):
 
     def needs_second_person(self, state: State) -> bool:
         return self._runtime.agents.needs_second_person(state)
+
+    def shares_budgets(self, state: State) -> bool:
+        return self._runtime.budgets.apply_to(state.user)
+
+    async def shortfall(self, state: State) -> Shortfall | None:
+        return await self._runtime.budgets.shortfall(self.tenant, state.user)
 
     def look_for_agent(self) -> None:
         """Carry on if the agent is back while a hand-over still waits for a tool or a task to end."""

@@ -1,8 +1,9 @@
-"""Keeping the search index and the history of requests close behind the logs."""
+"""Keeping tables close behind the logs: the search index and the history of requests, or usage."""
 
 import asyncio
 import contextlib
 import math
+from collections.abc import AsyncIterator, Callable
 
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
@@ -14,7 +15,14 @@ _TIME_SHARE = 0.25  # Of a long backlog. The agents come first.
 
 
 class Indexer:
-    def __init__(self, database: Database, poll_interval_s: float) -> None:
+    def __init__(
+        self,
+        database: Database,
+        poll_interval_s: float,
+        batches: Callable[[Database], AsyncIterator[None]] = index_batches,
+        activity: str = "indexing",
+    ) -> None:
+        self._batches, self._activity = batches, activity
         self._database = database
         self._wanted = Hints[None](poll_interval_s)
         self._next_round = asyncio.Event()
@@ -38,8 +46,8 @@ class Indexer:
                 continue
             done, self._next_round = self._next_round, asyncio.Event()
             self._began = batch_began = loop.time()
-            with reported("indexing", StorageError):
-                async for _ in index_batches(self._database):
+            with reported(self._activity, StorageError):
+                async for _ in self._batches(self._database):
                     if loop.time() > self._began + _WAIT_S:
                         await asyncio.sleep((loop.time() - batch_began) * (1 / _TIME_SHARE - 1))
                     batch_began = loop.time()

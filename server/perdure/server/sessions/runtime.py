@@ -18,6 +18,7 @@ from perdure.server.callbacks import CallbackTarget
 from perdure.server.config import Config
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
+from perdure.server.sessions.budgets import Budgets
 from perdure.server.sessions.changes import Changes
 from perdure.server.sessions.driver import Driver
 from perdure.server.sessions.hosted import BeforeLoad, Hosted, Key
@@ -47,6 +48,7 @@ class Runtime:
         self.replica = replica
         self.agents = agents
         self.changes = changes
+        self.budgets = Budgets(replica.database, config)
         self.slots = Slots(config.server.max_sessions)
         self.work = Hints[None](config.server.poll_interval_s)  # That there may be sessions to claim.
         self.driver = Driver(replica, agents, changes, self.work)
@@ -201,6 +203,7 @@ class Runtime:
 
     async def reload(self, config: Config) -> None:
         await self.agents.reload(config)
+        self.budgets.configure(config)
         self.work.wake()
         for hosted in list(self._open.values()):
             hosted.look_for_agent()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import asyncpg
+
 from perdure.kernel import Requirement, events as e
 from perdure.storage.database import Database
 from perdure.storage.queries.matching import Listing, read_page, request_search
@@ -147,3 +149,15 @@ def _latest(id: str, session: str, later: list[bytes] | None) -> tuple[Requireme
     return next(
         (it.requirements for it in events if isinstance(it, e.Vote | e.Escalated) and it.id == id), None
     )
+
+
+async def requests_ending(
+    database: Database, suffix: str, after: tuple[str, int] = ("", 0), limit: int = 200
+) -> list[asyncpg.Record]:
+    """Every tenant's pending requests whose ids end so, in order of `tenant` and `session_key`."""
+    sql = """
+    select r.tenant, r.session_key, r.id, s.id as session, s.user_id, s.user_issuer
+    from perdure.requests r, lateral (select * from perdure.sessions where key = r.session_key limit 1) s
+    where (r.tenant, r.session_key) > ($1, $2) and right(r.id, length($3)) = $3 order by 1, 2 limit $4
+    """
+    return await database.fetch(sql, *after, suffix, limit)

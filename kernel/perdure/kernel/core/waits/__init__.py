@@ -17,6 +17,7 @@ from perdure.kernel.core.waits.approval import ApprovalKind
 from perdure.kernel.core.waits.budget import BudgetKind
 from perdure.kernel.core.waits.kind import Kind
 from perdure.kernel.core.waits.question import QuestionKind
+from perdure.kernel.core.waits.shared_budget import SharedBudgetKind
 from perdure.kernel.core.waits.subagent import SubagentKind
 from perdure.kernel.core.waits.timer import TimerKind
 from perdure.kernel.core.waits.unknown_outcome import UnknownOutcomeKind
@@ -29,6 +30,7 @@ _KINDS: dict[str, Kind[Any, Any]] = {
     "question": QuestionKind(),
     "unknown_outcome": UnknownOutcomeKind(),
     "budget": BudgetKind(),
+    "shared_budget": SharedBudgetKind(),
     "subagent_started": SubagentKind(),
     "wait_started": TimerKind(),
 }
@@ -97,4 +99,6 @@ def wake_time(state: State) -> float | None:
 
 
 def _kind_of(opened: e.WaitOpened) -> Kind[Any, Any]:
-    return _KINDS[opened.kind if isinstance(opened, e.InputRequest) else opened.type]
+    if isinstance(opened, e.InputRequest):
+        return _KINDS["shared_budget" if opened.budget else opened.kind]
+    return _KINDS[opened.type]

@@ -1,5 +1,7 @@
 """Caps on what a session spends. Reaching one pauses the run until a person raises it or cancels."""
 
+from typing import Any
+
 from perdure.kernel.core.commands import Answer
 from perdure.kernel.core.limits import Limits
 from perdure.kernel.core.state import State, Wait
@@ -16,16 +18,23 @@ class BudgetKind(InputRequestKind):
         events = super().answer(state, wait, opened, answer)
         if not answer.allow:
             return [*events, CancelRequested(reason="the budget was not raised")]
-        caps = parse_object(answer.arguments or opened.arguments)
-        kinds = {"max_tokens": (int,), "max_cost_usd": (int, float)}
-        if not caps or any(type(cap) not in kinds.get(name, ()) or cap <= 0 for name, cap in caps.items()):
-            raise RefusedError("invalid", "give a positive max_tokens, max_cost_usd or both")
-        spent = {"max_tokens": state.usage.total_tokens, "max_cost_usd": state.usage.cost_usd or 0.0}
-        for name in (name for name, cap in caps.items() if cap <= spent[name]):
-            raise RefusedError(
-                "invalid", f"the session has spent {spent[name]:,.10g}, so {name} must be more"
-            )
-        return [*events, Reconfigured(**caps)]
+        spent = state.usage.total_tokens, state.usage.cost_usd or 0.0
+        return [
+            *events,
+            Reconfigured(**checked_caps(answer.arguments or opened.arguments, "session", *spent)),
+        ]
+
+
+def checked_caps(arguments: str, spender: str, tokens: int, cost_usd: float) -> dict[str, Any]:
+    """The caps in an answer, which must be above what has been spent."""
+    caps = parse_object(arguments)
+    kinds = {"max_tokens": (int,), "max_cost_usd": (int, float)}
+    if not caps or any(type(cap) not in kinds.get(name, ()) or cap <= 0 for name, cap in caps.items()):
+        raise RefusedError("invalid", "give a positive max_tokens, max_cost_usd or both")
+    spent = {"max_tokens": tokens, "max_cost_usd": cost_usd}
+    for name in (name for name, cap in caps.items() if cap <= spent[name]):
+        raise RefusedError("invalid", f"the {spender} has spent {spent[name]:,.10g}, so {name} must be more")
+    return caps
 
 
 def over_budget(state: State, limits: Limits) -> dict[str, float]:

@@ -14,6 +14,7 @@ from perdure.server.api.services.schedules import ScheduleService
 from perdure.server.api.services.sessions import SessionService
 from perdure.server.api.services.tasks import TaskService
 from perdure.server.api.services.tokens import TokenService
+from perdure.server.api.services.usage import UsageService
 from perdure.server.api.services.users import UserService
 
 # A service's descriptor is in the pool once its module has been imported.
@@ -31,5 +32,6 @@ SERVICES: dict[ServiceDescriptor, type[Service]] = {
         TaskService,
         TokenService,
         UserService,
+        UsageService,
     )
 }

@@ -111,7 +111,10 @@ class ApprovalService(Service):
                 failed=request.failed,
                 groups=call.caller.token.groups,
             )
-            return pb.AnswerResponse(session=key[1], seq=await self.runtime.submit(key, command))
+            seq = await self.runtime.submit(key, command)
+        if request.allow and isinstance(pending, InputRequest) and pending.budget:
+            self.runtime.budgets.review()  # Other sessions may wait for the same budget.
+        return pb.AnswerResponse(session=key[1], seq=seq)
 
 
 def _response(batch: list[pb.PendingRequest], updated: set[str]) -> pb.WatchApprovalsResponse:

@@ -32,6 +32,7 @@ class Backend:
     indexer: Indexer
     folder: DataFolder
     scheduler: Scheduler
+    meter: Indexer
 
 
 class Service:
