@@ -34,7 +34,7 @@ def budgeted(postgres, tmp_path_factory):
             + agent_table(model, "helper", **keys)
             + agent_table(model, "unpriced")
         )
-        shop.database_url, shop.console = postgres.create_database(), f"http://{web}"
+        shop.database_url, shop.console = postgres.create_database(migrated=True), f"http://{web}"
         shop.daemon, shop.other = shop.daemons = [
             Daemon(folder / name, shop.database_url, shop.agents + BUDGETS, web=on, **shop.daemon_options())
             for name, on in (("one", web), ("other", "off"))

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.system
 SECRET = "planted words"
 OPEN_TO_CUSTOMERS = """
     WhoAmI ListAgents ListSessions GetSession ReadLog ReadEvent ListQueued ListApprovals Watch Converse
-    CreateSession Steer Withdraw Answer Send Run Cancel
+    CreateSession GiveFeedback Steer Withdraw Answer Send Run Cancel
 """.split()  # noqa: SIM905 - In an order in which the owner's calls work.
 CLOSED_TO_CUSTOMERS = """
     WatchApprovals ListDecisions ListInputs WatchSessions ReadState Signal CallBack
@@ -27,6 +27,7 @@ CLOSED_TO_CUSTOMERS = """
     ListSchedules GetSchedule ListFirings CreateSchedule PauseSchedule ResumeSchedule TriggerSchedule
     DeleteSchedule SignIn SignOut CreateToken ListTokens RevokeToken EraseUser ListErasures
     PutFiles RunCommand StartRecorded MoveClock AnswerCallback Complete RelayDeltas RelayOutput
+    GetUsage ListFeedback
 """.split()  # noqa: SIM905
 PUBLIC_ROUTES = {"/sign-in", "/sign-out", "/static", "/callbacks/{secret}"}
 BEARER_ROUTES = {"/agui", "/agui/{agent}"}
@@ -34,7 +35,7 @@ STAFF_ROUTES = """
     / /several /several/confirm /several/done /decided /decided.{form} /requests/{id} /sessions /new
     /schedules /schedules/{name} /new-schedule /sessions/{session} /sessions/{session}/eval
     /sessions/{session}/events/{seq} /sessions/{session}/events/{seq}/outcome
-    /sessions/{session}/events/{seq}/images/{index}
+    /sessions/{session}/events/{seq}/images/{index} /usage
 """.split()  # noqa: SIM905
 
 
@@ -58,7 +59,15 @@ async def theirs(storefront, people):
 async def test_each_rpc(storefront, people, theirs):
     assert {*OPEN_TO_CUSTOMERS, *CLOSED_TO_CUSTOMERS} == METHODS.keys(), "say here who may call a new RPC"
     prompt, tokens = storefront.script("Hello."), people.tokens
-    values = {"text": prompt, "allow": True, "topic": "t", "tool": "who", "user": "ann", "name": "x"}
+    values = {
+        "text": prompt,
+        "allow": True,
+        "topic": "t",
+        "tool": "who",
+        "user": "ann",
+        "name": "x",
+        "score": 1,
+    }
     values |= dict.fromkeys(("seq", "at_seq", "to_seq"), theirs.seq)
     limited = (await people.staff.create_token("clerks", ["run", "approve"], agents=["clerk"])).secret
     unused = {"session": "unused", "id": "unused.request"}
@@ -97,7 +106,11 @@ async def test_each_rpc(storefront, people, theirs):
         del values["tool"]  # A customer may not filter by one.
         outcomes = {name: await attempt(name, tokens["ann"]) for name in OPEN_TO_CUSTOMERS}
     refused = {name: it.code for name, it in outcomes.items() if it.code != "OK"}
-    assert refused == {"CreateSession": "FAILED_PRECONDITION", "Withdraw": "FAILED_PRECONDITION"}
+    assert refused == {
+        "CreateSession": "FAILED_PRECONDITION",
+        "Withdraw": "FAILED_PRECONDITION",
+        "GiveFeedback": "INVALID_ARGUMENT",  # There is no reply yet.
+    }
     assert all(
         SECRET in outcomes[name].text for name in ("GetSession", "ReadLog", "ReadEvent", "ListApprovals")
     )

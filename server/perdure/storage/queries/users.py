@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
+from perdure.storage.usage.forgetting import forget_user
 
 _BATCH = 500
 _LISTED_MAX = 1_000
@@ -23,7 +25,9 @@ class Erasure:
 
 
 async def issuers_of(database: Database, tenant: str, user_id: str) -> set[str]:
-    sql = f"select distinct user_issuer from perdure.sessions where {_OF_USER}"
+    """The usage of a deleted session still names its user."""
+    sql = f"""select user_issuer from perdure.sessions where {_OF_USER}
+        union select user_issuer from perdure.usage where {_OF_USER}"""
     return {row[0] for row in await database.fetch(sql, tenant, user_id)}
 
 
@@ -43,6 +47,15 @@ async def schedules_in(database: Database, tenant: str, sessions: Sequence[str])
 async def remove_chat_token(database: Database, tenant: str, user_id: str) -> None:
     sql = "delete from perdure.tokens where (tenant, name) = ($1, $2) and roles = '{chat}'"
     await database.fetch(sql, tenant, user_id)
+
+
+async def forget_usage(database: Database, tenant: str, user_id: str, issuers: Sequence[str]) -> None:
+    async def forget(connection: Connection) -> None:
+        async with connection.transaction():
+            await connection.execute(BRIEF_LOCKS)
+            await forget_user(connection, tenant, user_id, issuers)
+
+    await database.run(forget)
 
 
 async def start_erasure(database: Database, tenant: str, by: str) -> int:

@@ -30,6 +30,7 @@ class UserService(Service):
             configured |= await users.schedules_in(database, tenant, sessions)
             for session in sessions:
                 erased.update(await self.backend.eraser.erase((tenant, session)))
+        await users.forget_usage(database, tenant, user_id, issuers)
         erasure = await users.finish_erasure(
             database, number, len(erased), len(schedules - configured.keys())
         )
