@@ -13,7 +13,9 @@ from perdure.kernel.events import StoredEvent
 from perdure.storage import Database, PostgresCheckpointer, SqliteCheckpointer, check_projections
 from perdure.storage.queries.decisions import DecisionFilter, list_decisions
 from perdure.storage.queries.listings import list_sessions
+from perdure.storage.queries.usage import usage_report
 from perdure.storage.search.indexing import index_all
+from perdure.storage.usage.metering import meter_all
 from perdure.v1.decisions_pb2 import Decision
 from tests.support.shop_fixtures import finished, of_type, pending
 from tests.upgrades.office import new_agent
@@ -84,6 +86,23 @@ async def test_a_stored_database_gets_its_record_its_words_and_its_forks(release
             found = {it.id: it for it in (await list_sessions(database, "default", search=words)).items}
             sources = [event["source"] for event in log["events"] if event["type"] == "forked"]
             assert found[session].forked_from == "".join(sources[-1:])
+        assert await check_projections(database) == []
+
+
+@for_each_release
+async def test_a_stored_database_gets_its_usage(release, restored_url):
+    logs = release.expected["postgres"].values()
+    reports = [
+        event["usage"]["input_tokens"]
+        for log in logs
+        if not any(event["type"] == "forked" for event in log["events"])
+        for event in log["events"]
+        if event["type"] == "subagent_completed"
+    ]
+    async with await Database.connect(restored_url) as database:
+        await meter_all(database)
+        total = (await usage_report(database, "default")).total
+        assert total.input_tokens == sum(log["input_tokens"] for log in logs) - sum(reports) > 0
         assert await check_projections(database) == []
 
 

@@ -66,7 +66,9 @@ def assert_agree(hint, descriptor):
         inner = hints[field.name]
         assert field.is_repeated == (typing.get_origin(inner) is tuple), field.full_name
         if field.message_type:
-            assert_agree(typing.get_args(inner)[0] if field.is_repeated else inner, field.message_type)
+            assert_agree(
+                typing.get_args(inner)[0] if field.is_repeated else choices(inner)[0], field.message_type
+            )
         else:
             assert field.has_presence == allows_none(inner), field.full_name
 

@@ -12,7 +12,7 @@ DOLLAR = Counter(calls=1, input_tokens=100, cost_nanousd=10**9)
 
 def shortfall(days, window="day", raises=(), tenants=None, **caps):
     budget = BudgetConfig(per="user", window=window, **caps)
-    return shortfall_of("b", budget, Spending(days, list(raises), tenants or Counter()), TODAY)
+    return shortfall_of("b", budget, Spending(days, list(raises), tenants or Counter()), TODAY, "u")
 
 
 def test_a_window_is_a_calendar_day_or_month_and_a_raise_lasts_for_one():

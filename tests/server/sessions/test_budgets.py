@@ -52,7 +52,8 @@ async def test_a_user_parks_at_the_cap_on_any_replica_until_someone_else_raises_
     await staff.delete(first)  # Neither its usage nor the raise goes with it.
     await ann.send(budgeted.script(costing(480)))
     last, request = await parked(budgeted, ann, staff)
-    assert "1,500 of 1,500 tokens" in request.event.prompt
+    assert "'ann' has used 1,500 of 1,500 tokens" in request.event.prompt
+    assert not (await staff.inputs(last, request.event.seq)).later
     await staff.deny(request.id)
     assert (await finished(staff, last))[-1].reason == "aborted"
 

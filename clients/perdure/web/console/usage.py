@@ -43,8 +43,8 @@ class UsagePage(StillPage):
         self.report = await self.client.usage(
             by, since=self.since, until=self.until, limit=_DAYS_MAX if by == "day" else _ROWS
         )
-        self.chart = query.get("chart", "")
-        self.shows_cost = self.chart == "cost" or (self.chart != "tokens" and bool(self.daily.total.cost_usd))
+        chart = query.get("chart") or ("cost" if self.daily.total.cost_usd else "tokens")
+        self.shows_cost = chart == "cost"
         self.top = _round_up(max(map(self._size, self.daily.rows), default=0))
         self.bars = [self._bar(row, 100 / days) for row in self.daily.rows]
 

@@ -35,6 +35,8 @@ async def inputs_around(
         place = database, tenant, session
         child = lineage[index + 1 : index + 2]
         turn = await turn_start_before(*place, await subagent_start(*place, child[0]) if child else seq)
+        if not child and await _is_shared_budget_request(*place, seq):
+            turn = seq  # No turn led to it, and the message that it holds up is no warning.
         before = await read_inputs(*place, 0, turn, _EVENTS_MAX)
         after = await read_inputs(*place, turn, SEQ_MAX, _EVENTS_MAX)
         has_steers = any(isinstance(event, e.Steer) for event in (*before, *after))
@@ -50,6 +52,11 @@ async def inputs_around(
     later.sort(key=_order)
     has_more |= len(later) > _LATER_MAX
     return ListInputsResponse(earlier=earlier[-_EARLIER_MAX:], later=later[-_LATER_MAX:], has_more=has_more)
+
+
+async def _is_shared_budget_request(database: Database, tenant: str, session: str, seq: int) -> bool:
+    events = await read_at(database, tenant, session, [min(seq, SEQ_MAX)])
+    return any(isinstance(event, e.InputRequest) and event.budget for event in events)
 
 
 def _is_prompt(event: e.StoredEvent) -> bool:

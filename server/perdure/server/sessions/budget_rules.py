@@ -14,7 +14,10 @@ _BLIND_CALLS_MAX = 10  # How many unmetered calls use a budget up, if no metered
 _TOKENS_OFFERED_MIN = 100_000
 
 
-def shortfall_of(name: str, budget: BudgetConfig, spending: Spending, today: date) -> Shortfall | None:
+def shortfall_of(
+    name: str, budget: BudgetConfig, spending: Spending, today: date, spender: str
+) -> Shortfall | None:
+    """`spender` is the id of the user or the tenant whose `spending` it is."""
     window, first, after = _window(budget, today)
     sums = sum((each for day, each in spending.days.items() if first <= day < after), Counter[str]())
     tokens, cost_usd = _charged(budget, sums, spending)
@@ -33,7 +36,7 @@ def shortfall_of(name: str, budget: BudgetConfig, spending: Spending, today: dat
         facts.append(f"{tokens:,} tokens" if is_blind else f"{tokens:,} of {tokens_max:,} tokens")
     if not caps:
         return None
-    problem = f"The {budget.per} has used {' and '.join(facts)} under the budget {name!r}."
+    problem = f"The {budget.per} {spender!r} has used {' and '.join(facts)} under the budget {name!r}."
     if is_blind:
         problem += " Some went to a model with no known price, which only a cap on tokens can bound."
     if sums["unmetered_calls"]:

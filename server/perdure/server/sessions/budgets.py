@@ -56,7 +56,8 @@ class Budgets:
             budgets = {name: it for name, it in self._budgets.items() if it.per == per}
             if budgets and (spender or per == "tenant"):
                 spending = await self._spending(tenant, spender)
-                found += [shortfall_of(name, it, spending, _today()) for name, it in budgets.items()]
+                whose = spender.id if spender else tenant
+                found += [shortfall_of(name, it, spending, _today(), whose) for name, it in budgets.items()]
         return max(filter(None, found), key=lambda it: it.until, default=None)
 
     async def keep_releasing(
