@@ -11,6 +11,7 @@ export type {
   RunOptions,
   SignalOptions,
 } from "./client.js";
+export type { FeedbackOptions, UsageOptions } from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";
 export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";

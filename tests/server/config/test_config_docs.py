@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from perdure.server.config import Config, agent_tables, auth_table, load_config, schedule_table, tables
+from perdure.server.config import (
+    Config,
+    agent_tables,
+    auth_table,
+    budget_table,
+    load_config,
+    schedule_table,
+    tables,
+)
 from perdure.tools import BUILTIN_TOOLS
 
 PAGE = (Path(__file__).parents[3] / "docs" / "config.md").read_text()
@@ -18,6 +26,7 @@ TABLES = {
     "[providers.NAME]": agent_tables.ProviderConfig,
     "[schedules.NAME]": schedule_table.ScheduleConfig,
     "[auth.NAME]": auth_table.AuthConfig,
+    "[budgets.NAME]": budget_table.BudgetConfig,
     "[server]": tables.ServerConfig,
     "[limits]": tables.LimitsConfig,
     "[webhook]": tables.WebhookConfig,

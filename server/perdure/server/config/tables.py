@@ -11,6 +11,7 @@ from perdure.machine import SetupError
 from perdure.server.config import values
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, ProviderConfig
 from perdure.server.config.auth_table import ISSUERS_MAX, AuthConfig, AuthName
+from perdure.server.config.budget_table import BUDGETS_MAX, BudgetConfig
 from perdure.server.config.mistakes import mistake
 from perdure.server.config.schedule_table import SCHEDULES_MAX, ScheduleConfig, ScheduleName
 
@@ -85,6 +86,7 @@ class Config(values.Table):
         default_factory=dict, max_length=SCHEDULES_MAX
     )
     auth: dict[AuthName, AuthConfig] = pydantic.Field(default_factory=dict, max_length=ISSUERS_MAX)
+    budgets: dict[values.Name, BudgetConfig] = pydantic.Field(default_factory=dict, max_length=BUDGETS_MAX)
     server: ServerConfig = pydantic.Field(default_factory=ServerConfig)
     limits: LimitsConfig = pydantic.Field(default_factory=LimitsConfig)
     webhook: WebhookConfig | None = None
