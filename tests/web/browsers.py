@@ -36,9 +36,8 @@ def chromium_path():
 
 
 def firefox_path():
-    return (
-        _found(["firefox-esr"], "firefox-esr") or asyncio.run(conda_prefix("firefox 157.*")) / "bin/firefox"
-    )
+    """Debian's is too old for the WebDriver BiDi commands that Playwright sends."""
+    return asyncio.run(conda_prefix("firefox 157.*")) / "bin/firefox"
 
 
 def axe_source():
