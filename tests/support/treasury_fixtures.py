@@ -61,9 +61,8 @@ def treasury(postgres, tmp_path_factory):
         ]
         options = shop.daemon_options()
         options["files"]["payments.py"] = _PAY
-        shop.daemon = Daemon(
-            folder / "daemon", postgres.create_database(), "\n".join(tables), web=web, **options
-        )
+        shop.database_url = postgres.create_database()
+        shop.daemon = Daemon(folder / "daemon", shop.database_url, "\n".join(tables), web=web, **options)
         shop.console = f"http://{web}"
         try:
             shop.daemon.start()

@@ -5,10 +5,12 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { type ClientOptions, Connection, type Rpc, type Services } from "./connection.js";
 import { RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
+import type { Decision } from "./gen/perdure/v1/decisions_pb.js";
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
-import type { RewindResponse, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
+import type { RewindResponse, Session, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
 import { Schedules } from "./schedules.js";
+import { type ApprovalFilter, collect, type DecisionFilter, type SessionFilter } from "./search.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
 export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
@@ -136,19 +138,37 @@ export class Client {
     return this.call((to, call) => to.sessions.rewind(request, call), signal);
   }
 
-  /** All that waits for a person, oldest first and uncut. Either filter takes in the subagents below it. */
-  async approvals(filter: { agent?: string; session?: string } = {}): Promise<PendingRequest[]> {
-    const requests: PendingRequest[] = [];
-    let pageToken = "";
-    do {
-      const page = await this.call((to, call) => to.approvals.listApprovals({ ...filter, pageToken }, call));
-      requests.push(...page.requests);
-      pageToken = page.nextPageToken;
-    } while (pageToken);
+  /**
+   * All that waits for a person, oldest first and uncut. With `tool` or `search`, it is refused as "busy"
+   * while the daemon has logs still to read.
+   */
+  async approvals(filter: ApprovalFilter = {}): Promise<PendingRequest[]> {
+    const requests = await collect(
+      (page) => this.call((to, call) => to.approvals.listApprovals({ ...filter, ...page }, call)),
+      (page) => page.requests,
+    );
     for (const request of requests) {
       request.event &&= await readWhole(this.#connection, request.session, request.event);
     }
     return requests;
+  }
+
+  /** Closed requests, the latest decision first. It is refused as "busy" while the daemon has logs still to read. */
+  decisions({ limit, ...filter }: DecisionFilter = {}): Promise<Decision[]> {
+    return collect(
+      (page) => this.call((to, call) => to.decisions.listDecisions({ ...filter, ...page }, call)),
+      (page) => page.decisions,
+      limit,
+    );
+  }
+
+  /** Sessions, the most recently active first. A `search` is refused as "busy" while there are logs still to read. */
+  sessions({ limit, ...filter }: SessionFilter = {}): Promise<Session[]> {
+    return collect(
+      (page) => this.call((to, call) => to.sessions.listSessions({ ...filter, ...page }, call)),
+      (page) => page.sessions,
+      limit,
+    );
   }
 
   /** The client's own token, with its roles and groups. */

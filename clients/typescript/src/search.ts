@@ -24,6 +24,7 @@ export interface DecisionFilter extends RequestFilter {
   decision?: "allow" | "deny" | "edited" | "expired" | "withdrawn";
   since?: number;
   until?: number;
+  limit?: number;
 }
 
 export interface SessionFilter {
@@ -35,20 +36,30 @@ export interface SessionFilter {
   /** Words from its messages, in any order, or text in its title or id. */
   search?: string;
   activeAfter?: number;
+  limit?: number;
 }
 
-/** Each page of a listing in turn. One that may lack some results is refused. */
-export async function* pages<T extends { nextPageToken: string; incomplete: boolean }>(
-  read: (pageToken: string) => Promise<T>,
-): AsyncGenerator<T> {
+const PAGE_SIZE_MAX = 1000;
+
+/** Up to `limit` items of a listing, each once though it moves between pages. One that may lack some is refused. */
+export async function collect<Page extends { nextPageToken: string; incomplete: boolean }, Item extends { id: string }>(
+  read: (page: { pageToken: string; pageSize: number }) => Promise<Page>,
+  itemsOf: (page: Page) => Item[],
+  limit = Infinity,
+): Promise<Item[]> {
+  if (limit !== Infinity && !(Number.isInteger(limit) && limit >= 0)) {
+    throw new RefusedError("invalid", `limit must be a whole number, not ${limit}`);
+  }
+  const found = new Map<string, Item>();
   let pageToken = "";
-  do {
-    const page = await read(pageToken);
+  while (found.size < limit) {
+    const page = await read({ pageToken, pageSize: Math.min(limit - found.size, PAGE_SIZE_MAX) });
     if (page.incomplete) {
       const problem = "the daemon is still reading its logs, so some results would be missing";
       throw new RefusedError("busy", `${problem}; try again shortly`);
     }
-    yield page;
-    pageToken = page.nextPageToken;
-  } while (pageToken);
+    for (const item of itemsOf(page)) found.set(item.id, item);
+    if (!(pageToken = page.nextPageToken)) break;
+  }
+  return [...found.values()];
 }
