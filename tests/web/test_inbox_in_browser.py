@@ -98,10 +98,10 @@ async def test_the_keyboard_alone_clears_the_inbox(shop, client, open_tab):
     await selected(names[1])
     await tab.keyboard.press("e")
     await tab.keyboard.press("Control+a")
-    await tab.keyboard.type('{"amount": 20')
+    await tab.keyboard.type("2\n0x")  # Enter in an argument's field approves nothing.
     await tab.keyboard.press("Control+Enter")
-    await expect(tab.get_by_role("alert")).to_contain_text("must be a JSON object")
-    await tab.keyboard.type("}")
+    await expect(tab.get_by_role("alert")).to_contain_text("amount must be a whole number")
+    await tab.keyboard.press("Backspace")
     await tab.keyboard.press("Control+Enter")
     await selected(names[2])
 

@@ -158,7 +158,7 @@ async def test_every_way_of_approving_sends_the_edit(shop, client, open_as, scri
             await button(card, step).click()
         if not steps:
             await ada.keyboard.press("Escape")
-            await expect(card.locator(".edit-note pre")).to_contain_text('"amount": 3,')
+            await expect(card.locator(".edit-note pre")).to_have_text("amount: 3")
             await ada.keyboard.type("ka")
             await ada.keyboard.press("Control+Enter")
         await finished(client, name)

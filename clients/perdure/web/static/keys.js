@@ -20,6 +20,8 @@ document.addEventListener("keydown", (event) => {
     if (submits(event)) {
       event.preventDefault();
       target.form?.requestSubmit(target.form.querySelector("button.primary"));
+    } else if (key === "Enter" && target.matches(".argument > :not(textarea)")) {
+      event.preventDefault(); // The browser would send the form, which approves the call half edited.
     }
   } else if (key === "Enter") {
     if (offered && (ctrlKey || metaKey) && !event.repeat) offered.click();
@@ -33,7 +35,7 @@ document.addEventListener("keydown", (event) => {
 
 function submits({ key, target, ctrlKey, metaKey, shiftKey }) {
   const plain = target.matches("[data-enter-submits]") && !shiftKey && matchMedia("(pointer: fine)").matches;
-  return key === "Enter" && target.matches("textarea") && (plain || ctrlKey || metaKey);
+  return key === "Enter" && target.matches("textarea, .drawer *") && (plain || ctrlKey || metaKey);
 }
 
 function isTyping() {
@@ -94,7 +96,7 @@ document.addEventListener("click", (event) => {
   if (!drawer || drawer.open) return;
   event.preventDefault();
   drawer.open = true;
-  drawer.querySelector("textarea, input:not([type=hidden])")?.focus();
+  drawer.querySelector("textarea, select, input:not([type=hidden])")?.focus();
 });
 
 // The selection moves on only after one's own answer: a key meant for one card must not land on another.
