@@ -134,3 +134,18 @@ async def test_a_page_goes_back_to_signing_in_when_its_token_expires(team, open_
     tab = await open_tab(team.shop.console + "/sign-in", team.secrets["ann"], "ann")
     await expect(tab.get_by_role("heading", name="Inbox")).to_be_visible()
     await expect(tab.get_by_label("Token")).to_be_visible()
+
+
+async def test_a_batch_shows_the_votes_and_says_which_calls_still_wait(team, open_as, accessible):
+    name, large = await team.request()
+    await team.request(Call("refund", {"amount": 5}))
+    ann = await open_as("ann", "finance", path="/several")
+    await expect(ann.locator(".pick", has_text=large.id)).to_contain_text("needs 2 from finance")
+    await ann.get_by_label("All 2 on this page").check()
+    await button(ann, "Approve…").click()
+    await expect(ann.locator(".named .votes")).to_contain_text("Needs 2 from finance")
+    await accessible(ann)
+    await button(ann, "Approve these 2 requests").click()
+    await expect(ann.locator(".results .pill")).to_have_text(["vote counted", "approved"])
+    await expect(ann.get_by_text("1 call will not run until others have approved too")).to_be_visible()
+    assert not team.shop.journal(name)

@@ -4,11 +4,13 @@ from .choices import Choices as Choices, choices_for as choices_for
 from .client import Client as Client
 from .commands import Arguments as Arguments, IfBusy as IfBusy
 from .conversation import Conversation as Conversation
+from .desk.batches import Answered as Answered, answer_each as answer_each
 from .desk.decisions import (
     Decision as Decision,
     RecordedEscalation as RecordedEscalation,
     RecordedVote as RecordedVote,
 )
+from .desk.exports import export_decisions as export_decisions
 from .errors import (
     ClientError as ClientError,
     LostEventsError as LostEventsError,

@@ -1,11 +1,13 @@
 """Groups, quorums, escalation and expiry on a real daemon, with a team that tries to get round them."""
 
 import asyncio
+import csv
+import io
 import json
 
 import pytest
 
-from perdure.client import RefusedError, UnauthenticatedError, choices_for
+from perdure.client import RefusedError, UnauthenticatedError, answer_each, choices_for, export_decisions
 from perdure.kernel import still_needed
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type, pending
@@ -173,3 +175,47 @@ async def test_the_command_line_says_who_is_still_needed(team):
     await finished(client, name)
     assert "kim and lee" in shop.daemon.cli("log", name).stdout
     assert "finance" in shop.daemon.cli("whoami", **kim).stdout
+
+
+async def test_a_batch_says_which_approvals_are_only_votes(team):
+    shop = team.shop
+    await team.person("kim", "finance")
+    kim = {"env": shop.daemon.env | {"PERDURE_TOKEN": team.secrets["kim"]}}
+
+    async def large_and_small():
+        return [(await team.request(Call("refund", {"amount": n})))[1].id for n in (900, 5)]
+
+    large, small = await large_and_small()
+    assert shop.daemon.cli("approve", large, small, "--yes", **kim).stdout.splitlines() == [
+        f"Your approval of {large} is counted. It still needs 1 more from finance.",
+        f"Approved {small}.",
+    ]
+    printed = shop.daemon.cli("approve", *await large_and_small(), "--yes", "--json", **kim).stdout
+    assert [json.loads(line).get("needs") for line in printed.splitlines()] == ["1 more from finance", None]
+
+
+async def test_a_program_answers_several_and_exports_who_had_to_approve(team):
+    ann, bo = await team.person("ann", "finance"), await team.person("bo", "finance")
+    name, request = await team.request()
+
+    async def answered(person, allow=True):
+        return [(it.needs, it.obstacle) async for it in answer_each(person, [request.id], allow=allow)]
+
+    async def exported(form, **options):
+        return "".join([text async for text in export_decisions(ann, form, session=name, **options)])
+
+    with pytest.raises(RefusedError, match="True or False"):
+        await answered(ann, "false")
+    assert "only someone in finance" in (await answered(team.admin))[0][1]
+    assert [await answered(ann), await answered(bo)] == [[("1 more from finance", "")], [("", "")]]
+    await finished(team.admin, name)
+
+    [row] = csv.DictReader(io.StringIO(await exported("csv")))
+    assert (row["requirements"], row["outcome"]) == ("2 from finance", "completed")
+    [required] = json.loads(await exported("jsonl"))["requirements"]
+    assert (required["approvers"], required["quorum"]) == (["finance"], 2)
+    full = team.shop.daemon.cli("approvals", "--decided", "--session", name, "--full").stdout
+    assert "default asked for 2 from finance" in full and "ann (finance) approved" in full
+    for faulty in (exported("json"), exported("csv", limit=0)):
+        with pytest.raises(RefusedError, match="not "):
+            await faulty

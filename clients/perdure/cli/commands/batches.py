@@ -46,12 +46,11 @@ async def _answer(ids: Sequence[str], allow: bool, reason: str, json: bool) -> i
                 continue
             answered += 1
             if json:
-                print_json({"id": it.id, "seq": it.seq})
+                print_json({"id": it.id, "seq": it.seq} | ({"needs": it.needs} if it.needs else {}))
+            elif it.needs:
+                say(f"Your approval of {it.id} is counted. It still needs {it.needs}.")
             else:
-                say(
-                    f"{'Approved' if allow else 'Denied'} {it.id}."
-                    + f" It still needs {it.needs}." * bool(it.needs)
-                )
+                say(f"{'Approved' if allow else 'Denied'} {it.id}.")
     return answered
 
 

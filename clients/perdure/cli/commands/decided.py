@@ -8,7 +8,7 @@ from perdure.cli.common import connect
 from perdure.cli.display.output import note, note_if_incomplete, one_line, print_table, say
 from perdure.cli.display.wording import argument_lines, gist
 from perdure.client import Decision
-from perdure.client.desk.exports import Format, export
+from perdure.client.desk.exports import Format, export_decisions
 from perdure.client.desk.wording import deciders, timeline, verdict
 
 _TABLE_ROWS = 50
@@ -17,7 +17,7 @@ _PAGE_SIZE_MAX = 1000
 
 async def export_decided(form: Format, limit: int | None, filters: dict[str, Any]) -> None:
     async with connect() as client:
-        async for text in export(client, form, limit, **filters):
+        async for text in export_decisions(client, form, limit, **filters):
             print(text, end="", flush=True)
 
 

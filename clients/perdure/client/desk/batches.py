@@ -63,6 +63,8 @@ async def answer_each(
     client: Client, ids: Iterable[str], *, allow: bool, reason: str = "", batch_id: str = ""
 ) -> AsyncIterator[Answered]:
     """Answer in turn. A refusal does not stop the rest. With the same `batch_id`, a retry applies once."""
+    if not isinstance(allow, bool):  # Or the text "false" would approve them all.
+        raise RefusedError("invalid", f"allow must be True or False, not {allow!r}")
     for id in _distinct(ids):
         command_id = hashlib.sha256(f"{batch_id}\0{allow}\0{id}".encode()).hexdigest() if batch_id else None
         try:
@@ -80,7 +82,7 @@ async def answer_each(
 
 
 def _distinct(ids: Iterable[str]) -> list[str]:
-    if len(ids := list(dict.fromkeys(ids))) > BATCH_MAX:
+    if len(ids := list(dict.fromkeys([ids] if isinstance(ids, str) else ids))) > BATCH_MAX:
         raise RefusedError("limit", f"{BATCH_MAX} requests can be answered at once, and these are {len(ids)}")
     return ids
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from perdure.client.connection import Connection, build
 from perdure.client.records import Page
+from perdure.kernel import Requirement
 from perdure.kernel.events import MatchedRule
 from perdure.kernel.internal import parse_object
 from perdure.v1 import decisions_pb2 as pb
@@ -60,6 +61,8 @@ class Decision:
     ended_at: float
     ended_seq: int
     shortened: bool
+    requirements: tuple[Requirement, ...]
+    started_by: str
 
     @property
     def input(self) -> dict[str, Any]:

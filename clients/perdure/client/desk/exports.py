@@ -7,28 +7,33 @@ import json
 import re
 from collections.abc import AsyncIterator, Iterable
 from datetime import UTC, datetime
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from perdure.client.client import Client
 from perdure.client.desk.decisions import Decision
-from perdure.client.desk.wording import verb, voter
+from perdure.client.desk.wording import required, verb, voter
 from perdure.client.invisible import reveal
+from perdure.kernel import RefusedError
 
 Format: TypeAlias = Literal["jsonl", "csv"]
 
 CSV_COLUMNS = (
     *("id", "session", "agent", "kind", "tool", "asked_at", "input", "edited_input", "input_as_run"),
     *("prompt", "rules", "decision", "by", "decided_at", "reason", "always", "votes", "escalations"),
-    *("outcome", "ended_at", "shortened"),
+    *("outcome", "ended_at", "shortened", "requirements"),
 )
 _PAGE_SIZE = 1000
 _FORMULA = re.compile("[\t\r\n]|\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # With the full-width signs.
 
 
-async def export(
+async def export_decisions(
     client: Client, form: Format, limit: int | None = None, **filters: Any
 ) -> AsyncIterator[str]:
-    """The text of all that matches, a page at a time. It is refused if some decisions would be missing."""
+    """`Client.decisions` as text, a page at a time. It is refused if some decisions would be missing."""
+    if form not in get_args(Format):
+        raise RefusedError("invalid", f"the record is exported as 'jsonl' or 'csv', not {form!r}")
+    if limit is not None and limit < 1:  # Or nothing would read as everything.
+        raise RefusedError("invalid", f"limit must be at least 1, not {limit}")
     text, token = _csv([CSV_COLUMNS]) if form == "csv" else "", ""
     while True:
         size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
@@ -56,6 +61,7 @@ def _cells(entry: Decision) -> list[str]:
             f"{voter(it)} {verb(entry, it.decision)} at {_utc(it.time)}" for it in entry.votes
         ),
         "escalations": "\n".join(f"to {', '.join(it.to)} at {_utc(it.time)}" for it in entry.escalations),
+        "requirements": required(entry),
         "shortened": "yes" if entry.shortened else "",
         **{name: _utc(getattr(entry, name)) for name in ("asked_at", "decided_at", "ended_at")},
     }

@@ -1,6 +1,7 @@
 """A decision in words. The text is not yet safe for a page or a terminal."""
 
 from perdure.client.desk.decisions import Decision, RecordedVote
+from perdure.kernel import Requirement, still_needed
 
 _ALWAYS = {"call": ", and always allowed this exact call", "tool": ", and always allowed this tool"}
 _ENDINGS = {
@@ -33,16 +34,19 @@ def voter(vote: RecordedVote) -> str:
     return f"{vote.by} ({', '.join(vote.groups)})" if vote.groups else vote.by
 
 
+def required(entry: Decision) -> str:
+    """Who had to approve when it was asked, as in "2 from finance". Empty if any one approver would do."""
+    return still_needed(Requirement(it.rule, it.approvers, it.quorum) for it in entry.requirements)
+
+
 def timeline(entry: Decision) -> list[tuple[float, str]]:
     """All that happened to a request, in order, each with its time."""
     steps = [(vote.time, f"{voter(vote)} {verb(entry, vote.decision)}") for vote in entry.votes]
     if steps and entry.always:
         steps[-1] = steps[-1][0], steps[-1][1] + _ALWAYS.get(entry.always, "")
     steps += [(each.time, f"Escalated to {', '.join(each.to)}") for each in entry.escalations]
-    steps = [
-        (entry.asked_at, f"{entry.agent or 'The agent'} asked"),
-        *sorted(steps, key=lambda step: step[0]),
-    ]
+    asked = f"{entry.agent or 'The agent'} asked" + f" for {required(entry)}" * bool(entry.requirements)
+    steps = [(entry.asked_at, asked), *sorted(steps, key=lambda step: step[0])]
     if not deciders(entry):
         steps.append((entry.decided_at, verdict(entry).capitalize() + f" by {entry.by}" * bool(entry.by)))
     if entry.ended_at:

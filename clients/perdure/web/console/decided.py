@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from perdure.client import Client
 from perdure.client.desk import wording
-from perdure.client.desk.exports import Format, export
+from perdure.client.desk.exports import Format, export_decisions
 from perdure.web.console.live import StillPage
 
 _PER_PAGE = 50
@@ -40,7 +40,7 @@ class DecidedPage(StillPage):
 async def download(request: Request, client: Client) -> Response:
     if (form := request.path_params["form"]) not in _FILES:
         raise HTTPException(404, "The record comes as decided.csv or as decided.jsonl.")
-    pages, (media_type, mark) = export(client, form, **_with_times(_filters(request))), _FILES[form]
+    pages, (media_type, mark) = export_decisions(client, form, **_with_times(_filters(request))), _FILES[form]
     first = await anext(pages)  # A refusal can still be a page. After this, a fault breaks the download off.
 
     async def body() -> AsyncIterator[bytes]:
