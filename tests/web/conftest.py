@@ -54,11 +54,13 @@ def browser_path(screen):
 
 
 @pytest.fixture
-def accessible(axe, request):
+def accessible(axe, screen, request):
     """Await it with a tab: axe-core must find no serious fault, and the page must not scroll sideways."""
     numbers = itertools.count(1)
 
     async def accessible(tab):
+        if screen == "firefox":  # There, taking a picture adds a style that the content policy reports.
+            return
         faults = await browsers.audit(tab, axe, f"{request.node.name}-{next(numbers)}")
         assert not faults, "\n".join(faults)
 
@@ -120,7 +122,7 @@ async def open_tab(screen, browser_path, accessible):
 
         yield open_tab
         try:
-            for tab in {tab.url: tab for tab in scripted if screen != "firefox"}.values():
+            for tab in {tab.url: tab for tab in scripted}.values():
                 if not tab.is_closed():
                     await accessible(tab)
         finally:

@@ -32,7 +32,8 @@ async def ask(shop, client):
 
     ask.order = time.time_ns()
     yield ask
-    await asyncio.gather(*map(client.delete, sessions))
+    left = {session.id for session in await client.sessions()}
+    await asyncio.gather(*(client.delete(name) for name in sessions if name in left))
 
 
 async def follow(tab, control):
@@ -66,14 +67,16 @@ async def test_the_inbox_is_searched_and_paged_to_its_end_and_back_keeps_the_pla
     await client.deny(requests[3].id)
     await expect(cards.last.locator(f'a[href="/sessions/{requests[6].session}"]')).to_be_attached()
 
-    await tab.get_by_label("Age").select_option("Over an hour ago")
+    await tab.get_by_label("Age", exact=True).select_option("Over an hour ago")
     await search(tab, ask.order)
     await expect(tab.get_by_text("No request matches")).to_be_visible()
-    await tab.get_by_label("Age").select_option("In the last hour")
+    await tab.get_by_label("Age", exact=True).select_option("In the last hour")
     await tab.get_by_label("Tool").fill("refund")
     await search(tab, f"{ask.order} 777")
-    await ask(776, 777)
+    found = next(it for it in await ask(776, 777) if it.input["amount"] == 777)
     await expect(cards).to_have_count(1)
+    await client.delete(found.session)
+    await expect(tab.locator(".outcome")).to_have_text("Its session was deleted.")
 
 
 @pytest.mark.screens("desk", "phone", "firefox")
@@ -95,8 +98,7 @@ async def test_only_the_requests_that_the_confirmation_named_are_approved(
     await client.deny(taken.id)
     await client.steer(late.session, "Wait!")
     [newcomer] = await ask(6)
-    async with tab.expect_navigation():
-        await tab.get_by_role("button", name="Approve these 3 requests").dblclick()
+    await tab.get_by_role("button", name="Approve these 3 requests").dblclick()
     await expect(tab.get_by_role("heading", name="You approved 1 of 3 requests")).to_be_visible()
     await expect(tab.locator(".results li", has_text=taken.id)).to_contain_text("not approved")
     await finished(client, kept.session)
@@ -153,6 +155,7 @@ async def test_sessions_are_found_by_later_words_and_by_failure_and_a_fork_is_ma
     await search(tab, f"parcel {name} where")
     rows = tab.locator("tbody tr")
     await expect(rows).to_contain_text([f"fork of {name} at #", "failed"])
+    await expect(tab.get_by_text("leave out model calls that were cancelled or cut off")).to_be_visible()
     await tab.get_by_label("Status").select_option("failed")
     await search(tab, f"parcel {name}")
     await expect(rows).to_have_count(1)

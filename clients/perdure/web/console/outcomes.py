@@ -3,7 +3,7 @@
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from perdure.client import Client, reveal
+from perdure.client import Client, RefusedError, reveal
 from perdure.kernel import default_redactor, events as e
 from perdure.kernel.internal import shorten
 from perdure.web.forms import number
@@ -17,7 +17,13 @@ async def outcome(request: Request, client: Client) -> Response:
     session, seq = request.path_params["session"], number(request.path_params["seq"], "seq")
     after_seq, asked = max(seq - 1, 0), None
     for _ in range(_PAGES_MAX):
-        if not (events := (await client.log_page(session, after_seq)).events):
+        try:
+            events = (await client.log_page(session, after_seq)).events
+        except RefusedError as refusal:
+            if refusal.code != "not_found":
+                raise
+            return JSONResponse({"text": "Its session was deleted."})
+        if not events:
             break
         for event in events:
             if isinstance(event, e.Request) and event.seq == seq:
