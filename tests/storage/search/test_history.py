@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from perdure.kernel import Escalation, Requirement, Voter, events as e
-from perdure.storage import check_projections
+from perdure.storage import Database, check_projections
 from perdure.storage.erasure import erase
 from perdure.storage.queries.decisions import DecisionFilter, list_decisions
 from perdure.storage.queries.requests import Reader, RequestFilter, pending_requests
@@ -216,3 +216,11 @@ async def test_votes_and_escalations_move_a_request_between_inboxes_and_reach_th
         [("Ann", "finance", "allow"), ("cy", "boss", "deny")],
         ["boss"],
     )
+
+
+async def test_a_new_connection_lists_a_request_that_has_a_vote(log, database_url):
+    voted = (needed := Requirement("large", quorum=2)).counting(Voter("ann"))
+    await log.append("s", [replace(ask("s.1"), requirements=(needed,)), e.Vote("s.1", "c", (), (voted,))])
+    async with await Database.connect(database_url) as fresh:
+        [request] = (await pending_requests(fresh, "default")).items
+    assert request.requirements == (voted,)

@@ -22,12 +22,14 @@ _MATCHES = """(select ts_match_vq(words, {}::text::tsquery) from perdure.request
     where (h.session_key, h.seq) = (listed.session_key, listed.seq))"""
 _OF_AGENT = """(select agent = {0} or {0} = any(ancestor_agents) from perdure.sessions
     where key = listed.session_key)"""
-# A session that has parked on its request has no later events to read.
+# A session that has parked on its request has no later events to read. They are a column of their own,
+# because a new connection cannot decode an array of bytes inside a record.
 _COLUMNS = """time, session_key, seq, id, body, (
-    select (s.id, s.agent, s.ancestors, case when s.head > listed.seq then array(
+    select (s.id, s.agent, s.ancestors) from perdure.sessions s where s.key = listed.session_key), (
+    select array(
         select body from perdure.events e where (e.tenant, e.session_key) = (s.tenant, s.key)
-            and e.seq > listed.seq and kind in ('vote', 'escalated') order by e.seq desc) end)
-    from perdure.sessions s where s.key = listed.session_key)"""
+            and e.seq > listed.seq and kind in ('vote', 'escalated') order by e.seq desc)
+    from perdure.sessions s where s.key = listed.session_key and s.head > listed.seq) as later"""
 _REQUESTS = Listing("requests", _COLUMNS, "time, session_key, seq", walks="time > '-infinity'")
 
 
@@ -137,7 +139,7 @@ async def _page(
         PendingRequest(
             id, session, agent, tuple(above), seq, time.timestamp(), body, _latest(id, session, later)
         )
-        for time, _, seq, id, body, (session, agent, above, later), *_ in rows[:size]
+        for time, _, seq, id, body, (session, agent, above), later, *_ in rows[:size]
     ]
     return Page(items, write_token(*rows[size - 1][:3]) if len(rows) > size else "")
 
