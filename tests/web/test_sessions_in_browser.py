@@ -52,7 +52,9 @@ async def test_a_conversation_streams_and_can_be_steered_and_cancelled(shop, cli
     await expect(tab.locator(".task .pill")).to_have_text("cancelled")
     await expect(listing.locator("tbody tr")).to_contain_text("cancelled")
     await tab.get_by_role("link", name="Timing").click()
-    await expect(tab.locator(".waterfall").first.locator(".label")).to_have_text(["model", "build"])
+    await expect(tab.locator(".waterfall:not(.totals)").first.locator(".label")).to_have_text(
+        ["model", "build"]
+    )
     async with tab.expect_download() as download:
         await tab.get_by_role("link", name="Download as an eval").click()
     assert "I will **build** it." in (await (await download.value).path()).read_text()
@@ -171,7 +173,7 @@ async def test_the_eval_viewer_shows_every_view_and_markup_stays_text(tmp_path, 
     }
     check = {"name": MARKUP, "passed": False, "detail": MARKUP}
     attempt = result(MARKUP, "failed", model=MARKUP, assertions=[check], artifactsDir="e")
-    write_run(tmp_path, "2026-01-01T00-00-00", [result(MARKUP)])
+    write_run(tmp_path, "2026-01-01T00-00-00", [result(MARKUP, model=MARKUP)])
     write_run(tmp_path, "2026-01-02T00-00-00", [attempt, attempt | {"outcome": "passed"}], files)
 
     command = [*PERDURE, "eval", "view", tmp_path, "--listen", "127.0.0.1:0", "--no-open"]

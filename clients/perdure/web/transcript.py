@@ -140,7 +140,7 @@ def items(entries: Iterable[t.Entry]) -> list[Item]:
         if isinstance(event, e.Done) and isinstance(last, Said) and last.role == "assistant":
             found[-1] = replace(last, done_seq=event.seq)
         for item in _items_of(entry):
-            unseen = item.unseen or entry.standing in ("hidden", "rewound")
+            unseen = item.unseen or entry.standing in ("hidden", "rewound", "withdrawn")
             cut = item.cut or bool(event.full_bytes)
             found.append(replace(item, seq=event.seq, time=event.time, cut=cut, unseen=unseen))
     return found
