@@ -74,6 +74,7 @@ async def test_typing_that_misses_its_field_answers_nothing(shop, client, open_a
     await ada.keyboard.press("Control+Enter")
     await expect(ada.locator(".closed input")).to_have_value("it is ")
 
+    await ada.bring_to_front()  # In Firefox, a key presses a button only in the window that has the focus.
     for words in ("just a duplicate\n", "ja\n", "kayak a \n", "a\n"):
         await ada.reload()  # Each is the first thing typed in a page.
         await settled(ada)
@@ -86,6 +87,7 @@ async def test_typing_that_misses_its_field_answers_nothing(shop, client, open_a
     await ada.keyboard.press("Escape")
     await button(card_of(ada, names[2]), "Approve").focus()
     await ada.keyboard.press("Enter")  # This one is meant.
+    await expect(ada.locator(".outcome")).to_have_text("Approved by ada")
     await finished(client, names[2])
     assert len(sent) == 1 and [shop.journal(name) for name in names] == [[], [], ["refund 3 4711"]]
 
