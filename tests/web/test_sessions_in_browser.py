@@ -182,7 +182,7 @@ async def test_the_eval_viewer_shows_every_view_and_markup_stays_text(tmp_path, 
             tab = await open_tab(re.search(r"http://\S+", viewer.stdout.readline())[0])
             await tab.set_viewport_size({"width": 360, "height": 740})
             await expect(tab.get_by_role("heading", level=1)).to_have_text("1 of 2 attempts passed")
-            await expect(tab.locator("#changes")).to_contain_text("Worse")
+            await expect(tab.locator("#changes")).to_contain_text("Within noise")
             await expect(tab.locator(".plot circle")).to_be_visible()
             await shows_markup_as_text(tab)
             await tab.get_by_role("link", name="Attempt 1: failed").click()
