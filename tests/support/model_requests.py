@@ -10,6 +10,8 @@ _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 _MAGIC = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8\xff", "image/gif": b"GIF8", "image/webp": b"RIFF"}
 _CACHE_BREAKPOINTS_MAX = 4
+_PDF_PAGES_MAX = 100
+_PDF_URL = "data:application/pdf;base64,"
 
 
 class Rejected(Exception):
@@ -74,6 +76,35 @@ def _content(content):
     return "".join(texts), sum("image" in part["type"] for part in content)
 
 
+def _pdfs(request, content):
+    """The PDFs among a user message's parts. Each API has one form for them."""
+    own = {"chat": "file", "responses": "input_file", "anthropic": "document"}[request.api]
+    pdfs = []
+    for part in content if isinstance(content, list) else ():
+        if part["type"] not in ("file", "input_file", "document"):
+            continue
+        is_taken = part["type"] == own and request.model.startswith(("gpt-", "claude-", "scripted"))
+        _require(is_taken, f"unsupported content type {part['type']!r}")
+        if own == "document":
+            source = part["source"]
+            is_pdf = (source["type"], source["media_type"]) == ("base64", "application/pdf")
+            _require(is_pdf, "source.base64.media_type: Input should be 'application/pdf'")
+            encoded = source["data"]
+        else:
+            file = part["file"] if own == "file" else part
+            _require(file.get("filename"), "Missing required parameter: 'filename'")
+            problem = (
+                "Invalid file data. Expected a base64-encoded data URL with an application/pdf MIME type"
+            )
+            _require(file["file_data"].startswith(_PDF_URL), problem)
+            encoded = file["file_data"].removeprefix(_PDF_URL)
+        pdfs.append(pdf := base64.b64decode(encoded, validate=True))
+        _require(pdf.startswith(b"%PDF-") and b"%%EOF" in pdf, "The PDF specified was not valid.")
+        pages = len(re.findall(rb"/Type ?/Page\b", pdf))
+        _require(pages <= _PDF_PAGES_MAX, f"A maximum of {_PDF_PAGES_MAX} PDF pages may be provided.")
+    return pdfs
+
+
 def _call(name, arguments, call_id):
     try:
         return Call(name, json.loads(arguments), call_id)
@@ -86,6 +117,8 @@ def _read_chat(request):
     _check_tool_schemas(tool["function"]["parameters"] for tool in request.body.get("tools", []))
     for item in request.body["messages"]:
         text, images = _content(item.get("content"))
+        pdfs = _pdfs(request, item.get("content"))
+        _require(not pdfs or item["role"] == "user", "only user messages may hold files")
         if item["role"] in ("system", "developer"):
             request.system += text
         elif item["role"] == "tool":
@@ -98,7 +131,9 @@ def _read_chat(request):
             ]
             _require(text or images or calls, "messages must not be empty")
             thinking = [Thinking(item["reasoning_content"], "")] if "reasoning_content" in item else []
-            request.messages.append(SeenMessage(item["role"], text, calls, thinking=thinking, images=images))
+            request.messages.append(
+                SeenMessage(item["role"], text, calls, thinking=thinking, images=images, pdfs=pdfs)
+            )
 
 
 def _read_anthropic(request):
@@ -128,7 +163,9 @@ def _read_anthropic(request):
                 request.messages.append(SeenMessage("tool", text, result=result, images=images))
             else:
                 text, images = _content([block])
-                request.messages.append(SeenMessage("user", text, images=images))
+                request.messages.append(
+                    SeenMessage("user", text, images=images, pdfs=_pdfs(request, [block]))
+                )
 
 
 def _check_anthropic_settings(request, thinking):
@@ -178,7 +215,7 @@ def _read_responses(request):
         elif item.get("role") == "user":
             text, images = _content(item["content"])
             _require(text or images, "messages must not be empty")
-            messages.append(SeenMessage("user", text, images=images))
+            messages.append(SeenMessage("user", text, images=images, pdfs=_pdfs(request, item["content"])))
         else:
             if not messages or messages[-1].role != "assistant":
                 messages.append(SeenMessage("assistant"))

@@ -145,6 +145,7 @@ class SeenMessage:
     result: SeenResult | None = None
     thinking: list[Thinking] = field(default_factory=list)
     images: int = 0
+    pdfs: list[bytes] = field(default_factory=list)
 
 
 @dataclass
@@ -181,6 +182,10 @@ class SeenRequest:
     @property
     def tool_results(self):
         return [message.result for message in self.messages if message.result]
+
+    @property
+    def pdfs(self):
+        return [pdf for message in self.messages for pdf in message.pdfs]
 
     @property
     def turn(self):

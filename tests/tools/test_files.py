@@ -73,10 +73,10 @@ async def test_reading_is_paged_and_bounded(worker):
 
 
 async def test_what_is_not_a_text_file_is_named_for_what_it_is(worker):
-    make_files(worker.path, {"d/a.png": b"\x89PNG\0\0"})
+    make_files(worker.path, {"d/a.zip": b"PK\3\4\0\0"})
     os.mkfifo(worker.path / "pipe")
-    assert await worker.text("read_file", path="d/a.png") == "[d/a.png is a binary file of 6 bytes.]"
-    assert "binary" in await worker.error("edit_file", path="d/a.png", old="PNG", new="x")
+    assert await worker.text("read_file", path="d/a.zip") == "[d/a.zip is a binary file of 6 bytes.]"
+    assert "binary" in await worker.error("edit_file", path="d/a.zip", old="PK", new="x")
     assert "a folder" in await worker.error("read_file", path="d")
     assert "a folder" in await worker.error("write_file", path="d", content="")
     assert "not a regular file" in await worker.error("read_file", path="pipe")

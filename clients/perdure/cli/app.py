@@ -39,6 +39,8 @@ COMMANDS = {
         ("sessions", "sessions:sessions", "List sessions."),
         ("session", "sessions:app", "Show or create one session."),
         ("log", "sessions:log", "Print a session's stored events."),
+        ("files", "files:files", "List the files that a session's agent wrote."),
+        ("fetch", "files:fetch", "Save one of a session's files."),
         ("fork", "repair:fork", "Copy a session up to an event."),
         ("rewind", "repair:rewind", "Take a session back to an event."),
         ("hide", "repair:hide", "Stop showing the model one event."),

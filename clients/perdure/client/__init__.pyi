@@ -16,6 +16,7 @@ from .errors import (
     UnauthenticatedError as UnauthenticatedError,
     UnreachableError as UnreachableError,
 )
+from .file_calls import File as File, FileList as FileList
 from .invisible import reveal as reveal
 from .records import (
     AgentInfo as AgentInfo,

@@ -10,6 +10,7 @@ from perdure.client.approval_calls import ApprovalCalls
 from perdure.client.connection import Connection
 from perdure.client.desk.decisions import DecisionCalls
 from perdure.client.discovery import Discovery, tls_credentials
+from perdure.client.file_calls import FileCalls
 from perdure.client.link import Tls
 from perdure.client.run_calls import RunCalls
 from perdure.client.schedule_calls import ScheduleCalls
@@ -18,7 +19,7 @@ from perdure.kernel import User
 from perdure.kernel.internal import checked_user
 
 
-class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, ScheduleCalls, AdminCalls):
+class Client(RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, FileCalls, ScheduleCalls, AdminCalls):
     """A daemon's whole API, in the kernel's own types. It connects on first use, within one event loop.
 
     Streams carry on from their cursor when the daemon restarts, and commands are sent again with the same

@@ -6,8 +6,16 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from perdure.client.connection import build, command_id_or_new, session_or_new
-from perdure.kernel import Always, ImageBlock, Input, RefusedError, SteerMode, TextBlock
-from perdure.kernel.internal import checked_labels, clean_text, to_message
+from perdure.client.errors import ClientError
+from perdure.kernel import Always, Done, ImageBlock, Input, RefusedError, SteerMode
+from perdure.kernel.internal import (
+    checked_labels,
+    clean_text,
+    parse_json,
+    require_user_input,
+    shorten,
+    to_message,
+)
 from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
 from perdure.wire import to_proto
 
@@ -19,11 +27,15 @@ _Input = TypeVar("_Input", runs_pb2.RunRequest, runs_pb2.SendRequest)
 
 
 def input_request(
-    cls: type[_Input], input: Input, session: str | None, agent: str, if_busy: IfBusy, command_id: str | None
+    cls: type[_Input],
+    input: Input,
+    session: str | None,
+    agent: str,
+    if_busy: IfBusy,
+    command_id: str | None,
+    output: Any = None,
 ) -> _Input:
-    message = to_message(input)
-    if message.role != "user" or not all(isinstance(b, TextBlock | ImageBlock) for b in message.content):
-        raise RefusedError("invalid", "input must be a user message of text and images")
+    require_user_input(message := to_message(input))
     command_id = command_id_or_new(command_id)
     return build(
         cls,
@@ -31,9 +43,43 @@ def input_request(
         agent=agent,
         text=message.text,
         images=[to_proto(b, events_pb2.ImageBlock) for b in message.content if isinstance(b, ImageBlock)],
+        documents=[to_proto(document, events_pb2.DocumentBlock) for document in message.documents],
+        output_schema=_schema_text(output),
         if_busy=if_busy,
         command_id=command_id,
     )
+
+
+def _schema_text(output: Any) -> str:
+    """`output` is a JSON Schema, or any type that pydantic can validate."""
+    if output is None or isinstance(output, Mapping):
+        return "" if output is None else json_value(dict(output))
+    if isinstance(output, str):
+        raise RefusedError("invalid", "output is a type, or a JSON Schema as a mapping, and not text")
+    from pydantic import PydanticUserError, TypeAdapter
+
+    try:
+        return json_value(TypeAdapter(output).json_schema())
+    except PydanticUserError as error:
+        raise RefusedError("invalid", f"output cannot be written as a JSON Schema: {error.message}") from None
+
+
+def parsed_output(done: Done, output: Any, session: str) -> Any:
+    """A run's typed answer. The daemon checked the schema, but could not run a type's own validators."""
+    if done.reason != "stop" or (output is None and not done.typed):
+        return None
+    if not done.typed:
+        raise ClientError(f"The daemon did not hold the answer in {session} to its schema. Upgrade it.")
+    try:
+        if output is None or isinstance(output, Mapping):
+            return parse_json(done.text)
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(output).validate_json(done.text)
+    except ValueError as error:
+        raise ClientError(
+            f"The answer in {session} does not fit its type: {shorten(str(error), 500)}"
+        ) from error
 
 
 def json_text(value: Arguments | None) -> str:

@@ -52,9 +52,11 @@ class Conversation(Answers):
         """What the session's subagents, at any depth, are waiting for."""
         return self._reader.nested
 
-    async def send(self, input: Input, *, if_busy: IfBusy = "steer", command_id: str | None = None) -> int:
+    async def send(
+        self, input: Input, *, if_busy: IfBusy = "steer", output: Any = None, command_id: str | None = None
+    ) -> int:
         """Send input, which starts a run or steers the open one. Returns its `seq` once it is in the log."""
-        send = input_request(runs_pb2.SendRequest, input, self.session, "", if_busy, command_id)
+        send = input_request(runs_pb2.SendRequest, input, self.session, "", if_busy, command_id, output)
         return await self._command(send.command_id, _Request(send=send))
 
     async def cancel(self, reason: str = "", *, withdraw: bool = False, command_id: str | None = None) -> int:

@@ -14,6 +14,7 @@ from perdure.v1 import (
     approvals_pb2_grpc,
     decisions_pb2_grpc,
     evals_pb2_grpc,
+    files_pb2_grpc,
     runs_pb2_grpc,
     schedules_pb2_grpc,
     sessions_pb2_grpc,
@@ -65,6 +66,7 @@ class Link:
         self.approvals = approvals_pb2_grpc.ApprovalServiceStub(self.channel)
         self.decisions = decisions_pb2_grpc.DecisionServiceStub(self.channel)
         self.sessions = sessions_pb2_grpc.SessionServiceStub(self.channel)
+        self.files = files_pb2_grpc.FileServiceStub(self.channel)
         self.tasks = tasks_pb2_grpc.TaskServiceStub(self.channel)
         self.schedules = schedules_pb2_grpc.ScheduleServiceStub(self.channel)
         self.agents = agents_pb2_grpc.AgentServiceStub(self.channel)

@@ -49,13 +49,14 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True)
 class RunResult:
-    """How a run ended."""
+    """How a run ended. `output` is the parsed answer, if it had to fit a schema and the run reached one."""
 
     session: str
     text: str
     usage: Usage
     stop_reason: StopReason
     error: str = ""
+    output: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,7 @@ class SentInput:
     images: int
     mode: str
     queued: bool
+    documents: int = 0
 
 
 @dataclass(frozen=True, slots=True)

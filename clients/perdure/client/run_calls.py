@@ -4,7 +4,15 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from perdure.client.commands import Arguments, IfBusy, describe, input_request, json_text, json_value
+from perdure.client.commands import (
+    Arguments,
+    IfBusy,
+    describe,
+    input_request,
+    json_text,
+    json_value,
+    parsed_output,
+)
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
@@ -28,6 +36,7 @@ class RunCalls:
         context: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
         title: str = "",
+        output: Any = None,
         whole: bool = False,
         on_nested: OnNested | None = None,
         command_id: str | None = None,
@@ -36,9 +45,10 @@ class RunCalls:
 
         `session` is created if it is new; the stream's `session` names one that was made up. Large events
         come as previews unless `whole` is set. `on_nested` is told all that subagents wait for, whenever
-        that changes. `context`, `labels` and `title` describe a new session.
+        that changes. `context`, `labels` and `title` describe a new session. `output`, a type or a JSON
+        Schema, is what the answer must fit; it is refused if a run is open.
         """
-        run = input_request(runs_pb2.RunRequest, input, session, agent, if_busy, command_id)
+        run = input_request(runs_pb2.RunRequest, input, session, agent, if_busy, command_id, output)
         describe(run, context, labels, title)
         return EventStream(
             self._connection, run.session, run=run, until_idle=True, whole=whole, on_nested=on_nested
@@ -54,9 +64,13 @@ class RunCalls:
         context: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
         title: str = "",
+        output: Any = None,
         command_id: str | None = None,
     ) -> RunResult:
-        """Run to a stop and return only the result. A run that fails is a result too."""
+        """Run to a stop and return only the result. A run that fails is a result too.
+
+        With `output`, a type or a JSON Schema, the result's `output` is the answer as such a value.
+        """
         stream = self.run(
             input,
             session=session,
@@ -65,13 +79,16 @@ class RunCalls:
             context=context,
             labels=labels,
             title=title,
+            output=output,
             command_id=command_id,
         )
         ends = [event async for event in stream if isinstance(event, Done)]
-        done = await whole_of(self._connection, stream.session, ends[-1]) if ends else None
+        own = -1 if output is None else 0  # Input from someone else may start a later run, with no schema.
+        done = await whole_of(self._connection, stream.session, ends[own]) if ends else None
         if not isinstance(done, Done):
             raise ClientError(f"The stream of {stream.session} ended before its run did. Read its log.")
-        return RunResult(stream.session, done.text, done.usage, done.reason, done.error)
+        parsed = parsed_output(done, output, stream.session)
+        return RunResult(stream.session, done.text, done.usage, done.reason, done.error, parsed)
 
     async def start(
         self,
@@ -83,10 +100,11 @@ class RunCalls:
         context: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
         title: str = "",
+        output: Any = None,
         command_id: str | None = None,
     ) -> Receipt:
         """Send input and return once it is in the log. Watch from `seq - 1` to see what follows."""
-        request = input_request(runs_pb2.SendRequest, input, session, agent, if_busy, command_id)
+        request = input_request(runs_pb2.SendRequest, input, session, agent, if_busy, command_id, output)
         describe(request, context, labels, title)
         return from_proto(await self._connection.call(lambda to: to.runs.Send, request), Receipt)
 

@@ -11,7 +11,17 @@ from perdure.evals.logs import SessionLog, with_children
 from perdure.evals.stream import Json
 from perdure.evals.trials import Trial
 from perdure.evals.workspace import files_in, put_files
-from perdure.kernel import Configured, Delta, Done, ImageBlock, State, StoredEvent, Vote, WaitStarted
+from perdure.kernel import (
+    Configured,
+    Delta,
+    DocumentBlock,
+    Done,
+    ImageBlock,
+    State,
+    StoredEvent,
+    Vote,
+    WaitStarted,
+)
 from perdure.kernel.internal import apply, due
 
 _STARTUP_MAX_S = 600.0
@@ -86,7 +96,7 @@ class Driver:
         finally:
             self._commands -= 1
 
-    async def send(self, content: Sequence[str | ImageBlock]) -> None:
+    async def send(self, content: Sequence[str | ImageBlock | DocumentBlock]) -> None:
         await self.open()
         self._is_starting = not self.state.runs
         await self.settle((await self.client.start(content, session=self.session)).seq)

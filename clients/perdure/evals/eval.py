@@ -17,7 +17,7 @@ from perdure.evals.results import Assertion, Attempt
 from perdure.evals.scope import Scope, Turn, lasting
 from perdure.evals.stream import Json
 from perdure.evals.workspace import how_it_ended
-from perdure.kernel import ImageBlock, events as e
+from perdure.kernel import DocumentBlock, ImageBlock, events as e
 from perdure.kernel.internal import transcript
 
 _Where = Mapping[str, Any] | Text | None
@@ -88,7 +88,7 @@ class Eval(Scope):
     # Talking to the agent
 
     @_needs_await
-    async def send(self, *content: str | ImageBlock) -> Turn:
+    async def send(self, *content: str | ImageBlock | DocumentBlock) -> Turn:
         """Send a message. If the session is waiting, it is a steer."""
         await self._driver.send(content)
         return await self._turn()

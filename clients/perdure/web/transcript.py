@@ -50,6 +50,7 @@ class Said(_Item):
     images: int = 0
     began_seq: int = 0  # Of the model call that wrote it.
     done_seq: int = 0  # Where its run ended, if this is its last word. A fork from there has the whole run.
+    documents: tuple[str, ...] = ()  # Their names.
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +178,8 @@ def _items_of(entry: t.Entry) -> Iterator[Item]:
     match entry:
         case t.Said(origin="user"):
             tag = "withdrawn" if entry.standing == "withdrawn" else entry.mode.replace("_", "-")
-            yield Said("user", entry.message.text, entry.by, tag, len(entry.images))
+            names = tuple(document.name for document in entry.message.documents)
+            yield Said("user", entry.message.text, entry.by, tag, len(entry.images), documents=names)
         case t.Said(origin="agent"):
             yield Said("agent", entry.message.text, entry.by or "its parent", "written by the parent agent")
         case t.Said(origin="model"):

@@ -167,6 +167,7 @@ from .types.errors import (
 from .types.messages import (
     NO_USAGE as NO_USAGE,
     ContentBlock as ContentBlock,
+    DocumentBlock as DocumentBlock,
     ImageBlock as ImageBlock,
     Input as Input,
     Message as Message,

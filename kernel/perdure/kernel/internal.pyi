@@ -1,5 +1,7 @@
 """All that perdure's other packages may use of the kernel, beyond its public names and `events`."""
 
+from .codecs.output_schema import checked_schema as checked_schema, multiple_of as multiple_of
+from .core.attachments import attachments_due as attachments_due
 from .core.commands import (
     Answer as Answer,
     CallBack as CallBack,
@@ -11,7 +13,11 @@ from .core.commands import (
     Withdraw as Withdraw,
 )
 from .core.fold import DELEGATION_ID as DELEGATION_ID, apply as apply, credit_parent as credit_parent
-from .core.handle import session_created as session_created, too_new as too_new
+from .core.handle import (
+    require_user_input as require_user_input,
+    session_created as session_created,
+    too_new as too_new,
+)
 from .core.limits import SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
 from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
@@ -59,6 +65,13 @@ from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
 from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
 from .tools.prepared import prepare as prepare
+from .types.documents import (
+    about as about,
+    as_text as as_text,
+    is_attachment as is_attachment,
+    is_pdf as is_pdf,
+    text_encoding as text_encoding,
+)
 from .types.errors import LeaseLost as LeaseLost, Park as Park, describe as describe
 from .types.messages import (
     IMAGE_TYPES as IMAGE_TYPES,

@@ -382,6 +382,7 @@ class ContentBlock(_message.Message):
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     TOOL_RESULT_FIELD_NUMBER: _builtins.int
     OPAQUE_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def text(self) -> Global___TextBlock: ...
     @_builtins.property
@@ -394,6 +395,8 @@ class ContentBlock(_message.Message):
     def tool_result(self) -> Global___ToolResultBlock: ...
     @_builtins.property
     def opaque(self) -> Global___OpaqueBlock: ...
+    @_builtins.property
+    def document(self) -> Global___DocumentBlock: ...
     def __init__(
         self,
         *,
@@ -403,12 +406,13 @@ class ContentBlock(_message.Message):
         tool_call: Global___ToolCall | None = ...,
         tool_result: Global___ToolResultBlock | None = ...,
         opaque: Global___OpaqueBlock | None = ...,
+        document: Global___DocumentBlock | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "opaque", b"opaque", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "image", b"image", "kind", b"kind", "opaque", b"opaque", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "opaque", b"opaque", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "image", b"image", "kind", b"kind", "opaque", b"opaque", "text", b"text", "thinking", b"thinking", "tool_call", b"tool_call", "tool_result", b"tool_result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "thinking", "tool_call", "tool_result", "opaque"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image", "thinking", "tool_call", "tool_result", "opaque", "document"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -459,6 +463,41 @@ class ImageBlock(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ImageBlock: _TypeAlias = ImageBlock  # noqa: Y015
+
+@_typing.final
+class DocumentBlock(_message.Message):
+    """A file that came with an input, such as a PDF."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "invoice.pdf". Any folders before it are dropped."""
+    data: _builtins.bytes
+    media_type: _builtins.str
+    """May be left out. The daemon corrects it by the bytes: "application/pdf" for a PDF, "text/..." for Unicode
+    text, and neither for anything else.
+    """
+    path: _builtins.str
+    """Where the session's workspace has it, if it does. The daemon sets this."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        media_type: _builtins.str = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type", "name", b"name", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DocumentBlock: _TypeAlias = DocumentBlock  # noqa: Y015
 
 @_typing.final
 class ThinkingBlock(_message.Message):
@@ -1012,12 +1051,15 @@ class RunStart(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    OUTPUT_SCHEMA_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     run: _builtins.int
     """Numbered from 1 in each session."""
     traceparent: _builtins.str
     """The W3C trace context of the caller, if it sent one."""
+    output_schema: _builtins.str
+    """The JSON Schema that its input asked the answer to fit, if any."""
     def __init__(
         self,
         *,
@@ -1025,10 +1067,11 @@ class RunStart(_message.Message):
         by: _builtins.str = ...,
         run: _builtins.int = ...,
         traceparent: _builtins.str = ...,
+        output_schema: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "run", b"run", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "output_schema", b"output_schema", "run", b"run", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1342,12 +1385,15 @@ class Done(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    TYPED_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """"stop" (it answered), "aborted", "max_turns" or "error"."""
     text: _builtins.str
     """Its last answer."""
     error: _builtins.str
     run: _builtins.int
+    typed: _builtins.bool
+    """`text` is JSON that fits the run's output schema, or else the agent's."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """All that it spent, summaries and subagents included."""
@@ -1360,10 +1406,11 @@ class Done(_message.Message):
         usage: Global___Usage | None = ...,
         error: _builtins.str = ...,
         run: _builtins.int = ...,
+        typed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "reason", b"reason", "run", b"run", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "reason", b"reason", "run", b"run", "text", b"text", "typed", b"typed", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2026,10 +2073,13 @@ class WorkspaceChanged(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     BASELINE_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     baseline: _builtins.bool
     """The files were put there, not made by the agent."""
+    shared: _builtins.bool
+    """The folder is one that sessions share, so the changes may be another's."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]: ...
     def __init__(
@@ -2039,10 +2089,11 @@ class WorkspaceChanged(_message.Message):
         by: _builtins.str = ...,
         changes: _abc.Iterable[Global___FileChange] | None = ...,
         baseline: _builtins.bool = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline", b"baseline", "by", b"by", "changes", b"changes", "command_id", b"command_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline", b"baseline", "by", b"by", "changes", b"changes", "command_id", b"command_id", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

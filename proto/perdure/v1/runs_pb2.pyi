@@ -130,6 +130,8 @@ class RunRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    OUTPUT_SCHEMA_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """Created if it is new. Up to 128 letters, digits and "_.:@-", starting with a letter or digit.
     If empty, a new session is made, whose id the first frame gives.
@@ -149,10 +151,18 @@ class RunRequest(_message.Message):
     A JSON object that tools and rules can read. The role chat may set neither it nor labels.
     """
     title: _builtins.str
+    output_schema: _builtins.str
+    """A JSON Schema that this run's answer must fit, in place of the agent's own. BUSY if a run is open,
+    whatever `if_busy` says. The role chat may not send one.
+    """
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ImageBlock]: ...
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.DocumentBlock]:
+        """They go to the model if it takes them, and to the session's workspace."""
+
     def __init__(
         self,
         *,
@@ -165,10 +175,12 @@ class RunRequest(_message.Message):
         context: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
+        documents: _abc.Iterable[_events_pb2.DocumentBlock] | None = ...,
+        output_schema: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -229,6 +241,8 @@ class SendRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    OUTPUT_SCHEMA_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     agent: _builtins.str
     text: _builtins.str
@@ -236,10 +250,13 @@ class SendRequest(_message.Message):
     command_id: _builtins.str
     context: _builtins.str
     title: _builtins.str
+    output_schema: _builtins.str
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ImageBlock]: ...
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.DocumentBlock]: ...
     def __init__(
         self,
         *,
@@ -252,10 +269,12 @@ class SendRequest(_message.Message):
         context: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
+        documents: _abc.Iterable[_events_pb2.DocumentBlock] | None = ...,
+        output_schema: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,6 +554,7 @@ class SentInput(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     seq: _builtins.int
     """Its `message` or `steer` event."""
@@ -549,6 +569,8 @@ class SentInput(_message.Message):
     """The `steer` event's mode, or empty if it started a run."""
     queued: _builtins.bool
     """The model has not been given it yet, so it can be withdrawn."""
+    documents: _builtins.int
+    """How many documents came with it."""
     def __init__(
         self,
         *,
@@ -561,10 +583,11 @@ class SentInput(_message.Message):
         images: _builtins.int = ...,
         mode: _builtins.str = ...,
         queued: _builtins.bool = ...,
+        documents: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "cut", b"cut", "images", b"images", "mode", b"mode", "queued", b"queued", "seq", b"seq", "session", b"session", "text", b"text", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "cut", b"cut", "documents", b"documents", "images", b"images", "mode", b"mode", "queued", b"queued", "seq", b"seq", "session", b"session", "text", b"text", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,7 +72,7 @@ class AnthropicProvider(SdkProvider):
     def _exchange(self, request: kernel.ModelRequest) -> Exchange:
         system: list[Json] = [{"type": "text", "text": request.system}] if request.system.strip() else []
         tools = [_tool(tool) for tool in request.tools]
-        messages = _messages(sendable(request.messages, self.id))
+        messages = _messages(sendable(request.messages, self.id, self._quirks))
         _mark_cache_breakpoints(system or tools, messages)
         thinking = self._thinking(messages)
         mode, tool = tool_choice(request, self._settings)
@@ -155,9 +155,9 @@ def _block(block: kernel.ContentBlock) -> Json:
     match block:
         case kernel.TextBlock():
             return {"type": "text", "text": block.text}
-        case kernel.ImageBlock():
+        case kernel.ImageBlock() | kernel.DocumentBlock():
             source = {"type": "base64", "media_type": block.media_type, "data": base64_text(block)}
-            return {"type": "image", "source": source}
+            return {"type": block.type, "source": source}
         case kernel.ThinkingBlock():
             return {"type": "thinking", "thinking": block.text, "signature": block.signature}
         case kernel.OpaqueBlock():

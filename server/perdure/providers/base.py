@@ -82,6 +82,8 @@ class SdkProvider(ABC):
         self._vendor = vendor
         self._address = address_of(vendor, settings.base_url)
         self._quirks = quirks_of(settings.prefix, self._address.host, settings.model)
+        if settings.takes_pdfs is not None:
+            self._quirks = replace(self._quirks, takes_pdfs=settings.takes_pdfs)
         self.endpoint = Endpoint(
             model_id=self.id,
             base_url=self._address.base_url,

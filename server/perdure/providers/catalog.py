@@ -45,6 +45,7 @@ def make_provider(
     tool_choice: str | None = None,
     headers: Mapping[str, str] | None = None,
     extra_body: Mapping[str, Any] | None = None,
+    takes_pdfs: bool | None = None,
 ) -> Provider:
     """Make the provider for `model`, which is `PROVIDER:MODEL` or `local`.
 
@@ -72,6 +73,7 @@ def make_provider(
         idle_timeout_s=idle_timeout_s,
         headers=dict(headers or {}),
         extra_body=dict(extra_body or {}),
+        takes_pdfs=takes_pdfs,
         slots=max_concurrent,
     )
     if prefix == "bedrock" and "anthropic." in name:  # Bedrock serves Claude through Anthropic's own API.

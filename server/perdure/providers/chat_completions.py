@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 from perdure import kernel
 from perdure.kernel.internal import parse_object
 from perdure.providers import chat_replies
-from perdure.providers.conversation import data_url, output_format, sendable, tool_choice, wire_name
+from perdure.providers.conversation import (
+    data_url,
+    openai_file,
+    output_format,
+    sendable,
+    tool_choice,
+    wire_name,
+)
 from perdure.providers.replies import Json
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described
@@ -20,7 +27,7 @@ def request_body(request: kernel.ModelRequest, settings: Settings, quirks: Quirk
     mode, tool = tool_choice(request, settings)
     return {
         "model": settings.model,
-        "messages": [*system, *_messages(sendable(request.messages, provider_id), quirks)],
+        "messages": [*system, *_messages(sendable(request.messages, provider_id, quirks), quirks)],
         "tools": [_tool(tool) for tool in request.tools] or None,
         "tool_choice": {"type": "function", "function": {"name": tool}} if tool else mode,
         "stop": list(request.stop) or None,
@@ -67,6 +74,8 @@ def _user_message(blocks: Iterable[kernel.ContentBlock]) -> Json:
             parts.append({"type": "text", "text": block.text})
         elif isinstance(block, kernel.ImageBlock):
             parts.append({"type": "image_url", "image_url": {"url": data_url(block)}})
+        elif isinstance(block, kernel.DocumentBlock):
+            parts.append({"type": "file", "file": openai_file(block)})
     is_plain = all("text" in part for part in parts)
     return {"role": "user", "content": "\n\n".join(part["text"] for part in parts) if is_plain else parts}
 

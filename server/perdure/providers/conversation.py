@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from perdure import kernel
-from perdure.kernel.internal import IMAGE_TYPES, image_type_of
+from perdure.kernel.internal import IMAGE_TYPES, about, as_text, image_type_of, is_pdf
 from perdure.providers.settings import Settings
 from perdure.providers.vendors import Quirks
 
@@ -49,13 +49,20 @@ def with_real_calls(
     )
 
 
-def sendable(messages: Iterable[kernel.Message], provider_id: str) -> Iterator[kernel.Message]:
-    """The messages without empty blocks, and without reasoning that this provider cannot take back."""
+def sendable(
+    messages: Iterable[kernel.Message], provider_id: str, quirks: Quirks
+) -> Iterator[kernel.Message]:
+    """The messages without empty blocks, and without reasoning that this provider cannot take back.
+
+    The only documents left in them are PDFs that the model takes.
+    """
     own_ids = _OwnIds(provider_id)
     for message in messages:
         blocks = [
             own_ids.given_to(kept)
-            for block in message.content
+            for block in (
+                _with_readable_documents(message, quirks) if message.role == "user" else message.content
+            )
             if (kept := _sendable_block(block, provider_id))
         ]
         # Reasoning that led to nothing is unfinished, and is refused.
@@ -93,12 +100,18 @@ def output_format(request: kernel.ModelRequest, quirks: Quirks) -> dict[str, Any
     return {"name": "reply", "schema": dict(schema), "strict": False}
 
 
-def base64_text(image: kernel.ImageBlock) -> str:
-    return base64.b64encode(image.data).decode()
+def base64_text(file: kernel.ImageBlock | kernel.DocumentBlock) -> str:
+    return base64.b64encode(file.data).decode()
 
 
-def data_url(image: kernel.ImageBlock) -> str:
-    return f"data:{image.media_type};base64,{base64_text(image)}"
+def data_url(file: kernel.ImageBlock | kernel.DocumentBlock) -> str:
+    return f"data:{file.media_type};base64,{base64_text(file)}"
+
+
+def openai_file(pdf: kernel.DocumentBlock) -> dict[str, str]:
+    """A PDF, in the fields that both of OpenAI's APIs take."""
+    name = pdf.name if pdf.name.endswith(".pdf") else f"{pdf.name}.pdf"
+    return {"filename": name, "file_data": data_url(pdf)}
 
 
 class _OwnIds:
@@ -125,11 +138,21 @@ class _OwnIds:
         return block
 
 
+def _with_readable_documents(message: kernel.Message, quirks: Quirks) -> Iterator[kernel.ContentBlock]:
+    for block in message.content:
+        if not isinstance(block, kernel.DocumentBlock):
+            yield block
+        elif quirks.takes_pdfs and is_pdf(block):
+            yield from (kernel.TextBlock(f"[{about(block)}]"), block)
+        else:
+            yield as_text(block)
+
+
 def _sendable_block(block: kernel.ContentBlock, provider_id: str) -> kernel.ContentBlock | None:
     match block:
         case kernel.TextBlock():
             return None if _is_blank(block.text) else block
-        case kernel.ToolCall():
+        case kernel.ToolCall() | kernel.DocumentBlock():
             return block
         case kernel.ToolResultBlock():
             return _sendable_result(block) if block.images or _is_blank(block.content) else block

@@ -38,6 +38,7 @@ _SETTING = re.compile(
     r"(model|temperature|top_p|seed|stop|tools|tool_choice|reasoning(_effort)?|response_format)\b"
 )
 _PARTS: dict[RefusedPart, re.Pattern[str]] = {
+    "pdfs": re.compile(r"\bpdf\b|file_data|input_file", re.IGNORECASE),
     "images": re.compile(r"image|(?<![a-z])vision|multi-?modal", re.IGNORECASE),
     "reasoning": re.compile(r"thinking|reasoning|signature|encrypted|tool.?(call|use).?id", re.IGNORECASE),
     "roles": re.compile(r"\broles?\b|alternat|function (call|response) turn", re.IGNORECASE),

@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from perdure import kernel
 from perdure.kernel.internal import clean_text, dump_json, parse_object
-from perdure.providers.conversation import data_url, output_format, sendable, tool_choice, wire_name
+from perdure.providers.conversation import (
+    data_url,
+    openai_file,
+    output_format,
+    sendable,
+    tool_choice,
+    wire_name,
+)
 from perdure.providers.replies import END_OF_STREAM, NO_FINISH_REASON, Json, ReportedError, read_usage
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described
@@ -20,7 +27,9 @@ def request_body(request: kernel.ModelRequest, settings: Settings, quirks: Quirk
     return {
         "model": settings.model,
         "instructions": request.system if request.system.strip() else None,
-        "input": [item for message in sendable(request.messages, provider_id) for item in _items(message)],
+        "input": [
+            item for message in sendable(request.messages, provider_id, quirks) for item in _items(message)
+        ],
         "tools": [_tool(tool) for tool in request.tools] or None,
         "tool_choice": {"type": "function", "name": tool} if tool else mode,
         "text": schema and {"format": {"type": "json_schema", **schema}},
@@ -51,7 +60,7 @@ def _items(message: kernel.Message) -> Iterator[Json]:
         parts = [
             _part(block)
             for block in message.content
-            if isinstance(block, kernel.TextBlock | kernel.ImageBlock)
+            if isinstance(block, kernel.TextBlock | kernel.ImageBlock | kernel.DocumentBlock)
         ]
         yield {"role": "user", "content": parts}
         return
@@ -88,7 +97,9 @@ def _items(message: kernel.Message) -> Iterator[Json]:
                 }
 
 
-def _part(block: kernel.TextBlock | kernel.ImageBlock) -> Json:
+def _part(block: kernel.TextBlock | kernel.ImageBlock | kernel.DocumentBlock) -> Json:
+    if isinstance(block, kernel.DocumentBlock):
+        return {"type": "input_file", **openai_file(block)}
     if isinstance(block, kernel.TextBlock):
         return {"type": "input_text", "text": block.text}
     return {"type": "input_image", "image_url": data_url(block), "detail": "auto"}

@@ -31,6 +31,7 @@ class Settings:
     thinking_tokens: int | None = None
     reasoning_effort: str | None = None
     idle_timeout_s: float | None = None
+    takes_pdfs: bool | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     slots: asyncio.Semaphore | None = None

@@ -118,6 +118,7 @@ class Quirks:
     first_call_defaults: Mapping[str, Any] | None = None  # What the first call of each must hold.
     thinking_budgets: Mapping[str, int] | None = None  # By effort, for a model that takes no effort.
     drops_stale_thinking: bool = False
+    takes_pdfs: bool = False  # Only where that is known, since a server may drop one without a word.
 
 
 _ANY = ""
@@ -153,6 +154,9 @@ _QUIRKS: list[tuple[str, str, dict[str, Any]]] = [
     (_ANY, r"claude-(3-|[a-z]+-4(-[0-5]\b|-20|$))", {"thinking_budgets": _BUDGETS}),
     # From Claude 5.1 on, thinking is bound to the prompt before it. Gateways may refuse the setting for that.
     (r"@api\.anthropic\.com$", r"claude-[a-z]+-(5-[1-9]\d?\b|[6-9])", {"drops_stale_thinking": True}),
+    (r"^(anthropic|bedrock)@", r"claude", {"takes_pdfs": True}),
+    (_OPENAI_PREFIX, r"^(gpt-(4o|4\.|[5-9]|[1-9]\d(?!-turbo))|o\d)", {"takes_pdfs": True}),
+    (r"^openrouter@|@openrouter\.ai$", _ANY, {"takes_pdfs": True}),
 ]
 
 

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Self
 
 from perdure.kernel import FileChange, Forked, StoredEvent, ToolError, WorkspaceChanged
-from perdure.kernel.internal import clean_text
+from perdure.kernel.internal import clean_text, is_attachment
 from perdure.tools.folder import Folder
 
 FILE_BYTES_MAX = 1_000_000
+ATTACHMENT_BYTES_MAX = 64 * 2**20
+"""No input is larger, so the log can give every replica a document that came with one."""
 SCAN_BYTES_MAX = 32_000_000
 FILES_MAX = 20_000
 TOO_MANY = f"(the files beyond the first {FILES_MAX:,})"
@@ -49,7 +51,9 @@ def digest(change: FileChange) -> str:
     return hashlib.sha256(header + change.content).hexdigest()[:32]
 
 
-def as_events(changes: Iterable[FileChange], *, baseline: bool = False) -> Iterator[WorkspaceChanged]:
+def as_events(
+    changes: Iterable[FileChange], *, baseline: bool = False, shared: bool = False
+) -> Iterator[WorkspaceChanged]:
     """Pack changes into events of about a megabyte."""
     batch: list[FileChange] = []
     size = 0
@@ -57,10 +61,10 @@ def as_events(changes: Iterable[FileChange], *, baseline: bool = False) -> Itera
         batch.append(change)
         size += len(change.content) + len(change.path)
         if size >= _EVENT_BYTES:
-            yield WorkspaceChanged(tuple(batch), baseline)
+            yield WorkspaceChanged(tuple(batch), baseline, shared)
             batch, size = [], 0
     if batch:
-        yield WorkspaceChanged(tuple(batch), baseline)
+        yield WorkspaceChanged(tuple(batch), baseline, shared)
 
 
 @dataclass(slots=True)
@@ -127,16 +131,16 @@ class Index:
 
 def read_change(folder: Folder, path: str, found: os.stat_result | None) -> FileChange:
     """The state of one file, as the log would hold it."""
-    name = clean_text(path)
+    name, bytes_max = clean_text(path), ATTACHMENT_BYTES_MAX if is_attachment(path) else FILE_BYTES_MAX
     if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
         return FileChange(name, deleted=True)
     try:
         if name == path and stat.S_ISLNK(found.st_mode):
             if (target := folder.read_link(path)) == clean_text(target):
                 return FileChange(name, link_target=target)
-        elif name == path and found.st_size <= FILE_BYTES_MAX:
-            content = folder.read(path, FILE_BYTES_MAX + 1)
-            if len(content) <= FILE_BYTES_MAX:
+        elif name == path and found.st_size <= bytes_max:
+            content = folder.read(path, bytes_max + 1)
+            if len(content) <= bytes_max:
                 return FileChange(name, content, executable=bool(found.st_mode & stat.S_IXUSR))
     except (OSError, ToolError) as error:
         if isinstance(error, FileNotFoundError) and path != TOO_MANY:

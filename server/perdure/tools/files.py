@@ -2,22 +2,26 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, BinaryIO, TypeVar
 
 from pydantic import Field
 
-from perdure.kernel import ToolContext, ToolError, define_tool
+from perdure.kernel import ImageBlock, ToolContext, ToolError, ToolOutput, define_tool
+from perdure.kernel.internal import image_type_of
 from perdure.tools.folder import Folder
 from perdure.tools.permissions import PathRules
 from perdure.tools.session_folder import in_thread, lock_for
 from perdure.tools.text_edits import edited, overwritten
-from perdure.tools.text_files import doubt_about
+from perdure.tools.text_files import SAMPLE_BYTES, doubt_about
 from perdure.tools.text_lines import Lines
 from perdure.tools.workspace import workspace_of, workspace_path
 
 OUTPUT_CHARS_MAX = 30_000
 _LINE_CHARS_MAX = 2_000
 _EDITED_BYTES_MAX = 16_000_000
+_IMAGE_BYTES_MAX = 3_750_000  # In base64 that is 5 MB, the most that Anthropic takes.
+
+_T = TypeVar("_T")
 
 reading_tool = define_tool(retry_safe=True, paths="path")
 _changing_tool = define_tool(paths="path")
@@ -31,8 +35,8 @@ async def read_file(
     limit: Annotated[int, Field(ge=1)] = 2000,
     column: Annotated[int, Field(ge=0)] | None = None,
     encoding: str | None = None,
-) -> str:
-    """Read a text file.
+) -> str | ToolOutput:
+    """Read a text file, or see an image.
 
     Args:
         offset: First line to read.
@@ -41,8 +45,10 @@ async def read_file(
         encoding: Only if the text looks garbled.
     """
 
-    def read(folder: Folder) -> str:
+    def read(folder: Folder) -> str | ToolOutput:
         with folder.open(folder.resolve(path)) as file:
+            if shown := _as_image(file, path):
+                return shown
             if (lines := Lines(file, encoding)).is_binary:
                 return f"[{path} is a binary file of {os.fstat(file.fileno()).st_size:,} bytes.]"
             page = _page(lines, max(offset, 1), limit, max(column or 1, 1))
@@ -110,15 +116,15 @@ async def delete_file(ctx: ToolContext, path: str) -> str:
 async def in_folder(
     ctx: ToolContext,
     path: str,
-    work: Callable[[Folder], str],
+    work: Callable[[Folder], _T],
     *,
     changes: bool,
     find: Callable[[Folder, str], str] = Folder.resolve,
-) -> str:
+) -> _T:
     root = await workspace_path(ctx, changes=changes)
     hidden, rules = workspace_of(ctx).hidden, PathRules(ctx)
 
-    def checked() -> str:
+    def checked() -> _T:
         folder = Folder(root, hidden)
         rules.check_link(path, find(folder, path))
         return work(folder)
@@ -130,6 +136,16 @@ async def in_folder(
             return await in_thread(checked)
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from None
+
+
+def _as_image(file: BinaryIO, path: str) -> ToolOutput | None:
+    start = file.read(SAMPLE_BYTES)
+    file.seek(0)
+    if not (media_type := image_type_of(start)) or b"\0" not in start:  # A text may begin with "GIF8".
+        return None
+    if len(data := file.read(_IMAGE_BYTES_MAX + 1)) > _IMAGE_BYTES_MAX:
+        raise ToolError(f"{path} is an image of over {_IMAGE_BYTES_MAX:,} bytes, which is too large to show.")
+    return ToolOutput(f"[{path} is an image of {len(data):,} bytes.]", images=(ImageBlock(media_type, data),))
 
 
 def _page(lines: Lines, offset: int, limit: int, column: int) -> str:

@@ -1,11 +1,12 @@
 """The folder that a session's tools work in."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from perdure import kernel
-from perdure.kernel.internal import describe
+from perdure.kernel.internal import attachments_due, describe
 from perdure.machine import cache_dir
 from perdure.tools.changes import Index, as_events, files_at
 from perdure.tools.session_folder import ReadLog, SessionFolder, in_thread
@@ -19,7 +20,8 @@ class Workspace(kernel.Middleware):
     The folder is `root/<tenant>/<session>`, made on first use as a copy of `template` if there is one,
     and restored from the log where it is missing or out of date. Or it is `folder`, which all sessions
     share and which is never restored. `root` is in the user's cache unless given. The `hidden` files
-    are not copied, not recorded, and closed to the file tools.
+    are not copied, not recorded, and closed to the file tools. Documents that come with an input are
+    put in a session's own folder, and never in a shared one.
     """
 
     def __init__(
@@ -45,6 +47,10 @@ class Workspace(kernel.Middleware):
                 f"{given} contains {self.root}, where sessions' files are kept: move one of them"
             )
         self._changing: set[object] = set()  # The jobs of the calls that may have changed files.
+
+    @property
+    def keeps_documents(self) -> bool:
+        return self.folder is None
 
     async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         try:
@@ -125,10 +131,13 @@ class Workspace(kernel.Middleware):
                 ctx.record(kernel.ErrorEvent(str(error), "WorkspaceError"))
                 raise
             if not index.has_baseline:
-                ctx.record(*as_events(await in_thread(lambda: home.scan(index)), baseline=True))
+                found = await in_thread(lambda: home.scan(index))
+                ctx.record(*as_events(found, baseline=True, shared=bool(self.folder)))
                 await ctx.commit()
                 index.has_baseline = True
                 await in_thread(lambda: home.save(index))
+            if self.keeps_documents:
+                await _put_documents(ctx, home)
         if changes and not ctx.effect.closed:
             self._changing.add(ctx.effect)
         return home.path
@@ -141,7 +150,7 @@ class Workspace(kernel.Middleware):
             async with home.lock:
                 await ctx.commit()
                 index = await _catch_up(home, ctx.read_log)
-                ctx.record(*as_events(await in_thread(lambda: home.scan(index))))
+                ctx.record(*as_events(await in_thread(lambda: home.scan(index)), shared=bool(self.folder)))
         except Exception as error:  # The call's result must stand. The next scan finds its changes.
             ctx.warn(f"Changes to the workspace were not recorded: {describe(error)}", "workspace")
 
@@ -156,6 +165,21 @@ def workspace_of(ctx: kernel.ToolContext) -> Workspace:
         if isinstance(layer, Workspace):
             return layer
     raise kernel.ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
+
+
+async def _put_documents(ctx: kernel.ToolContext, home: SessionFolder) -> None:
+    """Only now, so that a session whose tools need no files has no folder, and its log no second copy."""
+    for seq, path in attachments_due(ctx.state):
+        (event,) = await ctx.read_log(seq - 1, 1)
+        assert isinstance(event, kernel.MessageEvent | kernel.Steer)
+        files = {it.path: it.data for it in event.message.documents if it.path == path}
+        try:
+            changes = await in_thread(functools.partial(home.put, files))
+        except (kernel.ToolError, OSError) as error:  # Tools must still work, to clear what is in the way.
+            ctx.warn(f"{path} could not be put in the workspace: {describe(error)}", "workspace")
+            continue
+        ctx.record(*as_events(changes, baseline=True))
+        await ctx.commit()
 
 
 async def _catch_up(home: SessionFolder, read_log: ReadLog) -> Index:

@@ -19,6 +19,7 @@ ROLES_THAT_MAY = {
     for roles, names in (
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
         (ANYONE, "ListDecisions"),
+        (ANYONE, "ListFiles ReadFile"),
         (ANYONE, "SignIn SignOut"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw Signal StartTask CancelTask"),
@@ -72,6 +73,7 @@ def usual_values(shop, **ids):
         "prompt": prompt,
         "tool": "lookup",
         "topic": "news",
+        "path": "plans.txt",
         "command": "cat plans.txt",
         "recording": '{"steps": []}',
     }

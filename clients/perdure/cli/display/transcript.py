@@ -107,7 +107,8 @@ def failure(done: e.Done) -> str:
 
 def _said(by: str, said: t.Said) -> str:
     text = reveal(said.message.text, prose=True).replace("\n", "\n  ")
-    return f"{by} › {text}" + " [image]" * len(said.images)
+    documents = "".join(f" [{reveal(document.name)}]" for document in said.message.documents)
+    return f"{by} › {text}" + " [image]" * len(said.images) + documents
 
 
 def _activity(entry: t.Entry) -> tuple[str, str] | None:

@@ -50,7 +50,7 @@ def wanted(request: e.Request) -> str:
 
 def sent_line(sent: SentInput) -> str:
     """A person's message, on one line."""
-    return gist(f"#{sent.seq} {sent.by or 'user'} › {sent.text}{' [image]' * sent.images}")
+    return gist(f"#{sent.seq} {sent.by or 'user'} › {sent.text}{_attached(sent)}")
 
 
 def how_to_answer(request: e.Request) -> str:
@@ -93,7 +93,7 @@ def later_lines(later: Sequence[SentInput], *, has_more: bool = False) -> list[t
     lines = [("  There are more messages than these; `perdure log` has them all.", "red")] * has_more
     for sent in later:
         who = one_line(sent.by or "user")
-        text = default_redactor(sent.text) + " [image]" * sent.images + " [cut short]" * sent.cut
+        text = default_redactor(sent.text) + _attached(sent) + " [cut short]" * sent.cut
         lines.append((f"  The agent had not read this when it asked, from {who} {ago(sent.time)}:", "red"))
         lines += [(f"  │ {line}", "bold") for line in text.split("\n")]
     return lines
@@ -177,3 +177,7 @@ def summary(event: e.StoredEvent) -> str:
     unsaid = ("seq", "type", "time", "full_bytes", "command_id", "traceparent")
     fields = {name: value for name, value in event_to_json(event).items() if value and name not in unsaid}
     return gist(" ".join(f"{name}={v}" for name, v in fields.items() if not isinstance(v, list | dict)))
+
+
+def _attached(sent: SentInput) -> str:
+    return " [image]" * sent.images + " [document]" * sent.documents

@@ -12,7 +12,7 @@ from perdure.evals.logs import SessionLog
 from perdure.evals.replay.lineage import as_it_stands
 from perdure.evals.replay.recording import as_they_came, is_cut_off, steps_of
 from perdure.evals.reports.artifacts import safe_name
-from perdure.evals.reports.masking import masked
+from perdure.evals.reports.masking import masked, with_masked_documents
 from perdure.evals.stream import Json, parsed_input
 from perdure.kernel import events as e
 
@@ -51,16 +51,17 @@ def eval_file_name(session: str) -> str:
 def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool = True) -> str:
     hide: Callable[[Any], Any] = masked if redact else lambda value: value
     events, cut = _replayable(history)
-    steps = hide(steps_of(events))
+    steps = hide(steps_of([*map(with_masked_documents, events)] if redact else events))
     inputs = [step for step in steps if "user" in step or "signal" in step]
     if not inputs or inputs[0] is not steps[0]:
         raise EvalError(f"Session {session} has no finished run to capture{cut and f' before {cut}'}.")
-    has_images = any("images" in step for step in inputs)
+    keys = {"DocumentBlock": "documents", "ImageBlock": "images"}
+    blocks = ", ".join(block for block, key in keys.items() if any(key in step for step in inputs))
     log = SessionLog(session, events)
     return _SOURCE.format(
         cut=cut and f"It stops before {cut}.\n",
-        imports="from base64 import b64decode\n\n" * has_images,
-        more_imports="from perdure.kernel import ImageBlock\n" * has_images,
+        imports="from base64 import b64decode\n\n" * bool(blocks),
+        more_imports=blocks and f"from perdure.kernel import {blocks}\n",
         agent=_literal(log.agent),
         description=_literal(f"Replays session {session}"),
         actions="\n".join(f"    await t.{action}" for action in _actions(events, iter(inputs), hide)),
@@ -132,7 +133,12 @@ def _send(step: Json) -> str:
         f"ImageBlock({_literal(image['media_type'])}, b64decode({_literal(image['base64'])}))"
         for image in step.get("images", ())
     ]
-    return f"send({', '.join([_literal(step['user'], 4), *images])})"
+    documents = [
+        f"DocumentBlock({_literal(it['name'])}, b64decode({_literal(it['base64'])}), "
+        f"{_literal(it['media_type'])})"
+        for it in step.get("documents", ())
+    ]
+    return f"send({', '.join([_literal(step['user'], 4), *images, *documents])})"
 
 
 def _answer(request: e.Request, answer: e.Resolved, hide: Callable[[Any], Any], *, by_input: bool) -> str:

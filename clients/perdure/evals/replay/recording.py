@@ -75,7 +75,11 @@ def _call(call: t.Call) -> Json:
 
 
 def _said(kind: str, said: t.Said) -> Json:
-    return {kind: said.message.text} | _images(said.images)
+    documents = [
+        {"name": it.name, "media_type": it.media_type, "base64": b64encode(it.data).decode()}
+        for it in said.message.documents
+    ]
+    return {kind: said.message.text} | _images(said.images) | ({"documents": documents} if documents else {})
 
 
 def _outcome(result: t.Result) -> Json:

@@ -11,8 +11,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from perdure.kernel import StoredEvent, WorkspaceChanged, default_redactor
-from perdure.kernel.internal import JSON_DEPTH_MAX, MASK
+from perdure.kernel import (
+    ContentBlock,
+    DocumentBlock,
+    MessageEvent,
+    Steer,
+    StoredEvent,
+    WorkspaceChanged,
+    default_redactor,
+)
+from perdure.kernel.internal import JSON_DEPTH_MAX, MASK, text_encoding
 
 _SOURCE_FILE = re.compile(r"\.(?:pyi?|[cm]?[jt]sx?|go|rs|java|kt|scala|swift|cs|rb|php|lua|[ch](?:pp)?|cc)\Z")
 _ASSIGNMENT = re.compile(
@@ -47,13 +55,31 @@ def masked_file(path: str, text: str) -> str:
 def with_masked_files(event: StoredEvent) -> StoredEvent:
     """Files are written out as base64, where `masked` would not find a secret."""
     if not isinstance(event, WorkspaceChanged):
-        return event
+        return with_masked_documents(event)
     texts = [masked_file(it.path, it.content.decode(errors="surrogateescape")) for it in event.changes]
     changes = [
         replace(change, content=text.encode(errors="surrogateescape"))
         for change, text in zip(event.changes, texts, strict=True)
     ]
     return replace(event, changes=tuple(changes))
+
+
+def with_masked_documents(event: StoredEvent) -> StoredEvent:
+    """Only a text can be masked. A PDF stays as it is."""
+
+    def masked_block(block: ContentBlock) -> ContentBlock:
+        if not (isinstance(block, DocumentBlock) and block.media_type.startswith("text/")):
+            return block
+        text = block.data.decode(text_encoding(block.data), "replace")
+        return (
+            block if (safe := masked_file(block.name, text)) == text else replace(block, data=safe.encode())
+        )
+
+    if not (isinstance(event, MessageEvent | Steer) and event.message.documents):
+        return event
+    return replace(
+        event, message=replace(event.message, content=tuple(map(masked_block, event.message.content)))
+    )
 
 
 def _masked(value: Any, is_secret: bool, depth: int, key: str = "") -> Any:

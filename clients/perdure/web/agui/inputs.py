@@ -3,12 +3,13 @@
 import base64
 import hashlib
 import json
+import mimetypes
 
 from ag_ui import core as ag
 from pydantic import ValidationError
 
 from perdure.client import RefusedError
-from perdure.kernel import ImageBlock, Message, TextBlock
+from perdure.kernel import DocumentBlock, ImageBlock, Message, TextBlock
 from perdure.kernel.internal import clean_text, shorten
 
 BODY_BYTES_MAX = 32_000_000
@@ -48,15 +49,24 @@ def to_kernel(message: ag.UserMessage) -> Message:
     if isinstance(message.content, str):
         return Message.user(message.content)
     texts = [part.text for part in message.content if isinstance(part, ag.TextPart)]
-    images = [_image(part) for part in message.content if not isinstance(part, ag.TextPart)]
-    return Message.user(TextBlock("\n".join(texts)), *images)
+    files = [_file(part) for part in message.content if not isinstance(part, ag.TextPart)]
+    return Message.user(TextBlock("\n".join(texts)), *files)
 
 
-def _image(part: object) -> ImageBlock:
-    if not (isinstance(part, ag.ImagePart) and isinstance(part.source, ag.DataSource)):
-        raise RefusedError("invalid", "a message may hold text, and images whose source is of type `data`")
+def _file(part: object) -> ImageBlock | DocumentBlock:
+    if not (isinstance(part, ag.ImagePart | ag.DocumentPart) and isinstance(part.source, ag.DataSource)):
+        raise RefusedError(
+            "invalid", "a message may hold text, and images and documents whose source is of type `data`"
+        )
     try:
         data = base64.b64decode("".join(part.source.value.split()), validate=True)
     except ValueError:
-        raise RefusedError("invalid", "an image's data is not base64") from None
-    return ImageBlock(part.source.mime_type, data)
+        raise RefusedError("invalid", f"the data of a part of type `{part.type}` is not base64") from None
+    if isinstance(part, ag.ImagePart):
+        return ImageBlock(part.source.mime_type, data)
+    # The protocol has no field for a name.
+    metadata = part.metadata if isinstance(part.metadata, dict) else {}
+    name = metadata.get("filename") or metadata.get("name")
+    if not isinstance(name, str):
+        name = f"document{mimetypes.guess_extension(part.source.mime_type) or ''}"
+    return DocumentBlock(name, data, part.source.mime_type)

@@ -18,6 +18,7 @@ from perdure.web import agui, callbacks
 from perdure.web.console import batches, decided, downloads
 from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
+from perdure.web.console.files import FilesPage
 from perdure.web.console.inbox import InboxPage
 from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
@@ -99,9 +100,12 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/new", _showing(NewSessionPage)),
         signed_in("/sessions/{session}", _showing(SessionPage)),
         signed_in("/sessions/{session}/eval", downloads.as_eval),
+        signed_in("/sessions/{session}/files", _showing(FilesPage)),
+        signed_in("/sessions/{session}/file", downloads.file),
         signed_in("/sessions/{session}/events/{seq}", downloads.whole_event),
         signed_in("/sessions/{session}/events/{seq}/outcome", outcome),
         signed_in("/sessions/{session}/events/{seq}/images/{index}", downloads.image),
+        signed_in("/sessions/{session}/events/{seq}/documents/{index}", downloads.document),
         *(signed_in(f"/do/{name}", _doing(action), "POST") for name, action in ACTIONS.items()),
         Route("/sign-in", sign_in.show),
         Route("/sign-in", sign_in.submit, methods=["POST"]),

@@ -1,5 +1,7 @@
 """What a session's page links to that is not a page."""
 
+from urllib.parse import quote
+
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -28,6 +30,26 @@ async def image(request: Request, client: Client) -> Response:
     if index >= len(images) or images[index].media_type not in IMAGE_TYPES:
         raise HTTPException(404, "That event has no such image, or none of a kind that is safe to show.")
     return Response(images[index].data, media_type=images[index].media_type)
+
+
+async def document(request: Request, client: Client) -> Response:
+    event, index = await _event(request, client), number(request.path_params["index"], "The document")
+    documents = event.message.documents if isinstance(event, MessageEvent | Steer) else []
+    if index >= len(documents):
+        raise HTTPException(404, "That event has no such document.")
+    return _download(documents[index].name, documents[index].data)
+
+
+async def file(request: Request, client: Client) -> Response:
+    path = request.query_params.get("path", "")
+    return _download(path.rpartition("/")[2], await client.read_file(request.path_params["session"], path))
+
+
+def _download(name: str, data: bytes) -> Response:
+    """Whatever it holds, a browser saves it. As a page, it could act as whoever is signed in."""
+    plain = "".join(char if char.isprintable() else "_" for char in name)
+    disposition = f"attachment; filename*=UTF-8''{quote(plain, safe='')}"
+    return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
 
 
 async def _event(request: Request, client: Client) -> StoredEvent:

@@ -23,6 +23,8 @@ class Send(_Command):
     message: Message
     if_busy: e.SteerMode | Literal["reject"] = "steer"
     traceparent: str = ""
+    output_schema: str = ""  # One that `checked_schema` has returned.
+    keeps_documents: bool = False  # The session has a workspace of its own, for the message's documents.
 
 
 @dataclass(frozen=True, slots=True)

@@ -128,11 +128,11 @@ def _between_turns(state: State, at: Situation, run: Run) -> list[e.StoredEvent]
         return [e.RunStopping(reason)]
     if run.stopping and Job("wrap_up", str(run.number)) not in at.finished:
         return []
-    return [outcome(run, reason)]
+    return [outcome(run, reason, typed=at.limits.is_typed and reason == "stop")]
 
 
-def outcome(run: Run, reason: e.StopReason) -> e.Done:
-    return e.Done(reason, run.text, run.usage, run.error.message if run.error else "", run.number)
+def outcome(run: Run, reason: e.StopReason, *, typed: bool = False) -> e.Done:
+    return e.Done(reason, run.text, run.usage, run.error.message if run.error else "", run.number, typed)
 
 
 def _start_turn(state: State, at: Situation, run: Run) -> list[e.StoredEvent]:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from perdure.kernel import events as e
-from perdure.kernel.core import notices, waits
+from perdure.kernel.core import attachments, notices, waits
 from perdure.kernel.core.state import Call, Queued, Run, Shown, Signal, State, Step, Task, Turn, remember
 from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.types.errors import InvalidLogError
@@ -67,7 +67,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
         remember(state.commands, event.command_id, state.seq)
     # Matching on the tag, with a step's own events first, is the quickest form that mypy can check.
     match event.type:
-        case "tool_use" | "permission_decision" | "context_status" | "diagnostic" | "workspace_changed":
+        case "tool_use" | "permission_decision" | "context_status" | "diagnostic":
             pass
         case "turn_start":
             run = _run(state)
@@ -99,7 +99,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             _end_turn(state, "the turn ended")
         case "run_start":
             state.runs, state.started_by = event.run, event.by
-            state.run = Run(event.run, event.traceparent)
+            state.run = Run(event.run, event.traceparent, event.output_schema)
             _deliver(state, follow_ups=True)
         case "done":
             state.run, state.last_done = None, event
@@ -115,7 +115,11 @@ def apply(state: State, event: e.StoredEvent) -> None:
             run.repairs += 1
             run.needs_reply = _turn(state).replied = True
             state.view.add(Entry(Message.user(event.prompt), "notice", state.seq))
+        case "workspace_changed":
+            if state.attachments:
+                attachments.follow_workspace(state, event)
         case "steer":
+            attachments.receive(state, event.message)
             entry = Entry(event.message, "user", state.seq)
             state.queue.append(Queued(entry, event.mode == "follow_up", by=event.by))
             if event.mode == "interrupt" and state.run:
@@ -159,6 +163,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             if isinstance(event, e.Rewound):
                 state.queue.clear()
                 state.signals.clear()
+                attachments.rewind(state, event)
                 state.always_allowed = []  # What the approver saw may have been taken back.
                 return
             state.spend(event.usage)
@@ -169,6 +174,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.compaction_request = None
         case "hidden":
             state.view.hide(event.target_seq)
+            attachments.hide(state, event.target_seq)
             state.queue = [queued for queued in state.queue if queued.entry.seq != event.target_seq]
             if event.withdrawn:
                 state.signals.pop(event.target_seq, None)
@@ -186,6 +192,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             come_to_rest(state, "the session was forked")
             state.usage, state.unmetered_calls, state.owes_parent, state.last_done = NO_USAGE, 0, False, None
             state.always_allowed = []  # The approver allowed it for the source alone.
+            state.attachments = dict.fromkeys(state.attachments, False)  # Its workspace is a new one.
             if state.created:  # A subagent's fork has no parent, but is still bound by its policies.
                 state.created = replace(state.created, ancestors=(), parent_call_id="")
             state.commands = {event.command_id: state.seq} if event.command_id else {}
@@ -222,7 +229,7 @@ def _add_message(state: State, event: e.MessageEvent) -> None:
     if event.origin in INPUT_ORIGINS and state.run:
         state.run.needs_reply = True
     if event.origin != "model":
-        return
+        return attachments.receive(state, event.message)
     run, turn = _run(state), _turn(state)
     turn.replied = True
     for call in event.message.tool_calls:

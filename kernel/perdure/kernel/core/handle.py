@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from perdure.kernel import events as e
-from perdure.kernel.core import signals, waits
+from perdure.kernel.core import attachments, signals, waits
 from perdure.kernel.core.commands import (
     Answer,
     CallBack,
@@ -21,8 +21,9 @@ from perdure.kernel.core.fold import credit_parent
 from perdure.kernel.core.limits import QUEUED_BYTES_MAX, QUEUED_INPUTS_MAX, SMALL_INPUT_BYTES, WAIT_S_MAX
 from perdure.kernel.core.state import State
 from perdure.kernel.types import users
+from perdure.kernel.types.documents import checked_document
 from perdure.kernel.types.errors import RefusedError
-from perdure.kernel.types.messages import ImageBlock, Message, TextBlock
+from perdure.kernel.types.messages import DocumentBlock, ImageBlock, Message, TextBlock
 from perdure.kernel.types.users import User
 from perdure.kernel.types.view import changes_between
 
@@ -64,11 +65,20 @@ def too_new(state: State) -> str:
 
 def checked_input(message: Message) -> Message:
     """Return a message that a person may send, or raise `RefusedError`."""
-    if message.role != "user" or not all(isinstance(b, TextBlock | ImageBlock) for b in message.content):
-        raise RefusedError("invalid", "input must be a user message of text and images")
-    if not message.text.strip() and not any(isinstance(block, ImageBlock) for block in message.content):
+    require_user_input(message)
+    if not message.text.strip() and all(isinstance(block, TextBlock) for block in message.content):
         raise RefusedError("invalid", "the input is empty")
-    return message
+    if not message.documents:
+        return message
+    return Message.user(
+        *[checked_document(b) if isinstance(b, DocumentBlock) else b for b in message.content]
+    )
+
+
+def require_user_input(message: Message) -> None:
+    kinds = TextBlock | ImageBlock | DocumentBlock
+    if message.role != "user" or not all(isinstance(block, kinds) for block in message.content):
+        raise RefusedError("invalid", "input must be a user message of text, images and documents")
 
 
 def session_created(
@@ -92,8 +102,13 @@ def _signed(event: e.StoredEvent, command: SessionCommand) -> e.StoredEvent:
 
 def _send(state: State, command: Send) -> list[e.StoredEvent]:
     message = checked_input(command.message)
+    if command.keeps_documents and message.documents:
+        message = attachments.with_paths(state, message)
     if state.run is None:
-        return [e.RunStart(state.runs + 1, command.traceparent), e.MessageEvent(message, "user")]
+        start = e.RunStart(state.runs + 1, command.traceparent, command.output_schema)
+        return [start, e.MessageEvent(message, "user")]
+    if command.output_schema:
+        raise RefusedError("busy", "a run is open, and an output schema is for a new one; wait or cancel")
     if command.if_busy == "reject":
         raise RefusedError("busy", "a run is open; steer it, follow it up, interrupt it or wait")
     if len(state.queue) >= QUEUED_INPUTS_MAX:
@@ -110,8 +125,8 @@ def _send(state: State, command: Send) -> list[e.StoredEvent]:
 
 
 def _size_bytes(message: Message) -> int:
-    images = sum(len(block.data) for block in message.content if isinstance(block, ImageBlock))
-    return images + len(message.text.encode(errors="replace"))
+    files = sum(len(block.data) for block in message.content if isinstance(block, ImageBlock | DocumentBlock))
+    return files + len(message.text.encode(errors="replace"))
 
 
 def _cancel(state: State, command: Cancel) -> list[e.StoredEvent]:

@@ -37,3 +37,4 @@ class Limits:
     wraps_up: bool = False  # Whether there are `after_agent` hooks.
     handled_requests: frozenset[str] = frozenset()  # The types of request answered in this process.
     asks_one_at_a_time: bool = False  # So that a handler's prompts in a terminal do not overlap.
+    is_typed: bool = False  # Whether an answer must fit a schema.

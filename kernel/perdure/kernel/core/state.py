@@ -126,6 +126,7 @@ class Turn:
 class Run:
     number: int
     traceparent: str = ""
+    output_schema: str = ""
     turns: int = 0
     turn: Turn | None = None
     needs_reply: bool = False  # The view ends in something that the model has not answered.
@@ -184,6 +185,8 @@ class State:
     signals: dict[int, Signal] = field(default_factory=dict)  # By event, oldest first.
     clock_offset_s: float = 0.0  # How far a test has moved the clock.
     compaction_request: e.CompactionRequested | None = None
+    documents_received: int = 0
+    attachments: dict[tuple[int, str], bool] = field(default_factory=dict)  # See `core.attachments`.
 
     run: Run | None = None
     runs: int = 0

@@ -14,11 +14,15 @@ SteerMode: TypeAlias = Literal["steer", "follow_up", "interrupt"]
 
 @frozen
 class RunStart(CommandEvent):
-    """A run began. `traceparent` is the W3C trace context of the caller, if it sent one."""
+    """A run began. `traceparent` is the W3C trace context of the caller, if it sent one.
+
+    `output_schema` is the JSON Schema that its input asked the answer to fit, if any.
+    """
 
     type: ClassVar[Literal["run_start"]] = "run_start"
     run: int
     traceparent: str = ""
+    output_schema: str = ""
 
 
 @frozen
@@ -122,7 +126,10 @@ class RunStopping(Event):
 
 @frozen
 class Done(Event):
-    """A run ended. `text` is its last answer; `usage` includes its summaries and subagents."""
+    """A run ended. `text` is its last answer; `usage` includes its summaries and subagents.
+
+    If it is `typed`, the text is JSON that fits the output type or schema.
+    """
 
     type: ClassVar[Literal["done"]] = "done"
     reason: StopReason
@@ -130,6 +137,7 @@ class Done(Event):
     usage: Usage = NO_USAGE
     error: str = ""
     run: int = 0
+    typed: bool = False
 
 
 @frozen

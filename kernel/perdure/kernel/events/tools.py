@@ -195,8 +195,12 @@ class FileChange:
 
 @frozen
 class WorkspaceChanged(CommandEvent):
-    """Files changed in the session's workspace. `baseline` ones were put there, not made by the agent."""
+    """Files changed in the session's workspace. `baseline` ones were put there, not made by the agent.
+
+    If the folder is `shared` with other sessions, the changes may be theirs.
+    """
 
     type: ClassVar[Literal["workspace_changed"]] = "workspace_changed"
     changes: tuple[FileChange, ...]
     baseline: bool = False
+    shared: bool = False

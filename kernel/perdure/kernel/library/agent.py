@@ -104,6 +104,16 @@ class Agent(AgentParts[OutputT]):
         steer: SteerController | None = None,
         raises: bool = False,
     ) -> RunResult[_T]: ...
+    @overload
+    async def send(
+        self,
+        input: Input | None,
+        *,
+        output: Mapping[str, Any],
+        session: str | None = None,
+        steer: SteerController | None = None,
+        raises: bool = False,
+    ) -> RunResult[Any]: ...
     async def send(
         self,
         input: Input | None,
@@ -113,7 +123,7 @@ class Agent(AgentParts[OutputT]):
         steer: SteerController | None = None,
         raises: bool = False,
     ) -> RunResult[Any]:
-        """Run to a stop and return only the result. `output` overrides the agent's output type.
+        """Run to a stop and return only the result. `output`, a type or a JSON Schema, overrides the agent's.
 
         With `raises`, any other stop reason than `stop` raises `MaxTurnsError`, `AbortError` or the error.
         """
@@ -251,7 +261,10 @@ class Agent(AgentParts[OutputT]):
         planned = self._planned
         # By identity: a part that equals the one that it replaces still has its own state.
         if planned is None or len(planned[0]) != len(key) or not all(map(is_, planned[0], key)):
-            planned = self._planned = key, Plan(self, durable=durable, output=output or self.output)
+            planned = self._planned = (
+                key,
+                Plan(self, durable=durable, output=self.output if output is None else output),
+            )
         return planned[1]
 
     async def _begin(self, host: LocalHost, input: Input | None, output: Any = None) -> Feed:
@@ -260,11 +273,12 @@ class Agent(AgentParts[OutputT]):
         message = None if input is None else checked_input(to_message(input))
         _refuse_own_job(session)
         await session.until(lambda: not session.driving or _run_has_ended(session) or host.is_left_waiting)
-        self.plan(output=output)
+        keeps_documents = self.plan(output=output).keeps_documents
         if host.feed:
             host.feed.close()
         host.output, session.error = output, None
-        if message is not None and (refusal := session.commands.post(Send(message)).refusal):
+        send = None if message is None else Send(message, keeps_documents=keeps_documents)
+        if send and (refusal := session.commands.post(send).refusal):
             raise refusal
         host.feed, host.is_left_waiting = Feed(session, until_waiting=self.until == "waiting"), False
         return host.feed

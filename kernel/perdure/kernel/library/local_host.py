@@ -97,7 +97,7 @@ class LocalHost(Host):
 
     def plan_for(self, state: State) -> Plan:
         self.session.journal.next_log = self._sessions.log
-        return self._sessions.plan(output=self.output)
+        return self._sessions.plan(output=self.output).for_run(state)
 
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         if self.feed:

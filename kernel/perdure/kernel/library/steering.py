@@ -1,6 +1,7 @@
 """Talking to a run while it goes on."""
 
 import threading
+from dataclasses import replace
 
 from perdure.kernel.core.commands import Cancel, Send, SessionCommand
 from perdure.kernel.core.handle import checked_input
@@ -49,8 +50,10 @@ class SteerController:
             if session is None:
                 return self._hold(command)
         if not session.thread.is_current:  # The run may have ended by the time that its thread gets to this.
-            session.thread.call(lambda: self._post(command))
-        elif refusal := session.commands.post(command).refusal:
+            return session.thread.call(lambda: self._post(command))
+        if isinstance(command, Send) and command.message.documents:
+            command = replace(command, keeps_documents=session.host.plan_for(session.state).keeps_documents)
+        if refusal := session.commands.post(command).refusal:
             raise refusal
 
     def _hold(self, command: SessionCommand) -> None:

@@ -16,6 +16,7 @@ from perdure.kernel.runtime.partial import PartialReply
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.prompt_log import configure, log_changes
 from perdure.kernel.types import errors
+from perdure.kernel.types.documents import is_pdf
 from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage
 from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
@@ -226,6 +227,8 @@ class _Attempts:
         view = ctx.state.view
         if len(ctx.request.messages) != len(view.entries):
             return 0
+        if ctx.state.documents_received and any(is_pdf(b) for m in view.messages for b in m.content):
+            return 0  # The model may have been sent pages, or only a note. Neither says how it counts text.
         estimate = view.estimated_tokens + view.overhead_tokens
         if estimate > 2_000 and 0 < usage.input_tokens < estimate * 0.4:
             ctx.warn(

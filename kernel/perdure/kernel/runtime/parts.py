@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Literal
 
@@ -29,7 +29,7 @@ class AgentParts(Generic[OutputT]):
     system: str = ""
     tools: Sequence[Tool | Callable[..., Any]] = field(default_factory=list)
     middleware: Sequence[Middleware] = field(default_factory=list)
-    output: type[OutputT] | None = None
+    output: type[OutputT] | Mapping[str, Any] | None = None
     codec: strategies.ToolCallCodec = field(default_factory=native_codec)
     compactor: Compactor | None = field(default_factory=ContextEngine)
     """Keeps the conversation within the model's window. `None` turns that off."""

@@ -1,11 +1,14 @@
 """An agent's parts, fixed for one turn, so that swapping one never changes a turn half way."""
 
+import copy
 import difflib
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from perdure.kernel.codecs.output import OutputFormat
 from perdure.kernel.core.limits import Limits
+from perdure.kernel.core.state import State
 from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.handle import Parts
 from perdure.kernel.interfaces.middleware import Middleware, awaitable_hooks, hooks
@@ -31,8 +34,8 @@ class Plan(Parts):
         self.codec = agent.codec
         self.sandbox = agent.sandbox
         self.compactor = agent.compactor
-        self.output = OutputFormat(output)
-        self.system = clean_text("\n\n".join(filter(None, [agent.system, self.output.instructions])))
+        self._own_system = agent.system
+        self._hold_answers_to(OutputFormat(output))
         self.max_repairs = agent.max_repairs
         self.callback_url = agent.callback_url
         self.max_tasks = agent.max_tasks
@@ -51,6 +54,7 @@ class Plan(Parts):
                 agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)
             )
         self.middleware: tuple[Middleware, ...] = tuple(layers)
+        self.keeps_documents = any(getattr(layer, "keeps_documents", False) for layer in layers)
         self.before_model = awaitable_hooks(layers, "before_model")
         self.model_wrappers = hooks(layers, "wrap_model_call")
         self.tool_wrappers = hooks(layers, "wrap_tool_call")
@@ -79,7 +83,21 @@ class Plan(Parts):
                 kind for kind, handler in handlers.items() if handler is not None or not can_be_left
             ),
             asks_one_at_a_time=not durable,
+            is_typed=self.output.schema is not None,
         )
+
+    def for_run(self, state: State) -> "Plan":
+        """This plan, with the output schema that the open run was started with, if it was."""
+        if not (state.run and state.run.output_schema):
+            return self
+        plan = copy.copy(self)
+        plan._hold_answers_to(OutputFormat.of_logged(state.run.output_schema))
+        plan.limits = replace(self.limits, is_typed=True)
+        return plan
+
+    def _hold_answers_to(self, output: OutputFormat) -> None:
+        self.output = output
+        self.system = clean_text("\n\n".join(filter(None, [self._own_system, output.instructions])))
 
     @property
     def context_window(self) -> int:

@@ -20,6 +20,7 @@ AWKWARD_TEXTS = (
 
 _ARGUMENTS = '{"order":9007199254740993,"amount":3}'
 _IMAGE = messages.ImageBlock("image/png", b"\x89PNG\r\n\x1a\n\0\xff")
+_DOCUMENT = messages.DocumentBlock("a.pdf", b"%PDF-1.7\0\xff", "application/pdf", "attachments/1-a.pdf")
 _USAGE = messages.Usage(1200, 34, 1000, 100, 0.0042)
 _TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 _RESULT = messages.Message("tool", (messages.ToolResultBlock("c1", "No such order.", True, (_IMAGE,)),))
@@ -50,8 +51,10 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     ),
     e.Configured("openai:gpt-6.2-sol", "native", "Be brief.", (ToolSpec("refund", "Pay back.", "{}"),), "d1"),
     e.Reconfigured("billing", "local", 100_000, 0.0, command_id="k2", by="admin"),
-    e.RunStart(1, _TRACE, command_id="k3", by="admin"),
-    e.MessageEvent(messages.Message.user("Refund this.", _IMAGE), "user", command_id="k3", by="admin"),
+    e.RunStart(1, _TRACE, '{"type":"object"}', command_id="k3", by="admin"),
+    e.MessageEvent(
+        messages.Message.user("Refund this.", _IMAGE, _DOCUMENT), "user", command_id="k3", by="admin"
+    ),
     e.TurnStart(1, _TRACE),
     e.ModelCallStart(2),
     e.ModelCallEnd(_USAGE, "tool_calls", "openai:gpt-6-luna", "overloaded", 1100),
@@ -108,7 +111,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     ),
     e.InputResolved("s.2", "allow", "yes", "c1", ("board",), _NEEDS, command_id="k5", by="admin"),
     e.WorkspaceChanged(
-        (e.FileChange("a", b"\0", True, True, "b", False),), True, command_id="k6", by="admin"
+        (e.FileChange("a", b"\0", True, True, "b", False),), True, True, command_id="k6", by="admin"
     ),
     e.BackgroundStarted("t1", "build", "detached", "shell", "{}", "c1", True, command_id="k7", by="admin"),
     e.BackgroundCompleted("t1", "build", "2 of 3", "partial"),
@@ -133,7 +136,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.CancelRequested("t1", "Too slow.", command_id="k12", by="admin"),
     e.ErrorEvent("Too many requests.", "ProviderError", 429, command_id="k13", by="admin"),
     e.RunStopping("error"),
-    e.Done("error", "I will refund it.", _USAGE, "Too many requests.", 1),
+    e.Done("error", "I will refund it.", _USAGE, "Too many requests.", 1, True),
     e.ParentNotified(),
     e.Hidden(5, withdrawn=True, command_id="k14", by="admin"),
     e.Rewound(5, _SPLICES, "notes", command_id="k15", by="admin"),

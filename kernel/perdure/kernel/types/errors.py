@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from perdure.kernel.types.text import clean_text
 
 ProviderFault: TypeAlias = Literal["response", "connection", "overflow", "quota"]
-RefusedPart: TypeAlias = Literal["", "images", "reasoning", "roles", "settings"]
+RefusedPart: TypeAlias = Literal["", "images", "pdfs", "reasoning", "roles", "settings"]
 RefusalCode: TypeAlias = Literal["invalid", "not_found", "busy", "answered", "limit", "forbidden", "state"]
 
 

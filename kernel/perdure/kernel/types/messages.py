@@ -42,6 +42,23 @@ class ImageBlock:
 
 
 @frozen
+class DocumentBlock:
+    """A file that goes with an input, such as a PDF.
+
+    When it is sent, `media_type` is corrected by the bytes, and `path` is set if a workspace will have it.
+    """
+
+    type: ClassVar[Literal["document"]] = "document"
+    name: str
+    data: bytes
+    media_type: str = ""
+    path: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", clean_text(self.name))
+
+
+@frozen
 class ThinkingBlock:
     """A model's reasoning. It is sent back, signature and all, only to the `provider` that made it."""
 
@@ -102,7 +119,9 @@ class OpaqueBlock:
     data: str
 
 
-ContentBlock: TypeAlias = TextBlock | ImageBlock | ThinkingBlock | ToolCall | ToolResultBlock | OpaqueBlock
+ContentBlock: TypeAlias = (
+    TextBlock | ImageBlock | DocumentBlock | ThinkingBlock | ToolCall | ToolResultBlock | OpaqueBlock
+)
 """One part of a message. Blocks keep their order and their signatures through the log."""
 
 Role: TypeAlias = Literal["user", "assistant", "tool"]
@@ -135,6 +154,10 @@ class Message:
     def text(self) -> str:
         """The text blocks, joined."""
         return "".join([block.text for block in self.content if isinstance(block, TextBlock)])
+
+    @property
+    def documents(self) -> list[DocumentBlock]:
+        return [block for block in self.content if isinstance(block, DocumentBlock)]
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 
+from perdure.kernel.types.documents import as_text, is_pdf, pages_in
 from perdure.kernel.types.messages import ContentBlock, Message
 
 _IMAGE_TOKENS = 1_600
+_PAGE_TOKENS = 2_000
 _FRAMING_TOKENS = 4
 
 
 def estimate_tokens(content: str | Message | Iterable[Message]) -> int:
     """Estimate the tokens in a text, a message or a conversation.
 
-    Latin text counts 4 characters a token, CJK a token a character, and an image 1,600. A session
-    corrects this by what its provider last reported: see `View.tokens`.
+    Latin text counts 4 characters a token, CJK a token a character, an image 1,600 and a PDF's page 2,000.
+    A session corrects this by what its provider last reported: see `View.tokens`.
     """
     if isinstance(content, str):
         if content.isascii():
@@ -40,5 +42,7 @@ def _block_tokens(block: ContentBlock) -> int:
             return estimate_tokens(block.text)
         case "image":
             return _IMAGE_TOKENS
+        case "document":
+            return _PAGE_TOKENS * pages_in(block.data) if is_pdf(block) else _block_tokens(as_text(block))
         case "opaque":
             return estimate_tokens(block.data)

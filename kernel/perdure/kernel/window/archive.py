@@ -10,7 +10,15 @@ from collections.abc import Awaitable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from perdure.kernel.types.messages import ImageBlock, Message, TextBlock, ToolCall, ToolResultBlock
+from perdure.kernel.types.documents import about, as_text, is_short_text
+from perdure.kernel.types.messages import (
+    DocumentBlock,
+    ImageBlock,
+    Message,
+    TextBlock,
+    ToolCall,
+    ToolResultBlock,
+)
 from perdure.kernel.types.text import shorten
 from perdure.kernel.types.tokens import estimate_tokens
 from perdure.kernel.types.view import ORIGIN_OF_ROLE, Entry, Origin
@@ -101,6 +109,8 @@ def text_of(message: Message) -> str:
                 parts += [block.content, *["[image]"] * len(block.images)]
             case ImageBlock():
                 parts.append("[image]")
+            case DocumentBlock():
+                parts.append(as_text(block).text if is_short_text(block) else f"[{about(block)}]")
     return "\n".join(parts)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from perdure.kernel.types import messages as m
+from perdure.kernel.types import documents, messages as m
 
 _BRIDGE = "(I have read the results.)"
 
@@ -35,6 +35,16 @@ def without_images(message: m.Message, note: str) -> m.Message:
         return m.TextBlock(note) if isinstance(block, m.ImageBlock) else block
 
     return m.Message(message.role, tuple(map(noted, message.content)))
+
+
+def pdfs_in(message: m.Message) -> int:
+    return sum(map(documents.is_pdf, message.content))
+
+
+def without_pdfs(message: m.Message) -> m.Message:
+    for pdf in filter(documents.is_pdf, message.documents):
+        message = documents.with_note_for(message, pdf, "the model's provider refused it")
+    return message
 
 
 def alternating(messages: Sequence[m.Message]) -> tuple[m.Message, ...]:

@@ -22,7 +22,7 @@ from perdure.kernel.window import history_edits as edits
 from perdure.kernel.window.compacting import compact
 from perdure.kernel.window.turns import size, unread_start
 
-_Step: TypeAlias = Literal["roles", "reasoning", "new_images", "images", "length"]
+_Step: TypeAlias = Literal["roles", "reasoning", "new_images", "images", "new_pdfs", "pdfs", "length"]
 
 _KEPT = "perdure.history_repairs"
 _ON_TRIAL = "perdure.history_repairs_on_trial"
@@ -35,6 +35,8 @@ _WORDS: dict[_Step, str] = {
     "reasoning": "its earlier reasoning is no longer sent back",
     "new_images": "the latest images were replaced by a note",
     "images": "the images so far were replaced by a note",
+    "new_pdfs": "the latest PDFs were replaced by a note",
+    "pdfs": "the PDFs so far were replaced by a note",
     "length": "older turns were archived. Set context_window to the model's real window",
 }
 
@@ -45,8 +47,9 @@ class Repairs:
 
     model: str = ""
     alternate_roles: bool = False
-    no_reasoning_before: int = 0  # These two name events by their seq.
+    no_reasoning_before: int = 0  # These three name events by their seq.
     no_images_in: Sequence[int] = ()
+    no_pdfs_in: Sequence[int] = ()
 
     @classmethod
     def of(cls, ctx: Context) -> "Repairs":
@@ -62,8 +65,12 @@ class Repairs:
                 return repairs
         return NO_REPAIRS
 
+    def stored(self) -> dict[str, Any]:
+        """Release 0.1.0 knows no PDFs, and may share the database during an upgrade."""
+        return {name: value for name, value in asdict(self).items() if value or name != "no_pdfs_in"}
+
     def messages_of(self, view: View) -> tuple[Message, ...]:
-        if not (self.no_reasoning_before or self.no_images_in):
+        if not (self.no_reasoning_before or self.no_images_in or self.no_pdfs_in):
             return view.messages
         return tuple(map(self._message_of, view.entries))
 
@@ -83,18 +90,22 @@ class Repairs:
             return replace(repairs, no_reasoning_before=ctx.state.seq)
         if step == "length":
             return self
-        start = unread_start(entries) if step == "new_images" else 0
+        start = unread_start(entries) if step.startswith("new_") else 0
+        is_pdfs = step.endswith("pdfs")
+        before, count = (self.no_pdfs_in, edits.pdfs_in) if is_pdfs else (self.no_images_in, edits.images_in)
         seqs = [
             entry.seq
             for index, entry in enumerate(entries)
-            if (index >= start or entry.seq in self.no_images_in) and edits.images_in(entry.message)
+            if (index >= start or entry.seq in before) and count(entry.message)
         ]
-        return replace(repairs, no_images_in=seqs)
+        return replace(repairs, no_pdfs_in=seqs) if is_pdfs else replace(repairs, no_images_in=seqs)
 
     def _message_of(self, entry: Entry) -> Message:
         message = entry.message
         if entry.seq < self.no_reasoning_before and message.role == "assistant":
             message = edits.without_reasoning(message)
+        if entry.seq in self.no_pdfs_in:
+            message = edits.without_pdfs(message)
         return edits.without_images(message, _IMAGE_NOTE) if entry.seq in self.no_images_in else message
 
 
@@ -104,7 +115,7 @@ NO_REPAIRS = Repairs()
 async def repair_history(
     ctx: Context, refusal: AgentError, ask: Callable[[], Awaitable[ModelResponse]]
 ) -> ModelResponse:
-    """Ask again with each repair that fits, at most seven times. Raise `refusal` if none helps."""
+    """Ask again with each repair that fits, at most nine times. Raise `refusal` if none helps."""
     error = _refusal_in(refusal)
     before, entries, hidden = Repairs.kept(ctx), list(ctx.state.view.entries), set(ctx.state.view.hidden_seqs)
     for steps in _trials(ctx, error, before) if error else ():
@@ -129,10 +140,10 @@ def keep_repairs_on_trial(ctx: Context, answered_by: str = "") -> None:
         return
     repairs, before = Repairs(**trial["repairs"]), Repairs.kept(ctx)
     if answered_by not in ("", ctx.plan.model.id):  # What a fallback cannot see, the first model still may.
-        repairs = replace(repairs, no_images_in=before.no_images_in)
+        repairs = replace(repairs, no_images_in=before.no_images_in, no_pdfs_in=before.no_pdfs_in)
     ctx.emit(_ON_TRIAL, None)
     if repairs != before:
-        ctx.emit(_KEPT, asdict(repairs))
+        ctx.emit(_KEPT, repairs.stored())
     done = "; ".join(_WORDS[step] for step in trial["steps"])
     ctx.warn(f"the history was refused and has been repaired: {done}. {trial['error']}", "history_repaired")
 
@@ -162,23 +173,27 @@ def _trials(ctx: Context, error: ProviderError, before: Repairs) -> Iterator[Seq
     messages = before.messages_of(view)
     images = sum(map(edits.images_in, messages))
     new_images = sum(map(edits.images_in, messages[unread_start(view.entries) :]))
+    pdfs = sum(map(edits.pdfs_in, messages))
+    new_pdfs = sum(map(edits.pdfs_in, messages[unread_start(view.entries) :]))
     encoded = ctx.plan.codec.encode(ModelRequest(messages)).messages
     fits: dict[_Step, object] = {
         "roles": not before.alternate_roles and edits.alternating(encoded) != encoded,
         "reasoning": any(edits.is_reasoning(block) for message in messages for block in message.content),
         "new_images": new_images,
         "images": images > new_images,
+        "new_pdfs": new_pdfs,
+        "pdfs": pdfs > new_pdfs,
         "length": _compactor(ctx) is not None and view.tokens >= _WINDOW_TOKENS_MIN,
     }
     steps = [step for step in fits if fits[step]]
     suspect = error.refused_part or ("length" if _seems_too_long(ctx, error) else "")
     suspects = [step for step in steps if suspect and step.endswith(suspect)]
     if error.fault == "overflow":  # The compactor has had its try, and it leaves the latest images alone.
-        steps = suspects = [step for step in steps if step.endswith("images")]
+        steps = suspects = [step for step in steps if step.endswith(("images", "pdfs"))]
     elif error.status not in _REFUSALS:  # An outage must not cost a session its images.
         steps = suspects
     yield from ([step] for step in dict.fromkeys([*suspects, *steps]))
-    steps = [step for step in steps if step != "new_images" or "images" not in steps]
+    steps = [step for step in steps if not (step.startswith("new_") and step[4:] in steps)]
     if len(lossless := [step for step in steps if step != "length"]) > 1:
         yield lossless
     if lossless and lossless != steps:
@@ -206,7 +221,7 @@ async def _put_on_trial(ctx: Context, repairs: Repairs, steps: Sequence[_Step], 
         return False
     for step in steps:
         repairs = repairs.adding(step, ctx)
-    ctx.emit(_ON_TRIAL, {"turn": _turn(ctx), "repairs": asdict(repairs), "steps": steps, "error": error})
+    ctx.emit(_ON_TRIAL, {"turn": _turn(ctx), "repairs": repairs.stored(), "steps": steps, "error": error})
     return True
 
 

@@ -1,9 +1,11 @@
 """The steps by which a view is made smaller. Each leaves every call with its result."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from perdure.kernel.types.documents import is_pdf, is_short_text, with_note_for
 from perdure.kernel.types.messages import Message
+from perdure.kernel.types.tokens import estimate_tokens
 from perdure.kernel.types.view import Entry
 from perdure.kernel.window import turns
 from perdure.kernel.window.archive import (
@@ -56,7 +58,11 @@ class Reduction:
 
     async def spill_oversized(self, high_mark: float = HIGH_MARK) -> bool:
         """Leave a preview of what could never stay whole, though unread or pinned. Return whether any was."""
-        before, said = list(self.entries), turns.inputs(self.entries)
+        original, said = list(self.entries), turns.inputs(self.entries)
+        for indexes in (said[:-1][:1], said[-1:]):  # The first input's documents go before the latest's.
+            excess = self._size({*said[:1], *said[-1:]}) - self.room.at() * _FACTS_SHARE_MAX
+            self._leave_out_documents(indexes, excess)
+        before = list(self.entries)
         if len(said) > 1 and self._size({said[0], said[-1]}) > self.room.at() * _FACTS_SHARE_MAX:
             excess = self._size(said[:1]) - self.room.at() * (1 - _FACTS_SHARE_MAX)
             await self._spill(largest(before, said[:1], excess, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
@@ -70,7 +76,7 @@ class Reduction:
             if chars == SHORT_PREVIEW_CHARS or sum(preview_gain(before[i], chars) for i in chosen) >= excess:
                 await self._spill(chosen, chars)
                 break
-        return self.entries != before
+        return self.entries != original
 
     async def spill_read_results(self, target: float) -> None:
         excess = self.tokens - target
@@ -116,7 +122,9 @@ class Reduction:
         await self._archive(turns.oldest(self.entries, self.tokens + MARKER_TOKENS - target, self.pinned))
 
     async def keep_latest_turn(self) -> None:
+        tokens_before = self.tokens
         first = turns.inputs(self.entries)[:-1][:1]
+        self._leave_out_documents(first, float("inf"))
         if self._size(first) > self.tokens * _FACTS_SHARE_MAX:  # Pinned whole, it would overflow for ever.
             await self._spill(largest(self.entries, first, 1, LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
         facts = turns.pinned_facts(self.entries, min(self.room.window, self.tokens) * _CONSTRAINTS_SHARE)
@@ -124,11 +132,28 @@ class Reduction:
         facts = turns.pinned_facts(self.entries)
         loose = [index for index in range(len(self.entries)) if index not in facts]
         await self._spill(largest(self.entries, loose, float("inf"), LONG_PREVIEW_CHARS), LONG_PREVIEW_CHARS)
+        if self.tokens > tokens_before * _FACTS_SHARE_MAX:  # So the latest input is what is too large.
+            self._leave_out_documents(facts, float("inf"))
 
     async def keep_facts_alone(self) -> None:
         """For when the latest calls themselves are too large, or too many."""
         facts = turns.pinned_facts(self.entries)
         await self._archive([index for index in range(len(self.entries)) if index not in facts])
+
+    def _leave_out_documents(self, indexes: Iterable[int], tokens: float) -> None:
+        """Put a note in the place of the largest, until `tokens` are freed."""
+        sized = [
+            (estimate_tokens(Message.user(document)), index, document)
+            for index in indexes
+            for document in self.entries[index].message.documents
+            if is_pdf(document) or is_short_text(document)
+        ]
+        for size, index, document in sorted(sized, key=lambda each: -each[0]):
+            if tokens <= 0:
+                break
+            message = with_note_for(self.entries[index].message, document, "there is no room for it")
+            self.entries[index] = replace(self.entries[index], message=message)
+            tokens -= size
 
     async def _spill(self, indexes: Iterable[int], chars: int) -> None:
         for index in indexes:

@@ -153,6 +153,7 @@ class HostedAgent:
                 system="\n\n".join(filter(None, [settings.system, skills.prompt])),
                 tools=[with_settings(tool, settings) for tool in tools],
                 middleware=middleware,
+                output=settings.output_schema,
                 policy=policy,
                 max_turns=settings.max_turns,
                 max_parallel_tools=settings.max_parallel_tools,

@@ -150,7 +150,7 @@ class Agents:
             if state.agent not in self._hosted or would_spoil_work(state, driving):
                 raise
             agent = stand_in(str(refusal), self._outermost)
-        return agent.plan(durable=True)
+        return agent.plan(durable=True).for_run(state)
 
     def _configured_for(self, state: State) -> Agent[Any]:
         name = state.agent or self.default

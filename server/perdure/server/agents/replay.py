@@ -186,7 +186,7 @@ def _move_on(ctx: kernel.Context, reply: int, index: int) -> None:
     recording = _recording(ctx)
     while isinstance(step := recording.step(index), steps.SteerStep | steps.TaskStep):
         if isinstance(step, steps.SteerStep):
-            ctx.record(e.Steer(kernel.Message.user(step.steer, *step.image_blocks), step.mode))
+            ctx.record(e.Steer(kernel.Message.user(step.steer, *step.blocks), step.mode))
         else:
             ended = e.BackgroundCompleted(step.id, step.task, step.result, step.status)
             ctx.record(e.BackgroundStarted(step.id, step.task), ended)

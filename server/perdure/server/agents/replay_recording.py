@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Base64Bytes, BaseModel, ConfigDict, Discriminator, Tag, ValidationError
 
-from perdure.kernel import BackgroundStatus, ImageBlock, Message, RefusedError, ToolCall, ToolStatus
+from perdure.kernel import (
+    BackgroundStatus,
+    DocumentBlock,
+    ImageBlock,
+    Message,
+    RefusedError,
+    ToolCall,
+    ToolStatus,
+)
 from perdure.kernel.internal import dump_json, same_json
 
 
@@ -26,6 +34,19 @@ class _WithImages(_Part):
         return tuple(ImageBlock(image.media_type, image.base64) for image in self.images)
 
 
+class _Document(_Image):
+    name: str
+
+
+class _WithFiles(_WithImages):
+    documents: tuple[_Document, ...] = ()
+
+    @property
+    def blocks(self) -> tuple[ImageBlock | DocumentBlock, ...]:
+        documents = [DocumentBlock(it.name, it.base64, it.media_type) for it in self.documents]
+        return *self.image_blocks, *documents
+
+
 class Question(_Part):
     prompt: str
     options: tuple[str, ...] = ()
@@ -41,7 +62,7 @@ class RecordedCall(_WithImages):
     result: str
 
 
-class UserStep(_WithImages):
+class UserStep(_WithFiles):
     user: str
 
 
@@ -60,7 +81,7 @@ class ModelStep(_Part):
         return Message.assistant(*filter(None, [self.model]), *calls)
 
 
-class SteerStep(_WithImages):
+class SteerStep(_WithFiles):
     steer: str
     mode: Literal["steer", "follow_up"] = "steer"
 

@@ -17,6 +17,7 @@ _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]*")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _LONG_TEXT = frozenset(
     {"text", "data", "arguments", "instructions", "command", "system", "prompt", "response_schema", "context"}
+    | {"output_schema"}
 )
 SHORT_TEXT_CHARS_MAX = {
     "reason": 4_000,
@@ -26,6 +27,8 @@ SHORT_TEXT_CHARS_MAX = {
     "id": 2 * ID_CHARS_MAX,
     "model": 512,
     "title": 1_000,
+    "path": 20_000,
+    "after_path": 20_000,
     "user": 255,
     "issuer": 1_000,
 }
@@ -43,10 +46,14 @@ def check_id(what: str, value: str) -> str:
 
 
 def check_sizes(request: Any, limits: LimitsConfig) -> None:
-    """Bound every text and image in a request, whatever its type."""
+    """Bound every text, image and document in a request, whatever its type."""
     for field, value in request.ListFields():
         if field.name == "images":
             _check_images(value, limits)
+        elif field.name == "documents":
+            _check_size("the input", len(value), limits.documents, "documents (documents)")
+            for document in value:
+                _check_size("a document", len(document.data), limits.document_bytes, "bytes (document_bytes)")
         elif field.name == "files":
             _check_size("the request", len(value), FILES_MAX, "files")
         elif not isinstance(value, str):

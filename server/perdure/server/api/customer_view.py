@@ -27,7 +27,7 @@ _EVENT_FIELDS = {
     "model_call_end": ("finish_reason",),
     "message": ("message", "origin", "interrupted"),
     "turn_end": ("turn",),
-    "done": ("reason", "text", "run"),
+    "done": ("reason", "text", "run", "typed"),
     "input_request": ("id", "prompt", "kind", "options", "deadline"),
     "input_resolved": ("id", "decision"),
 }
@@ -126,7 +126,7 @@ def _retain(items: MutableSequence[_T], is_kept: Callable[[_T], bool]) -> None:
 VIEWS: dict[str, Callable[[Any, str], None]] = {
     **dict.fromkeys(("Run", "Watch", "Converse"), _show_frame),
     **dict.fromkeys(("Send", "Steer", "Cancel", "Withdraw", "Answer", "CreateSession"), _show_all),
-    **dict.fromkeys(("WhoAmI", "ReadEvent"), _show_all),
+    **dict.fromkeys(("WhoAmI", "ReadEvent", "ListFiles", "ReadFile"), _show_all),
     "ListQueued": _show_queued,
     "ListApprovals": _show_requests,
     "ReadLog": _show_log,

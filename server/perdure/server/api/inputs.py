@@ -72,6 +72,7 @@ def _inputs(
             text=shorten(event.message.text, _TEXT_CHARS_MAX),
             cut=bool(event.full_bytes) or len(event.message.text) > _TEXT_CHARS_MAX,
             images=sum(isinstance(block, ImageBlock) for block in event.message.content),
+            documents=len(event.message.documents),
             mode=event.mode if isinstance(event, e.Steer) else "",
             queued=queued,
         )

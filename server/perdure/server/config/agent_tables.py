@@ -46,6 +46,7 @@ class ModelConfig(values.Table):
     thinking_tokens: values.Count | None = None
     reasoning_effort: str | None = None
     idle_timeout_s: values.Amount | None = None
+    takes_pdfs: bool | None = None
     headers: dict[str, values.Secret] = {}
     extra_body: dict[str, Any] = {}
     fallback: str | None = None
@@ -124,6 +125,7 @@ class AgentConfig(ModelConfig):
     tenants: values.Names = []
     system: str = ""
     system_values: values.Names = []
+    output_schema: values.JsonSchema | None = None
     middleware: Annotated[list[values.Reference], values.OneOrMore] = []
 
     tools: Annotated[list[values.ToolReference], values.OneOrMore] = []

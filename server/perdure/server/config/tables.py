@@ -62,6 +62,8 @@ class LimitsConfig(values.Table):
     input_bytes: values.Count = 1_000_000
     image_bytes: values.Count = 10_000_000
     images: Annotated[int, pydantic.Field(ge=0)] = 20
+    document_bytes: values.Count = 10_000_000
+    documents: Annotated[int, pydantic.Field(ge=0)] = 20
     viewer_bytes: values.Count = 256_000_000
     streams_per_token: values.Count = 2000
     requests_per_s: values.Count = 2000

@@ -4,11 +4,12 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo
 
+from perdure.kernel.internal import checked_schema, parse_object
 from perdure.machine import SetupError
 from perdure.server.config.files import read_text
 from perdure.server.config.mistakes import did_you_mean
@@ -92,6 +93,20 @@ def _secret(value: object, info: ValidationInfo) -> SecretStr:
     return SecretStr(text)
 
 
+def _schema(value: object, info: ValidationInfo) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return parse_object(checked_schema(value))
+    if not isinstance(value, str) or value.lstrip().startswith("{"):
+        raise ValueError("must be a table, or the path of a JSON file")
+    path = _file(_path(value, info))
+    try:
+        return parse_object(checked_schema(read_text(path)))
+    except SetupError as error:
+        raise ValueError(str(error)) from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not a usable JSON Schema: {error}") from None
+
+
 def _unset(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", name):  # It may be the secret itself.
         return "env must be the name of an environment variable"
@@ -147,6 +162,7 @@ def _listed(value: object) -> object:
 
 OneOrMore = BeforeValidator(_listed)
 Secret = Annotated[SecretStr, BeforeValidator(_secret)]
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
 AnyPath = Annotated[Path, BeforeValidator(_path)]
 File = Annotated[AnyPath, AfterValidator(_file)]
 SecretFile = Annotated[File, AfterValidator(_secret_file)]

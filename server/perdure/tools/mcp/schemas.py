@@ -10,10 +10,9 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from perdure.kernel.internal import shorten
+from perdure.kernel.internal import multiple_of, shorten
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -45,7 +44,7 @@ def first_problem(schema: Mapping[str, Any], arguments: Mapping[str, Any]) -> st
 def _lenient(draft: Any) -> Any:
     from jsonschema import validators
 
-    keywords = {**draft.VALIDATORS, "pattern": _pattern, "multipleOf": _multiple_of}
+    keywords = {**draft.VALIDATORS, "pattern": _pattern, "multipleOf": multiple_of}
     skippable = {name: _skippable(name, check) for name, check in keywords.items()}
     return validators.extend(draft, skippable)  # type: ignore[no-untyped-call]
 
@@ -91,11 +90,3 @@ def _pattern(validator: Any, pattern: str, instance: object, schema: object) -> 
     options.log_errors, options.never_capture = False, True
     if not re2.search(pattern, instance, options):
         yield ValidationError(f"{instance!r} does not match {pattern!r}")
-
-
-def _multiple_of(validator: Any, step: float, instance: object, schema: object) -> Iterator[ValidationError]:
-    """In decimal, as the numbers were written: in binary, 19.99 is no multiple of 0.01."""
-    from jsonschema import ValidationError
-
-    if validator.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step)):
-        yield ValidationError(f"{instance!r} is not a multiple of {step}")

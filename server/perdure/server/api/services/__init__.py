@@ -8,6 +8,7 @@ from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Backend as Backend, Service
 from perdure.server.api.services.decisions import DecisionService
 from perdure.server.api.services.evals import EvalService
+from perdure.server.api.services.files import FileService
 from perdure.server.api.services.relay import RelayService
 from perdure.server.api.services.runs import RunService
 from perdure.server.api.services.schedules import ScheduleService
@@ -24,6 +25,7 @@ SERVICES: dict[ServiceDescriptor, type[Service]] = {
         ApprovalService,
         DecisionService,
         EvalService,
+        FileService,
         RelayService,
         RunService,
         ScheduleService,

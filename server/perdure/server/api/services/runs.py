@@ -8,8 +8,8 @@ from typing import Literal
 
 import structlog
 
-from perdure.kernel import ContentBlock, ImageBlock, Message, RefusedError, TextBlock
-from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw
+from perdure.kernel import ContentBlock, DocumentBlock, ImageBlock, Message, RefusedError, TextBlock
+from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw, checked_schema
 from perdure.server.api.checks import check_sizes, one_of
 from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
@@ -23,7 +23,7 @@ from perdure.server.streaming.inbox import take_batch
 from perdure.server.streaming.streams import merged
 from perdure.server.streaming.viewers import LostEventsError, Viewer
 from perdure.storage import StorageError
-from perdure.storage.queries.listings import list_sessions
+from perdure.storage.queries.listings import get_session, list_sessions
 from perdure.storage.queries.requests import PendingRequest
 from perdure.storage.replicas.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
@@ -145,16 +145,25 @@ class RunService(Service):
         created = self.new_session(call, request)
         blocks: list[ContentBlock] = [TextBlock(request.text)] if request.text else []
         blocks += [ImageBlock(image.media_type, image.data) for image in request.images]
+        blocks += [DocumentBlock(each.name, each.data, each.media_type) for each in request.documents]
         if_busy: _IfBusy = one_of("if_busy", request.if_busy, _IfBusy, "steer")
         command = Send(
             Message("user", tuple(blocks)),
             if_busy,
             call.traceparent,
+            output_schema=request.output_schema and await _checked_output_schema(request.output_schema, call),
+            keeps_documents=bool(request.documents) and await self._keeps_documents(key, created.agent),
             id=call.command_id(request.command_id),
             by=call.by,
             creates=created,
         )
         return await self.runtime.submit(key, command, check_agent)
+
+    async def _keeps_documents(self, key: Key, agent_if_new: str) -> bool:
+        """A replica that lacks the agent assumes the usual. The one that runs it spares a shared folder."""
+        info = await get_session(self.database, *key)
+        agent = info.agent if info else agent_if_new
+        return agent not in self.agents.names or self.agents.workspace(agent).keeps_documents
 
     async def _check_cursor(
         self, viewer: Viewer, after_seq: int, after_time: float, *, must_exist: bool
@@ -252,3 +261,12 @@ class RunService(Service):
             case "answer":
                 return (await ApprovalService(self.backend).answer(request.answer, call)).seq
         raise RefusedError("invalid", "after `attach`, a message must be `send`, `cancel` or `answer`")
+
+
+async def _checked_output_schema(schema: str, call: Call) -> str:
+    if call.caller.only_chats:  # It becomes part of the system prompt.
+        raise RefusedError("forbidden", "the role 'chat' may not send an output schema")
+    try:
+        return await asyncio.to_thread(checked_schema, schema)
+    except ValueError as error:
+        raise RefusedError("invalid", f"the output schema is unusable: {error}") from None

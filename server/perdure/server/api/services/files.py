@@ -1,0 +1,67 @@
+"""FileService: what a session's agent has made."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from perdure.kernel import RefusedError
+from perdure.server.api.rpc import Call, rpc
+from perdure.server.api.services.base import Service
+from perdure.server.api.workspace_files import Listing, read_content, read_listing
+from perdure.server.streaming.streams import chunks
+from perdure.server.streaming.viewer_memory import Account
+from perdure.v1 import files_pb2 as pb
+from perdure.wire import to_proto
+
+_PAGE_FILES = 1_000
+
+
+class FileService(Service):
+    @rpc("view")
+    async def list_files(self, request: pb.ListFilesRequest, call: Call) -> pb.ListFilesResponse:
+        if request.all and call.caller.only_chats:
+            raise RefusedError("forbidden", "the role 'chat' may list only the files that the agent made")
+        listing = await self._listing(request.session, call)
+        files = [
+            file
+            for path, file in sorted(listing.files.items())
+            if path > request.after_path and (request.all or file.origin == "agent")
+        ]
+        return pb.ListFilesResponse(
+            files=[to_proto(file, pb.File) for file in files[:_PAGE_FILES]],
+            has_more=len(files) > _PAGE_FILES,
+            incomplete=listing.incomplete,
+        )
+
+    @rpc("view")
+    async def read_file(
+        self, request: pb.ReadFileRequest, call: Call
+    ) -> AsyncGenerator[pb.ReadFileResponse, None]:
+        key = call.key(request.session)
+        if not (file := (await self._listing(request.session, call)).files.get(request.path)):
+            problem = f"session {request.session!r} has no file {request.path!r:.200}"
+            raise RefusedError("not_found", f"{problem}; `perdure files` lists them")
+        account = Account(self.backend.feeds.memory, call.tenant)
+        pieces = chunks(lambda: read_content(self.database, key, file), account, self.heartbeat_s)
+        async with aclosing(pieces):
+            async for chunk in pieces:
+                yield pb.ReadFileResponse(chunk=chunk)
+
+    async def _listing(self, session: str, call: Call) -> Listing:
+        """The files that this caller reaches."""
+        agent = (await self.existing(key := call.key(session))).agent
+        listing = await read_listing(self.database, key)
+        if call.caller.only_chats:
+            own = [p for p, it in listing.files.items() if it.origin == "agent" and p not in listing.not_own]
+            own = await self._outside_template(agent, own)
+            listing.files = {path: listing.files[path] for path in own}
+        return listing
+
+    async def _outside_template(self, agent: str, paths: list[str]) -> list[str]:
+        """A template's ignored file is first logged when it stops being ignored, as if it were new."""
+        if agent not in self.agents.names:
+            raise RefusedError("state", "this session's agent is not available, so neither are its files")
+        if (template := self.agents.workspace(agent).template) is None:
+            return paths
+        return await asyncio.to_thread(lambda: [it for it in paths if not os.path.lexists(template / it)])
