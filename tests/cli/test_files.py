@@ -11,7 +11,9 @@ def test_files_go_in_and_a_typed_answer_and_the_agents_file_come_out(
     (tmp_path / "a.pdf").write_bytes(pdf().data)
     (tmp_path / "photo").write_bytes(b"\x89PNG\r\n\x1a\n\0")
     (tmp_path / "schema.json").write_text('{"type": "object"}', encoding="utf-8-sig")
-    name = shop.script(Call("write_file", {"path": "out/b.md", "content": "Hello"}), 'So: {"total": 5}')
+    name = shop.script(
+        ["I will write it.", Call("write_file", {"path": "out/b.md", "content": "Hello"})], 'So: {"total": 5}'
+    )
 
     options = ["--file", "a.pdf", "--file", "photo", "--output-schema", "schema.json", "--session", name]
     assert perdure("run", f"{name} ", *options).out == '{"total":5}\n'

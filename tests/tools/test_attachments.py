@@ -16,7 +16,7 @@ def files_in(folder):
 async def test_each_document_gets_a_safe_name_of_its_own(worker):
     names = ["../../up.txt", "C:\\Users\\me\\a b;$(x).txt", "..", ".gitignore", "a\n\0\u202e.txt", "語" * 255]
     await worker.agent.send([DocumentBlock(name, b"text") for name in [*names, names[0]]])
-    assert not worker.path.exists()
+    assert not files_in(worker.path)
 
     await worker.text("glob", pattern="*")
 

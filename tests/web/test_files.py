@@ -53,3 +53,17 @@ async def test_a_document_part_is_a_document_and_a_recorded_eval_sends_it_masked
     recorded = await capture_session(client, name)
     compile(recorded, "recorded", "exec")
     assert recorded.count("DocumentBlock(") == 2 and source["value"] not in recorded
+
+
+@pytest.mark.system
+@pytest.mark.timeout(900)
+async def test_a_browser_saves_a_file_that_is_a_page(session, console, open_tab, accessible):
+    tab = await open_tab(f"{console}/sessions/{session}")
+    await accessible(tab)
+    await tab.get_by_role("link", name="Files", exact=True).click()
+    await tab.get_by_role("link", name="Show all").click()
+
+    async with tab.expect_download() as saving:
+        await tab.get_by_role("link", name="out/").click()
+
+    assert (await (await saving.value).path()).read_text() == PAGE

@@ -5,13 +5,21 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { type ClientOptions, Connection, type Rpc, type Services } from "./connection.js";
 import { RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
+import type { File } from "./gen/perdure/v1/files_pb.js";
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
 import type { RewindResponse, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
+import { resultOf, type RunResult } from "./results.js";
 import { Schedules } from "./schedules.js";
 import { EventStream, readWhole, type WatchOptions } from "./stream.js";
 
-export type Input = string | { text?: string; images?: { mediaType: string; data: Uint8Array }[] };
+export type Input =
+  | string
+  | {
+      text?: string;
+      images?: { mediaType: string; data: Uint8Array }[];
+      documents?: { name: string; data: Uint8Array; mediaType?: string }[];
+    };
 
 export interface CommandOptions {
   /** Made up if left out. Pass your own to have a command apply once across your own restarts. */
@@ -27,6 +35,8 @@ export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole"> 
   ifBusy?: "steer" | "follow_up" | "interrupt" | "reject";
   /** The W3C trace context that the run belongs to. */
   traceparent?: string;
+  /** A JSON Schema that the answer must fit. Input with one is refused if a run is open. */
+  outputSchema?: object;
 }
 
 export interface ApproveOptions extends CommandOptions {
@@ -73,11 +83,38 @@ export class Client {
   /** Sends input. Once that is in the log, returns the session's stream from there until no run is open. */
   async run(input: Input, options: RunOptions = {}): Promise<EventStream> {
     const { session, agent, ifBusy, traceparent, whole, signal } = options;
-    const { text, images } = typeof input === "string" ? { text: input, images: [] } : input;
-    const request = { session, agent, ifBusy, text, images, commandId: idOf(options) };
+    const { text, images, documents } = typeof input === "string" ? { text: input } : input;
+    const outputSchema = JSON.stringify(options.outputSchema);
+    const request = { session, agent, ifBusy, text, images, documents, outputSchema, commandId: idOf(options) };
     const headers = traceparent ? { traceparent } : undefined;
     const sent = await this.call((to, call) => to.runs.send(request, { ...call, headers }), signal);
     return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, whole, signal });
+  }
+
+  /** Runs to a stop and returns only the result. A run that fails is a result too. */
+  async send<Output = unknown>(input: Input, options: RunOptions = {}): Promise<RunResult<Output>> {
+    const stream = await this.run(input, { ...options, whole: true });
+    return resultOf(stream, options.outputSchema !== undefined);
+  }
+
+  /**
+   * The files that the agent wrote. With `all`, also a template's and those that came with input. The list is
+   * `incomplete` if the log does not record them all.
+   */
+  async files(session: string, { all = false } = {}): Promise<{ files: File[]; incomplete: boolean }> {
+    const files: File[] = [];
+    while (true) {
+      const request = { session, all, afterPath: files.at(-1)?.path };
+      const page = await this.call((to, call) => to.files.listFiles(request, call));
+      files.push(...page.files);
+      if (!page.hasMore) return { files, incomplete: page.incomplete };
+    }
+  }
+
+  /** The content of a file that `files` lists. */
+  async readFile(session: string, path: string): Promise<Uint8Array> {
+    const chunks = await this.call((to, call) => Array.fromAsync(to.files.readFile({ session, path }, call)));
+    return Buffer.concat(chunks.map(({ chunk }) => chunk));
   }
 
   /** A session's events and deltas. Nothing is sent until it is iterated. */

@@ -6,4 +6,5 @@ export type { ApproveOptions, CancelOptions, CommandOptions, Input, RewindOption
 export type { ClientOptions, Services } from "./connection.js";
 export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";
+export type { RunResult } from "./results.js";
 export type { EventStream, WatchOptions } from "./stream.js";

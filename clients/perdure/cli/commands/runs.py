@@ -5,10 +5,12 @@ import contextlib
 import dataclasses
 import sys
 import uuid
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from perdure.cli.commands.files import read_attachment, read_schema
 from perdure.cli.common import PLAIN_SESSION, Json, NewId, NewSession, Seq, SessionId, Text, connect
 from perdure.cli.display.output import is_interactive, note, print_json, say, spent
 from perdure.cli.display.transcript import Narrator, PlainScreen, failure
@@ -16,7 +18,7 @@ from perdure.cli.display.wording import queued_lines, waiting_line
 from perdure.cli.failures import CommandError
 from perdure.client import Client, ClientError, EventStream, IfBusy, PendingRequest, RefusedError, Session
 from perdure.client.racing import first_of
-from perdure.kernel import events as e
+from perdure.kernel import Input, events as e
 from perdure.wire import event_to_json
 
 _STDIN_BYTES_MAX = 16 << 20
@@ -30,6 +32,8 @@ def run(
     agent: str = "",
     session: NewId = None,
     if_busy: Annotated[IfBusy, Parameter(show_default=True)] = "steer",
+    file: tuple[Path, ...] = (),
+    output_schema: Path | None = None,
     new: NewSession = PLAIN_SESSION,
     detach: bool = False,
     json: Json = False,
@@ -41,28 +45,43 @@ def run(
         agent: The agent of a new session.
         session: The session to send it to, which is created if it is new.
         if_busy: What to do if that session has a run open.
+        file: A document or an image to send with it. Repeat it for more.
+        output_schema: A file with a JSON Schema that the answer must fit. Only that answer is printed.
         detach: Print the session's id and exit, as soon as the prompt is in the log.
     """
+    files, schema = list(map(read_attachment, file)), output_schema and read_schema(output_schema)
     text = _read_stdin() if prompt == "-" else prompt  # Inside the event loop, Ctrl-C would not end this.
-    asyncio.run(_run(text, agent, session, if_busy, new, detach=detach, json=json))
+    asyncio.run(_run([text, *files], agent, session, if_busy, new, schema, detach=detach, json=json))
 
 
 async def _run(
-    text: str, agent: str, session: str | None, if_busy: IfBusy, new: NewSession, *, detach: bool, json: bool
+    input: Input,
+    agent: str,
+    session: str | None,
+    if_busy: IfBusy,
+    new: NewSession,
+    schema: dict[str, Any] | None,
+    *,
+    detach: bool,
+    json: bool,
 ) -> None:
     command_id = uuid.uuid4().hex
-    view = _RunView(json=json, replies_only=True, own_command=command_id, asks=is_interactive() and not json)
+    asks, typed = is_interactive() and not json, schema is not None
+    view = _RunView(json=json, replies_only=True, own_command=command_id, asks=asks, typed=typed)
     async with connect(view.tell, new.acts_for) as client:
         if detach:
-            receipt = await client.start(text, session=session, agent=agent, if_busy=if_busy, **new.details)
+            receipt = await client.start(
+                input, session=session, agent=agent, if_busy=if_busy, output=schema, **new.details
+            )
             return print_json(receipt) if json else say(receipt.session)
         if session and is_interactive():
             await _tell_queued(client, session)
         stream = client.run(
-            text,
+            input,
             session=session,
             agent=agent,
             if_busy=if_busy,
+            output=schema,
             whole=True,
             on_nested=view.show_nested,
             command_id=command_id,
@@ -154,12 +173,20 @@ async def withdraw(session: SessionId, /, *, seq: Seq | None = None, json: Json 
 class _RunView:
     """Shows a stream. If it `asks`, requests are put to the user; otherwise it says how to answer them."""
 
-    def __init__(self, *, json: bool, replies_only: bool, own_command: str | None = None, asks: bool = False):
+    def __init__(
+        self,
+        *,
+        json: bool,
+        replies_only: bool,
+        own_command: str | None = None,
+        asks: bool = False,
+        typed: bool = False,
+    ):
         self.done: e.Done | None = None
         self._json = json
         self._asks = asks
         self._screen = PlainScreen(replies_only=replies_only or json)
-        self._narrator = Narrator(self._screen, own_command=own_command)
+        self._narrator = Narrator(self._screen, own_command=own_command, typed=typed)
         self._nested_seen: set[str] = set()
         self._quiet = True
 

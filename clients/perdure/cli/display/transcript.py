@@ -1,5 +1,6 @@
 """A session's transcript on a terminal."""
 
+import json
 import sys
 from typing import Protocol
 
@@ -49,16 +50,23 @@ class PlainScreen:
 
 
 class Narrator:
-    """Shows events in turn. `own_command` is an input that the user has no need to see again."""
+    """Shows events in turn. `own_command` is an input that the user has no need to see again.
 
-    def __init__(self, screen: Screen, *, own_command: str | None = None) -> None:
+    If the run is `typed`, the only reply that is written is its checked answer, for a program to read.
+    """
+
+    def __init__(self, screen: Screen, *, own_command: str | None = None, typed: bool = False) -> None:
         self._screen = screen
         self._own_command = own_command
         self._transcript = t.Transcript(keep=_ENTRIES_KEPT)
-        self._streams = sys.stdout.isatty()  # A pipe could not take back the text of a failed attempt.
+        self._typed = typed
+        # A pipe could not take back the text of a failed attempt.
+        self._streams = sys.stdout.isatty() and not typed
         self._streamed = ""
 
     def show(self, event: e.AgentEvent) -> None:
+        if self._typed and isinstance(event, e.Done) and event.typed:
+            self._finish_reply(json.dumps(json.loads(event.text), separators=(",", ":")))  # All in ASCII.
         for entry in self._transcript.add(event):
             match entry:
                 case t.ModelCall(status="open") if self._streams:
@@ -75,6 +83,9 @@ class Narrator:
                     self._screen.line(f"The model is given message #{entry.event.seq}.", "dim")
                 case _ if entry.event is not event:
                     pass
+                case t.Said(origin="model") if self._typed:
+                    if entry.message.tool_calls and entry.message.text:
+                        self._screen.line(entry.message.text, "dim")
                 case t.Said(origin="model"):
                     self._finish_reply(entry.message.text)
                 case t.Said(origin="agent"):

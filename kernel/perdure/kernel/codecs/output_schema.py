@@ -94,12 +94,12 @@ def _count_parts(value: object) -> int:
 
 
 def _check_form(schema: object, draft: Any) -> None:
-    from jsonschema.exceptions import SchemaError, best_match
+    from jsonschema.exceptions import SchemaError
 
     try:
         draft.check_schema(schema, format_checker=None)
     except SchemaError as error:
-        raise ValueError(_problem(best_match([error]), "the schema")) from None
+        raise ValueError(_problem(error, "the schema")) from None
 
 
 def _check_parts(root: dict[str, Any], draft: Any) -> None:
