@@ -20,7 +20,7 @@ def test_files_go_in_and_a_typed_answer_and_the_agents_file_come_out(
 
     sent = next(event for event in elsewhere.log(name) if event.type == "message").message
     assert [block.type for block in sent.content] == ["text", "image", "document"]
-    assert "[image] [a.pdf]" in perdure("log", name).out
+    assert "[image] [a.pdf]" in perdure("watch", name).out
     assert [file["path"] for file in perdure("files", name, "--json").objects] == ["out/b.md"]
     assert "attachments/1-a.pdf" in perdure("files", name, "--all").out
     perdure("fetch", name, "out/b.md")

@@ -19,18 +19,16 @@ async def paths(client, session, **options):
 
 
 async def test_a_document_reaches_the_workspace_and_the_agents_files_come_back(shop, client):
-    name, large = (
-        shop.script([write("out/é.md"), write("big", "x" * 1_000_001)], "Done."),
-        pdf(padding=1_500_000),
-    )
+    name, large = shop.script(write("out/é.md"), "Done."), pdf(padding=1_500_000)
 
     await client.send([f"{name} ", large], session=name)
 
     told = next(it.user_texts[0] for it in shop.model.requests if it.user_texts[0].startswith(f"{name} "))
     assert "in the workspace at attachments/1-invoice.pdf" in told and "cannot take such a file" in told
-    listed = [(it.path, it.size, it.recorded) for it in (await client.files(name)).items]
-    assert listed == [("big", 0, False), ("out/é.md", 4, True)]
-    assert (await paths(client, name, all=True))["attachments/1-invoice.pdf"] == "input"
+    assert await paths(client, name) == {"out/é.md": "agent"}
+    await client.put_files(name, {"big": "x" * 1_000_001})
+    listed = [(it.origin, it.size, it.recorded) for it in (await client.files(name, all=True)).items]
+    assert listed == [("input", len(large.data), True), ("given", 0, False), ("agent", 4, True)]
     assert await client.read_file(name, "out/é.md") == b"made"
     assert await client.read_file(name, "attachments/1-invoice.pdf") == large.data
     for path, code in {"big": "state", "../perdure.toml": "not_found", "": "not_found"}.items():

@@ -42,7 +42,7 @@ async def test_a_type_is_sent_as_its_schema_and_holds_for_that_run_alone(shop, c
 
 @with_and_without_a_crash
 async def test_a_runs_schema_is_in_its_log(shop, client, crash):
-    name = shop.script(Call("refund", {"amount": 5}), '{"total": "five"}', 'So: {"total": 5}')
+    name = shop.script(Call("refund", {"amount": 5}), '{"total": "five"}')
     await client.start(name, session=name, output=TOTAL)
     (request,) = await pending(client, name)
     with pytest.raises(RefusedError, match="an output schema is for a new one"):
@@ -50,9 +50,10 @@ async def test_a_runs_schema_is_in_its_log(shop, client, crash):
     if crash:
         shop.daemon.restart()
 
-    await client.approve(request.id)
+    with shop.replying("does not fit its schema", 'So: {"total": 5}'):
+        await client.approve(request.id)
+        log = await finished(client, name)
 
-    log = await finished(client, name)
     assert (log[-1].text, log[-1].typed, len(of_type(log, "repair"))) == ('{"total":5}', True, 1)
 
 
