@@ -18,6 +18,7 @@ async def paths(client, session, **options):
     return {file.path: file.origin for file in (await client.files(session, **options)).items}
 
 
+@pytest.mark.system
 async def test_a_document_reaches_the_workspace_and_the_agents_files_come_back(shop, client):
     name, large = shop.script(write("out/é.md"), "Done."), pdf(padding=1_500_000)
 

@@ -49,7 +49,8 @@ def run(
         output_schema: A file with a JSON Schema that the answer must fit. Only that answer is printed.
         detach: Print the session's id and exit, as soon as the prompt is in the log.
     """
-    files, schema = list(map(read_attachment, file)), output_schema and read_schema(output_schema)
+    files = list(map(read_attachment, file))
+    schema = read_schema(output_schema) if output_schema else None
     text = _read_stdin() if prompt == "-" else prompt  # Inside the event loop, Ctrl-C would not end this.
     asyncio.run(_run([text, *files], agent, session, if_busy, new, schema, detach=detach, json=json))
 

@@ -153,9 +153,10 @@ def summary(event: e.StoredEvent) -> str:
     match event:
         case e.MessageEvent() | e.Steer():
             calls = [f"[calls {call.name}]" for call in event.message.tool_calls]
+            documents = [f"[{document.name}]" for document in event.message.documents]
             is_prompt = isinstance(event, e.MessageEvent) and event.origin == "agent"
             author = f"{event.by} (parent agent)".lstrip() if is_prompt else event.message.role
-            return gist(" ".join([f"{author}:", event.message.text, *calls]))
+            return gist(" ".join([f"{author}:", event.message.text, *documents, *calls]))
         case e.ToolUse():
             return gist(f"{event.name} {event.arguments}")
         case e.ToolResult():

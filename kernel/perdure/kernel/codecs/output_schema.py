@@ -41,8 +41,8 @@ def checked_schema(schema: Mapping[str, Any] | str) -> str:
         raise ValueError('it has no keyword such as "type" or "properties", so any answer would fit')
     _check_parts(root, draft)
     try:
-        for sample in (None, {}, []):
-            schema_problems(text, sample)
+        for sample in ("null", "{}", "[]"):
+            schema_problems(text, json.loads(sample))
     except AgentError as error:
         raise ValueError(str(error)) from None
     return text
