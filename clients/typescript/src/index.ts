@@ -19,4 +19,5 @@ export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, Unrea
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";
 export type { ScheduleOptions, Schedules } from "./schedules.js";
 export type { ApprovalFilter, DecisionFilter, SessionFilter } from "./search.js";
+export type { RunResult } from "./results.js";
 export type { EventStream, WatchOptions } from "./stream.js";

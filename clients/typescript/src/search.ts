@@ -36,13 +36,16 @@ export interface SessionFilter {
   /** Words from its messages, in any order, or text in its title or id. */
   search?: string;
   activeAfter?: number;
+  /** The id of the user whom it is for. */
+  user?: string;
+  labels?: Record<string, string>;
   limit?: number;
 }
 
 const PAGE_SIZE_MAX = 1000;
 
 /** Up to `limit` items of a listing, each once though it moves between pages. One that may lack some is refused. */
-export async function collect<Page extends { nextPageToken: string; incomplete: boolean }, Item extends { id: string }>(
+export async function collect<Page extends { nextPageToken: string; incomplete: boolean }, Item extends object>(
   read: (page: { pageToken: string; pageSize: number }) => Promise<Page>,
   itemsOf: (page: Page) => Item[],
   limit = Infinity,
@@ -50,7 +53,7 @@ export async function collect<Page extends { nextPageToken: string; incomplete: 
   if (limit !== Infinity && !(Number.isInteger(limit) && limit >= 0)) {
     throw new RefusedError("invalid", `limit must be a whole number, not ${limit}`);
   }
-  const found = new Map<string, Item>();
+  const found = new Map<unknown, Item>();
   let pageToken = "";
   while (found.size < limit) {
     const page = await read({ pageToken, pageSize: Math.min(limit - found.size, PAGE_SIZE_MAX) });
@@ -58,7 +61,7 @@ export async function collect<Page extends { nextPageToken: string; incomplete: 
       const problem = "the daemon is still reading its logs, so some results would be missing";
       throw new RefusedError("busy", `${problem}; try again shortly`);
     }
-    for (const item of itemsOf(page)) found.set(item.id, item);
+    for (const item of itemsOf(page)) found.set("id" in item ? item.id : item, item);
     if (!(pageToken = page.nextPageToken)) break;
   }
   return [...found.values()];

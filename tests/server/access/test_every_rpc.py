@@ -20,6 +20,7 @@ ROLES_THAT_MAY = {
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
         (ANYONE, "ListDecisions"),
         (ANYONE, "SignIn SignOut ListIssuers BeginSignIn FinishSignIn"),
+        (ANYONE, "ListFiles ReadFile"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw Signal StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),
@@ -74,6 +75,7 @@ def usual_values(shop, **ids):
         "prompt": prompt,
         "tool": "lookup",
         "topic": "news",
+        "path": "plans.txt",
         "command": "cat plans.txt",
         "recording": '{"steps": []}',
     }

@@ -50,7 +50,7 @@ def wanted(request: e.Request) -> str:
 
 def sent_line(sent: SentInput) -> str:
     """A person's message, on one line."""
-    return gist(f"#{sent.seq} {sent.by or 'user'} › {sent.text}{' [image]' * sent.images}")
+    return gist(f"#{sent.seq} {sent.by or 'user'} › {sent.text}{_attached(sent)}")
 
 
 def how_to_answer(request: e.Request) -> str:
@@ -93,7 +93,7 @@ def later_lines(later: Sequence[SentInput], *, has_more: bool = False) -> list[t
     lines = [("  There are more messages than these; `perdure log` has them all.", "red")] * has_more
     for sent in later:
         who = one_line(sent.by or "user")
-        text = default_redactor(sent.text) + " [image]" * sent.images + " [cut short]" * sent.cut
+        text = default_redactor(sent.text) + _attached(sent) + " [cut short]" * sent.cut
         lines.append((f"  The agent had not read this when it asked, from {who} {ago(sent.time)}:", "red"))
         lines += [(f"  │ {line}", "bold") for line in text.split("\n")]
     return lines
@@ -153,9 +153,10 @@ def summary(event: e.StoredEvent) -> str:
     match event:
         case e.MessageEvent() | e.Steer():
             calls = [f"[calls {call.name}]" for call in event.message.tool_calls]
+            documents = [f"[{document.name}]" for document in event.message.documents]
             is_prompt = isinstance(event, e.MessageEvent) and event.origin == "agent"
             author = f"{event.by} (parent agent)".lstrip() if is_prompt else event.message.role
-            return gist(" ".join([f"{author}:", event.message.text, *calls]))
+            return gist(" ".join([f"{author}:", event.message.text, *documents, *calls]))
         case e.ToolUse():
             return gist(f"{event.name} {event.arguments}")
         case e.ToolResult():
@@ -182,3 +183,7 @@ def summary(event: e.StoredEvent) -> str:
     unsaid = ("seq", "type", "time", "full_bytes", "command_id", "traceparent")
     fields = {name: value for name, value in event_to_json(event).items() if value and name not in unsaid}
     return gist(" ".join(f"{name}={v}" for name, v in fields.items() if not isinstance(v, list | dict)))
+
+
+def _attached(sent: SentInput) -> str:
+    return " [image]" * sent.images + " [document]" * sent.documents
