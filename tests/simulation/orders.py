@@ -129,6 +129,7 @@ def no_step_runs_twice(history):
 def _was_to_run_again(log, run):
     """Whether a person's last word on the step was that it had not happened."""
     own = [event for event in log if getattr(event, "call_id", "") == run.call_id]
+    own = [event for event in own if getattr(event, "decision", "") != "withdrawn"]  # That is nobody's word.
     last = [event for event in own if event.type in ("step_started", "input_resolved")][-1]
     return last.type == "input_resolved" and last.decision == "allow"
 

@@ -11,6 +11,7 @@ import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js"
 import type { RewindResponse, Session, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
 import type { GetUsageResponse, Rating } from "./gen/perdure/v1/usage_pb.js";
+import type { EraseUserResponse } from "./gen/perdure/v1/users_pb.js";
 import { resultOf, type RunResult } from "./results.js";
 import { Schedules } from "./schedules.js";
 import { type ApprovalFilter, collect, type DecisionFilter, type SessionFilter } from "./search.js";
@@ -40,6 +41,10 @@ export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole"> 
   traceparent?: string;
   /** A JSON Schema that the answer must fit. Input with one is refused if a run is open. */
   outputSchema?: object;
+  /** These three describe a new session. Tools and rules read the context; the model and the user do not. */
+  context?: object;
+  labels?: Record<string, string>;
+  title?: string;
 }
 
 export interface ApproveOptions extends CommandOptions {
@@ -101,10 +106,11 @@ export class Client {
 
   /** Sends input. Once that is in the log, returns the session's stream from there until no run is open. */
   async run(input: Input, options: RunOptions = {}): Promise<EventStream> {
-    const { session, agent, ifBusy, traceparent, whole, signal } = options;
+    const { session, agent, ifBusy, labels, title, traceparent, whole, signal } = options;
     const { text, images, documents } = typeof input === "string" ? { text: input } : input;
     const outputSchema = JSON.stringify(options.outputSchema);
-    const request = { session, agent, ifBusy, text, images, documents, outputSchema, commandId: idOf(options) };
+    const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
+    const request = { ...about, ifBusy, text, images, documents, outputSchema, commandId: idOf(options) };
     const headers = traceparent ? { traceparent } : undefined;
     const sent = await this.call((to, call) => to.runs.send(request, { ...call, headers }), signal);
     return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, whole, signal });
@@ -243,6 +249,11 @@ export class Client {
       (page) => page.sessions,
       limit,
     );
+  }
+
+  /** Deletes all of a person's sessions for good. Name their `issuer` if the id could be from several. */
+  eraseUser(user: string, issuer?: string): Promise<EraseUserResponse> {
+    return this.call((to, call) => to.users.eraseUser({ user, issuer }, call));
   }
 
   /** The client's own token, with its roles and groups. */

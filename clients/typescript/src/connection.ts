@@ -19,12 +19,15 @@ import { SessionService } from "./gen/perdure/v1/sessions_pb.js";
 import { TaskService } from "./gen/perdure/v1/tasks_pb.js";
 import { TokenService } from "./gen/perdure/v1/tokens_pb.js";
 import { UsageService } from "./gen/perdure/v1/usage_pb.js";
+import { UserService } from "./gen/perdure/v1/users_pb.js";
 
 export interface ClientOptions {
   /** `HOST:PORT`, or several replicas with commas between. By default `PERDURE_SERVER`, else 127.0.0.1:7437. */
   server?: string;
   /** By default `PERDURE_TOKEN`. */
   token?: string;
+  /** Act for this user: new sessions are theirs, and no others can be reached. */
+  user?: string | { id: string; issuer: string };
   /** By default as `PERDURE_TLS` and `PERDURE_TLS_CA`, `_CERT`, `_KEY` and `_NAME` say. */
   tls?: boolean | Pick<ConnectionOptions, "ca" | "cert" | "key" | "servername">;
   /** How long to keep trying once a daemon is lost. One never reached is an error at once. */
@@ -62,7 +65,8 @@ export class Connection {
     if (!/^[ -~]*$/.test(token)) throw new ClientError("The token holds characters that no token has.");
     const tls = options.tls ?? tlsFromEnvironment();
     const addresses = (options.server || process.env.PERDURE_SERVER || "127.0.0.1:7437").split(",");
-    this.#replicas = addresses.map((address) => replicaAt(address.trim(), token, tls));
+    const headers = { authorization: `Bearer ${token}`, ...actingFor(options) };
+    this.#replicas = addresses.map((address) => replicaAt(address.trim(), headers, tls));
     this.#patienceMs = options.patienceMs ?? 120_000;
     this.#silenceMs = options.silenceMs ?? 45_000;
   }
@@ -142,7 +146,15 @@ export class Connection {
   }
 }
 
-function replicaAt(address: string, token: string, tls: ClientOptions["tls"]): Replica {
+function actingFor(options: ClientOptions): Record<string, string> {
+  if (!("user" in options)) return {};
+  const { id, issuer } = typeof options.user === "object" ? options.user : { id: options.user, issuer: "" };
+  // Or a variable that is not set would give the client everyone's sessions.
+  if (!id) throw new ClientError("The user has no id. To act for nobody, leave user out.");
+  return { "perdure-user": encodeURIComponent(id), "perdure-issuer": encodeURIComponent(issuer) };
+}
+
+function replicaAt(address: string, headers: Record<string, string>, tls: ClientOptions["tls"]): Replica {
   const baseUrl = `${tls ? "https" : "http"}://${address}`;
   if (!/^([\w.-]+|\[[\da-f:.]+\]):\d+$/i.test(address) || !URL.canParse(baseUrl)) {
     throw new ClientError(
@@ -156,7 +168,7 @@ function replicaAt(address: string, token: string, tls: ClientOptions["tls"]): R
     readMaxBytes: 64 << 20,
     interceptors: [
       (next) => (request) => {
-        request.header.set("authorization", `Bearer ${token}`);
+        for (const [name, value] of Object.entries(headers)) request.header.set(name, value);
         return next(request);
       },
     ],
@@ -177,6 +189,7 @@ function servicesOn(transport: Transport) {
     tasks: createClient(TaskService, transport),
     tokens: createClient(TokenService, transport),
     usage: createClient(UsageService, transport),
+    users: createClient(UserService, transport),
   };
 }
 

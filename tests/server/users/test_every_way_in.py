@@ -11,7 +11,7 @@ from perdure.web.console.app import _app
 from perdure.web.console.clients import Clients
 from perdure.web.console.sign_in import SignIn
 from tests.server.access.rpcs import METHODS, call, request_for
-from tests.support.model_server import Call
+from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import pending
 
 pytestmark = pytest.mark.system
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.system
 SECRET = "planted words"
 OPEN_TO_CUSTOMERS = """
     WhoAmI ListAgents ListSessions GetSession ReadLog ReadEvent ListQueued ListApprovals Watch Converse
-    CreateSession GiveFeedback Steer Withdraw Answer Send Run Cancel
+    ListFiles ReadFile CreateSession GiveFeedback Steer Withdraw Answer Send Run Cancel
 """.split()  # noqa: SIM905 - In an order in which the owner's calls work.
 CLOSED_TO_CUSTOMERS = """
     WatchApprovals ListDecisions ListInputs WatchSessions ReadState Signal CallBack
@@ -27,22 +27,25 @@ CLOSED_TO_CUSTOMERS = """
     ListSchedules GetSchedule ListFirings CreateSchedule PauseSchedule ResumeSchedule TriggerSchedule
     DeleteSchedule SignIn SignOut CreateToken ListTokens RevokeToken EraseUser ListErasures
     PutFiles RunCommand StartRecorded MoveClock AnswerCallback Complete RelayDeltas RelayOutput
-    GetUsage ListFeedback
+    GetUsage ListFeedback ListIssuers BeginSignIn FinishSignIn
 """.split()  # noqa: SIM905
 PUBLIC_ROUTES = {"/sign-in", "/sign-out", "/static", "/callbacks/{secret}"}
+PUBLIC_ROUTES |= {"/sign-in/{issuer}", "/sign-in/{issuer}/done"}
 BEARER_ROUTES = {"/agui", "/agui/{agent}"}
 STAFF_ROUTES = """
     / /several /several/confirm /several/done /decided /decided.{form} /requests/{id} /sessions /new
     /schedules /schedules/{name} /new-schedule /sessions/{session} /sessions/{session}/eval
     /sessions/{session}/events/{seq} /sessions/{session}/events/{seq}/outcome
-    /sessions/{session}/events/{seq}/images/{index} /usage
+    /sessions/{session}/events/{seq}/images/{index} /sessions/{session}/events/{seq}/documents/{index}
+    /sessions/{session}/files /sessions/{session}/file /usage
 """.split()  # noqa: SIM905
 
 
 @pytest.fixture
 async def theirs(storefront, people):
     """Ann's session, which holds a secret and waits on a question, and a token of another tenant."""
-    session = storefront.script(Call("ask_user", {"question": SECRET}), "Done.")
+    writes = Reply("One moment.", Call("write_file", {"path": "own.txt", "content": SECRET}))
+    session = storefront.script(writes, Call("ask_user", {"question": SECRET}), "Done.")
     await people.backend.start(session, session=session, title=SECRET)
     [request] = await pending(people.staff, session)
     head = (await people.staff.session(session)).head
@@ -67,6 +70,7 @@ async def test_each_rpc(storefront, people, theirs):
         "user": "ann",
         "name": "x",
         "score": 1,
+        "path": "own.txt",
     }
     values |= dict.fromkeys(("seq", "at_seq", "to_seq"), theirs.seq)
     limited = (await people.staff.create_token("clerks", ["run", "approve"], agents=["clerk"])).secret
@@ -103,16 +107,16 @@ async def test_each_rpc(storefront, people, theirs):
         for name in CLOSED_TO_CUSTOMERS:
             assert (await attempt(name, tokens["ann"])).code == "PERMISSION_DENIED", name
         await theirs.untouched()
-        del values["tool"]  # A customer may not filter by one.
+        del values["tool"], values["at_seq"]  # They may not filter by a tool, and a question is no reply.
         outcomes = {name: await attempt(name, tokens["ann"]) for name in OPEN_TO_CUSTOMERS}
     refused = {name: it.code for name, it in outcomes.items() if it.code != "OK"}
     assert refused == {
         "CreateSession": "FAILED_PRECONDITION",
         "Withdraw": "FAILED_PRECONDITION",
-        "GiveFeedback": "INVALID_ARGUMENT",  # There is no reply yet.
     }
     assert all(
-        SECRET in outcomes[name].text for name in ("GetSession", "ReadLog", "ReadEvent", "ListApprovals")
+        SECRET in outcomes[name].text
+        for name in ("GetSession", "ReadLog", "ReadEvent", "ReadFile", "ListApprovals")
     )
 
 
@@ -140,7 +144,7 @@ async def test_each_web_route(storefront, people, theirs):
                 if route.path in BEARER_ROUTES:
                     found[route.path] = await http.post(path, json=body)
                 elif "GET" in route.methods:
-                    found[route.path] = await http.get(path)
+                    found[route.path] = await http.get(path, params={"path": "own.txt"})
                 elif token != people.tokens["staff"]:
                     found[f"POST {route.path}"] = await http.post(path, data=form)
             return found
