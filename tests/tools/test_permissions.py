@@ -173,6 +173,17 @@ async def test_a_policy_that_is_an_empty_collection_still_denies():
     assert await decision(Allowed(), "ls") == "deny"
 
 
+async def test_a_search_and_a_link_are_judged_with_the_sessions_context(tmp_path):
+    project = make_files(tmp_path / "project", {"private": "key 1", "open": "key 2"})
+    (project / "link").symlink_to("private")
+    guard = {"tool": "read_file", "decision": "deny", "when": {"path": {"among": "context.private"}}}
+    worker = Worker(tmp_path / "root", folder=project, policy=policy(rules=[guard]))
+    await worker.agent.create_session("s", context={"private": ["private"]})
+    assert "by a link to private" in await worker.error("read_file", path="link")
+    found = await worker.text("grep", pattern="key")
+    assert "key 2" in found and "key 1" not in found
+
+
 def guarding_secrets(tmp_path, tools, decision, **lists):
     project = make_files(tmp_path / "project", {"secrets/x": "key 1", "src/a": "key 2"})
     for name, target in {"conf": "secrets", "current": "secrets/x", "lib": "src"}.items():

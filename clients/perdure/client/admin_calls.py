@@ -17,8 +17,9 @@ from perdure.client.records import (
     SignInAttempt,
     Token,
 )
-from perdure.v1 import agents_pb2, evals_pb2, tokens_pb2, users_pb2
-from perdure.wire import from_proto
+from perdure.kernel import User
+from perdure.v1 import agents_pb2, evals_pb2, events_pb2, tokens_pb2, users_pb2
+from perdure.wire import from_proto, to_proto
 
 _COMPLETE_TIMEOUT_S = 900.0
 
@@ -144,6 +145,8 @@ class AdminCalls:
         session: str | None = None,
         agent: str = "",
         model: str = "",
+        context: Arguments | None = None,
+        for_user: User | None = None,
         command_id: str | None = None,
     ) -> str:
         """Make an idle session that plays a recording in place of real tools, and return its id."""
@@ -154,6 +157,8 @@ class AdminCalls:
             agent=agent,
             model=model,
             recording=json_text(recording),
+            context=json_text(context),
+            for_user=to_proto(for_user, events_pb2.User) if for_user else None,
             command_id=command_id,
         )
         return (await self._connection.call(lambda to: to.evals.StartRecorded, request)).session

@@ -11,9 +11,9 @@ from perdure.client.connection import Connection, build, command_id_or_new, sess
 from perdure.client.link import Link
 from perdure.client.reads import read_chunks, read_event
 from perdure.client.records import Fork, LogPage, Page, Rewind, Session, SessionChanges, SessionState
-from perdure.kernel import StoredEvent
-from perdure.v1 import sessions_pb2 as pb
-from perdure.wire import from_proto
+from perdure.kernel import StoredEvent, User
+from perdure.v1 import events_pb2, sessions_pb2 as pb
+from perdure.wire import from_proto, to_proto
 
 _LOG_PAGE_EVENTS = 5000
 _CLOCK_SLACK_S = 60.0
@@ -31,15 +31,21 @@ class SessionCalls:
         context: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
         title: str = "",
+        for_user: User | None = None,
         command_id: str | None = None,
     ) -> str:
-        """Make an idle session and return its id. `model` takes the place of the agent's."""
+        """Make an idle session and return its id. `model` takes the place of the agent's.
+
+        An admin, such as an eval, may make it `for_user`. A backend gives its `Client` a `user` instead.
+        """
         command_id = command_id_or_new(command_id)
         session = session_or_new(session, command_id)
         request = build(
             pb.CreateSessionRequest, session=session, agent=agent, model=model, command_id=command_id
         )
         describe(request, context, labels, title)
+        if for_user:
+            request.for_user.CopyFrom(to_proto(for_user, events_pb2.User))
         return (await self._connection.call(lambda to: to.sessions.CreateSession, request)).session
 
     async def session(self, session: str) -> Session:

@@ -1,7 +1,7 @@
 """What an eval's or an experiment's file declares."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack, overload
@@ -10,6 +10,7 @@ from perdure.evals.datasets import read_cases
 from perdure.evals.errors import EvalError
 from perdure.evals.eval import Eval
 from perdure.evals.trials import Definition
+from perdure.kernel import User
 
 _Function: TypeAlias = Callable[[Eval], Awaitable[None]] | Callable[[Eval, Any], Awaitable[None]]
 
@@ -25,6 +26,8 @@ class _Options(TypedDict, total=False):
     tests: Path | str
     test_command: str
     dataset: Path | str
+    user: User | str
+    context: Mapping[str, Any]
 
 
 @overload
@@ -37,6 +40,7 @@ def define_eval(function: _Function | None = None, /, **options: Any) -> Any:
     `agent`, `model` and `judge` are names from the daemon's config. `workspace` is a folder whose files the
     session starts with. `tests` is a folder that joins them once the agent has finished, for `test_command`
     (by default pytest) to run. Both are relative to the eval's file. The description is the docstring.
+    `user` and `context` are those of its session.
 
     With a `dataset`, a JSONL or CSV file that is also relative, the function is run for each row, which is
     its second argument. The row is a dict, or whatever type that argument is annotated with.

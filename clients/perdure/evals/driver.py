@@ -19,6 +19,7 @@ from perdure.kernel import (
     ImageBlock,
     State,
     StoredEvent,
+    User,
     Vote,
     WaitStarted,
 )
@@ -117,10 +118,12 @@ class Driver:
             return
         agent, model, definition = self.trial.agent, self.trial.model, self.trial.definition
         self._is_starting, began = True, time.monotonic()
+        user = User(definition.user) if isinstance(definition.user, str) else definition.user
+        about: Json = {"agent": agent, "model": model, "for_user": user, "context": definition.context}
         if self.recording is None:
-            await self.client.create_session(self.session, agent=agent, model=model)
+            await self.client.create_session(self.session, **about)
         else:
-            await self.client.start_recorded(self.recording, session=self.session, agent=agent, model=model)
+            await self.client.start_recorded(self.recording, session=self.session, **about)
         self.is_open = True
         if definition.workspace:
             await put_files(self.client, self.session, files_in(definition.workspace, but=definition.tests))

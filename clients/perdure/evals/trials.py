@@ -1,11 +1,12 @@
 """An eval as the runner holds it, and one attempt at it that is still to be made."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from perdure.evals.datasets import Case
-from perdure.kernel import ToolSpec
+from perdure.kernel import ToolSpec, User
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,8 @@ class Definition:
     id: str = ""
     file: str = ""
     source: str = field(default="", repr=False)
+    user: User | str | None = None
+    context: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

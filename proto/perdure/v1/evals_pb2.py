@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from perdure.v1 import events_pb2 as perdure_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16perdure/v1/evals.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"\x9b\x01\n\x0fPutFilesRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x35\n\x05\x66iles\x18\x02 \x03(\x0b\x32&.perdure.v1.PutFilesRequest.FilesEntry\x12\x12\n\ncommand_id\x18\x03 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x1f\n\x10PutFilesResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"H\n\x11RunCommandRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\t\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\"J\n\x12RunCommandResponse\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\"l\n\x14StartRecordedRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\trecording\x18\x04 \x01(\t\x12\x12\n\ncommand_id\x18\x05 \x01(\t\"(\n\x15StartRecordedResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"Y\n\x0f\x43ompleteRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x17\n\x0fresponse_schema\x18\x04 \x01(\t\"B\n\x10\x43ompleteResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.perdure.v1.Usage\"Y\n\x10MoveClockRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x14\n\x07seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ncommand_id\x18\x03 \x01(\tB\n\n\x08_seconds\" \n\x11MoveClockResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"B\n\x15\x41nswerCallbackRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\"%\n\x16\x41nswerCallbackResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r2\xe1\x03\n\x0b\x45valService\x12\x45\n\x08PutFiles\x12\x1b.perdure.v1.PutFilesRequest\x1a\x1c.perdure.v1.PutFilesResponse\x12K\n\nRunCommand\x12\x1d.perdure.v1.RunCommandRequest\x1a\x1e.perdure.v1.RunCommandResponse\x12T\n\rStartRecorded\x12 .perdure.v1.StartRecordedRequest\x1a!.perdure.v1.StartRecordedResponse\x12H\n\tMoveClock\x12\x1c.perdure.v1.MoveClockRequest\x1a\x1d.perdure.v1.MoveClockResponse\x12W\n\x0e\x41nswerCallback\x12!.perdure.v1.AnswerCallbackRequest\x1a\".perdure.v1.AnswerCallbackResponse\x12\x45\n\x08\x43omplete\x12\x1b.perdure.v1.CompleteRequest\x1a\x1c.perdure.v1.CompleteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16perdure/v1/evals.proto\x12\nperdure.v1\x1a\x17perdure/v1/events.proto\"\x9b\x01\n\x0fPutFilesRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x35\n\x05\x66iles\x18\x02 \x03(\x0b\x32&.perdure.v1.PutFilesRequest.FilesEntry\x12\x12\n\ncommand_id\x18\x03 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x1f\n\x10PutFilesResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"H\n\x11RunCommandRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\t\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\"J\n\x12RunCommandResponse\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\"\xa1\x01\n\x14StartRecordedRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x11\n\trecording\x18\x04 \x01(\t\x12\x12\n\ncommand_id\x18\x05 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x06 \x01(\t\x12\"\n\x08\x66or_user\x18\x07 \x01(\x0b\x32\x10.perdure.v1.User\"(\n\x15StartRecordedResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"Y\n\x0f\x43ompleteRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x01(\t\x12\x17\n\x0fresponse_schema\x18\x04 \x01(\t\"B\n\x10\x43ompleteResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.perdure.v1.Usage\"Y\n\x10MoveClockRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x14\n\x07seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\ncommand_id\x18\x03 \x01(\tB\n\n\x08_seconds\" \n\x11MoveClockResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r\"B\n\x15\x41nswerCallbackRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\"%\n\x16\x41nswerCallbackResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r2\xe1\x03\n\x0b\x45valService\x12\x45\n\x08PutFiles\x12\x1b.perdure.v1.PutFilesRequest\x1a\x1c.perdure.v1.PutFilesResponse\x12K\n\nRunCommand\x12\x1d.perdure.v1.RunCommandRequest\x1a\x1e.perdure.v1.RunCommandResponse\x12T\n\rStartRecorded\x12 .perdure.v1.StartRecordedRequest\x1a!.perdure.v1.StartRecordedResponse\x12H\n\tMoveClock\x12\x1c.perdure.v1.MoveClockRequest\x1a\x1d.perdure.v1.MoveClockResponse\x12W\n\x0e\x41nswerCallback\x12!.perdure.v1.AnswerCallbackRequest\x1a\".perdure.v1.AnswerCallbackResponse\x12\x45\n\x08\x43omplete\x12\x1b.perdure.v1.CompleteRequest\x1a\x1c.perdure.v1.CompleteResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,22 +44,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNCOMMANDREQUEST']._serialized_end=326
   _globals['_RUNCOMMANDRESPONSE']._serialized_start=328
   _globals['_RUNCOMMANDRESPONSE']._serialized_end=402
-  _globals['_STARTRECORDEDREQUEST']._serialized_start=404
-  _globals['_STARTRECORDEDREQUEST']._serialized_end=512
-  _globals['_STARTRECORDEDRESPONSE']._serialized_start=514
-  _globals['_STARTRECORDEDRESPONSE']._serialized_end=554
-  _globals['_COMPLETEREQUEST']._serialized_start=556
-  _globals['_COMPLETEREQUEST']._serialized_end=645
-  _globals['_COMPLETERESPONSE']._serialized_start=647
-  _globals['_COMPLETERESPONSE']._serialized_end=713
-  _globals['_MOVECLOCKREQUEST']._serialized_start=715
-  _globals['_MOVECLOCKREQUEST']._serialized_end=804
-  _globals['_MOVECLOCKRESPONSE']._serialized_start=806
-  _globals['_MOVECLOCKRESPONSE']._serialized_end=838
-  _globals['_ANSWERCALLBACKREQUEST']._serialized_start=840
-  _globals['_ANSWERCALLBACKREQUEST']._serialized_end=906
-  _globals['_ANSWERCALLBACKRESPONSE']._serialized_start=908
-  _globals['_ANSWERCALLBACKRESPONSE']._serialized_end=945
-  _globals['_EVALSERVICE']._serialized_start=948
-  _globals['_EVALSERVICE']._serialized_end=1429
+  _globals['_STARTRECORDEDREQUEST']._serialized_start=405
+  _globals['_STARTRECORDEDREQUEST']._serialized_end=566
+  _globals['_STARTRECORDEDRESPONSE']._serialized_start=568
+  _globals['_STARTRECORDEDRESPONSE']._serialized_end=608
+  _globals['_COMPLETEREQUEST']._serialized_start=610
+  _globals['_COMPLETEREQUEST']._serialized_end=699
+  _globals['_COMPLETERESPONSE']._serialized_start=701
+  _globals['_COMPLETERESPONSE']._serialized_end=767
+  _globals['_MOVECLOCKREQUEST']._serialized_start=769
+  _globals['_MOVECLOCKREQUEST']._serialized_end=858
+  _globals['_MOVECLOCKRESPONSE']._serialized_start=860
+  _globals['_MOVECLOCKRESPONSE']._serialized_end=892
+  _globals['_ANSWERCALLBACKREQUEST']._serialized_start=894
+  _globals['_ANSWERCALLBACKREQUEST']._serialized_end=960
+  _globals['_ANSWERCALLBACKRESPONSE']._serialized_start=962
+  _globals['_ANSWERCALLBACKRESPONSE']._serialized_end=999
+  _globals['_EVALSERVICE']._serialized_start=1002
+  _globals['_EVALSERVICE']._serialized_end=1483
 # @@protoc_insertion_point(module_scope)

@@ -147,6 +147,8 @@ class StartRecordedRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     RECORDING_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    FOR_USER_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """As in CreateSessionRequest."""
     agent: _builtins.str
@@ -154,6 +156,10 @@ class StartRecordedRequest(_message.Message):
     recording: _builtins.str
     """JSON text, as `perdure eval capture` writes it."""
     command_id: _builtins.str
+    context: _builtins.str
+    """As in CreateSessionRequest."""
+    @_builtins.property
+    def for_user(self) -> _events_pb2.User: ...
     def __init__(
         self,
         *,
@@ -162,10 +168,12 @@ class StartRecordedRequest(_message.Message):
         model: _builtins.str = ...,
         recording: _builtins.str = ...,
         command_id: _builtins.str = ...,
+        context: _builtins.str = ...,
+        for_user: _events_pb2.User | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["for_user", b"for_user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "model", b"model", "recording", b"recording", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "for_user", b"for_user", "model", b"model", "recording", b"recording", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -209,6 +209,7 @@ class CreateSessionRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
+    FOR_USER_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """As in RunRequest. STATE if it exists."""
     agent: _builtins.str
@@ -220,6 +221,10 @@ class CreateSessionRequest(_message.Message):
     title: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def for_user(self) -> _events_pb2.User:
+        """For evals, and only with the role admin. A backend acts for a user with the header `perdure-user`."""
+
     def __init__(
         self,
         *,
@@ -230,10 +235,11 @@ class CreateSessionRequest(_message.Message):
         context: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
+        for_user: _events_pb2.User | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["for_user", b"for_user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "labels", b"labels", "model", b"model", "session", b"session", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "for_user", b"for_user", "labels", b"labels", "model", b"model", "session", b"session", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,7 @@ _REPLICA = Token("replica", "", ("replica",))
 _SHARE = Token("a person", "", ("chat",))  # It only counts, and never makes a call.
 _SIGN_IN_PREFIX = "ps_"
 _PERSON_PREFIX = "pp_"
+_CONFINED_PREFIX = "pl_"
 _RECENT_CALLS_MAX = 20_000  # More than a replica takes in the second after which an allowance is full again.
 
 
@@ -328,10 +329,13 @@ def _end(callers: dict[bytes, Caller], key: bytes) -> None:
         caller.end_streams()
 
 
-def new_secret() -> str:
-    return f"pd_{secrets.token_hex(24)}"
+def new_secret(token: Token) -> str:
+    is_confined = token.agents or "chat" in token.roles
+    return (_CONFINED_PREFIX if is_confined else "pd_") + secrets.token_hex(24)
 
 
 def digest(secret: str) -> bytes:
     """Secrets are long and random, so a fast hash is enough."""
+    if secret.startswith(_CONFINED_PREFIX):  # Or a replica of release 0.1.0 would show it the whole tenant.
+        return hashlib.blake2s(secret.encode(errors="replace")).digest()
     return hashlib.sha256(secret.encode(errors="replace")).digest()

@@ -23,7 +23,7 @@ _EMPTY: dict[str, Any] = {
     **dict.fromkeys(("agent", "model", "title", "parent", "stop_reason", "forked_from"), ""),
     **dict.fromkeys(("runs", "forked_at_seq", "pending", "input_tokens", "output_tokens"), 0),
     **dict.fromkeys(("cache_read_tokens", "cache_write_tokens", *_TIMES), 0),
-    **dict.fromkeys(("running", "stopping"), False),
+    **dict.fromkeys(("running", "stopping", "internal"), False),
     **dict.fromkeys(("user_id", "user_issuer"), ""),
     "labels": [],
     "ancestors": [],

@@ -1,6 +1,7 @@
 """One session's folder on this machine, kept in step with its log."""
 
 import asyncio
+import contextvars
 import functools
 import hashlib
 import itertools
@@ -180,7 +181,7 @@ def lock_for(folder: Path) -> asyncio.Lock:
 
 async def in_thread(work: Callable[[], _T]) -> _T:
     """Run `work` in a thread. A cancel waits for it, so that it never writes after its caller has left."""
-    running = asyncio.get_running_loop().run_in_executor(None, work)
+    running = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, work)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:

@@ -5,6 +5,9 @@ import json
 import httpx2
 import pytest
 
+from perdure.evals.driver import Driver
+from perdure.evals.replay.capture import capture_session
+from perdure.evals.trials import Trial
 from perdure.kernel import RefusedError, User
 from perdure.storage import Database, check_projections
 from tests.support.model_server import Call, HttpError, Reply, Thinking
@@ -186,3 +189,64 @@ async def test_the_command_line_makes_finds_and_erases_a_users_sessions(storefro
     assert "needs --yes" in cli("erase", "--user", "zoë", check=False).stderr
     assert "sessions 1" in cli("erase", "--user", "zoë", "--yes").stdout
     assert json.loads(cli("erasures", "--json").stdout)["sessions"] == 1
+
+
+async def test_a_customer_withdraws_only_their_own_input_and_sees_no_signal(storefront, people):
+    name = storefront.script(Call("refund", {"amount": 5}), "Done.")
+    await people.backend.start(name, session=name)
+    await pending(people.staff, name)
+    kept = [await people.staff.signal(name, "hold"), await people.staff.steer(name, "Be careful.")]
+    own = await people.ann.steer(name, "Hurry.")
+    for seq in kept:
+        with pytest.raises(RefusedError, match="is not queued input"):
+            await people.ann.withdraw(name, seq)
+    await people.ann.cancel(name, withdraw=True)
+    assert [it.target_seq for it in of_type(await finished(people.staff, name), "hidden")] == [own]
+
+    await people.backend.signal("woken", "internal", agent="default", wake=True)
+    await finished(people.staff, "woken")
+    assert "internal" not in repr([await people.ann.sessions(), await people.ann.log("woken")])
+
+
+async def test_a_fork_of_a_subagent_stays_hidden_from_the_customer(storefront, people):
+    name = storefront.script(
+        Call("subagent", {"agent": "clerk", "prompt": storefront.script("Hi.")}), "Done."
+    )
+    await people.backend.send(name, session=name)
+    [child] = await people.staff.sessions(parent=name)
+    await people.staff.fork(child.id, child.head, into="debugging")
+    assert [it.id for it in await people.ann.sessions()] == [name]
+    with pytest.raises(RefusedError, match="there is no session"):
+        await people.ann.log("debugging")
+
+
+async def test_watching_an_id_before_another_user_gets_it_shows_nothing_of_theirs(storefront, people):
+    name = storefront.script(Call("refund", {"amount": 5}), "Done.")
+    async with storefront.daemon.client(people.tokens["web"], user="bo") as other:
+        inbox = other.watch_approvals(session=name)
+        assert not (await anext(inbox)).opened
+        await people.backend.start(name, session=name)
+        with pytest.raises(RefusedError, match="there is no session"):
+            await anext(inbox)
+
+
+async def test_a_replica_of_the_first_release_does_not_know_a_customers_token(storefront, people, postgres):
+    sql = "select name from perdure.tokens where digest = sha256($1)"
+    found = [
+        postgres.query(sql, people.tokens[it].encode(), url=storefront.database_url) for it in ("ann", "web")
+    ]
+    assert [len(rows) for rows in found] == [0, 1]
+
+
+async def test_a_capture_replays_for_the_same_user(storefront, people):
+    name = storefront.script(Call("orders", {"customer": "ann"}), "Done.")
+    await people.backend.send(name, session=name, context={"plan": "gold"})
+    source = {}
+    exec(await capture_session(people.staff, name), source)
+    driver = Driver(people.staff, Trial(source["replay"], "default", "", "", 1, "", "", False, 60))
+    driver.recording = {"steps": source["RECORDING"], "live": False, "ignore": []}
+    await driver.send([name])
+    assert (driver.state.user, driver.state.context) == (User("ann"), {"plan": "gold"})
+    assert of_type(driver.history, "tool_result")[0].status == "completed"
+    with pytest.raises(RefusedError, match="needs the role 'admin'"):
+        await people.web.create_session(for_user=User("bo"))

@@ -27,7 +27,7 @@ _SOURCE = '''\
 {imports}from perdure.evals import Eval, define_eval
 {more_imports}
 
-@define_eval(agent={agent}, description={description})
+@define_eval(agent={agent}, description={description}{about})
 async def replay(t: Eval) -> None:
     t.replay(RECORDING)
 {actions}
@@ -57,10 +57,17 @@ def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool 
         raise EvalError(f"Session {session} has no finished run to capture{cut and f' before {cut}'}.")
     keys = {"DocumentBlock": "documents", "ImageBlock": "images"}
     blocks = ", ".join(block for block, key in keys.items() if any(key in step for step in inputs))
-    log = SessionLog(session, events)
+    log, about = SessionLog(session, events), ""
+    if isinstance(created := history[0], e.SessionCreated):  # Rules may judge a call by these.
+        if user := created.user:
+            about += f", user=User({_flat(user.id)}, {_flat(user.issuer)}, {user.groups!r})"
+            blocks += ", " * bool(blocks) + "User"
+        if created.context:
+            about += f", context={_literal(hide(json.loads(created.context)))}"
     return _SOURCE.format(
         cut=cut and f"It stops before {cut}.\n",
-        imports="from base64 import b64decode\n\n" * bool(blocks),
+        imports="from base64 import b64decode\n\n" * ("Block" in blocks),
+        about=about,
         more_imports=blocks and f"from perdure.kernel import {blocks}\n",
         agent=_literal(log.agent),
         description=_literal(f"Replays session {session}"),

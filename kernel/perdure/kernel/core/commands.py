@@ -34,6 +34,7 @@ class Cancel(_Command):
     task_id: str = ""
     reason: str = ""
     withdraw: bool = False
+    own_only: bool = False  # As in `Withdraw`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class Withdraw(_Command):
     """Take back the input or signal that event `seq` queued, or with no `seq` all queued input."""
 
     seq: int | None = None
+    own_only: bool = False  # Only input that `by` sent, and no signal.
 
 
 @dataclass(frozen=True, slots=True)

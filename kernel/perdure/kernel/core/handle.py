@@ -47,9 +47,9 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
         case Send():
             events = _send(state, command)
         case Cancel():
-            events = _cancel(state, command) + (_withdraw(state, None) if command.withdraw else [])
+            events = _cancel(state, command) + (_withdraw(state, command, None) if command.withdraw else [])
         case Withdraw():
-            events = _withdraw(state, command.seq)
+            events = _withdraw(state, command, command.seq)
         case Answer():
             events = waits.answer(state, command)
         case SendSignal():
@@ -146,13 +146,14 @@ def _cancel(state: State, command: Cancel) -> list[e.StoredEvent]:
     return [] if nothing_to_stop else [e.CancelRequested(command.task_id, command.reason)]
 
 
-def _withdraw(state: State, seq: int | None) -> list[e.StoredEvent]:
-    queued = [entry.seq for entry in state.queued_input]
+def _withdraw(state: State, command: Cancel | Withdraw, seq: int | None) -> list[e.StoredEvent]:
+    others = {it.entry.seq for it in state.queue if command.own_only and it.by != command.by}
+    queued = [entry.seq for entry in state.queued_input if entry.seq not in others]
     if seq is None:
         return [e.Hidden(each, withdrawn=True) for each in queued]
     if seq in state.withdrawn:
         return []
-    if seq not in queued and seq not in state.signals:
+    if seq not in queued and (command.own_only or seq not in state.signals):
         problem = f"event {seq} is not queued input; if the model has been given it, hide it or rewind"
         raise RefusedError("state", problem)
     return [e.Hidden(seq, withdrawn=True)]

@@ -12,6 +12,8 @@ def upgrade() -> None:
         alter table perdure.sessions
             add column user_id text not null default '',
             add column user_issuer text not null default '',
+            -- It is a user's subagent, or a fork of one, and so is hidden from them.
+            add column internal boolean not null default false,
             add column labels text[] not null default '{}'
         """
     )

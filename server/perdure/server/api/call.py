@@ -114,7 +114,7 @@ class Call:
         return CUSTOMER_COMMAND * self.caller.only_chats + (given or secrets.token_hex(6))
 
     def _reaches(self, session: SessionInfo, subagents_too: bool) -> bool:
-        is_internal = self.caller.only_chats and session.parent and not subagents_too
+        is_internal = self.caller.only_chats and session.internal and not subagents_too
         return not is_internal and self.reaches(session.user, session.agents)
 
     def _prefixed(self, session: str) -> str:

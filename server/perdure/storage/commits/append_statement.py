@@ -32,7 +32,7 @@ _COLUMNS = {
         for name in ("ancestors", "ancestor_agents", "labels")
     },
     **{name: f"coalesce(w.{name}, (old).{name}, '')" for name in ("user_id", "user_issuer")},
-    **{name: f"coalesce(w.{name}, (old).{name}, false)" for name in ("running", "stopping")},
+    **{name: f"coalesce(w.{name}, (old).{name}, false)" for name in ("running", "stopping", "internal")},
     **{name: f"coalesce(to_timestamp(w.{name}), (old).{name})" for name in ("created_at", "active_at")},
     **{name: f"coalesce(w.{name}, (old).{name}, 0)" for name in ("runs", "forked_at_seq")},
     "forked_from": "coalesce(w.forked_from, (old).forked_from, '')",
@@ -72,7 +72,8 @@ with found as materialized (
         agent text, model text, title text, parent text, ancestors text[], ancestor_agents text[],
         runs int, running bool, stopping bool, stop_reason text, created_at float8, active_at float8,
         pending int, input_tokens int8, output_tokens int8, cache_read_tokens int8, cache_write_tokens int8,
-        cost_nanousd int8, forked_from text, forked_at_seq int, user_id text, user_issuer text, labels text[])
+        cost_nanousd int8, forked_from text, forked_at_seq int, user_id text, user_issuer text, labels text[],
+        internal bool)
     left join lateral (
         select s as old from perdure.sessions s
         where (s.tenant, s.id) = (w.tenant, w.session) for no key update skip locked

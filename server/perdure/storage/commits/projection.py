@@ -73,7 +73,8 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
             case "step_ended":
                 change.progressed = True
             case "message":
-                if event.message.role == "user" and (title := _title(event.message.text)):
+                is_said = event.message.role == "user" and event.origin != "notice"  # Customers see titles.
+                if is_said and (title := _title(event.message.text)):
                     columns.setdefault("title", title)
             case "run_start":
                 columns.update(runs=event.run, running=True, stopping=False)
@@ -135,6 +136,7 @@ def _details(created: e.SessionCreated) -> dict[str, Any]:
         "user_id": as_column(user.id),
         "user_issuer": as_column(user.issuer),
         "labels": [*map(as_column, created.labels)],
+        "internal": bool(created.user and created.ancestors),
         "title": as_column(created.title),
     }
     return {name: value for name, value in details.items() if value}

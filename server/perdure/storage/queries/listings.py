@@ -32,7 +32,8 @@ case when {_STOPPED} or {_UNHOSTED} then 'stuck'
 _SESSION_COLUMNS = f"""
 key, tenant, id, agent, model, title, stop_reason, runs, parent, ancestors, pending, head, problem,
 input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_nanousd, created_at, active_at,
-forked_from, forked_at_seq, waits, user_id, user_issuer, labels, ancestor_agents, {_STATUS} as status
+forked_from, forked_at_seq, waits, user_id, user_issuer, labels, internal, ancestor_agents,
+ {_STATUS} as status
 """
 _SESSIONS = Listing(
     "sessions",
@@ -99,6 +100,7 @@ class SessionInfo:
     user: User | None
     labels: dict[str, str]
     agents: tuple[str, ...]  # Those of its ancestors, and then its own.
+    internal: bool  # It is a user's subagent, or a fork of one.
 
 
 class Counts(NamedTuple):
@@ -137,6 +139,7 @@ async def list_sessions(
     issuer: str | None = None,
     labels: Sequence[str] = (),
     agents: Sequence[str] = (),
+    with_internal: bool = True,
 ) -> Page[SessionInfo]:
     """A tenant's sessions, the most recently active first.
 
@@ -162,6 +165,8 @@ async def list_sessions(
         where.add("active_at > to_timestamp({})", active_after)
     if page_token:
         where.add("(active_at, key) < ({}, {}::int8)", *read_token(page_token, numbers=1))
+    if not with_internal:
+        where.add("not internal")
     if issuer is not None:
         where.add("user_issuer = {}", issuer)
     if agents:
@@ -192,6 +197,7 @@ def _session_info(row: asyncpg.Record) -> SessionInfo:
         pending_requests=row["pending"] - len(waits),
         waits=tuple(waits),
         user=User(row["user_id"], row["user_issuer"]) if row["user_id"] else None,
+        internal=row["internal"],
         labels=labels_by_key(row["labels"]),
         agents=(*row["ancestor_agents"], row["agent"]),
         usage=Usage(tokens[0], tokens[1], tokens[2], tokens[3], cost_usd),

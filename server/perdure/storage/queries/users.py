@@ -25,9 +25,10 @@ class Erasure:
 
 
 async def issuers_of(database: Database, tenant: str, user_id: str) -> set[str]:
-    """The usage of a deleted session still names its user."""
+    """The usage of a deleted session still names its user, and staff may have only a sign-in."""
     sql = f"""select user_issuer from perdure.sessions where {_OF_USER}
-        union select user_issuer from perdure.usage where {_OF_USER}"""
+        union select user_issuer from perdure.usage where {_OF_USER}
+        union select user_issuer from perdure.people_sign_ins where {_OF_USER}"""
     return {row[0] for row in await database.fetch(sql, tenant, user_id)}
 
 

@@ -55,6 +55,8 @@ class ApprovalService(Service):
         watching = self.backend.inbox.watch(call.tenant, call.agent_filter(request), request.session)
         async with contextlib.aclosing(watching) as changes:
             async for change in changes:
+                if request.session and (change.opened or change.updated or change.closed):
+                    await call.admit(request.session)  # Someone else may have made it since the call began.
                 unsent, updated = deque([*change.opened, *change.updated]), {it.id for it in change.updated}
                 due = heartbeat.should_send(unsent or change.closed)
                 while due:
@@ -93,9 +95,6 @@ class ApprovalService(Service):
             pending = state.requests.get(request.id)
             if pending is None and request.id not in state.resolved:
                 raise missing
-            is_late = pending is None and call.command_id(request.command_id) not in state.commands
-            if is_late and call.caller.only_chats:  # The usual refusal says who answered, and how.
-                raise RefusedError("answered", f"request {request.id} is closed")
             if pending:
                 _check_answer(pending, request, call, hosted.now())
             second_person = self.agents.needs_second_person(state)  # The rule may be newer than the request.
@@ -111,7 +110,12 @@ class ApprovalService(Service):
                 failed=request.failed,
                 groups=call.caller.token.groups,
             )
-            seq = await self.runtime.submit(key, command)
+            try:
+                seq = await self.runtime.submit(key, command)
+            except RefusedError as refusal:
+                if refusal.code == "answered" and call.caller.only_chats:  # It says who answered, and how.
+                    raise RefusedError("answered", f"request {request.id} is closed") from None
+                raise
         if request.allow and isinstance(pending, InputRequest) and pending.budget:
             self.runtime.budgets.review()  # Other sessions may wait for the same budget.
         return pb.AnswerResponse(session=key[1], seq=seq)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.kernel import RefusedError, SessionCreated
-from perdure.kernel.internal import Log, Session, SessionCommand, session_created
+from perdure.kernel import RefusedError, SessionCreated, User
+from perdure.kernel.internal import Log, Session, SessionCommand, checked_user, session_created
 from perdure.server.access import Access
 from perdure.server.agents.registry import require_open
 from perdure.server.api.rpc import Call
@@ -19,6 +19,7 @@ from perdure.server.streaming.inbox import Inbox
 from perdure.server.streaming.relay import Relay
 from perdure.storage import PostgresCheckpointer
 from perdure.storage.queries.listings import SessionInfo, get_session
+from perdure.wire import from_proto
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,9 @@ class Service:
         key, model = call.key_or_new(request.session, request.command_id), getattr(request, "model", "")
         created = self.new_session(call, request)
         self.require_agent(call, created.agent)
+        if request.HasField("for_user"):
+            call.require("admin")
+            created = replace(created, user=checked_user(from_proto(request.for_user, User)))
         if model:
             self.agents.model(model)
         created = replace(created, agent=self.agents.resolve(created.agent), recording=recording, model=model)

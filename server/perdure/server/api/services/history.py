@@ -6,6 +6,7 @@ from perdure.server.api.checks import check_caps
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.sessions.hosted import Key
+from perdure.server.sessions.runtime import no_such_session
 from perdure.tools import Workspace, as_events
 from perdure.v1 import sessions_pb2 as pb
 
@@ -21,6 +22,9 @@ class HistoryMethods(Service):
         workspace = await self._workspace_to_restore(source) if request.restore_files else None
         log, command_id = self.log_of(call), call.command_id(request.command_id)
         head = await fork_session(log, source[1], request.at_seq, into[1], command_id=command_id, by=call.by)
+        if (await self.existing(into)).user and not await log.head(source[1]):  # They may have been erased.
+            await self.backend.eraser.erase(into)
+            raise no_such_session(source[1])
         unrecorded = await self._restore(workspace, into, head, head, call) if workspace else []
         return pb.ForkResponse(session=into[1], unrecorded_files=unrecorded)
 

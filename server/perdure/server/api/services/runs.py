@@ -67,13 +67,15 @@ class RunService(Service):
 
     @rpc("run")
     async def cancel(self, request: pb.CancelRequest, call: Call) -> pb.CancelResponse:
-        command = Cancel(reason=request.reason, withdraw=request.withdraw)
+        command = Cancel(reason=request.reason, withdraw=request.withdraw, own_only=call.caller.only_chats)
         return pb.CancelResponse(seq=await self.submit(request, call, command))
 
     @rpc("run")
     async def withdraw(self, request: pb.WithdrawRequest, call: Call) -> pb.WithdrawResponse:
         seq = request.seq if request.HasField("seq") else None
-        return pb.WithdrawResponse(seq=await self.submit(request, call, Withdraw(seq)))
+        return pb.WithdrawResponse(
+            seq=await self.submit(request, call, Withdraw(seq, call.caller.only_chats))
+        )
 
     @rpc("run")
     async def signal(self, request: pb.SignalRequest, call: Call) -> pb.SignalResponse:

@@ -48,10 +48,8 @@ class SessionService(HistoryMethods):
 
     @rpc("view", confines=True)
     async def list_sessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
-        if call.caller.only_chats:
-            if request.search or request.labels:  # Each would tell of what they are not shown.
-                raise RefusedError("forbidden", "the role 'chat' may not search sessions or filter by label")
-            request.parent = ""
+        if call.caller.only_chats and (request.search or request.labels):  # Each tells of what is hidden.
+            raise RefusedError("forbidden", "the role 'chat' may not search sessions or filter by label")
         if call.owner and request.user not in ("", call.owner.id):
             return pb.ListSessionsResponse()
         is_complete = not request.search or await self.backend.indexer.catch_up()
@@ -69,6 +67,7 @@ class SessionService(HistoryMethods):
             issuer=call.owner.issuer if call.owner else None,
             labels=checked_labels(request.labels),
             agents=call.agents,
+            with_internal=not call.caller.only_chats,
         )
         sessions = [to_proto(info, pb.Session) for info in page.items]
         return pb.ListSessionsResponse(
