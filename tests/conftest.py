@@ -4,6 +4,7 @@ import gc
 import os
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 _SCRUBBED_PREFIXES = (
@@ -30,6 +31,7 @@ settings.register_profile(
 )
 settings.load_profile("perdure")
 
+pytest.register_assert_rewrite("tests.support")  # Before one fixture module imports another.
 pytest_plugins = [
     "tests.support.postgres",
     *(f"tests.support.{path.stem}" for path in sorted(Path(__file__).parent.glob("support/*_fixtures.py"))),

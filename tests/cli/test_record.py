@@ -29,8 +29,8 @@ def settled(elsewhere, *ids):
 
 def test_requests_are_found_denied_together_and_exported_as_text(shop, perdure, elsewhere):
     order = time.time_ns()
-    ids = asking(shop, elsewhere, *(Call("refund", {"amount": n, "order": order}) for n in (11, 22, 33)))
-    listed = perdure("approvals", "--search", f"{order} 22", "--tool", "refund", "--since", "1h", "--json")
+    ids = asking(shop, elsewhere, *(Call("refund", {"amount": n, "order": order}) for n in (11, 987, 33)))
+    listed = perdure("approvals", "--search", f"{order} 987", "--tool", "refund", "--since", "1h", "--json")
     assert [it["id"] for it in listed.objects] == [ids[1]]
     assert "Nothing is waiting that matches" in perdure("approvals", "--search", order, "--until", "1h").err
 

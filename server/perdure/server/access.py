@@ -329,7 +329,7 @@ def _end(callers: dict[bytes, Caller], key: bytes) -> None:
         caller.end_streams()
 
 
-def new_secret(token: Token) -> str:
+def new_secret(token: Token = OWNER) -> str:
     is_confined = token.agents or "chat" in token.roles
     return (_CONFINED_PREFIX if is_confined else "pd_") + secrets.token_hex(24)
 

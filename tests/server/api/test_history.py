@@ -181,36 +181,39 @@ create constraint trigger committing after delete on perdure.events initially de
     for each row when (old.session_key = {committing}) execute function hold();
 """
 _HELD = """
-select count(*) = 2 from pg_locks where locktype = 'advisory' and not granted
+select count(*) = 1 from pg_locks where locktype = 'advisory' and mode = 'ShareLock' and not granted
+    and (classid, objid) = (0, 1)
     and database = (select oid from pg_database where datname = current_database())
 """
 
 
-async def test_an_erasure_that_a_kill_cuts_short_leaves_all_of_a_session_or_nothing(shop, client):
-    names = {moment: shop.script(write("x"), "Done.") for moment in ("midway", "committing")}
-    for name in names.values():
-        await client.send(name, session=name)
-    kept, gone = names.values()
-    log, sql = await client.log(kept), await asyncpg.connect(shop.database_url)
+@pytest.mark.system
+@pytest.mark.parametrize("moment", ["midway", "committing"])
+async def test_an_erasure_that_a_kill_cuts_short_leaves_all_of_a_session_or_nothing(shop, client, moment):
+    name = shop.script(write("x"), "Done.")
+    await client.send(name, session=name)
+    log, sql = await client.log(name), await asyncpg.connect(shop.database_url)
     try:
-        key_of = "select key from perdure.sessions where id = $1"
-        keys = {moment: await sql.fetchval(key_of, name) for moment, name in names.items()}
-        await sql.execute(_HOLD_ERASURES.format(**keys))
-        erasures = asyncio.gather(client.delete(kept), client.delete(gone), return_exceptions=True)
+        key = await sql.fetchval("select key from perdure.sessions where id = $1", name)
+        await sql.execute(_HOLD_ERASURES.format(**{"midway": 0, "committing": 0, moment: key}))
+        erasure = asyncio.gather(client.delete(name), return_exceptions=True)
         await eventually(lambda: sql.fetchval(_HELD))
         shop.daemon.kill()
-        erasures.cancel()
+        erasure.cancel()
     finally:
         await sql.execute("select pg_advisory_unlock_all(); drop function if exists hold cascade")
         await sql.close()
-    assert workspace(shop.daemon, gone).exists()
+    assert workspace(shop.daemon, name).exists()
 
     shop.daemon.start()
     await eventually(lambda: not any((shop.daemon.data_dir / "erasing").iterdir()))
 
-    assert not await client.sessions(search=gone) and not workspace(shop.daemon, gone).exists()
-    assert await client.log(kept) == log and (workspace(shop.daemon, kept) / "note.txt").read_text() == "x"
-    assert await client.delete(kept) == [kept]
+    if moment == "midway":
+        assert await client.log(name) == log
+        assert (workspace(shop.daemon, name) / "note.txt").read_text() == "x"
+        assert await client.delete(name) == [name]
+    assert name not in [it.id for it in await client.sessions(search=name)]
+    assert not workspace(shop.daemon, name).exists()
 
 
 _HOLD_SUBAGENTS = """
@@ -280,7 +283,7 @@ async def test_projections_dropped_and_rebuilt_come_out_the_same(shop, client, p
 
 
 _PROJECTIONS = """
-select (to_jsonb(s) - 'indexed_at' - 'indexed_seq')::text from perdure.sessions s
+select (to_jsonb(s) - 'indexed_at' - 'metered_at')::text from perdure.sessions s
 union all select to_jsonb(r)::text from perdure.requests r order by 1
 """
 
