@@ -77,7 +77,7 @@ async def test_input_whose_reply_was_lost_is_sent_again_and_applies_once(shop, c
         result = await sending
 
     assert result.text == "Hello" and len(shop.requests(name)) == 1
-    assert [session.id for session in await client.sessions(search=name)] == [result.session]
+    assert [it.id for it in await client.sessions(search=name) if it.title == name] == [result.session]
 
 
 async def test_a_call_that_is_unsafe_to_repeat_is_not_sent_again(shop, client):

@@ -127,6 +127,8 @@ async def _make_attempt(driver: Driver, attempt: Attempt, stop: asyncio.Event) -
         attempt.error = ending
     elif ending:
         attempt.skip_reason = INTERRUPTED
+    elif attempt.duration_s > driver.trial.timeout_s and not (attempt.error or attempt.skip_reason):
+        attempt.error = driver.timeout_message  # It ended between two looks at the clock.
     if driver.is_open:
         await _close(driver, attempt)
     attempt.file = os.path.relpath(attempt.file)

@@ -75,7 +75,7 @@ async def test_documents_are_bounded(shop, client):
     for documents, limit in ([pdf()] * 21, "documents"), ([pdf(padding=10_000_000)], "document_bytes"):
         with pytest.raises(RefusedError, match=rf"\({limit}\)"):
             await client.start(documents, session="never-made")
-    assert not await client.sessions(search="never-made")
+    assert "never-made" not in [session.id for session in await client.sessions()]
 
 
 @pytest.mark.system

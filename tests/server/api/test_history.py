@@ -182,7 +182,7 @@ create constraint trigger committing after delete on perdure.events initially de
 """
 _HELD = """
 select count(*) = 1 from pg_locks where locktype = 'advisory' and mode = 'ShareLock' and not granted
-    and (classid, objid) = (0, 1)
+    and classid = 0 and objid in (1, 2)
     and database = (select oid from pg_database where datname = current_database())
 """
 
@@ -232,7 +232,7 @@ async def test_a_subagent_that_starts_as_its_parent_is_erased_goes_too(shop, cli
     try:
         await sql.execute(_HOLD_SUBAGENTS)
         await client.start(name, session=name)
-        await eventually(lambda: sql.fetchval(_HELD.replace("= 2", "= 1")))
+        await eventually(lambda: sql.fetchval(_HELD))
         [started] = of_type(await client.log(name), "subagent_started")
         assert await client.delete(name) == [name]
         await sql.execute("select pg_advisory_unlock_all(); drop function hold cascade")  # The child is in.

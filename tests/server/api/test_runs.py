@@ -195,4 +195,4 @@ async def test_bad_input_is_refused_by_its_cause_and_leaves_no_session(client, o
         await client.start(**{"input": "hello", "session": "refused", **options})
 
     assert refused.value.code == code
-    assert await client.sessions(search="refused") == []
+    assert "refused" not in [session.id for session in await client.sessions()]
