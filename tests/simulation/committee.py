@@ -107,7 +107,10 @@ def no_call_runs_short_of_its_quorum(history):
 def _approvals_of(history, run):
     """The call's arguments, and who approved just those for this run, and after how long a wait."""
     input, approvals, asked_at = None, [], None
-    for event in history.logs[run.session][: run.head]:
+    log = history.logs[run.session][: run.head]
+    # A frozen owner may run a call long after its start, when the log has already called it unknown.
+    start = max(it.seq for it in log if it.type == "tool_call_start" and it.call_id == run.call_id)
+    for event in log[:start]:
         if event.type == "background_started" and event.id == run.call_id:
             input = event.input
         elif getattr(event, "call_id", "") != run.call_id:

@@ -273,6 +273,8 @@ async def test_a_flood_of_bad_credentials_is_limited_and_locks_nobody_out(mall, 
 
 
 def test_the_command_line_makes_a_customers_token_for_one_agent(mall):
-    mall.daemon.cli("token", "create", "kiosk", "--role", "chat", "--agent", "helper")
-    [row] = [line for line in mall.daemon.cli("token", "list").stdout.splitlines() if "kiosk" in line]
+    cli, create = mall.daemon.cli, ("token", "create", "kiosk", "--role", "chat", "--agent", "helper")
+    assert "come from several issuers" in cli(*create, check=False).stderr
+    cli(*create, "--tenant", "station")
+    [row] = [it for it in cli("token", "list", "--tenant", "station").stdout.splitlines() if "kiosk" in it]
     assert row.split()[-2:] == ["chat", "helper"]

@@ -375,7 +375,7 @@ async def a_synchronous_standby_is_lost(stage):
     seconds = await timed(readiness_fails=until_ready(daemon, False), a_command_is_told_why=is_told_why())
     sending, backends = asyncio.create_task(client.send(late, session=late, command_id="late")), waiting()
     assert not (await asyncio.wait([sending], timeout=10))[0]  # Long enough for any timeout to come twice.
-    assert waiting() == backends and len(backends) <= 3
+    assert waiting() == backends and len(backends) <= 4  # Commits, heartbeat, search and usage.
     assert seen == await client.log(name) and statuses(seen) == []  # It can be read, and shows nothing new.
     assert (stage.shop.journal(name), stage.shop.journal(late)) == (["deploy"], [])
 
