@@ -74,3 +74,9 @@ def _found(names, package=""):
 def _apt(*arguments):
     command = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300", *arguments]
     return subprocess.run(command, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}).returncode == 0
+
+
+async def edit(field, text):
+    """Fill an argument. That moves buttons, and one that lands under the pointer refuses a click."""
+    await field.page.mouse.move(0, 0)
+    await field.fill(text)

@@ -11,6 +11,7 @@ from playwright.async_api import expect
 from tests.support.daemon import PERDURE, WAIT_TIMEOUT_S, agent_table, eventually, free_port
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, of_type, pending
+from tests.web import browsers
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
 
@@ -55,7 +56,7 @@ async def test_two_tabs_and_the_command_line_outlast_a_killed_daemon(shop, open_
                 await expect(tab).to_have_title("(1) Inbox · perdure")
             third = await open_tab(f"{shop.console}/sessions/{name}")
             await button(first, "Edit").click()
-            await first.get_by_label("amount", exact=True).fill("120")
+            await browsers.edit(first.get_by_label("amount", exact=True), "120")
 
             daemon.kill()
             for tab in (first, second, third):
@@ -217,10 +218,11 @@ async def test_an_edit_keeps_a_big_integer_and_an_emptied_box_approves_nothing(s
     box, send = tab.get_by_label("Arguments, as JSON"), button(tab, "Approve with these arguments")
     shown = await box.input_value()
     for text, problem in ((" ", "must be a JSON object"), ("{}", "edit was refused")):
-        await box.fill(text)
+        await browsers.edit(box, text)
         await send.click()
         await expect(tab.get_by_role("alert")).to_contain_text(problem)
-    await box.fill(shown.replace("300", "120"))
+    await browsers.edit(box, shown.replace("300", "120"))
     await send.dblclick()
+    await expect(tab.locator(".closed")).to_be_visible()
     await finished(client, name)
     assert shop.journal(name) == [f"refund 120 {2**53 + 1}"]

@@ -5,6 +5,7 @@ from playwright.async_api import expect
 
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, pending
+from tests.web import browsers
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]  # The first may install the browser.
 
@@ -49,7 +50,7 @@ async def test_two_people_meet_a_quorum_though_one_edits_while_the_other_votes(t
 
     await button(bo, "Edit").click()
     await bo.get_by_label("currency", exact=True).select_option("NOK")
-    await bo.get_by_label("amount", exact=True).fill("750,50")
+    await browsers.edit(bo.get_by_label("amount", exact=True), "750,50")
     await button(ann, "Approve").click()
     await expect(bo.locator(".votes")).to_contain_text("Approved by ann. Needs 1 more from finance")
     await expect(ann.locator(".why-not")).to_contain_text("ann has approved this request already")
@@ -60,7 +61,7 @@ async def test_two_people_meet_a_quorum_though_one_edits_while_the_other_votes(t
     await button(bo, "Approve with these arguments").click()
     await expect(bo.get_by_role("alert")).to_contain_text("amount must be a number such as 1250.50")
     await accessible(bo)
-    await bo.get_by_label("amount", exact=True).fill("750.50")
+    await browsers.edit(bo.get_by_label("amount", exact=True), "750.50")
     await button(bo, "Approve with these arguments").click()
     await expect(ann.locator(".outcome")).to_have_text("Edited by bo, so it needs 1 more from finance")
     await accessible(ann)

@@ -11,6 +11,7 @@ from perdure.storage import Database, PostgresCheckpointer
 from tests.support.daemon import eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, of_type, pending
+from tests.web import browsers
 from tests.web.test_inbox_in_browser import asking, button, card_of, shop  # noqa: F401
 
 # ruff: noqa: F811
@@ -152,7 +153,7 @@ async def test_every_way_of_approving_sends_the_edit(shop, client, open_as, scri
     for name, steps in zip(names, ways, strict=True):
         card = card_of(ada, name)
         await button(card, "Edit").click()
-        await card.get_by_label("amount", exact=True).fill("3")
+        await browsers.edit(card.get_by_label("amount", exact=True), "3")
         if scripts:  # A colleague's message redraws the card.
             await client.withdraw(name, await steered(client, card, name))
             await expect(card.locator(".later")).to_have_count(0)
