@@ -53,6 +53,18 @@ def axe_source():
 
 async def audit(tab, axe, name):
     """The page's serious faults. With SCREENSHOTS=DIR, a picture of it is saved there as `name`."""
+    from playwright.async_api import Error
+
+    try:
+        return await _audit(tab, axe, name)
+    except Error as error:  # A test may end just as its last click leads to another page.
+        if not any(sign in error.message for sign in ("context was destroyed", "axe is not defined")):
+            raise
+        await tab.wait_for_load_state()
+        return await _audit(tab, axe, name)
+
+
+async def _audit(tab, axe, name):
     if folder := os.environ.get("SCREENSHOTS"):
         await tab.evaluate("scrollTo(0, 0)")
         await tab.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
