@@ -14,7 +14,8 @@ SEQ_MAX = 2**31 - 1
 OF_SESSION = "tenant = $1 and session_key = (select key from perdure.sessions where (tenant, id) = ($1, $2))"
 WHOLE_BODY = """
 case when e.abridged then
-    (select body from perdure.bodies b
+    (select coalesce(b.body || b.own || common.body, b.body) from perdure.bodies b
+     left join perdure.shared_bodies common on (common.tenant, common.digest) = (b.tenant, b.shared)
      where (b.tenant, b.session_key, b.seq) = (e.tenant, e.session_key, e.seq))
 else e.body end
 """

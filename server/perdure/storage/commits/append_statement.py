@@ -73,7 +73,7 @@ with found as materialized (
         runs int, running bool, stopping bool, stop_reason text, created_at float8, active_at float8,
         pending int, input_tokens int8, output_tokens int8, cache_read_tokens int8, cache_write_tokens int8,
         cost_nanousd int8, forked_from text, forked_at_seq int, user_id text, user_issuer text, labels text[],
-        internal bool)
+        internal bool, cuts jsonb)
     left join lateral (
         select s as old from perdure.sessions s
         where (s.tenant, s.id) = (w.tenant, w.session) for no key update skip locked
@@ -109,9 +109,13 @@ won as not materialized (select * from judged where key = any(array(select key f
 _PARTS = {
     "bodies": """
 kept as (
-    insert into perdure.bodies (tenant, session_key, seq, body)
-    select w.tenant, w.key, seq, $5[seq + w.shift]
-    from won w, generate_series(w.head + 1, w.head + w.count) seq where $5[seq + w.shift] is not null
+    insert into perdure.bodies (tenant, session_key, seq, body, own, shared)
+    select w.tenant, w.key, seq, coalesce(substr($5[seq + w.shift], 1, own_at), $5[seq + w.shift]),
+        substr($5[seq + w.shift], own_at + 1, shared_at - own_at),
+        perdure.share_body(w.tenant, substr($5[seq + w.shift], shared_at + 1))
+    from won w, generate_series(w.head + 1, w.head + w.count) seq,
+        cast(w.cuts -> seq::text ->> 0 as int) own_at, cast(w.cuts -> seq::text ->> 1 as int) shared_at
+    where $5[seq + w.shift] is not null
 )""",
     "opened": """
 opened as (

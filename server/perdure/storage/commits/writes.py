@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from perdure.kernel import StoredEvent, store_events
 from perdure.storage.commits.append_statement import STEP_FIELDS
 from perdure.storage.commits.projection import Change, project
+from perdure.storage.commits.sharing import split_shared
 from perdure.storage.errors import WriteTooLargeError
 from perdure.wire import abridge, encode_event
 
@@ -81,8 +82,10 @@ def prepare_write(
     for event in write.events:
         row, whole = encode_event(event), None
         write.size_bytes += len(row)
-        if len(row) > ROW_BYTES_MAX:
-            row, whole = encode_event(abridge(event)), row
+        if (shared := split_shared(event, row)) or len(row) > ROW_BYTES_MAX:
+            row, whole = encode_event(shared[0] if shared else abridge(event)), row
+            if shared:
+                fields.setdefault("cuts", {})[str(event.seq)] = shared[1]
             write.size_bytes += len(row)
             write.parts.add("bodies")
         if write.size_bytes > WRITE_BYTES_MAX:
