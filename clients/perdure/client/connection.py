@@ -13,7 +13,7 @@ from perdure.client.discovery import Discovery
 from perdure.client.errors import ClientError, UnreachableError, is_transient, translate
 from perdure.client.link import Link, Tls
 from perdure.kernel import RefusedError, User
-from perdure.kernel.internal import clean_text
+from perdure.kernel.internal import IdleTimeout, clean_text
 
 CALL_TIMEOUT_S = 60.0
 
@@ -89,14 +89,14 @@ class Connection:
 
         An `endless` stream has broken even if it ends cleanly.
         """
-        outage = _Outage()
+        outage, silence = _Outage(), IdleTimeout(self._silence_s)
         while True:
             link, call, answered = self._acquire(), None, False
             try:
                 await self._reach(link)
                 call = start(link)
                 while True:
-                    async with asyncio.timeout(self._silence_s):
+                    with silence:
                         response = await call.read()
                     if response is grpc.aio.EOF:
                         break
@@ -111,6 +111,7 @@ class Connection:
             except (grpc.aio.AioRpcError, TimeoutError) as error:
                 cause = self._give_up_link(link, error)
             finally:
+                silence.close()
                 if call is not None:
                     call.cancel()
                 await self._release(link)

@@ -34,6 +34,7 @@ from .core.waits.votes import (
 from .interfaces import stuck_threads as stuck_threads
 from .interfaces.calling import call_without_blocking as call_without_blocking
 from .interfaces.handle import Parts as Parts
+from .interfaces.idle_timeout import IdleTimeout as IdleTimeout
 from .interfaces.middleware import hooks as hooks
 from .interfaces.strategies import NoopSandbox as NoopSandbox, read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing

@@ -15,8 +15,9 @@ from perdure.providers.conversation import with_real_calls
 from perdure.providers.credentials import check_access, request_headers, secrets_in
 from perdure.providers.failures import Endpoint
 from perdure.providers.prices import Listing, find_listing
-from perdure.providers.replies import Json, ReplyReader, ReportedError, patience_s, read_events
+from perdure.providers.replies import Json, ReplyReader, ReportedError, patience_s
 from perdure.providers.settings import Settings, merged
+from perdure.providers.sse import EventStream, transport_errors
 from perdure.providers.vendors import CodecName, Vendor, quirks_of
 
 _CONNECT_TIMEOUT_S = 10.0
@@ -134,13 +135,11 @@ class SdkProvider(ABC):
         async with self._settings.slots or contextlib.nullcontext():
             reader, http = await self._send(self._filled(request))
             try:
-                async with (
-                    contextlib.aclosing(http),
-                    contextlib.aclosing(read_events(http, reader, self._idle_timeout_s)) as events,
-                ):
-                    async for event in events:
-                        for delta in reader.feed(event):
-                            yield delta
+                async with contextlib.aclosing(EventStream(http)) as stream:
+                    while events := await stream.read(patience_s(reader, self._idle_timeout_s)):
+                        for event in events:
+                            for delta in reader.feed(event):
+                                yield delta
                 response = reader.response()
             except Exception as error:
                 raise self._explain(error, reader) from None  # The SDK's error may quote the key.
@@ -259,8 +258,6 @@ class SdkProvider(ABC):
         return page if isinstance(page, dict) else {}
 
     def _explain(self, error: Exception, reader: ReplyReader | None = None) -> kernel.AgentError:
-        import httpx2
-
         endpoint, sdk = self.endpoint, self._sdk
         if isinstance(error, kernel.AgentError):
             return error
@@ -269,7 +266,7 @@ class SdkProvider(ABC):
             return endpoint.broken(
                 f"sent nothing for {waited_s:g} s", "If it is only slow, raise idle_timeout_s."
             )
-        if isinstance(error, sdk.APIConnectionError | httpx2.RequestError):
+        if isinstance(error, (sdk.APIConnectionError, *transport_errors())):
             # It may come back with another window.
             self._knows_window = False
             return endpoint.unreachable(error)

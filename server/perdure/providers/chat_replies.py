@@ -65,7 +65,11 @@ class Reader:
         choice = event["choices"][0]
         if choice.get("error"):
             raise replies.ReportedError(choice["error"])
-        yield from self._read_delta(choice.get("delta") or {})
+        delta = choice.get("delta") or {}
+        if len(delta) == 1 and isinstance(text := delta.get("content"), str) and text:  # As nearly all are.
+            yield self._write(text)
+        else:
+            yield from self._read_delta(delta)
         if (word := choice.get("finish_reason")) and word != "null":
             reason = replies.finish_reason(replies.telling_word(word, choice.get("native_finish_reason")))
             # Some gateways add a "stop" of their own.

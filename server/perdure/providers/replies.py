@@ -1,26 +1,17 @@
-"""What the readers of every API's stream share: its events, and how a reply may end."""
+"""What the readers of every API's stream share, such as how a reply may end."""
 
-import asyncio
-import contextlib
-import json
 import re
-from collections.abc import AsyncGenerator, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Iterator
+from typing import Any, Protocol, TypeAlias
 
 from perdure.kernel import Delta, FinishReason, ModelResponse, Usage
-
-if TYPE_CHECKING:
-    import httpx2
 
 Json: TypeAlias = dict[str, Any]
 
 END_OF_STREAM = "[DONE]"
 NO_FINISH_REASON = "ended its stream cleanly but gave no finish reason. The reply was taken as whole"
 
-_EVENTS_PER_REPLY_MAX = 1_000_000
-_EVENT_BYTES_MAX = 64 * 2**20
 _THINKING_PATIENCE = 6  # Times the idle timeout, for a model that is known to be reasoning.
-_DRAIN_TIMEOUT_S = 1.0
 
 _WORDS: dict[FinishReason, str] = {
     "stop": "stop end end_turn eos eos_token stop_sequence complete completed",
@@ -85,42 +76,3 @@ def read_usage(counts: Json, input_name: str, output_name: str) -> Usage:
 
 def patience_s(reader: ReplyReader, idle_timeout_s: float) -> float:
     return idle_timeout_s * (_THINKING_PATIENCE if reader.is_thinking else 1)
-
-
-async def read_events(
-    response: "httpx2.Response", reader: ReplyReader, idle_timeout_s: float
-) -> AsyncGenerator[Json, None]:
-    """A stream's events, and last one whose type is `END_OF_STREAM` if the server marked the end.
-
-    The SDKs swallow that mark, which is all that tells a clean end from a lost connection.
-    """
-    import httpx2
-
-    response.headers["content-type"] = "text/event-stream"  # Some servers give their streams another type.
-    events: Any = aiter(httpx2.EventSource(response, _EVENT_BYTES_MAX))
-    async with contextlib.aclosing(events):
-        for _ in range(_EVENTS_PER_REPLY_MAX):
-            # A timeout on the socket would not do: keep-alives would put it off for ever.
-            async with asyncio.timeout(patience_s(reader, idle_timeout_s)):
-                while (event := await anext(events, None)) and (event.event == "ping" or not event.data):
-                    pass
-            if event is None:
-                return
-            if event.data.startswith(END_OF_STREAM):
-                yield {"type": END_OF_STREAM}
-                # Only a connection that was read to its end is used again. The reply is whole either way.
-                with contextlib.suppress(TimeoutError, httpx2.HTTPError):
-                    async with asyncio.timeout(_DRAIN_TIMEOUT_S):
-                        await anext(events, None)
-                return
-            yield _parsed(event.event, event.data)
-    raise ValueError("the reply does not end")
-
-
-def _parsed(kind: str, data: str) -> Json:
-    if kind == "error" and not data.startswith("{"):
-        raise ReportedError(data)
-    event: Json = json.loads(data)
-    if kind == "error" or event.get("error"):
-        raise ReportedError(event)
-    return event
