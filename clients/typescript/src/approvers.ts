@@ -21,7 +21,7 @@ export function whyNotApprove(request: PendingRequest, token: Token): string {
   if (!token.roles.some((role) => role === "admin" || role === "approve" || (isQuestion && role === "run"))) {
     return "it needs the role approve, which your token lacks";
   }
-  if (kind.value.secondPerson && isSelf(kind.value.startedBy)) {
+  if (kind.value.secondPerson && peopleIn(kind.value.startedBy).some(isSelf)) {
     return `${token.name} started this run, so someone else must approve`;
   }
   const restricting = request.requirements.filter((it) => it.approvers.length > 0 || it.quorum > 1);
@@ -31,6 +31,11 @@ export function whyNotApprove(request: PendingRequest, token: Token): string {
     (!it.approvers.length || groupsOf(it).some((group) => token.groups.includes(group)));
   if (!restricting.length || restricting.some(counts)) return "";
   return `an approval by ${token.name} would add nothing to this request: it still needs ${stillNeeded(restricting)}`;
+}
+
+/** Everyone whom an event's `by` credits: one name, or a user and the token that acted for them. */
+function peopleIn(by: string): string[] {
+  return /^(.*\)) via ([^ ]*)$/s.exec(by)?.slice(1) ?? [by];
 }
 
 function missing({ quorum, voters }: Requirement): number {

@@ -10,6 +10,7 @@ from perdure.evals.replay.capture import capture_session
 from perdure.evals.trials import Trial
 from perdure.kernel import RefusedError, User
 from perdure.storage import Database, check_projections
+from tests.support.daemon import eventually
 from tests.support.model_server import Call, HttpError, Reply, Thinking
 from tests.support.shop_fixtures import finished, of_type, pending
 
@@ -135,6 +136,19 @@ async def test_acting_for_a_user_makes_no_second_person(storefront, people):
     with pytest.raises(RefusedError, match="someone else must approve"):
         await people.web.approve(request.id)
     await people.staff.approve(request.id)
+
+
+async def test_the_inbox_puts_last_what_a_backend_started_for_a_user(storefront, people):
+    names = [storefront.script(Call("refund", {"amount": 5}), "Done.") for _ in range(2)]
+    for starter, name in zip((people.backend, people.staff), names, strict=True):
+        await starter.start(name, session=name, agent="guarded")
+        await pending(people.staff, name)
+
+    async def has_moved():
+        page = await people.web.approvals_page(answerable_first=True)
+        return [it.session for it in page.requests] == names[::-1]
+
+    await eventually(has_moved)
 
 
 async def test_a_token_that_is_limited_to_agents_reaches_only_theirs(storefront, people):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from perdure.kernel import Requirement, default_redactor, events as e, voters_of
-from perdure.kernel.internal import MASK, dump_json, parse_object, shorten
+from perdure.kernel.internal import MASK, dump_json, parse_object, people_in, shorten
 from perdure.storage.search.words import tag, words_of
 from perdure.v1 import events_pb2
 from perdure.v1.decisions_pb2 import Decision
@@ -143,7 +143,7 @@ def _who_may_approve(entry: Decision) -> list[str]:
     requirements = [from_proto(each, Requirement) for each in entry.requirements]
     unmet = [each for each in requirements if each.restricts and each.missing]
     groups = [group for each in unmet for group in each.groups or [""]] or [""]  # Empty stands for anyone.
-    barred = filter(None, [entry.started_by, *(vote.by for vote in entry.votes if unmet)])
+    barred = filter(None, [*people_in(entry.started_by), *(vote.by for vote in entry.votes if unmet)])
     return [*(tag("for", group) for group in groups), *(tag("not", name.casefold()) for name in barred)]
 
 
