@@ -102,10 +102,15 @@ class RunCalls:
         title: str = "",
         output: Any = None,
         command_id: str | None = None,
+        client_data: str = "",
     ) -> Receipt:
-        """Send input and return once it is in the log. Watch from `seq - 1` to see what follows."""
+        """Send input and return once it is in the log. Watch from `seq - 1` to see what follows.
+
+        `client_data` is kept on the input's event, for you to know it by. The model does not see it.
+        """
         request = input_request(runs_pb2.SendRequest, input, session, agent, if_busy, command_id, output)
         describe(request, context, labels, title)
+        request.MergeFrom(build(runs_pb2.SendRequest, client_data=client_data))
         return from_proto(await self._connection.call(lambda to: to.runs.Send, request), Receipt)
 
     def watch(

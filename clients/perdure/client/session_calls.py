@@ -207,17 +207,20 @@ class SessionCalls:
         *,
         restore_files: bool = False,
         expected_head: int | None = None,
+        own_only: bool = False,
         command_id: str | None = None,
     ) -> Rewind:
         """Take an idle session's conversation back to `to_seq`. The log keeps everything.
 
         With `expected_head`, the last event that you have seen, it is refused if the log has grown since.
+        With `own_only`, it is refused if more would go than your own messages and replies that call no tool.
         """
         request = build(
             pb.RewindRequest,
             session=session,
             to_seq=to_seq,
             expected_head=expected_head,
+            own_only=own_only,
             restore_files=restore_files,
             command_id=command_id_or_new(command_id),
         )

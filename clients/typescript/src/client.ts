@@ -45,6 +45,8 @@ export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole"> 
   context?: object;
   labels?: Record<string, string>;
   title?: string;
+  /** Kept on the input's event, for you to know it by. The model does not see it. */
+  clientData?: string;
 }
 
 export interface ApproveOptions extends CommandOptions {
@@ -70,6 +72,8 @@ export interface RewindOptions extends CommandOptions {
   /** The last event that you have seen. The rewind is refused if the log has grown since. */
   expectedHead?: number;
   restoreFiles?: boolean;
+  /** Refuse if more would go than your own messages and replies that call no tool. */
+  ownOnly?: boolean;
 }
 
 export interface UsageOptions {
@@ -106,11 +110,11 @@ export class Client {
 
   /** Sends input. Once that is in the log, returns the session's stream from there until no run is open. */
   async run(input: Input, options: RunOptions = {}): Promise<EventStream> {
-    const { session, agent, ifBusy, labels, title, traceparent, whole, signal } = options;
+    const { session, agent, ifBusy, labels, title, clientData, traceparent, whole, signal } = options;
     const { text, images, documents } = typeof input === "string" ? { text: input } : input;
     const outputSchema = JSON.stringify(options.outputSchema);
     const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
-    const request = { ...about, ifBusy, text, images, documents, outputSchema, commandId: idOf(options) };
+    const request = { ...about, ifBusy, text, images, documents, outputSchema, clientData, commandId: idOf(options) };
     const headers = traceparent ? { traceparent } : undefined;
     const sent = await this.call((to, call) => to.runs.send(request, { ...call, headers }), signal);
     return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, whole, signal });
@@ -193,8 +197,8 @@ export class Client {
 
   /** Takes an idle session's conversation back to `toSeq`. The log keeps everything. */
   rewind(session: string, toSeq: number, options: RewindOptions = {}): Promise<RewindResponse> {
-    const { expectedHead, restoreFiles, signal } = options;
-    const request = { session, toSeq, expectedHead, restoreFiles, commandId: idOf(options) };
+    const { expectedHead, restoreFiles, ownOnly, signal } = options;
+    const request = { session, toSeq, expectedHead, restoreFiles, ownOnly, commandId: idOf(options) };
     return this.call((to, call) => to.sessions.rewind(request, call), signal);
   }
 

@@ -7,6 +7,7 @@ from .core.commands import (
     CallBack as CallBack,
     Cancel as Cancel,
     Log as Log,
+    Rewind as Rewind,
     Send as Send,
     SendSignal as SendSignal,
     SessionCommand as SessionCommand,
@@ -14,6 +15,7 @@ from .core.commands import (
 )
 from .core.fold import DELEGATION_ID as DELEGATION_ID, apply as apply, credit_parent as credit_parent
 from .core.handle import (
+    handle as handle,
     require_user_input as require_user_input,
     session_created as session_created,
     too_new as too_new,
@@ -67,6 +69,10 @@ from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
 from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
 from .tools.prepared import prepare as prepare
+from .types.app_context import (
+    with_app_context as with_app_context,
+    without_app_context as without_app_context,
+)
 from .types.documents import (
     about as about,
     as_text as as_text,

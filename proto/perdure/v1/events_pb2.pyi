@@ -1095,12 +1095,15 @@ class Steer(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
+    CLIENT_DATA_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     mode: _builtins.str
     """When the model reads it: "steer" (before its next call), "follow_up" (when the run would stop) or
     "interrupt" (in a new run, once this one is aborted).
     """
+    client_data: _builtins.str
+    """What its sender gave as `client_data`."""
     @_builtins.property
     def message(self) -> Global___Message: ...
     def __init__(
@@ -1110,10 +1113,11 @@ class Steer(_message.Message):
         by: _builtins.str = ...,
         message: Global___Message | None = ...,
         mode: _builtins.str = ...,
+        client_data: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "message", b"message", "mode", b"mode"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "client_data", b"client_data", "command_id", b"command_id", "message", b"message", "mode", b"mode"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1250,6 +1254,7 @@ class MessageEvent(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     INTERRUPTED_FIELD_NUMBER: _builtins.int
+    CLIENT_DATA_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     origin: _builtins.str
@@ -1259,6 +1264,8 @@ class MessageEvent(_message.Message):
     """
     interrupted: _builtins.bool
     """The message is only what the model had written when it was cancelled, cut off or stopped by a filter."""
+    client_data: _builtins.str
+    """What its sender gave as `client_data`."""
     @_builtins.property
     def message(self) -> Global___Message: ...
     def __init__(
@@ -1269,10 +1276,11 @@ class MessageEvent(_message.Message):
         message: Global___Message | None = ...,
         origin: _builtins.str = ...,
         interrupted: _builtins.bool = ...,
+        client_data: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "interrupted", b"interrupted", "message", b"message", "origin", b"origin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "client_data", b"client_data", "command_id", b"command_id", "interrupted", b"interrupted", "message", b"message", "origin", b"origin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

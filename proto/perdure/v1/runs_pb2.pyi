@@ -127,6 +127,7 @@ class RunRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     IF_BUSY_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_DATA_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
@@ -146,6 +147,10 @@ class RunRequest(_message.Message):
     "follow_up" (when the run would stop), "interrupt" (stop the run and start another), or "reject".
     """
     command_id: _builtins.str
+    client_data: _builtins.str
+    """Up to 128 characters that are kept on the input's event, for a frontend to know it by. The model does
+    not see them.
+    """
     context: _builtins.str
     """These three are for a new session. For one that exists, each must be empty or what it was made with.
     A JSON object that tools and rules can read. The role chat may set neither it nor labels.
@@ -172,6 +177,7 @@ class RunRequest(_message.Message):
         images: _abc.Iterable[_events_pb2.ImageBlock] | None = ...,
         if_busy: _builtins.str = ...,
         command_id: _builtins.str = ...,
+        client_data: _builtins.str = ...,
         context: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
@@ -180,7 +186,7 @@ class RunRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -238,6 +244,7 @@ class SendRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     IF_BUSY_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_DATA_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
@@ -248,6 +255,7 @@ class SendRequest(_message.Message):
     text: _builtins.str
     if_busy: _builtins.str
     command_id: _builtins.str
+    client_data: _builtins.str
     context: _builtins.str
     title: _builtins.str
     output_schema: _builtins.str
@@ -266,6 +274,7 @@ class SendRequest(_message.Message):
         images: _abc.Iterable[_events_pb2.ImageBlock] | None = ...,
         if_busy: _builtins.str = ...,
         command_id: _builtins.str = ...,
+        client_data: _builtins.str = ...,
         context: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
@@ -274,7 +283,7 @@ class SendRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -730,6 +730,7 @@ class RewindRequest(_message.Message):
     RESTORE_FILES_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
     EXPECTED_HEAD_FIELD_NUMBER: _builtins.int
+    OWN_ONLY_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     to_seq: _builtins.int
     """Inclusive."""
@@ -740,6 +741,10 @@ class RewindRequest(_message.Message):
     """The last event that you have seen. If the log has grown since, the rewind is refused as STATE, with
     the metadata `head`.
     """
+    own_only: _builtins.bool
+    """Refuse as STATE if more would be taken back than the caller's own messages and replies that call no
+    tool. The role chat must set it.
+    """
     def __init__(
         self,
         *,
@@ -748,10 +753,11 @@ class RewindRequest(_message.Message):
         restore_files: _builtins.bool = ...,
         command_id: _builtins.str = ...,
         expected_head: _builtins.int | None = ...,
+        own_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head", "expected_head", b"expected_head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head", "command_id", b"command_id", "expected_head", b"expected_head", "restore_files", b"restore_files", "session", b"session", "to_seq", b"to_seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head", "command_id", b"command_id", "expected_head", b"expected_head", "own_only", b"own_only", "restore_files", b"restore_files", "session", b"session", "to_seq", b"to_seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expected_head: _TypeAlias = _typing.Literal["expected_head"]  # noqa: Y015
     _WhichOneofArgType__expected_head: _TypeAlias = _typing.Literal["_expected_head", b"_expected_head"]  # noqa: Y015

@@ -19,11 +19,11 @@ pytestmark = pytest.mark.system
 SECRET = "planted words"
 OPEN_TO_CUSTOMERS = """
     WhoAmI ListAgents ListSessions GetSession ReadLog ReadEvent ListQueued ListApprovals Watch Converse
-    ListFiles ReadFile CreateSession GiveFeedback Steer Withdraw Answer Send Run Cancel
+    ListFiles ReadFile CreateSession GiveFeedback Rewind Steer Withdraw Answer Send Run Cancel
 """.split()  # noqa: SIM905 - In an order in which the owner's calls work.
 CLOSED_TO_CUSTOMERS = """
     WatchApprovals ListDecisions ListInputs WatchSessions ReadState Signal CallBack
-    Fork Rewind Hide Compact Reconfigure DeleteSession StartTask ListTasks WatchTask CancelTask
+    Fork Hide Compact Reconfigure DeleteSession StartTask ListTasks WatchTask CancelTask
     ListSchedules GetSchedule ListFirings CreateSchedule PauseSchedule ResumeSchedule TriggerSchedule
     DeleteSchedule SignIn SignOut CreateToken ListTokens RevokeToken EraseUser ListErasures
     PutFiles RunCommand StartRecorded MoveClock AnswerCallback Complete RelayDeltas RelayOutput
@@ -112,6 +112,7 @@ async def test_each_rpc(storefront, people, theirs):
     refused = {name: it.code for name, it in outcomes.items() if it.code != "OK"}
     assert refused == {
         "CreateSession": "FAILED_PRECONDITION",
+        "Rewind": "PERMISSION_DENIED",  # Without `own_only`.
         "Withdraw": "FAILED_PRECONDITION",
     }
     assert all(

@@ -51,19 +51,6 @@ async def test_a_conversation_streams_and_the_log_is_its_history(shop, client, c
     assert (await Ui(http, f"{ui.thread}-new").run())["outcome"] == {"type": "success"}
 
 
-async def test_regenerating_gets_the_same_answer_and_an_edit_is_one_more_message(shop, chat):
-    ui = chat("First.", "Second.")
-    await ui.run()
-    del ui.messages[1:]
-    await ui.run()
-    assert ui.shown[1:] == [("assistant", "First.")] and len(shop.requests(ui.thread)) == 1
-
-    del ui.messages[1:]
-    ui.messages[0]["content"] = "Edited."
-    await ui.run()
-    assert shop.requests(ui.thread)[-1].user_texts == [ui.thread, "Edited."]
-
-
 async def test_hanging_up_cancels_nothing_and_a_retry_applies_once(shop, client, chat):
     hold = Hold()
     ui = chat(Call("lookup"), Reply("One 🙂 ", hold, "two."))

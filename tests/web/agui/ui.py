@@ -16,13 +16,14 @@ class Ui:
         self.messages = []
         self.events = []
         self.seqs = []
+        self.more = {}  # The rest of what it posts, such as `context`.
 
     def say(self, content):
         self.messages.append({"id": uuid.uuid4().hex, "role": "user", "content": content})
         return self
 
     def body(self, resume=()):
-        body = {"threadId": self.thread, "runId": uuid.uuid4().hex, "messages": self.messages}
+        body = {"threadId": self.thread, "runId": uuid.uuid4().hex, "messages": self.messages} | self.more
         return json.dumps(body | ({"resume": list(resume)} if resume else {}))
 
     async def post(self, *resume, **options):

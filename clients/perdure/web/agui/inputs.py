@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import mimetypes
+import re
 
 from ag_ui import core as ag
 from pydantic import ValidationError
@@ -14,6 +15,7 @@ from perdure.kernel.internal import clean_text, shorten
 
 BODY_BYTES_MAX = 32_000_000
 RESUME_ENTRIES_MAX = 1000
+CONTEXT_CHARS_MAX = 64_000
 
 
 def parse_input(body: bytearray) -> ag.RunAgentInput:
@@ -41,8 +43,42 @@ def invalid(what: str, error: ValidationError) -> RefusedError:
 
 def command_id_of(message: ag.UserMessage) -> str:
     """Follows from the message, since a UI that tries again often does so under a new `runId`."""
-    digest = hashlib.sha256(message.model_dump_json(include={"id", "content"}).encode())
-    return f"agui-{digest.hexdigest()[:32]}"
+    return "agui-" + digest(message.model_dump_json(include={"id", "content"}))
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def seq_of(message_id: str, session: str) -> int | None:
+    """The event behind a message that came from this endpoint. The UI's own messages have none."""
+    match = re.fullmatch(re.escape(session) + "#([0-9]{1,9})", message_id)
+    return int(match[1]) if match else None
+
+
+def own_results(given: ag.RunAgentInput) -> list[ag.ToolMessage]:
+    """The results that the UI itself has written for calls that came from this endpoint."""
+    ours = [each for each in given.messages if each.id.startswith(f"{given.thread_id}#")]
+    ids = {each.id for each in ours}
+    calls = {call.id for each in ours for call in getattr(each, "tool_calls", None) or ()}
+    results = (each for each in given.messages if isinstance(each, ag.ToolMessage))
+    return [each for each in results if each.tool_call_id in calls and each.id not in ids]
+
+
+def context_of(given: ag.RunAgentInput) -> list[dict[str, str]]:
+    entries = [{"description": each.description, "value": each.value} for each in given.context or ()]
+    if (size := len(json.dumps(entries, ensure_ascii=False))) > CONTEXT_CHARS_MAX:
+        raise RefusedError("invalid", f"context has {size} characters, over the limit of {CONTEXT_CHARS_MAX}")
+    return entries
+
+
+def replaced_id(given: ag.RunAgentInput) -> str:
+    """The message that the application says it is editing or regenerating, if it says so."""
+    props = given.forwarded_props
+    id = props.get("replaces", "") if isinstance(props, dict) else ""
+    if not isinstance(id, str):
+        raise RefusedError("invalid", "forwardedProps.replaces is the id of a message")
+    return id
 
 
 def to_kernel(message: ag.UserMessage) -> Message:

@@ -9,9 +9,9 @@ from ag_ui import core as ag
 
 from perdure.client import Client, ClientError, EventStream, PendingRequest, RefusedError
 from perdure.kernel import events as e
-from perdure.web.agui.inputs import command_id_of, to_kernel
 from perdure.web.agui.interrupts import payload_of, split_id, to_interrupt
-from perdure.web.agui.translation import Translation, seq_of
+from perdure.web.agui.sending import Sending, Sent
+from perdure.web.agui.translation import Translation
 from perdure.web.failures import code_of
 
 _QUIET_S = 0.2  # Calls made together ask at about the same time, and should interrupt together.
@@ -27,6 +27,7 @@ class Run:
         self._given = given
         self._session = given.thread_id
         self._translation = Translation(given)
+        self._sent = Sent()
         self._ignored: list[ag.ResumeEntry] = []
 
     async def submit(self, agent: str) -> None:
@@ -44,8 +45,8 @@ class Run:
         messages = self._given.messages
         resumed_at = [parts[1] for _, parts in entries if parts]
         if not resumed_at or (messages and messages[-1].role == "user"):
-            self.cursor = await self._send_last_user_message(agent)
-        self.cursor = min(resumed_at, default=self.cursor)
+            self._sent = await Sending(self._client, self._given, agent).send()
+        self.cursor = min(resumed_at, default=self._sent.cursor)
 
         for entry, request_id, payload in answers:
             try:
@@ -65,7 +66,10 @@ class Run:
                 ag.CustomEvent(name="perdure.not_pending", value={"interruptId": entry.interrupt_id})
                 for entry in self._ignored
             ),
+            *self._translation.begin(),
         ]
+        if why := self._sent.not_regenerated:
+            yield [ag.CustomEvent(name="perdure.not_regenerated", value={"message": why})]
         try:
             async with aclosing(self._follow()) as batches:
                 async for batch in batches:
@@ -74,20 +78,6 @@ class Run:
             is_new_thread = code_of(error) == "not_found" and not (self.cursor or self._given.messages)
             failure = ag.RunErrorEvent(message=str(error), code=code_of(error))
             yield self._ending(await self._outcome([]) if is_new_thread else failure)
-
-    async def _send_last_user_message(self, agent: str) -> int:
-        """Return the cursor before it. The rest of the UI's history is not read: the log is the truth."""
-        message = next(
-            (each for each in reversed(self._given.messages) if isinstance(each, ag.UserMessage)), None
-        )
-        if message is None:
-            return 0
-        if seq := seq_of(message, self._session):  # Someone sent it from another frontend.
-            return seq - 1
-        receipt = await self._client.start(
-            to_kernel(message), session=self._session, agent=agent, command_id=command_id_of(message)
-        )
-        return receipt.seq - 1
 
     async def _follow(self) -> AsyncGenerator[list[ag.BaseEvent], None]:
         stream = self._client.watch(self._session, self.cursor, until_idle=True, whole=True)

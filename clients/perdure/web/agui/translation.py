@@ -1,21 +1,14 @@
 """A session's transcript as AG-UI's events."""
 
-import re
-
 from ag_ui import core as ag
 
 from perdure.client import transcript as t
 from perdure.kernel import events as e, still_needed
-from perdure.web.agui.inputs import command_id_of
+from perdure.kernel.internal import without_app_context
+from perdure.web.agui.inputs import command_id_of, own_results
 from perdure.web.agui.messages import Events, Messages
 
 _ENTRIES_KEPT = 100_000
-
-
-def seq_of(message: ag.Message, session: str) -> int | None:
-    """The event behind a message that came from this endpoint. The UI's own messages have none."""
-    match = re.fullmatch(re.escape(session) + "#([0-9]{1,9})", message.id)
-    return int(match[1]) if match else None
 
 
 class Translation:
@@ -26,9 +19,14 @@ class Translation:
         self.messages = Messages(given.messages)
         self.done: e.Done | None = None
         self._session = given.thread_id
+        self._own_results = own_results(given)
         self._own_inputs = {
             command_id_of(it): it.id for it in given.messages if isinstance(it, ag.UserMessage)
         }
+
+    def begin(self) -> Events:
+        """CopilotKit shows its answer to an approval as the call's result, which it is not."""
+        yield from self.messages.retract(*(it.id for it in self._own_results))
 
     def translate(self, event: e.AgentEvent) -> Events:
         gone: list[str] = []
@@ -58,7 +56,7 @@ class Translation:
                 yield from self.messages.close()
             case t.Said(origin="user"):
                 if id not in self._own_inputs.values():
-                    yield from self.messages.write(id, "user", entry.message.text)
+                    yield from self.messages.write(id, "user", without_app_context(entry.message.text))
                     yield from self.messages.close()
                 if entry.mode and entry.standing == "current":
                     yield from self.messages.move_to_end(id)
@@ -91,4 +89,6 @@ class Translation:
         event = ((isinstance(entry, t.Said) and entry.model_call) or entry).event
         if isinstance(entry, t.Result) and isinstance(event, e.Forked):  # One event closes several calls.
             return f"{self._session}#{event.seq}-{entry.call.id}"
-        return self._own_inputs.get(getattr(event, "command_id", ""), f"{self._session}#{event.seq}")
+        is_input = isinstance(entry, t.Said)
+        sent_as = getattr(event, "command_id", "").partition(".")[0] if is_input else ""  # Or replaced as.
+        return self._own_inputs.get(sent_as, f"{self._session}#{event.seq}")

@@ -1,6 +1,6 @@
 """What can be asked of a session from outside. `handle` turns each into events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from perdure.kernel import events as e
@@ -22,6 +22,7 @@ class Send(_Command):
 
     message: Message
     if_busy: e.SteerMode | Literal["reject"] = "steer"
+    client_data: str = field(default="", kw_only=True)
     traceparent: str = ""
     output_schema: str = ""  # One that `checked_schema` has returned.
     keeps_documents: bool = False  # The session has a workspace of its own, for the message's documents.

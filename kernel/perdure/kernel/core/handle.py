@@ -114,7 +114,7 @@ def _send(state: State, command: Send) -> list[e.StoredEvent]:
         message = attachments.with_paths(state, message)
     if state.run is None:
         start = e.RunStart(state.runs + 1, command.traceparent, command.output_schema)
-        return [start, e.MessageEvent(message, "user")]
+        return [start, e.MessageEvent(message, "user", client_data=command.client_data)]
     if command.output_schema:
         raise RefusedError("busy", "a run is open, and an output schema is for a new one; wait or cancel")
     if command.if_busy == "reject":
@@ -129,7 +129,7 @@ def _send(state: State, command: Send) -> list[e.StoredEvent]:
                 f"{queued} bytes of input are already queued, and {size} more would pass the limit of "
                 f"{QUEUED_BYTES_MAX}; wait until the model has read them, or withdraw some",
             )
-    return [e.Steer(message, command.if_busy)]
+    return [e.Steer(message, command.if_busy, command.client_data)]
 
 
 def _size_bytes(message: Message) -> int:

@@ -32,6 +32,7 @@ class Steer(CommandEvent):
     type: ClassVar[Literal["steer"]] = "steer"
     message: Message
     mode: SteerMode = "steer"
+    client_data: str = field(default="", repr=False)  # For its sender to know it by.
 
 
 @frozen
@@ -87,6 +88,7 @@ class MessageEvent(CommandEvent):
     message: Message
     origin: Origin = "model"
     interrupted: bool = False
+    client_data: str = field(default="", repr=False)  # For its sender to know it by.
 
 
 @frozen

@@ -51,7 +51,7 @@ def show_event(event: events_pb2.Event, by: str) -> None:
         return None
     is_own = getattr(body, "by", "") == by
     has_failed = kind == "done" and body.error
-    _keep(body, *_EVENT_FIELDS[kind], *(("by", "command_id", "text") if is_own else ()))
+    _keep(body, *_EVENT_FIELDS[kind], *(("by", "command_id", "client_data", "text") if is_own else ()))
     if is_own:
         body.command_id = body.command_id.removeprefix(CUSTOMER_COMMAND)
     if has_failed:
@@ -129,6 +129,7 @@ VIEWS: dict[str, Callable[[Any, str], None]] = {
     **dict.fromkeys(("Run", "Watch", "Converse"), _show_frame),
     **dict.fromkeys(("Send", "Steer", "Cancel", "Withdraw", "Answer", "CreateSession"), _show_all),
     **dict.fromkeys(("WhoAmI", "ReadEvent", "GiveFeedback", "ListFiles", "ReadFile"), _show_all),
+    "Rewind": _show_all,
     "ListQueued": _show_queued,
     "ListApprovals": _show_requests,
     "ReadLog": _show_log,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.kernel import Usage, User, events as e
-from perdure.kernel.internal import TITLE_CHARS_MAX, clean_text, shorten
+from perdure.kernel.internal import TITLE_CHARS_MAX, clean_text, shorten, without_app_context
 
 # These leave `active_at` alone. It is indexed, and a step should touch no index of the session's row.
 WITHIN_A_STEP = frozenset(
@@ -74,7 +74,7 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 change.progressed = True
             case "message":
                 is_said = event.message.role == "user" and event.origin != "notice"  # Customers see titles.
-                if is_said and (title := _title(event.message.text)):
+                if is_said and (title := _title(without_app_context(event.message.text))):
                     columns.setdefault("title", title)
             case "run_start":
                 columns.update(runs=event.run, running=True, stopping=False)

@@ -3,6 +3,7 @@
 from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedError, State
 from perdure.kernel.internal import Log, Session, fork_session, rewind_command
 from perdure.server.api.checks import check_caps
+from perdure.server.api.own_rewind import checked_as_own
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.sessions.hosted import Key
@@ -31,12 +32,18 @@ class HistoryMethods(Service):
     @rpc("run", timeout_s=_COPY_TIMEOUT_S)
     async def rewind(self, request: pb.RewindRequest, call: Call) -> pb.RewindResponse:
         key, log = call.key(request.session), self.log_of(call)
+        if call.caller.only_chats and (request.restore_files or not request.own_only):
+            raise RefusedError(
+                "forbidden", "the role 'chat' may take back only its own messages and plain replies"
+            )
         workspace = await self._workspace_to_restore(key) if request.restore_files else None
         command_id = call.command_id(request.command_id)
         head = request.expected_head if request.HasField("expected_head") else None
         command = await rewind_command(
             log, key[1], request.to_seq, expected_head=head, command_id=command_id, by=call.by
         )
+        if request.own_only:
+            command = await checked_as_own(log, key[1], command)
         seq = await self.runtime.submit(key, command)
         unrecorded = await self._restore(workspace, key, request.to_seq, seq, call) if workspace else []
         return pb.RewindResponse(seq=seq, unrecorded_files=unrecorded)

@@ -156,6 +156,7 @@ class RunService(Service):
             output_schema=request.output_schema and await _checked_output_schema(request.output_schema, call),
             keeps_documents=bool(request.documents) and await self._keeps_documents(key, created.agent),
             id=call.command_id(request.command_id),
+            client_data=request.client_data,
             by=call.by,
             creates=created,
         )
