@@ -52,6 +52,15 @@ class Tool(Protocol):
         """
 
 
+class ToolLike(Protocol):
+    """A tool of LangChain, OpenAI Agents or Pydantic AI, as far as a type checker can tell without them."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str | None: ...
+
+
 _STATUSES = get_args(ToolStatus)
 
 
@@ -230,6 +239,11 @@ def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any
         return str(value) if isinstance(value, str | int | float) else ""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple | set) else ()
     return tuple(name for name in names if isinstance(name, str))
+
+
+def needs_approval(tool: Tool) -> bool:
+    """Whether a tool, or the one whose schema it offers, demands an approval whatever the policy says."""
+    return any(getattr(it, "needs_approval", False) is True for it in (tool, defined_with(tool.parameters)))
 
 
 def may_rerun(tool: Tool) -> bool:

@@ -14,7 +14,7 @@ from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecisi
 from perdure.kernel.interfaces.handle import Gate
 from perdure.kernel.interfaces.middleware import Middleware, NextToolCall
 from perdure.kernel.interfaces.strategies import ApprovalHandler, PermissionPolicy, Verdict
-from perdure.kernel.interfaces.tool import PreparedCall, ToolContext, ToolOutput, fingerprint
+from perdure.kernel.interfaces.tool import PreparedCall, ToolContext, ToolOutput, fingerprint, needs_approval
 from perdure.kernel.permissions.approvals import (
     Approved,
     as_approved,
@@ -22,11 +22,12 @@ from perdure.kernel.permissions.approvals import (
     is_always_allowed,
     why_asked_again,
 )
-from perdure.kernel.permissions.judging import judge_for, judge_prepared
+from perdure.kernel.permissions.judging import BUILTIN_RULE, judge_for, judge_prepared
 from perdure.kernel.permissions.policies import requirements_of, strictest
 from perdure.kernel.tools.functions import Parsed
 from perdure.kernel.tools.prepared import revised
 from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.messages import ToolCall
 from perdure.kernel.types.redaction import Redactor, default_redactor
 from perdure.kernel.types.text import dump_json, parse_object, same_json, shorten
 
@@ -72,6 +73,11 @@ class PermissionGate(Middleware):
 permission = PermissionGate
 
 
+class _AlwaysAsk:
+    def check(self, call: ToolCall) -> Verdict:
+        return Verdict("ask", BUILTIN_RULE, "the tool itself asks for approval")
+
+
 async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
     """The stage between all middleware and the tool. Return the context to run it with, or a refusal."""
     prepared = revised(ctx.prepared, ctx.tool, ctx.call)
@@ -84,6 +90,11 @@ async def authorise(ctx: ToolContext) -> ToolContext | ToolOutput:
     ctx = ctx.with_prepared(prepared)
     gates = [gate for gate, passed in ctx.effect.passed_gates.values() if not _is_same(passed, prepared)]
     gates += [ctx.plan.last_gate] if ctx.plan.last_gate else []
+    if needs_approval(prepared.tool):
+        deadlines = [gate.deadline_s for gate in ctx.plan.gates if gate.deadline_s is not None]
+        gates.append(
+            PermissionGate(_AlwaysAsk(), deadline_s=min(deadlines, default=None), redactor=ctx.plan.redactor)
+        )
     verdicts = [(gate, await judge_prepared(gate.policy, prepared)) for gate in gates]
     if refusal := await _enforce(ctx, verdicts, approval):
         return refusal

@@ -15,7 +15,7 @@ from perdure.kernel.interfaces import strategies
 from perdure.kernel.interfaces.contexts import Compactor
 from perdure.kernel.interfaces.middleware import Middleware
 from perdure.kernel.interfaces.strategies import NoopSandbox
-from perdure.kernel.interfaces.tool import Tool
+from perdure.kernel.interfaces.tool import Tool, ToolLike
 from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.window.engine import ContextEngine
 
@@ -27,7 +27,7 @@ class AgentParts(Generic[OutputT]):
     model: strategies.ModelProvider
     _: KW_ONLY
     system: str = ""
-    tools: Sequence[Tool | Callable[..., Any]] = field(default_factory=list)
+    tools: Sequence[Tool | ToolLike | Callable[..., Any]] = field(default_factory=list)
     middleware: Sequence[Middleware] = field(default_factory=list)
     output: type[OutputT] | Mapping[str, Any] | None = None
     codec: strategies.ToolCallCodec = field(default_factory=native_codec)

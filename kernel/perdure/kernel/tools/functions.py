@@ -8,11 +8,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from perdure.kernel.interfaces.calling import in_thread
 from perdure.kernel.interfaces.stuck_threads import Work
-from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, function_tools
+from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolLike, ToolOutput, function_tools
 from perdure.kernel.tools.arguments import as_sent, relative_paths
 from perdure.kernel.types.errors import describe
 from perdure.kernel.types.messages import ImageBlock, ToolCall
@@ -76,8 +76,13 @@ class FunctionTool(Generic[_P, _R]):
         paths: str | Sequence[str] = (),
         commands: str | Sequence[str] = (),
     ) -> None:
-        from perdure.kernel.tools.signatures import Signature  # Loads pydantic, which clients don't need.
+        from perdure.kernel.tools.frameworks import adapter_for  # Loads pydantic, which clients don't need.
+        from perdure.kernel.tools.signatures import Signature
 
+        self._adapter = adapter = adapter_for(function)
+        if adapter:
+            function, name = cast(Callable[_P, _R], adapter.call), name or adapter.name
+            timeout_s = adapter.timeout_s or timeout_s
         if not callable(function):
             raise TypeError(f"define_tool takes a function, not {function!r}: to name it, pass name=...")
         self.function = function
@@ -94,7 +99,7 @@ class FunctionTool(Generic[_P, _R]):
                 raise TypeError(f"tool {self.name}: {option} must be True or False, not {value!r}")
         if type(version) not in (str, int):
             raise TypeError(f"tool {self.name}: version must be text or a whole number, not {version!r}")
-        self._signature = Signature(function, self.name)
+        self._signature = adapter or Signature(function, self.name)
         self.description = self._signature.description if description is None else description
         self.parameters: Mapping[str, Any] = self._signature.schema
         self.timeout_s = timeout_s
@@ -104,7 +109,8 @@ class FunctionTool(Generic[_P, _R]):
         self.version = str(version)
         self.paths = self._argument_names("paths", paths)
         self.commands = self._argument_names("commands", commands)
-        self._is_async = inspect.iscoroutinefunction(function)
+        self.needs_approval = bool(adapter and adapter.needs_approval)
+        self._is_async = adapter.is_async if adapter else inspect.iscoroutinefunction(function)
         function_tools[id(self._signature.schema)] = self
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -132,6 +138,10 @@ class FunctionTool(Generic[_P, _R]):
                 return refusal
         function: Callable[..., object] = self.function
         call = functools.partial(function, **self._signature.bind(parsed.value, ctx))
+        running = self._run(call, ctx)
+        return await (self._adapter.finish(running, ctx) if self._adapter else running)
+
+    async def _run(self, call: Callable[[], object], ctx: ToolContext) -> object:
         if self._is_async:
             result = call()
         else:
@@ -193,12 +203,15 @@ class _Options(TypedDict, total=False):
 def define_tool(function: Callable[_P, _R], /, **options: Unpack[_Options]) -> FunctionTool[_P, _R]: ...
 @overload
 def define_tool(**options: Unpack[_Options]) -> Callable[[Callable[_P, _R]], FunctionTool[_P, _R]]: ...
-def define_tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]) -> Any:
+@overload
+def define_tool(function: ToolLike, /, **options: Unpack[_Options]) -> FunctionTool[..., Any]: ...
+def define_tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
     """Make a `Tool` from a typed function. Works as a decorator, with or without options.
 
     The arguments are the function's parameters, or the fields of its one pydantic model or dataclass.
     The docstring describes the tool and its arguments. A parameter of type `ToolContext` gets the
-    context. A plain `def` runs in a thread.
+    context. A plain `def` runs in a thread. A LangChain, OpenAI Agents or Pydantic AI tool can take the
+    function's place.
 
     `timeout_s` is 600 unless set. `retry_safe` says that the tool may run again after a crash, with the
     same `ctx.idempotency_key`. `ask_if_unknown` has a person settle a call that was interrupted.
@@ -216,18 +229,20 @@ def define_tool(function: Callable[..., Any] | None = None, /, **options: Unpack
     return FunctionTool(function, **options)
 
 
-def to_tool(value: Tool | Callable[..., Any]) -> Tool:
+def to_tool(value: Tool | ToolLike | Callable[..., Any]) -> Tool:
     if isinstance(value, Tool):
         return value
-    if not callable(value):
+    from perdure.kernel.tools.frameworks import is_adaptable
+
+    if not (callable(value) or is_adaptable(value)):
         raise TypeError(f"{value!r} is not a tool: pass a function, or an instance of a subclass of Tool")
-    return FunctionTool(value)
+    return define_tool(value)
 
 
-def to_tool_spec(tool: Tool | Callable[..., Any]) -> ToolSpec:
+def to_tool_spec(tool: Tool | ToolLike | Callable[..., Any]) -> ToolSpec:
     """Describe a tool as a model sees it: name, description and the JSON Schema of its arguments."""
-    described = tool if hasattr(tool, "parameters") else to_tool(tool)
-    return ToolSpec(described.name, described.description, dump_json(described.parameters))  # type: ignore[union-attr]
+    described: Any = tool if hasattr(tool, "parameters") else to_tool(tool)
+    return ToolSpec(described.name, described.description, dump_json(described.parameters))
 
 
 def to_output(value: object) -> ToolOutput:

@@ -55,12 +55,7 @@ class Signature:
 
     def parse(self, input: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Run the validators. Return what they made, and the same as JSON."""
-        if self._keys is not None and (
-            extra := input.keys() - self._keys - self.schema.get("properties", {}).keys()
-        ):
-            # Pydantic would drop a misspelt `dry_run` in silence.
-            known = ", ".join(self.schema.get("properties") or sorted(self._keys))
-            raise ToolError(f"Invalid arguments for {self._name}: it has no {min(extra)!r}. It takes {known}")
+        refuse_unknown_keys(self._name, input, self._keys, self.schema)
         try:
             value = self._adapter.validate_json(dump_json(input))
         except ValidationError as error:
@@ -81,6 +76,15 @@ class Signature:
         """The function's arguments, from what `parse` made."""
         bound = dict(zip(self._names, [value] if self._whole else vars(value).values(), strict=True))
         return bound | {self._context: ctx} if self._context else bound
+
+
+def refuse_unknown_keys(
+    tool: str, input: dict[str, Any], keys: set[str] | None, schema: dict[str, Any]
+) -> None:
+    """Pydantic would drop a misspelt `dry_run` in silence."""
+    if keys is not None and (extra := input.keys() - keys - schema.get("properties", {}).keys()):
+        known = ", ".join(schema.get("properties") or sorted(keys)) or "none"
+        raise ToolError(f"Invalid arguments for {tool}: it has no {min(extra)!r}. It takes {known}")
 
 
 def json_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:

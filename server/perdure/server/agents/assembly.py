@@ -82,7 +82,7 @@ class HostedAgent:
         own = _own_policy(self._plan)
         return None if own is None else inherited_policy(own, builtin_names(descendant.tools))
 
-    def tools_within(self, max_depth: int) -> Sequence[Tool | Callable[..., Any]]:
+    def tools_within(self, max_depth: int) -> Sequence[object]:
         """The agent's tools, for where an ancestor allows subagents only `max_depth` deep."""
         if not self.settings.subagents:
             return self._agent.tools

@@ -1,6 +1,6 @@
 """The config's word on timeouts and on what follows a crash, laid over a tool's own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,7 +17,7 @@ def with_settings(tool: Tool, settings: AgentConfig) -> Tool:
     return tool
 
 
-def builtin_names(tools: Iterable[Tool | Callable[..., Any]]) -> set[str]:
+def builtin_names(tools: Iterable[object]) -> set[str]:
     """Which of `tools` are ours. One of the user's own may have the same name."""
     originals = [tool.original if isinstance(tool, _Adjusted) else tool for tool in tools]
     return {name for name, ours in BUILTIN_TOOLS.items() if any(tool is ours for tool in originals)}
