@@ -263,8 +263,10 @@ REFUSED = [
     (agents.Agent(name="helper").as_tool("helper", "Helps."), "subagent"),
     (agents.WebSearchTool(), "is not a tool"),
     (pydantic_ai.Tool(with_run_context), "RunContext"),
-    (with_run_context, "tool with_run_context"),
-    (with_wrapper, "tool with_wrapper"),
+    *(
+        (function, "only another framework can supply")
+        for function in (with_state, with_user, with_runtime, with_config, with_wrapper, with_run_context)
+    ),
     (pydantic_ai.Tool(plain, prepare=lambda *_: None), "prepare"),
     (pydantic_ai.Tool(plain, args_validator=lambda *_: None), "args_validator"),
     (pydantic_ai.Tool(plain, sequential=True), "max_parallel_tools"),

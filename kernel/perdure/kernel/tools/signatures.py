@@ -17,6 +17,13 @@ from perdure.kernel.types.text import dump_json
 
 _NO_EXTRAS = ConfigDict(extra="forbid")
 _SCALARS = (str, int, float, bool, type(None))
+_OTHER_CONTEXTS = {
+    ("agents", "RunContextWrapper"),
+    ("pydantic_ai", "RunContext"),
+    ("langchain_core", "InjectedToolArg"),
+    ("langchain_core", "RunnableConfig"),
+    ("langgraph", "ToolRuntime"),
+}
 
 
 class Signature:
@@ -29,6 +36,10 @@ class Signature:
         for parameter in parameters.values():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"tool {name}: a model can only pass named arguments, not {parameter}")
+            if _is_another_frameworks_context(hints.get(parameter.name)):  # The model would fill it in.
+                raise TypeError(
+                    f"tool {name}: only another framework can supply {parameter.name!r}. Take a ToolContext"
+                )
         self._context = next((key for key in parameters if hints.get(key) is ToolContext), None)
         self._names = [key for key in parameters if key != self._context]
         self._whole = len(self._names) == 1 and is_record(hints.get(self._names[0]))
@@ -119,6 +130,13 @@ def _type_hints(function: Callable[..., Any], name: str) -> dict[str, Any]:
         raise TypeError(
             f"tool {name}: a type in its signature must be importable at run time: {error}"
         ) from None
+
+
+def _is_another_frameworks_context(hint: Any) -> bool:
+    kind = typing.get_origin(hint) or hint
+    bases = (kind if isinstance(kind, type) else type(kind)).__mro__
+    is_one = any((base.__module__.partition(".")[0], base.__name__) in _OTHER_CONTEXTS for base in bases)
+    return is_one or any(map(_is_another_frameworks_context, typing.get_args(hint)))
 
 
 def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> tuple[Any, Any]:
