@@ -146,7 +146,7 @@ async def test_the_inbox_puts_last_what_a_backend_started_for_a_user(storefront,
 
     async def has_moved():
         page = await people.web.approvals_page(answerable_first=True)
-        return [it.session for it in page.requests] == names[::-1]
+        return [it.session for it in page.items] == names[::-1]
 
     await eventually(has_moved)
 
