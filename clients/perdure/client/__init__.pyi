@@ -2,7 +2,7 @@
 
 from .choices import Choices as Choices, choices_for as choices_for
 from .client import Client as Client
-from .commands import Arguments as Arguments, IfBusy as IfBusy
+from .commands import Arguments as Arguments, IfBusy as IfBusy, Until as Until
 from .conversation import Conversation as Conversation
 from .desk.batches import Answered as Answered, answer_each as answer_each
 from .desk.decisions import (
@@ -51,6 +51,7 @@ from .records import (
     Task as Task,
     TaskUpdate as TaskUpdate,
     Token as Token,
+    Waiting as Waiting,
 )
 from .schedule_calls import Firing as Firing, Overlap as Overlap, Schedule as Schedule
 from .streams import EventStream as EventStream, OnNested as OnNested

@@ -20,6 +20,7 @@ from perdure.v1 import approvals_pb2, events_pb2, runs_pb2
 from perdure.wire import to_proto
 
 IfBusy: TypeAlias = Literal[SteerMode, "reject"]
+Until: TypeAlias = Literal["done", "waiting"]
 Arguments: TypeAlias = Mapping[str, Any] | str
 """A JSON object, as a mapping or as JSON text."""
 
@@ -48,6 +49,12 @@ def input_request(
         if_busy=if_busy,
         command_id=command_id,
     )
+
+
+def ends_at_a_wait(until: Until) -> bool:
+    if until not in ("done", "waiting"):
+        raise RefusedError("invalid", f"until is 'done' or 'waiting', not {until!r}")
+    return until == "waiting"
 
 
 def _schema_text(output: Any) -> str:

@@ -49,14 +49,29 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True)
 class RunResult:
-    """How a run ended. `output` is the parsed answer, if it had to fit a schema and the run reached one."""
+    """How a run ended. `output` is the parsed answer, if it had to fit a schema and the run reached one.
+
+    A run that is `waiting` is still open. Its `requests` wait for people, and its `waits` for anything else.
+    """
 
     session: str
     text: str
     usage: Usage
-    stop_reason: StopReason
+    stop_reason: StopReason | Literal["waiting"]
     error: str = ""
     output: Any = None
+    requests: "tuple[PendingRequest, ...]" = ()
+    waits: "tuple[SessionWait, ...]" = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """What an open run and its subagents wait for. With `has_more`, there are more `requests` than these."""
+
+    requests: "tuple[PendingRequest, ...]"
+    has_more: bool
+    waits: "tuple[SessionWait, ...]"
+    usage: Usage = NO_USAGE
 
 
 @dataclass(frozen=True, slots=True)

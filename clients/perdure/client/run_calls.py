@@ -4,10 +4,13 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from perdure.client.approval_calls import ApprovalCalls
 from perdure.client.commands import (
     Arguments,
     IfBusy,
+    Until,
     describe,
+    ends_at_a_wait,
     input_request,
     json_text,
     json_value,
@@ -16,14 +19,25 @@ from perdure.client.commands import (
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
-from perdure.client.records import Inputs, Receipt, RunResult, SentInput, StartedTask, Task, TaskUpdate
+from perdure.client.records import (
+    Inputs,
+    Receipt,
+    RunResult,
+    SentInput,
+    StartedTask,
+    Task,
+    TaskUpdate,
+    Waiting,
+)
 from perdure.client.streams import EventStream, OnNested, whole_of
-from perdure.kernel import Done, Input, TaskKind
-from perdure.v1 import runs_pb2, tasks_pb2
+from perdure.kernel import Done, Forked, Input, RefusedError, TaskKind
+from perdure.v1 import runs_pb2, sessions_pb2, tasks_pb2
 from perdure.wire import from_proto
 
+_RECENT_EVENTS = 16
 
-class RunCalls:
+
+class RunCalls(ApprovalCalls):
     _connection: Connection
 
     def run(
@@ -37,6 +51,7 @@ class RunCalls:
         labels: Mapping[str, str] | None = None,
         title: str = "",
         output: Any = None,
+        until: Until = "done",
         whole: bool = False,
         on_nested: OnNested | None = None,
         command_id: str | None = None,
@@ -46,12 +61,20 @@ class RunCalls:
         `session` is created if it is new; the stream's `session` names one that was made up. Large events
         come as previews unless `whole` is set. `on_nested` is told all that subagents wait for, whenever
         that changes. `context`, `labels` and `title` describe a new session. `output`, a type or a JSON
-        Schema, is what the answer must fit; it is refused if a run is open.
+        Schema, is what the answer must fit; it is refused if a run is open. With `until="waiting"` it also
+        ends once the run can only wait, and the stream's `waiting` says for what.
         """
         run = input_request(runs_pb2.RunRequest, input, session, agent, if_busy, command_id, output)
         describe(run, context, labels, title)
+        run.until_waiting = ends_at_a_wait(until)
         return EventStream(
-            self._connection, run.session, run=run, until_idle=True, whole=whole, on_nested=on_nested
+            self._connection,
+            run.session,
+            run=run,
+            until_idle=True,
+            until_waiting=run.until_waiting,
+            whole=whole,
+            on_nested=on_nested,
         )
 
     async def send(
@@ -65,11 +88,13 @@ class RunCalls:
         labels: Mapping[str, str] | None = None,
         title: str = "",
         output: Any = None,
+        until: Until = "done",
         command_id: str | None = None,
     ) -> RunResult:
         """Run to a stop and return only the result. A run that fails is a result too.
 
         With `output`, a type or a JSON Schema, the result's `output` is the answer as such a value.
+        With `until="waiting"`, it also returns once the run can only wait for a person, a time or a signal.
         """
         stream = self.run(
             input,
@@ -80,15 +105,44 @@ class RunCalls:
             labels=labels,
             title=title,
             output=output,
+            until=until,
             command_id=command_id,
         )
         ends = [event async for event in stream if isinstance(event, Done)]
         own = -1 if output is None else 0  # Input from someone else may start a later run, with no schema.
-        done = await whole_of(self._connection, stream.session, ends[own]) if ends else None
+        if stream.waiting and (output is None or not ends):
+            return await self._waiting_result(stream.session, stream.waiting)
+        return await self._ended_result(stream.session, ends[own] if ends else None, output)
+
+    async def result(self, session: str, *, until: Until = "done", output: Any = None) -> RunResult:
+        """Wait for the open run as `send` does, such as after an approval, or return the last one's result.
+
+        `output` is the type that the run was sent with.
+        """
+        request = build(sessions_pb2.GetSessionRequest, session=session)
+        info = (await self._connection.call(lambda to: to.sessions.GetSession, request)).session
+        span = _RECENT_EVENTS
+        while True:  # Backwards, as the last run's end is seldom far from the log's.
+            stream = self.watch(session, after_seq := max(info.head - span, 0), until=until, until_idle=True)
+            ends = [event async for event in stream if isinstance(event, Done | Forked)]
+            if stream.waiting:
+                return await self._waiting_result(stream.session, stream.waiting)
+            if ends and isinstance(done := ends[-1], Done):
+                return await self._ended_result(stream.session, done, output)
+            if ends or not after_seq:
+                raise RefusedError("not_found", f"session {session!r} has had no run")
+            span *= _RECENT_EVENTS
+
+    async def _ended_result(self, session: str, end: Done | None, output: Any) -> RunResult:
+        done = end and await whole_of(self._connection, session, end)
         if not isinstance(done, Done):
-            raise ClientError(f"The stream of {stream.session} ended before its run did. Read its log.")
-        parsed = parsed_output(done, output, stream.session)
-        return RunResult(stream.session, done.text, done.usage, done.reason, done.error, parsed)
+            raise ClientError(f"The stream of {session} ended before its run did. Read its log.")
+        parsed = parsed_output(done, output, session)
+        return RunResult(session, done.text, done.usage, done.reason, done.error, parsed)
+
+    async def _waiting_result(self, session: str, waiting: Waiting) -> RunResult:
+        requests = tuple(await self.approvals(session=session)) if waiting.has_more else waiting.requests
+        return RunResult(session, "", waiting.usage, "waiting", requests=requests, waits=waiting.waits)
 
     async def start(
         self,
@@ -119,16 +173,21 @@ class RunCalls:
         after_seq: int = 0,
         until_idle: bool = False,
         *,
+        until: Until = "done",
         whole: bool = False,
         on_nested: OnNested | None = None,
     ) -> EventStream:
-        """Stream the events after `after_seq`: for ever, or with `until_idle` until no run is open."""
+        """Stream the events after `after_seq`: for ever, or with `until_idle` until no run is open.
+
+        `until="waiting"` ends it then too, and also once the run can only wait.
+        """
         checked = build(runs_pb2.WatchRequest, session=session, after_seq=after_seq)
         return EventStream(
             self._connection,
             checked.session,
             after_seq=after_seq,
-            until_idle=until_idle,
+            until_idle=until_idle or until == "waiting",
+            until_waiting=ends_at_a_wait(until),
             whole=whole,
             on_nested=on_nested,
         )

@@ -12,6 +12,7 @@ from perdure.client.link import Link
 from perdure.client.reads import read_chunks, read_event
 from perdure.client.records import Fork, LogPage, Page, Rewind, Session, SessionChanges, SessionState
 from perdure.kernel import StoredEvent, User
+from perdure.kernel.internal import History, to_messages
 from perdure.v1 import events_pb2, sessions_pb2 as pb
 from perdure.wire import from_proto, to_proto
 
@@ -31,11 +32,13 @@ class SessionCalls:
         context: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
         title: str = "",
+        history: History = (),
         for_user: User | None = None,
         command_id: str | None = None,
     ) -> str:
         """Make an idle session and return its id. `model` takes the place of the agent's.
 
+        `history` is the conversation so far, as `Message`s or in OpenAI's chat format. Its calls never run.
         An admin, such as an eval, may make it `for_user`. A backend gives its `Client` a `user` instead.
         """
         command_id = command_id_or_new(command_id)
@@ -44,6 +47,7 @@ class SessionCalls:
             pb.CreateSessionRequest, session=session, agent=agent, model=model, command_id=command_id
         )
         describe(request, context, labels, title)
+        request.history.extend([to_proto(message, events_pb2.Message) for message in to_messages(history)])
         if for_user:
             request.for_user.CopyFrom(to_proto(for_user, events_pb2.User))
         return (await self._connection.call(lambda to: to.sessions.CreateSession, request)).session

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 from perdure.client.connection import Connection
 from perdure.client.link import Link
 from perdure.client.reads import read_event
-from perdure.client.records import PendingRequest
+from perdure.client.records import PendingRequest, Waiting
 from perdure.kernel import AgentEvent, Delta
 from perdure.v1 import runs_pb2
 from perdure.wire import delta_from_proto, event_from_proto, from_proto
@@ -23,12 +23,13 @@ class FrameReader:
         self.received = after_seq
         self.received_time = 0.0  # By which a daemon tells whether the log still has that event.
         self.nested: tuple[PendingRequest, ...] = ()
+        self.waiting: Waiting | None = None
         self._on_nested = on_nested
         self._nested_is_stale = False
         self._text_seen: dict[str, tuple[int, int]] = {}  # By kind of delta: its attempt, and its length.
 
     def reconnected(self) -> None:
-        self._nested_is_stale = True
+        self._nested_is_stale, self.waiting = True, None
 
     def read(self, frame: runs_pb2.Frame) -> list[AgentEvent]:
         """The frame's events, then whatever of its delta is new."""
@@ -39,6 +40,8 @@ class FrameReader:
             self.received, self.received_time = events[-1].seq, events[-1].time
         if frame.HasField("delta") and (delta := self._unseen(delta_from_proto(frame.delta))):
             items.append(delta)
+        if frame.HasField("waiting"):
+            self.waiting = from_proto(frame.waiting, Waiting)
         if self._nested_is_stale or frame.HasField("nested"):
             self._nested_is_stale = False
             nested = tuple([from_proto(request, PendingRequest) for request in frame.nested.requests])
@@ -77,12 +80,13 @@ class EventStream:
         run: runs_pb2.RunRequest | None = None,
         after_seq: int = 0,
         until_idle: bool,
+        until_waiting: bool = False,
         whole: bool,
         on_nested: OnNested | None,
     ) -> None:
         self._session = session
         self._reader = FrameReader(after_seq, on_nested)
-        self._events = _follow(connection, session, self._reader, run, until_idle, whole)
+        self._events = _follow(connection, session, self._reader, run, until_idle, until_waiting, whole)
 
     @property
     def session(self) -> str:
@@ -93,6 +97,11 @@ class EventStream:
     def nested(self) -> tuple[PendingRequest, ...]:
         """What the session's subagents, at any depth, are waiting for."""
         return self._reader.nested
+
+    @property
+    def waiting(self) -> Waiting | None:
+        """What the run waits for, if the stream has ended because it can only wait."""
+        return self._reader.waiting
 
     def __aiter__(self) -> AsyncGenerator[AgentEvent, None]:
         return self._events
@@ -116,6 +125,7 @@ async def _follow(
     reader: FrameReader,
     run: runs_pb2.RunRequest | None,
     until_idle: bool,
+    until_waiting: bool,
     whole: bool,
 ) -> AsyncGenerator[AgentEvent, None]:
     def start(link: Link) -> Any:
@@ -125,6 +135,7 @@ async def _follow(
         watch = runs_pb2.WatchRequest(
             session=session, after_seq=reader.received, after_time=reader.received_time, until_idle=until_idle
         )
+        watch.until_waiting = until_waiting
         return link.runs.Watch(watch, metadata=link.metadata())
 
     async with aclosing(connection.stream(start, endless=not until_idle)) as responses:

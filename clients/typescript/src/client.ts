@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import { type ClientOptions, Connection, type Rpc, type Services } from "./connection.js";
-import { RefusedError } from "./errors.js";
+import { ClientError, RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import type { Decision } from "./gen/perdure/v1/decisions_pb.js";
 import type { File } from "./gen/perdure/v1/files_pb.js";
@@ -12,10 +12,11 @@ import type { RewindResponse, Session, SessionWait } from "./gen/perdure/v1/sess
 import type { Token } from "./gen/perdure/v1/tokens_pb.js";
 import type { GetUsageResponse, Rating } from "./gen/perdure/v1/usage_pb.js";
 import type { EraseUserResponse } from "./gen/perdure/v1/users_pb.js";
+import { type ChatMessage, toMessage } from "./history.js";
 import { resultOf, type RunResult } from "./results.js";
 import { Schedules } from "./schedules.js";
 import { type ApprovalFilter, collect, type DecisionFilter, type SessionFilter } from "./search.js";
-import { EventStream, readWhole, type WatchOptions } from "./stream.js";
+import { endsAtAWait, EventStream, readWhole, type WatchOptions } from "./stream.js";
 
 export type Input =
   | string
@@ -31,7 +32,7 @@ export interface CommandOptions {
   signal?: AbortSignal;
 }
 
-export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole"> {
+export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole" | "until"> {
   /** Created if it is new, and made up if left out. */
   session?: string;
   agent?: string;
@@ -47,6 +48,12 @@ export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole"> 
   title?: string;
   /** Kept on the input's event, for you to know it by. The model does not see it. */
   clientData?: string;
+}
+
+export interface SessionOptions
+  extends CommandOptions, Pick<RunOptions, "session" | "agent" | "context" | "labels" | "title"> {
+  /** The conversation so far. Each tool call must be followed by its result, and is never run. */
+  history?: ChatMessage[];
 }
 
 export interface ApproveOptions extends CommandOptions {
@@ -110,20 +117,56 @@ export class Client {
 
   /** Sends input. Once that is in the log, returns the session's stream from there until no run is open. */
   async run(input: Input, options: RunOptions = {}): Promise<EventStream> {
-    const { session, agent, ifBusy, labels, title, clientData, traceparent, whole, signal } = options;
+    const { session, agent, ifBusy, labels, title, clientData, traceparent, whole, until, signal } = options;
+    endsAtAWait(until); // A mistake is refused before anything is sent.
     const { text, images, documents } = typeof input === "string" ? { text: input } : input;
     const outputSchema = JSON.stringify(options.outputSchema);
     const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
     const request = { ...about, ifBusy, text, images, documents, outputSchema, clientData, commandId: idOf(options) };
     const headers = traceparent ? { traceparent } : undefined;
     const sent = await this.call((to, call) => to.runs.send(request, { ...call, headers }), signal);
-    return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, whole, signal });
+    return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, until, whole, signal });
   }
 
   /** Runs to a stop and returns only the result. A run that fails is a result too. */
   async send<Output = unknown>(input: Input, options: RunOptions = {}): Promise<RunResult<Output>> {
     const stream = await this.run(input, { ...options, whole: true });
-    return resultOf(stream, options.outputSchema !== undefined);
+    const result = await this.#resultOf<Output>(stream, options.outputSchema !== undefined);
+    if (!result) throw new ClientError(`The stream of ${stream.session} ended before its run did. Read its log.`);
+    return result;
+  }
+
+  /** Waits as `send` does for the run that is open, as after an approval, or returns the last one's result. */
+  async result<Output = unknown>(
+    session: string,
+    { until, signal }: Pick<WatchOptions, "until" | "signal"> = {},
+  ): Promise<RunResult<Output>> {
+    const { session: info } = await this.call((to, call) => to.sessions.getSession({ session }, call), signal);
+    // Backwards, as the last run's end is seldom far from the log's.
+    for (let span = 16; ; span *= 16) {
+      const afterSeq = Math.max(info!.head - span, 0);
+      const stream = this.watch(session, { afterSeq, untilIdle: true, until, whole: true, signal });
+      const result = await this.#resultOf<Output>(stream, false);
+      if (result) return result;
+      if (!afterSeq) throw new RefusedError("not_found", `session ${session} has had no run`);
+    }
+  }
+
+  async #resultOf<Output>(stream: EventStream, hasSchema: boolean): Promise<RunResult<Output> | undefined> {
+    const result = await resultOf<Output>(stream, hasSchema);
+    if (result && stream.waiting?.hasMore) result.requests = await this.approvals({ session: stream.session });
+    for (const request of result?.requests ?? []) {
+      request.event &&= await readWhole(this.#connection, request.session, request.event);
+    }
+    return result;
+  }
+
+  /** Makes an idle session, which may begin with a `history` from elsewhere, and returns its id. */
+  async createSession(options: SessionOptions = {}): Promise<string> {
+    const { session, agent, labels, title, signal } = options;
+    const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
+    const request = { ...about, history: options.history?.map(toMessage), commandId: idOf(options) };
+    return (await this.call((to, call) => to.sessions.createSession(request, call), signal)).session;
   }
 
   /**

@@ -2,29 +2,43 @@
 
 import { ClientError } from "./errors.js";
 import type { StoredEvent } from "./events.js";
+import type { PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import type { Usage } from "./gen/perdure/v1/events_pb.js";
+import type { SessionWait } from "./gen/perdure/v1/sessions_pb.js";
 import type { EventStream } from "./stream.js";
 
 export interface RunResult<Output = unknown> {
   session: string;
   text: string;
   usage?: Usage;
-  /** "stop" (it answered), "aborted", "max_turns" or "error". */
+  /** "stop" (it answered), "aborted", "max_turns" or "error", or "waiting" for a run that is still open. */
   stopReason: string;
   error: string;
   /** The parsed answer, if it had to fit a schema and the run reached one. */
   output?: Output;
+  /** What a run that is "waiting" needs from people, and the sleeps, signals and callbacks that it waits for. */
+  requests?: PendingRequest[];
+  waits?: SessionWait[];
 }
 
-export async function resultOf<Output>(stream: EventStream, hasSchema: boolean): Promise<RunResult<Output>> {
+/** It is undefined if no run ends or waits in the stream. */
+export async function resultOf<Output>(
+  stream: EventStream,
+  hasSchema: boolean,
+): Promise<RunResult<Output> | undefined> {
   const { session } = stream;
   let done: Extract<StoredEvent, { type: "done" }> | undefined;
   for await (const event of stream) {
     if (event.type === "done") done = event;
+    if (event.type === "forked") done = undefined;
     // Input from someone else may start a later run, with no schema.
     if (done && hasSchema) break;
   }
-  if (!done) throw new ClientError(`The stream of ${session} ended before its run did. Read its log.`);
+  if (stream.waiting) {
+    const { usage, waits } = stream.waiting;
+    return { session, text: "", usage, stopReason: "waiting", error: "", requests: stream.waiting.requests, waits };
+  }
+  if (!done) return undefined;
   const { text, usage, reason, error, typed } = done;
   if (hasSchema && reason === "stop" && !typed) {
     throw new ClientError(`The daemon did not hold the answer in ${session} to its schema. Upgrade it.`);

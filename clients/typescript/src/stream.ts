@@ -5,15 +5,19 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { fromBinary } from "@bufbuild/protobuf";
 
 import type { Connection } from "./connection.js";
+import { RefusedError } from "./errors.js";
 import { type Delta, type StreamItem, toStoredEvent } from "./events.js";
 import type { PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import { type Delta as WireDelta, type Event, EventSchema } from "./gen/perdure/v1/events_pb.js";
+import type { Waiting } from "./gen/perdure/v1/runs_pb.js";
 
 export interface WatchOptions {
   /** The last event that you have. By default the stream begins with the first. */
   afterSeq?: number;
   /** End once no run is open. Otherwise the stream never ends by itself. */
   untilIdle?: boolean;
+  /** "waiting" ends it then too, and also once the run can only wait. The stream's `waiting` says for what. */
+  until?: "done" | "waiting";
   /** Fetch large events in full. Otherwise they are previews, and have `fullBytes` set. */
   whole?: boolean;
   /** Ends the stream, never the run. */
@@ -22,6 +26,8 @@ export interface WatchOptions {
 
 /** Leaving a loop over it frees the stream and cancels nothing. Another loop carries on from `cursor`. */
 export class EventStream implements AsyncIterable<StreamItem> {
+  /** What the run waits for, if the stream has ended because it can only wait. */
+  waiting?: Waiting;
   readonly #connection: Connection;
   readonly #options: WatchOptions;
   readonly #textSeen = new Map<string, { callSeq: number; length: number }>();
@@ -46,12 +52,13 @@ export class EventStream implements AsyncIterable<StreamItem> {
 
   async *[Symbol.asyncIterator](): AsyncGenerator<StreamItem> {
     const { untilIdle, whole, signal } = this.#options;
+    const untilWaiting = endsAtAWait(this.#options.until);
     let isNewStream = true;
     while (true) {
       const responses = this.#connection.stream((to, options) => {
         isNewStream = true;
         const after = { afterSeq: this.#cursor, afterTime: this.#cursorTime };
-        return to.runs.watch({ session: this.session, ...after, untilIdle }, options);
+        return to.runs.watch({ session: this.session, ...after, untilIdle, untilWaiting }, options);
       }, signal);
       for await (const { frame } of responses) {
         for (const preview of frame?.events ?? []) {
@@ -68,8 +75,9 @@ export class EventStream implements AsyncIterable<StreamItem> {
           yield { type: "nestedRequests", requests: this.#nested };
         }
         isNewStream = false;
+        this.waiting = frame?.waiting;
       }
-      if (untilIdle) return;
+      if (untilIdle || untilWaiting) return;
       await sleep(250); // An endless stream has broken even if it ends cleanly.
     }
   }
@@ -85,6 +93,13 @@ export class EventStream implements AsyncIterable<StreamItem> {
     this.#textSeen.set(kind.case, { callSeq, length: length + fresh.length });
     return { type: kind.case, ...kind.value, text: fresh.join(""), offset: length } as Delta;
   }
+}
+
+export function endsAtAWait(until: WatchOptions["until"] = "done"): boolean {
+  if (until !== "done" && until !== "waiting") {
+    throw new RefusedError("invalid", `until is "done" or "waiting", not ${until}`);
+  }
+  return until === "waiting";
 }
 
 export async function readWhole(

@@ -20,9 +20,16 @@ from .core.handle import (
     session_created as session_created,
     too_new as too_new,
 )
+from .core.history import (
+    HISTORY_IMPORTED as HISTORY_IMPORTED,
+    History as History,
+    creation as creation,
+    to_messages as to_messages,
+)
 from .core.limits import SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
 from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
+from .core.waiting import holding_up as holding_up
 from .core.waits import due as due, wake_time as wake_time
 from .core.waits.approval import denial_of as denial_of
 from .core.waits.shared_budget import SHARED_BUDGET_MARK as SHARED_BUDGET_MARK, Shortfall as Shortfall

@@ -21,6 +21,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from perdure.v1 import approvals_pb2 as _approvals_pb2
 from perdure.v1 import events_pb2 as _events_pb2
+from perdure.v1 import sessions_pb2 as _sessions_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -42,6 +43,7 @@ class Frame(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     DELTA_FIELD_NUMBER: _builtins.int
     NESTED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Event]:
@@ -57,6 +59,10 @@ class Frame(_message.Message):
     def nested(self) -> Global___NestedRequests:
         """Set when the pending requests of this session's subagents have changed."""
 
+    @_builtins.property
+    def waiting(self) -> Global___Waiting:
+        """Set on the last frame of a stream with `until_waiting`, if the run is still open."""
+
     def __init__(
         self,
         *,
@@ -64,14 +70,55 @@ class Frame(_message.Message):
         events: _abc.Iterable[_events_pb2.Event] | None = ...,
         delta: _events_pb2.Delta | None = ...,
         nested: Global___NestedRequests | None = ...,
+        waiting: Global___Waiting | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "nested", b"nested"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "nested", b"nested", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "events", b"events", "nested", b"nested", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "events", b"events", "nested", b"nested", "session", b"session", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class Waiting(_message.Message):
+    """What a run that can only wait is waiting for, with its subagents at any depth."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    HAS_MORE_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    has_more: _builtins.bool
+    """There are more than a frame holds, which ListApprovals gives."""
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[_approvals_pb2.PendingRequest]:
+        """Oldest first. The role chat is shown only questions."""
+
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[_sessions_pb2.SessionWait]:
+        """Sleeps, signals and callbacks."""
+
+    @_builtins.property
+    def usage(self) -> _events_pb2.Usage:
+        """The run's, so far."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[_approvals_pb2.PendingRequest] | None = ...,
+        has_more: _builtins.bool = ...,
+        waits: _abc.Iterable[_sessions_pb2.SessionWait] | None = ...,
+        usage: _events_pb2.Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_more", b"has_more", "requests", b"requests", "usage", b"usage", "waits", b"waits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Waiting: _TypeAlias = Waiting  # noqa: Y015
 
 @_typing.final
 class NestedRequests(_message.Message):
@@ -131,6 +178,7 @@ class RunRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
+    UNTIL_WAITING_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     OUTPUT_SCHEMA_FIELD_NUMBER: _builtins.int
     session: _builtins.str
@@ -156,6 +204,8 @@ class RunRequest(_message.Message):
     A JSON object that tools and rules can read. The role chat may set neither it nor labels.
     """
     title: _builtins.str
+    until_waiting: _builtins.bool
+    """As in WatchRequest."""
     output_schema: _builtins.str
     """A JSON Schema that this run's answer must fit, in place of the agent's own. BUSY if a run is open,
     whatever `if_busy` says. The role chat may not send one.
@@ -181,12 +231,13 @@ class RunRequest(_message.Message):
         context: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
+        until_waiting: _builtins.bool = ...,
         documents: _abc.Iterable[_events_pb2.DocumentBlock] | None = ...,
         output_schema: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title", "until_waiting", b"until_waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -706,6 +757,7 @@ class WatchRequest(_message.Message):
     AFTER_SEQ_FIELD_NUMBER: _builtins.int
     UNTIL_IDLE_FIELD_NUMBER: _builtins.int
     AFTER_TIME_FIELD_NUMBER: _builtins.int
+    UNTIL_WAITING_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     after_seq: _builtins.int
     """Exclusive: the last event that the client has. 0 is the start. One past the log's end is INVALID."""
@@ -715,6 +767,8 @@ class WatchRequest(_message.Message):
     """The `time` of the event `after_seq`. Send it when you reconnect: the call fails with DATA_LOSS if the
     log no longer has that very event, as after a failover to a standby that lagged.
     """
+    until_waiting: _builtins.bool
+    """Also end the stream once the run can only wait for a person, a time or a signal. The run stays open."""
     def __init__(
         self,
         *,
@@ -722,10 +776,11 @@ class WatchRequest(_message.Message):
         after_seq: _builtins.int = ...,
         until_idle: _builtins.bool = ...,
         after_time: _builtins.float = ...,
+        until_waiting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "after_time", b"after_time", "session", b"session", "until_idle", b"until_idle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seq", b"after_seq", "after_time", b"after_time", "session", b"session", "until_idle", b"until_idle", "until_waiting", b"until_waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

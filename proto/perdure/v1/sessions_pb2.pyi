@@ -210,6 +210,7 @@ class CreateSessionRequest(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     TITLE_FIELD_NUMBER: _builtins.int
     FOR_USER_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """As in RunRequest. STATE if it exists."""
     agent: _builtins.str
@@ -225,6 +226,12 @@ class CreateSessionRequest(_message.Message):
     def for_user(self) -> _events_pb2.User:
         """For evals, and only with the role admin. A backend acts for a user with the header `perdure-user`."""
 
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Message]:
+        """Up to 10,000 messages from elsewhere, which the model reads as the conversation so far. Each tool call
+        must be followed by its result, and is never run. The role chat may not send any.
+        """
+
     def __init__(
         self,
         *,
@@ -236,10 +243,11 @@ class CreateSessionRequest(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         title: _builtins.str = ...,
         for_user: _events_pb2.User | None = ...,
+        history: _abc.Iterable[_events_pb2.Message] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["for_user", b"for_user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "for_user", b"for_user", "labels", b"labels", "model", b"model", "session", b"session", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "command_id", b"command_id", "context", b"context", "for_user", b"for_user", "history", b"history", "labels", b"labels", "model", b"model", "session", b"session", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

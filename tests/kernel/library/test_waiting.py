@@ -341,3 +341,21 @@ async def test_a_step_has_the_same_arguments_on_a_replica_with_another_address()
     agent = with_tool(body, callback_url=lambda _, id: f"http://shop.test:{next(ports)}/callbacks/{id}")
     await agent.send("go")
     assert results(agent.model.requests[-1]) == ["true"]
+
+
+async def test_one_call_can_ask_to_return_at_a_wait_even_one_that_is_held_in_memory():
+    async def survey(ctx: ToolContext) -> str:
+        return await ctx.ask("Happy?")
+
+    model = fake_provider([tool_call("survey"), tool_call("survey"), "Done."])
+    agent = create_agent(model, tools=[survey], policy=policy(ask=["survey"]))
+
+    result, kinds = await agent.send("Go.", until="waiting"), []
+    while result.stop_reason == "waiting":
+        [request] = result.waits
+        kinds.append(request.type)
+        await agent.answer(request.id, True if request.type == "approval_request" else "Yes.")
+        result = await agent.resume(until="waiting")
+
+    assert kinds == ["approval_request", "input_request"] * 2
+    assert [it.content for message in result.messages for it in message.tool_results] == ["Yes."] * 2

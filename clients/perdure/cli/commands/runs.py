@@ -14,15 +14,26 @@ from perdure.cli.commands.files import read_attachment, read_schema
 from perdure.cli.common import PLAIN_SESSION, Json, NewId, NewSession, Seq, SessionId, Text, connect
 from perdure.cli.display.output import is_interactive, note, print_json, say, spent
 from perdure.cli.display.transcript import Narrator, PlainScreen, failure
-from perdure.cli.display.wording import queued_lines, waiting_line
+from perdure.cli.display.wording import awaited, queued_lines, waiting_line
 from perdure.cli.failures import CommandError
-from perdure.client import Client, ClientError, EventStream, IfBusy, PendingRequest, RefusedError, Session
+from perdure.client import (
+    Client,
+    ClientError,
+    EventStream,
+    IfBusy,
+    PendingRequest,
+    RefusedError,
+    Session,
+    Until,
+    Waiting,
+)
 from perdure.client.racing import first_of
 from perdure.kernel import Input, events as e
 from perdure.wire import event_to_json
 
 _STDIN_BYTES_MAX = 16 << 20
 _SILENCE_S = 3.0
+_WAITING_STATUS = 3
 
 
 def run(
@@ -35,9 +46,10 @@ def run(
     file: tuple[Path, ...] = (),
     output_schema: Path | None = None,
     new: NewSession = PLAIN_SESSION,
+    until: Until = "done",
     detach: bool = False,
     json: Json = False,
-) -> None:
+) -> int:
     """Send a prompt and follow the run.
 
     Args:
@@ -47,12 +59,15 @@ def run(
         if_busy: What to do if that session has a run open.
         file: A document or an image to send with it. Repeat it for more.
         output_schema: A file with a JSON Schema that the answer must fit. Only that answer is printed.
+        until: With `waiting`, say what is pending and exit with status 3 once the run can only wait.
         detach: Print the session's id and exit, as soon as the prompt is in the log.
     """
     files = list(map(read_attachment, file))
     schema = read_schema(output_schema) if output_schema else None
     text = _read_stdin() if prompt == "-" else prompt  # Inside the event loop, Ctrl-C would not end this.
-    asyncio.run(_run([text, *files], agent, session, if_busy, new, schema, detach=detach, json=json))
+    return asyncio.run(
+        _run([text, *files], agent, session, if_busy, new, schema, until, detach=detach, json=json)
+    )
 
 
 async def _run(
@@ -62,19 +77,21 @@ async def _run(
     if_busy: IfBusy,
     new: NewSession,
     schema: dict[str, Any] | None,
+    until: Until,
     *,
     detach: bool,
     json: bool,
-) -> None:
+) -> int:
     command_id = uuid.uuid4().hex
-    asks, typed = is_interactive() and not json, schema is not None
+    asks, typed = is_interactive() and not json and until == "done", schema is not None
     view = _RunView(json=json, replies_only=True, own_command=command_id, asks=asks, typed=typed)
     async with connect(view.tell, new.acts_for) as client:
         if detach:
             receipt = await client.start(
                 input, session=session, agent=agent, if_busy=if_busy, output=schema, **new.details
             )
-            return print_json(receipt) if json else say(receipt.session)
+            print_json(receipt) if json else say(receipt.session)
+            return 0
         if session and is_interactive():
             await _tell_queued(client, session)
         stream = client.run(
@@ -83,6 +100,7 @@ async def _run(
             agent=agent,
             if_busy=if_busy,
             output=schema,
+            until=until,
             whole=True,
             on_nested=view.show_nested,
             command_id=command_id,
@@ -94,10 +112,14 @@ async def _run(
             id = stream.session
             view.tell(f"The run carries on: `perdure watch {id}` follows it, `perdure cancel {id}` stops it.")
             raise
+    if stream.waiting:
+        view.show_waiting(stream.session, stream.waiting)
+        return _WAITING_STATUS
     if view.done and (why := failure(view.done)):
         raise CommandError(f"The run in {stream.session} {why}.")
     if view.done and (not session or sys.stderr.isatty()):
         note(f"Session {stream.session} · {spent(view.done.usage)}")
+    return 0
 
 
 async def _tell_queued(client: Client, session: str) -> None:
@@ -188,7 +210,7 @@ class _RunView:
         self._asks = asks
         self._screen = PlainScreen(replies_only=replies_only or json)
         self._narrator = Narrator(self._screen, own_command=own_command, typed=typed)
-        self._nested_seen: set[str] = set()
+        self._requests_seen: set[str] = set()
         self._quiet = True
 
     def tell(self, text: str, style: str = "dim") -> None:
@@ -227,9 +249,22 @@ class _RunView:
 
     def show_nested(self, requests: tuple[PendingRequest, ...]) -> None:
         for request in requests:
-            if not self._asks and request.id not in self._nested_seen:
-                self._nested_seen.add(request.id)
+            if not self._asks and request.id not in self._requests_seen:
+                self._requests_seen.add(request.id)
                 self._screen.line(f"Subagent {request.agent}: {waiting_line(request.event)}", "yellow")
+
+    def show_waiting(self, session: str, waiting: Waiting) -> None:
+        if self._json:
+            requests = [{"session": it.session} | event_to_json(it.event) for it in waiting.requests]
+            waits = [*map(dataclasses.asdict, waiting.waits)]
+            pending = {"requests": requests, "has_more": waiting.has_more, "waits": waits}
+            return print_json({"type": "waiting", "session": session} | pending)
+        for request in waiting.requests:
+            if request.id not in self._requests_seen:
+                self._screen.line(waiting_line(request.event), "yellow")
+        for wait in waiting.waits:
+            self.tell(f"Waiting {awaited(wait.kind, wait.name, wait.topic, wait.deadline)}.", "yellow")
+        self.tell(f"The run is waiting: `perdure watch {session}` follows it.")
 
     def _show(self, event: e.AgentEvent) -> None:
         self._quiet = False
@@ -238,6 +273,7 @@ class _RunView:
         elif isinstance(event, e.Event):
             print_json(event_to_json(event))
         if isinstance(event, e.Request) and not self._asks:
+            self._requests_seen.add(event.id)
             self._screen.line(waiting_line(event), "yellow")
         elif isinstance(event, e.RunStart) and self.done and (why := failure(self.done)) and not self._json:
             self._screen.line(f"The run before this one {why}.", "red")

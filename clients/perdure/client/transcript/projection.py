@@ -134,6 +134,12 @@ class Transcript:
                 return self.model_call
             case e.ModelCallEnd() if self.model_call:
                 self.model_call.end = event
+            case e.MessageEvent(origin="tool") if results := event.message.tool_results:  # It was imported.
+                told = results[0]
+                call = self._calls.get(told.call_id) or Call(event, told.call_id, "", "", "")
+                return self._end(
+                    event, call, told.content, "failed" if told.is_error else "completed", told.images
+                )
             case e.MessageEvent():
                 return self._said(event)
             case e.Steer():

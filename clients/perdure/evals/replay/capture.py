@@ -15,6 +15,7 @@ from perdure.evals.reports.artifacts import safe_name
 from perdure.evals.reports.masking import masked, with_masked_documents
 from perdure.evals.stream import Json, parsed_input
 from perdure.kernel import events as e
+from perdure.kernel.internal import HISTORY_IMPORTED
 
 _WIDTH = 100
 _EXPIRED = "nobody approved this call before its deadline."  # The model then reads what it did at the time.
@@ -50,6 +51,8 @@ def eval_file_name(session: str) -> str:
 
 def eval_source(session: str, history: Sequence[e.StoredEvent], *, redact: bool = True) -> str:
     hide: Callable[[Any], Any] = masked if redact else lambda value: value
+    if any(isinstance(event, e.Diagnostic) and event.code == HISTORY_IMPORTED for event in history):
+        raise EvalError(f"Session {session} began with an imported history, which a replay cannot repeat.")
     events, cut = _replayable(history)
     steps = hide(steps_of([*map(with_masked_documents, events)] if redact else events))
     inputs = [step for step in steps if "user" in step or "signal" in step]

@@ -17,6 +17,13 @@ class _Command:
 
 
 @dataclass(frozen=True, slots=True)
+class Import(_Command):
+    """Begin a new session with a conversation from elsewhere. `history.creation` makes one."""
+
+    events: tuple[e.StoredEvent, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Send(_Command):
     """Start a run. If one is open, `if_busy` says what becomes of the message."""
 
@@ -108,4 +115,4 @@ class Log(_Command):
     )
 
 
-SessionCommand: TypeAlias = Send | Cancel | Withdraw | Answer | SendSignal | CallBack | Rewind | Log
+SessionCommand: TypeAlias = Import | Send | Cancel | Withdraw | Answer | SendSignal | CallBack | Rewind | Log

@@ -227,6 +227,7 @@ def come_to_rest(state: State, cause: str) -> None:
 def _add_message(state: State, event: e.MessageEvent) -> None:
     if event.origin == "model" and not state.runs:  # A conversation that was put together by hand.
         event = replace(event, origin=ORIGIN_OF_ROLE[event.message.role])
+        state.calls_made += len(event.message.tool_calls)
         return state.view.add(Entry(event.message, event.origin, state.seq))
     state.view.add(Entry(event.message, event.origin, state.seq))
     if event.origin in INPUT_ORIGINS and state.run:

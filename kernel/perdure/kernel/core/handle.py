@@ -10,6 +10,7 @@ from perdure.kernel.core.commands import (
     Answer,
     CallBack,
     Cancel,
+    Import,
     Log,
     Rewind,
     Send,
@@ -58,6 +59,10 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
             events = signals.receive_callback(state, command)
         case Rewind():
             events = [_rewind(state, command)]
+        case Import():
+            if state.seq:
+                raise RefusedError("state", "the session already exists")
+            events = [*command.events]
         case Log():
             events = [command.event] if _admits(state, command.event) else []
         case _:

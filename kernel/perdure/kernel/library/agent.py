@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from perdure.kernel.core.commands import CallBack, Cancel, Log, Send, SendSignal, SessionCommand, Withdraw
 from perdure.kernel.core.handle import checked_input, session_created
+from perdure.kernel.core.history import History, creation
 from perdure.kernel.core.state import State
 from perdure.kernel.events import (
     AgentEvent,
@@ -27,7 +28,7 @@ from perdure.kernel.library.steering import SteerController
 from perdure.kernel.log.stores import StoreAdapter
 from perdure.kernel.log.time_travel import fork_session, rewind_command, state_at
 from perdure.kernel.runtime.jobs import as_command
-from perdure.kernel.runtime.parts import AgentParts, OutputT, check_parts
+from perdure.kernel.runtime.parts import AgentParts, OutputT, Until, check_parts
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.testing.fake import FakeProvider
@@ -72,7 +73,12 @@ class Agent(AgentParts[OutputT]):
         self.plan()  # So that a mistake shows now, not in the first run.
 
     async def run(
-        self, input: Input | None = None, *, session: str | None = None, steer: SteerController | None = None
+        self,
+        input: Input | None = None,
+        *,
+        session: str | None = None,
+        steer: SteerController | None = None,
+        until: Until | None = None,
     ) -> AsyncGenerator[AgentEvent, None]:
         """Run to a stop, yielding each event once it is committed. The last is `Done`, unless it waits.
 
@@ -80,7 +86,7 @@ class Agent(AgentParts[OutputT]):
         """
         async with (
             self._sessions.open(session or self.session_id) as host,
-            contextlib.aclosing(_follow_run(host, await self._begin(host, input), steer)) as events,
+            contextlib.aclosing(_follow_run(host, await self._begin(host, input, until), steer)) as events,
         ):
             async for event in events:
                 yield event
@@ -92,6 +98,7 @@ class Agent(AgentParts[OutputT]):
         *,
         session: str | None = None,
         steer: SteerController | None = None,
+        until: Until | None = None,
         raises: bool = False,
     ) -> RunResult[OutputT]: ...
     @overload
@@ -102,6 +109,7 @@ class Agent(AgentParts[OutputT]):
         output: type[_T],
         session: str | None = None,
         steer: SteerController | None = None,
+        until: Until | None = None,
         raises: bool = False,
     ) -> RunResult[_T]: ...
     @overload
@@ -112,6 +120,7 @@ class Agent(AgentParts[OutputT]):
         output: Mapping[str, Any],
         session: str | None = None,
         steer: SteerController | None = None,
+        until: Until | None = None,
         raises: bool = False,
     ) -> RunResult[Any]: ...
     async def send(
@@ -121,14 +130,16 @@ class Agent(AgentParts[OutputT]):
         output: Any = None,
         session: str | None = None,
         steer: SteerController | None = None,
+        until: Until | None = None,
         raises: bool = False,
     ) -> RunResult[Any]:
         """Run to a stop and return only the result. `output`, a type or a JSON Schema, overrides the agent's.
 
+        So does `until`: with `waiting`, it also returns once the run can only wait.
         With `raises`, any other stop reason than `stop` raises `MaxTurnsError`, `AbortError` or the error.
         """
         async with self._sessions.open(session or self.session_id) as host:
-            feed = await self._begin(host, input, output)
+            feed = await self._begin(host, input, until, output)
             ends: list[Done] = []  # Input that comes just as a run ends starts another.
             async with contextlib.aclosing(_follow_run(host, feed, steer)) as events:
                 async for event in events:
@@ -143,7 +154,11 @@ class Agent(AgentParts[OutputT]):
                 raise RefusedError("not_found", f"session {host.session.id!r} has no run to resume")
             if raises and done.reason != "stop":
                 raise _exception_for(done, feed.error)
-            typed = self.plan(output=output).output.parse(done.text) if done.reason == "stop" else None
+            typed = (
+                self.plan(output=output, until=until).output.parse(done.text)
+                if done.reason == "stop"
+                else None
+            )
             usage = sum((earlier.usage for earlier in ends[:-1]), done.usage)
             return RunResult(done.text, usage, done.reason, typed, done.error, feed.messages)
 
@@ -155,16 +170,20 @@ class Agent(AgentParts[OutputT]):
         context: Mapping[str, Any] | None = None,
         labels: Mapping[str, str] | None = None,
         title: str = "",
+        history: History = (),
     ) -> str:
-        """Make an idle session for a `user`, whom you have verified, and return its id."""
+        """Make an idle session for a `user`, whom you have verified, and return its id.
+
+        `history` is the conversation so far, as `Message`s or in OpenAI's chat format. Its calls never run.
+        """
         session, user = session or secrets.token_hex(6), User(user) if isinstance(user, str) else user
         created = session_created("", user, dump_json(dict(context or {})), labels or {}, title)
-        await self._command(session, Log(created))
+        await self._command(session, creation(created, history))
         return session
 
-    async def resume(self, session: str | None = None) -> RunResult[OutputT]:
+    async def resume(self, session: str | None = None, *, until: Until | None = None) -> RunResult[OutputT]:
         """Carry on a run after a wait or a crash. If the last run had ended, return its result."""
-        return await self.send(None, session=session)
+        return await self.send(None, session=session, until=until)
 
     async def answer(self, request_id: str, reply: Approval | bool | str) -> None:
         """Answer a request that was left open, as a handler would. Text is never an approval."""
@@ -251,10 +270,10 @@ class Agent(AgentParts[OutputT]):
             self._adapter = StoreAdapter(self.store)
         return self._adapter
 
-    def plan(self, *, durable: bool = False, output: Any = None) -> Plan:
+    def plan(self, *, durable: bool = False, output: Any = None, until: Until | None = None) -> Plan:
         """The agent's parts as they stand, for a host to run a turn with. For perdure's own code."""
         try:
-            key = (*_parts(self), durable, output, *self.tools, *self.middleware)
+            key = (*_parts(self), durable, output, until, *self.tools, *self.middleware)
         except TypeError:
             check_parts(self)
             raise
@@ -263,24 +282,27 @@ class Agent(AgentParts[OutputT]):
         if planned is None or len(planned[0]) != len(key) or not all(map(is_, planned[0], key)):
             planned = self._planned = (
                 key,
-                Plan(self, durable=durable, output=self.output if output is None else output),
+                Plan(self, durable=durable, output=self.output if output is None else output, until=until),
             )
         return planned[1]
 
-    async def _begin(self, host: LocalHost, input: Input | None, output: Any = None) -> Feed:
+    async def _begin(
+        self, host: LocalHost, input: Input | None, until: Until | None, output: Any = None
+    ) -> Feed:
         """Wait for this caller's turn, then give the session its input. Whatever is refused logs nothing."""
         session = host.session
         message = None if input is None else checked_input(to_message(input))
         _refuse_own_job(session)
         await session.until(lambda: not session.driving or _run_has_ended(session) or host.is_left_waiting)
-        keeps_documents = self.plan(output=output).keeps_documents
+        keeps_documents = self.plan(output=output, until=until).keeps_documents
         if host.feed:
             host.feed.close()
-        host.output, session.error = output, None
+        host.output, host.until, session.error = output, until, None
         send = None if message is None else Send(message, keeps_documents=keeps_documents)
         if send and (refusal := session.commands.post(send).refusal):
             raise refusal
-        host.feed, host.is_left_waiting = Feed(session, until_waiting=self.until == "waiting"), False
+        host.feed = Feed(session, until_waiting=(until or self.until) == "waiting")
+        host.is_left_waiting = False
         return host.feed
 
     async def _command(self, session: str | None, command: SessionCommand) -> None:

@@ -17,6 +17,7 @@ from perdure.kernel.events import AgentEvent, Delta, Event, StoredEvent, WaitOpe
 from perdure.kernel.interfaces.strategies import Checkpointer
 from perdure.kernel.log.checkpointer import read_page
 from perdure.kernel.runtime.host import Host
+from perdure.kernel.runtime.parts import Until
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.session import Session
 from perdure.kernel.types.messages import Message, Usage
@@ -65,7 +66,8 @@ class Feed:
                 self.waiting = Waiting(state.run.usage, waits, wake_time(state))
 
     def _can_only_wait(self) -> bool:
-        return self._until_waiting and self._session.at_rest and self._session.state.run is not None
+        session = self._session
+        return self._until_waiting and session.only_waits and session.state.run is not None
 
     async def get(self) -> AgentEvent | None:
         """The next event, or `None` once the feed is closed and empty, or the run is left to wait."""
@@ -89,6 +91,7 @@ class LocalHost(Host):
     def __init__(self, sessions: LocalSessions) -> None:
         self.feed: Feed | None = None
         self.output: Any = None  # The current run's own output type, if it has one.
+        self.until: Until | None = None  # Likewise.
         self.users = 0
         self.is_left_waiting = False  # Its run is open, and has no caller.
         self.loop = asyncio.get_running_loop()
@@ -97,7 +100,7 @@ class LocalHost(Host):
 
     def plan_for(self, state: State) -> Plan:
         self.session.journal.next_log = self._sessions.log
-        return self._sessions.plan(output=self.output).for_run(state)
+        return self._sessions.plan(output=self.output, until=self.until).for_run(state)
 
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         if self.feed:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from perdure.kernel.core.fold import apply
-from perdure.kernel.events import Compaction, StoredEvent, TurnEnd
+from perdure.kernel.core.history import HISTORY_IMPORTED
+from perdure.kernel.events import Compaction, Diagnostic, StoredEvent, TurnEnd
 from perdure.kernel.interfaces.strategies import Store
 from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.log.snapshots import load_state
@@ -42,7 +43,7 @@ class StoreAdapter(MemoryCheckpointer):
     ) -> int:
         await self._load(session)
         head = await super().append(session, events, expected_head)
-        if any(event.type in _SAVE_AFTER for event in events):
+        if any(event.type in _SAVE_AFTER or _ends_an_import(event) for event in events):
             try:
                 state, _ = await load_state(self, session)
             except (KeyError, ValueError):
@@ -69,6 +70,10 @@ class StoreAdapter(MemoryCheckpointer):
             entries = tuple(Entry(message, ORIGIN_OF_ROLE[message.role]) for message in messages)
             if await super().head(session) == 0:
                 await super().append(session, [Compaction((Splice(0, 0, entries),))])
+
+
+def _ends_an_import(event: StoredEvent) -> bool:
+    return isinstance(event, Diagnostic) and event.code == HISTORY_IMPORTED
 
 
 memory_store = MemoryStore

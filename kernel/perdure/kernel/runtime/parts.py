@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -20,6 +20,7 @@ from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.kernel.window.engine import ContextEngine
 
 OutputT = TypeVar("OutputT", default=None)
+Until: TypeAlias = Literal["done", "waiting"]
 
 
 @dataclass(eq=False)
@@ -52,7 +53,7 @@ class AgentParts(Generic[OutputT]):
     max_tasks: int = 32
     task_timeout_s: float | None = 86_400.0
     approval_deadline_s: float | None = None
-    until: Literal["done", "waiting"] = "done"
+    until: Until = "done"
     """With `waiting`, a run returns as soon as it can only wait, and a request with no handler stays open."""
     callback_url: Callable[[str, str], str] | None = None
     """Makes the URL of `ctx.callback`, from a session's id and the callback's. See `Agent.call_back`."""
@@ -97,6 +98,14 @@ def check_parts(agent: AgentParts[Any]) -> None:
                 raise TypeError(f"{type(layer).__name__}.{name} would never be called. The hooks are {hooks}")
 
 
+def checked_until(agent: AgentParts[Any], until: Until) -> Until:
+    if until not in ("done", "waiting"):
+        raise ValueError(f"until must be 'done' or 'waiting', not {until!r}")
+    if until == "waiting" and agent.store is not None:
+        raise ValueError("a store keeps only messages, so until='waiting' needs a checkpointer in its place")
+    return until
+
+
 def _check_settings(agent: AgentParts[Any]) -> None:
     for key in ("system", "name", "session_id"):
         if not isinstance(text := getattr(agent, key), str) and (key, text) != ("system", None):
@@ -105,10 +114,7 @@ def _check_settings(agent: AgentParts[Any]) -> None:
         count = getattr(agent, key)
         if not (isinstance(count, int) and count >= least) and (key, count) != ("max_turns", math.inf):
             raise ValueError(f"{key} must be a whole number, at least {least}, not {count!r}")
-    if agent.until not in ("done", "waiting"):
-        raise ValueError(f"until must be 'done' or 'waiting', not {agent.until!r}")
-    if agent.until == "waiting" and agent.store is not None:
-        raise ValueError("a store keeps only messages, so until='waiting' needs a checkpointer in its place")
+    checked_until(agent, agent.until)
     for key in _CAPS:
         if (cap := getattr(agent, key)) is not None and not (isinstance(cap, int | float) and cap > 0):
             raise ValueError(f"{key} must be a number over 0, or None, not {cap!r}")

@@ -15,7 +15,7 @@ from perdure.kernel.interfaces.middleware import Middleware, awaitable_hooks, ho
 from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.permissions.gate import PermissionGate, check_reparsed
 from perdure.kernel.permissions.policies import tools_named_by
-from perdure.kernel.runtime.parts import AgentParts, check_parts
+from perdure.kernel.runtime.parts import AgentParts, Until, check_parts, checked_until
 from perdure.kernel.tools.functions import to_tool, to_tool_spec
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.redaction import Redactor, default_redactor
@@ -26,7 +26,9 @@ WINDOW_TOKENS_UNKNOWN = 32_000
 
 
 class Plan(Parts):
-    def __init__(self, agent: AgentParts[Any], *, durable: bool, output: Any) -> None:
+    def __init__(
+        self, agent: AgentParts[Any], *, durable: bool, output: Any, until: Until | None = None
+    ) -> None:
         check_parts(agent)
         self.check_reparsed = check_reparsed
         self.name = agent.name
@@ -72,7 +74,8 @@ class Plan(Parts):
         self.approval_handler = next((handler for handler in approvers if handler is not None), None)
         self.input_handler = agent.input_handler
         handlers = {"approval_request": self.approval_handler, "input_request": self.input_handler}
-        can_be_left = durable or agent.until == "waiting"  # Otherwise a request with no handler is denied.
+        until = checked_until(agent, until or agent.until)
+        can_be_left = durable or until == "waiting"  # Otherwise a request with no handler is denied.
         self.limits = Limits(
             agent.max_turns,
             agent.max_parallel_tools,

@@ -54,6 +54,13 @@ class Session(OpenSession):
         return not self._running and self.journal.settled
 
     @property
+    def only_waits(self) -> bool:
+        """It is at rest, but for tools that have asked a question and wait in memory for the answer."""
+        calls = (self.state.calls.get(job.key) if job.kind == "call_tool" else None for job in self._running)
+        asking = (call and call.started and call.waits_for in self.state.requests for call in calls)
+        return self.journal.settled and all(asking)
+
+    @property
     def in_own_job(self) -> bool:
         """Whether the caller is one of this session's tools or hooks, which must not wait for its run."""
         task = asyncio.current_task()

@@ -57,6 +57,8 @@ def check_sizes(request: Any, limits: LimitsConfig) -> None:
             _check_size("the input", len(value), limits.documents, "documents (documents)")
             for document in value:
                 _check_size("a document", len(document.data), limits.document_bytes, "bytes (document_bytes)")
+        elif field.name == "history":
+            _check_history(value, limits)
         elif field.name == "files":
             _check_size("the request", len(value), FILES_MAX, "files")
         elif not isinstance(value, str):
@@ -106,6 +108,21 @@ def checked_time(name: str, time: float) -> float:
 def checked_traceparent(header: str) -> str:
     """A malformed one is ignored, as the W3C standard says."""
     return header if _TRACEPARENT.fullmatch(header) else ""
+
+
+def _check_history(messages: Any, limits: LimitsConfig) -> None:
+    """Each message is held to the limits of one input."""
+    for index, message in enumerate(messages):
+        name, blocks = f"history[{index}]", message.content
+        documents = [block.document for block in blocks if block.HasField("document")]
+        images = [block.image for block in blocks if block.HasField("image")]
+        images += [image for block in blocks for image in block.tool_result.images]
+        _check_images(images, limits)
+        _check_size(name, len(documents), limits.documents, "documents (documents)")
+        for document in documents:
+            _check_size(name, len(document.data), limits.document_bytes, "bytes (document_bytes)")
+        text_bytes = message.ByteSize() - sum(len(file.data) for file in (*images, *documents))
+        _check_size(name, text_bytes, limits.input_bytes, "bytes (input_bytes)")
 
 
 def _check_images(images: Any, limits: LimitsConfig) -> None:

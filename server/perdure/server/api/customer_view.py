@@ -74,6 +74,9 @@ def _show_frame(response: Any, by: str) -> None:
         frame.ClearField("delta")
     if frame.HasField("nested"):
         _show_requests(frame.nested, by)
+    if frame.HasField("waiting"):
+        _keep(frame.waiting, "requests", "has_more")
+        _show_requests(frame.waiting, by)
 
 
 def _show_requests(response: Any, by: str) -> None:

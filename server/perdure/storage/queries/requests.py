@@ -153,6 +153,15 @@ def _latest(id: str, session: str, later: list[bytes] | None) -> tuple[Requireme
     )
 
 
+async def is_anything_pending(database: Database, tenant: str, session: str) -> bool:
+    """Whether a session, or a subagent below it, waits for a person, a time or a signal."""
+    sql = f"""
+    select from (select key as session_key, tenant, pending from perdure.sessions) s
+    where {IN_FAMILY.format("$1", "$2")} and tenant = $1 and pending > 0 limit 1
+    """
+    return bool(await database.fetch(sql, tenant, session))
+
+
 async def requests_ending(
     database: Database, suffix: str, after: tuple[str, int] = ("", 0), limit: int = 200
 ) -> list[asyncpg.Record]:

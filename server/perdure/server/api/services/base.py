@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from perdure.kernel import RefusedError, SessionCreated, User
-from perdure.kernel.internal import Log, Session, SessionCommand, checked_user, session_created
+from perdure.kernel import Message, RefusedError, SessionCreated, User
+from perdure.kernel.internal import Session, SessionCommand, checked_user, creation, session_created
 from perdure.server.access import Access
 from perdure.server.agents.registry import require_open
 from perdure.server.api.rpc import Call
@@ -102,5 +102,9 @@ class Service:
         if model:
             self.agents.model(model)
         created = replace(created, agent=self.agents.resolve(created.agent), recording=recording, model=model)
-        await self.runtime.submit(key, Log(created, id=call.command_id(request.command_id), by=call.by))
+        history = getattr(request, "history", ())
+        if history and call.caller.only_chats:  # They could put words in the agent's and its tools' mouths.
+            raise RefusedError("forbidden", "the role 'chat' may not import a history")
+        command = creation(created, (from_proto(message, Message) for message in history))
+        await self.runtime.submit(key, replace(command, id=call.command_id(request.command_id), by=call.by))
         return key[1]

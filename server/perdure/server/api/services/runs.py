@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Literal
 
 import structlog
@@ -15,6 +15,7 @@ from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Service
+from perdure.server.api.waiting import UntilWaiting
 from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import no_such_session
@@ -49,7 +50,7 @@ class RunService(Service):
                 await self._check_cursor(viewer, seq, 0.0, must_exist=True)
             viewer.until_idle = True
             async with contextlib.aclosing(
-                self._frames(viewer, call, seq - 1, may_have_subagents=seq > 1)
+                self._frames(viewer, call, seq - 1, request.until_waiting, may_have_subagents=seq > 1)
             ) as stream:
                 async for frame in stream:
                     yield frame
@@ -111,8 +112,10 @@ class RunService(Service):
         key = call.key(request.session)
         with self.backend.feeds.attach(key) as viewer:
             await self._check_cursor(viewer, request.after_seq, request.after_time, must_exist=True)
-            viewer.until_idle = request.until_idle
-            async with contextlib.aclosing(self._frames(viewer, call, request.after_seq)) as stream:
+            viewer.until_idle = request.until_idle or request.until_waiting
+            async with contextlib.aclosing(
+                self._frames(viewer, call, request.after_seq, request.until_waiting)
+            ) as stream:
                 async for frame in stream:
                     yield frame
 
@@ -188,13 +191,23 @@ class RunService(Service):
             raise RefusedError("invalid", f"the cursor {after_seq} is past the log's end, {feed.head}")
 
     async def _frames(
-        self, viewer: Viewer, call: Call, cursor: int, may_have_subagents: bool = True
+        self,
+        viewer: Viewer,
+        call: Call,
+        cursor: int,
+        until_waiting: bool = False,
+        may_have_subagents: bool = True,
     ) -> AsyncGenerator[bytes, None]:
         session = viewer.feed.key[1]
         may_be_new = call.is_confined
         yield frames.response(session)
-        with self._nested_requests(viewer, may_have_subagents):
-            async for part in viewer.parts(cursor, self.heartbeat_s):
+        parts = viewer.parts(cursor, self.heartbeat_s)
+        if until_waiting:
+            parts = UntilWaiting(viewer, self.backend.feeds, self.runtime.changes, self.poll_interval_s).cut(
+                parts
+            )
+        async with contextlib.aclosing(parts), self._nested_requests(viewer, may_have_subagents):
+            async for part in parts:
                 if may_be_new and viewer.feed.head:  # Someone else may have made it since it was admitted.
                     may_be_new = False
                     if await call.admit(session) != session:
@@ -202,8 +215,8 @@ class RunService(Service):
                 yield frames.response(session, part)
                 del part  # Or it would stay while the stream is quiet.
 
-    @contextlib.contextmanager
-    def _nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> AsyncIterator[None]:
         watcher = asyncio.create_task(self._show_nested_requests(viewer, may_have_subagents))
         try:
             yield
