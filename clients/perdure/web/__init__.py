@@ -1,1 +1,1 @@
-"""What perdure serves over HTTP: the console, the AG-UI endpoint and the eval viewer."""
+"""What perdure serves over HTTP: the console, the AG-UI and MCP endpoints, and the eval viewer."""

@@ -6,9 +6,18 @@ from urllib.parse import parse_qsl
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from perdure.client import UnauthenticatedError
+
 FORM_BYTES_MAX = 8_000_000
 
 _FIELDS_MAX = 32
+
+
+def bearer_token(request: Request) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not token.strip():  # A client with no token would use this process's.
+        raise UnauthenticatedError("There is no bearer token.")
+    return token.strip()
 
 
 async def read_body(request: Request, bytes_max: int) -> bytearray | None:

@@ -26,13 +26,13 @@ class Guard:
     """Adds the content policy, and refuses foreign hosts and forms from other origins.
 
     With `local_only`, the Host header must name this machine, so that no site can point its own name here.
-    Paths under `bearer_prefix` take no cookie, so another origin gains nothing by posting to them.
+    Paths under `bearer_prefixes` take no cookie, so another origin gains nothing by posting to them.
     """
 
-    def __init__(self, app: ASGIApp, *, local_only: bool, bearer_prefix: str | None = None) -> None:
+    def __init__(self, app: ASGIApp, *, local_only: bool, bearer_prefixes: tuple[str, ...] = ()) -> None:
         self._app = app
         self._local_only = local_only
-        self._bearer_prefix = bearer_prefix
+        self._bearer_prefixes = tuple(f"{prefix}/" for prefix in bearer_prefixes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -54,13 +54,13 @@ class Guard:
             return PlainTextResponse(
                 "This server answers only to localhost. Behind a proxy, start it with --insecure.", 421
             )
-        takes_bearer = self._bearer_prefix and f"{scope['path']}/".startswith(f"{self._bearer_prefix}/")
-        if scope["method"] in ("GET", "HEAD") or takes_bearer or _is_same_origin(headers):
+        takes_bearer = f"{scope['path']}/".startswith(self._bearer_prefixes)
+        if scope["method"] in ("GET", "HEAD") or takes_bearer or is_same_origin(headers):
             return None
         return PlainTextResponse("This form did not come from one of the console's own pages.", 403)
 
 
-def _is_same_origin(headers: Headers) -> bool:
+def is_same_origin(headers: Headers) -> bool:
     if site := headers.get("sec-fetch-site"):  # Right even behind a proxy that rewrites Host.
         return site == "same-origin"
     host = headers.get("host")

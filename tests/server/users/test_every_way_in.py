@@ -13,6 +13,7 @@ from perdure.web.console.sign_in import SignIn
 from tests.server.access.rpcs import METHODS, call, request_for
 from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import pending
+from tests.web.mcp.caller import connected
 
 pytestmark = pytest.mark.system
 
@@ -31,7 +32,7 @@ CLOSED_TO_CUSTOMERS = """
 """.split()  # noqa: SIM905
 PUBLIC_ROUTES = {"/sign-in", "/sign-out", "/static", "/callbacks/{secret}"}
 PUBLIC_ROUTES |= {"/sign-in/{issuer}", "/sign-in/{issuer}/done"}
-BEARER_ROUTES = {"/agui", "/agui/{agent}"}
+BEARER_ROUTES = {"/agui", "/agui/{agent}", "/mcp"}
 STAFF_ROUTES = """
     / /several /several/confirm /several/done /decided /decided.{form} /requests/{id} /sessions /new
     /schedules /schedules/{name} /new-schedule /sessions/{session} /sessions/{session}/eval
@@ -46,7 +47,7 @@ async def theirs(storefront, people):
     """Ann's session, which holds a secret and waits on a question, and a token of another tenant."""
     writes = Reply("One moment.", Call("write_file", {"path": "own.txt", "content": SECRET}))
     session = storefront.script(writes, Call("ask_user", {"question": SECRET}), "Done.")
-    await people.backend.start(session, session=session, title=SECRET)
+    receipt = await people.backend.start(session, session=session, title=SECRET)
     [request] = await pending(people.staff, session)
     head = (await people.staff.session(session)).head
     async with storefront.daemon.client() as owner:
@@ -56,7 +57,10 @@ async def theirs(storefront, people):
         assert [(it.id, it.head) for it in await people.staff.sessions(user="ann")] == [(session, head)]
 
     ids = {"session": session, "id": request.id}
-    return SimpleNamespace(ids=ids, seq=request.event.seq, foreign=foreign.secret, untouched=assert_untouched)
+    handle = f"{session}~{receipt.seq}"
+    return SimpleNamespace(
+        ids=ids, handle=handle, seq=request.event.seq, foreign=foreign.secret, untouched=assert_untouched
+    )
 
 
 async def test_each_rpc(storefront, people, theirs):
@@ -131,6 +135,8 @@ async def test_each_web_route(storefront, people, theirs):
     fill = theirs.ids | {"seq": theirs.seq, "index": 0, "form": "csv", "name": "x", "agent": "default"}
     form = theirs.ids | {"text": "Hello.", "seq": theirs.seq, "at": theirs.seq, "decision": "allow"}
     body = {"threadId": theirs.ids["session"], "runId": "r", "messages": []}
+    read_run = {"name": "read_run", "arguments": {"handle": theirs.handle}}
+    mcp_body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": read_run}
 
     async def pages(token):
         """What each route gives to whoever has this token, and has tried to sign in with it."""
@@ -143,7 +149,7 @@ async def test_each_web_route(storefront, people, theirs):
             for route in (it for it in routes if it.path not in PUBLIC_ROUTES):
                 path = re.sub(r"\{(\w+)(:\w+)?\}", lambda name: str(fill[name[1]]), route.path)
                 if route.path in BEARER_ROUTES:
-                    found[route.path] = await http.post(path, json=body)
+                    found[route.path] = await http.post(path, json=mcp_body if path == "/mcp" else body)
                 elif "GET" in route.methods:
                     found[route.path] = await http.get(path, params={"path": "own.txt"})
                 elif token != people.tokens["staff"]:
@@ -163,3 +169,29 @@ async def test_each_web_route(storefront, people, theirs):
         statuses = {it.status_code for path, it in seen[who].items() if path not in BEARER_ROUTES}
         assert statuses == {303, 401}, who
     assert {seen["nobody"][path].status_code for path in BEARER_ROUTES} == {401}
+
+
+async def test_each_mcp_tool(storefront, people, theirs):
+    """A handle is no credential: to a stranger, it is like one of a run that never was."""
+    limited = (await people.staff.create_token("clerks", ["run", "approve"], agents=["clerk"])).secret
+    session = theirs.ids["session"]
+    calls = {
+        "read_run": {},
+        "answer_question": {"question_id": theirs.ids["id"], "answer": "Yes."},
+        "cancel_run": {},
+        **{f"ask_{agent}": {"prompt": "Hello."} for agent in ("default", "clerk", "guarded")},
+    }
+    for token in (people.tokens["bo"], limited, theirs.foreign):
+        async with connected(storefront.url, token) as caller:
+            offered = await caller.tool_names()
+            assert offered == calls.keys() - ({"ask_default", "ask_guarded"} if token == limited else set())
+            for name in offered:
+                real = await caller.refusal(name, handle=theirs.handle, **calls[name])
+                unused = await caller.refusal(name, handle="unused~1", **calls[name])
+                assert real.replace(session, "unused") == unused and "no session" in unused, name
+        await theirs.untouched()
+    assert [it.id for it in await people.staff.sessions()] == [session]
+
+    async with connected(storefront.url, people.tokens["ann"]) as ann:
+        answered = await ann.call("answer_question", handle=theirs.handle, **calls["answer_question"])
+    assert answered["answer"] == "Done."

@@ -13,7 +13,7 @@ def web(
     tls_key: Path | None = None,
     insecure: bool = False,
 ) -> None:
-    """Serve the web console and the AG-UI endpoint for the daemon that PERDURE_SERVER names.
+    """Serve the web console and the AG-UI and MCP endpoints for the daemon that PERDURE_SERVER names.
 
     Args:
         listen: `HOST:PORT` for the console.

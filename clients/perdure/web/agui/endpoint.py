@@ -14,7 +14,7 @@ from perdure.client import Client, ClientError, RefusedError, TooManyAttemptsErr
 from perdure.web.agui.inputs import BODY_BYTES_MAX, parse_input
 from perdure.web.agui.runs import Run
 from perdure.web.failures import code_of, status_of
-from perdure.web.forms import read_body
+from perdure.web.forms import bearer_token, read_body
 
 # No cookie is read or allowed here, so a page of another origin can do only what its own token can.
 _ANY_ORIGIN = Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["POST"], allow_headers=["*"])
@@ -27,7 +27,7 @@ def routes(client_for_token: Callable[[str], Client]) -> list[Route]:
         if request.method == "OPTIONS":
             return Response(status_code=204, headers={"Allow": "POST, OPTIONS"})
         try:
-            client = client_for_token(_bearer_token(request))
+            client = client_for_token(bearer_token(request))
             await client.whoami()  # A stranger's body is never read.
             if (body := await read_body(request, BODY_BYTES_MAX)) is None:
                 return _refusal(413, "limit", f"the request is over the limit of {BODY_BYTES_MAX} bytes")
@@ -50,13 +50,6 @@ def routes(client_for_token: Callable[[str], Client]) -> list[Route]:
         Route(path, endpoint, methods=["POST", "OPTIONS"], middleware=[_ANY_ORIGIN])
         for path in ("/agui", "/agui/{agent}")
     ]
-
-
-def _bearer_token(request: Request) -> str:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not token.strip():  # A client with no token would use this process's.
-        raise UnauthenticatedError("There is no bearer token.")
-    return token.strip()
 
 
 def _refusal(status: int, code: str, message: str, headers: dict[str, str] | None = None) -> Response:

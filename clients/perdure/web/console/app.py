@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from perdure.client import Client, ClientError, RefusedError, UnauthenticatedError, UnreachableError
 from perdure.machine import SetupError
-from perdure.web import agui, callbacks
+from perdure.web import agui, callbacks, mcp
 from perdure.web.console import batches, decided, downloads
 from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
@@ -52,7 +52,7 @@ async def running_console(
     or_any_port: bool = False,
     flag: str = "--web",
 ) -> AsyncIterator[str]:
-    """Serve the console and the AG-UI endpoint, print where, and yield the URL.
+    """Serve the console and the AG-UI and MCP endpoints, print where, and yield the URL.
 
     `connect` makes a client for a token. With `own_token`, the printed link signs in as that token once,
     and cookies outlive this process. `flag` is the option that chose `address`, for messages.
@@ -66,10 +66,11 @@ async def running_console(
     port = Port(address, flag, tls, or_any=or_any_port)
     async with contextlib.aclosing(Clients(connect)) as clients:
         sign_in = SignIn(clients, own_token, port.number)
-        app = Guard(_app(clients, sign_in), local_only=is_local and not insecure, bearer_prefix="/agui")
+        local_only = is_local and not insecure
+        app = Guard(_app(clients, sign_in), local_only=local_only, bearer_prefixes=("/agui", mcp.PATH))
         async with hosting(app, port):
             # The code must not reach collected logs if their readers can reach the port too.
-            if own_token and ((is_local and not insecure) or sys.stdout.isatty()):
+            if own_token and (local_only or sys.stdout.isatty()):
                 link = port.url + url("sign-in", code=sign_in.new_code())
                 print(f"Console: {link} (signs in once, within {CODE_LIFE_S // 60} minutes)", flush=True)
             else:
@@ -118,6 +119,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         Route("/sign-out", sign_in.sign_out, methods=["POST"]),
         static_files(),
         *agui.routes(clients.for_token),
+        mcp.route(clients.for_token, while_online),
         callbacks.route(clients.for_token, while_online),
     ]
     failures = (HTTPException, ClientError, RefusedError, ClientDisconnect, Exception)
