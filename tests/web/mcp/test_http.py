@@ -10,7 +10,7 @@ import pytest
 
 from perdure.client import Client
 from perdure.web.console import running_console
-from perdure.web.mcp import runs, tools
+from perdure.web.mcp import tools
 from perdure.web.mcp.endpoint import BODY_BYTES_MAX
 from tests.support.daemon import TOKEN, eventually, free_port
 from tests.support.model_server import Hold, Reply
@@ -50,17 +50,7 @@ async def test_with_no_daemon_it_says_so():
 
 
 @pytest.mark.parametrize("version", MODES)
-async def test_hanging_up_ends_the_wait_and_not_the_run(shop, console, monkeypatch, version):
-    waiting, report = set(), runs.Run.report
-
-    async def counted(run, deadline):
-        waiting.add(run)
-        try:
-            return await report(run, deadline)
-        finally:
-            waiting.remove(run)
-
-    monkeypatch.setattr(runs.Run, "report", counted)
+async def test_hanging_up_ends_the_wait_and_not_the_run(shop, console, monkeypatch, waiting, version):
     monkeypatch.setattr(tools, "WAIT_S", 1000)
     arguments = {"prompt": shop.script(Reply(hold := Hold(), "Done.")), "idempotency_key": "k"}
 

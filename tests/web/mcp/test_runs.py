@@ -24,7 +24,7 @@ def connect(console):
 
 
 @pytest.mark.parametrize("version", MODES)
-async def test_a_task_that_waits_for_an_approval_is_finished(shop, client, connect, visit, version):
+async def test_a_task_that_waits_for_an_approval_is_finished(shop, client, connect, visit, waiting, version):
     async with connect(version=version) as caller:
         report = await caller.call("ask_default", prompt=shop.script(REFUND, "Refunded."), wait_s=0)
         handle, session = report["handle"], session_of(report)
@@ -39,21 +39,22 @@ async def test_a_task_that_waits_for_an_approval_is_finished(shop, client, conne
         assert await client.approvals(session=session) == [request] and shop.journal(session) == []
 
         reading = asyncio.create_task(caller.call("read_run", handle=handle))
+        await eventually(lambda: waiting)
         inbox = await visit()
         assert request.id in (await inbox.get("/")).text
-        form = {"id": request.id, "session": session, "choice": "allow"}
+        form = {"id": request.id, "session": session, "choice": "approve"}
         assert (await inbox.post("/do/answer", data=form)).status_code == 303
         assert await reading == {"status": "completed", "handle": handle, "answer": "Refunded."}
     assert shop.journal(session) == ["refund 40 0"]
 
 
 async def test_a_conversation_goes_on_and_each_handle_keeps_to_its_run(shop, client, connect):
-    long, hold = "字" * (PREVIEW_BYTES_MAX // 3 + 1), Hold()
+    hold = Hold()
     async with connect() as caller:
         first = await caller.call(
-            "ask_default", prompt=shop.script(long, Reply(hold, "Second.")), handle=None
+            "ask_default", prompt=shop.script("First.", Reply(hold, "Second.")), handle=None
         )
-        assert first["answer"] == long
+        assert first["answer"] == "First."
         second = await caller.call("ask_default", prompt="And then?", handle=first["handle"], wait_s=0)
         assert second["status"] == "working" and session_of(second) == session_of(first)
         assert await caller.call("cancel_run", handle=first["handle"]) == first
@@ -66,6 +67,12 @@ async def test_a_conversation_goes_on_and_each_handle_keeps_to_its_run(shop, cli
         head = (await client.session(session_of(first))).head
         for seq in (head, head + 1, head + 100):
             assert "no run" in await caller.refusal("read_run", handle=f"{session_of(first)}~{seq}")
+
+
+async def test_a_long_answer_comes_whole(shop, connect):
+    long = "æøå " * (PREVIEW_BYTES_MAX // 4)
+    async with connect() as caller:
+        assert (await caller.call("ask_default", prompt=shop.script(long)))["answer"] == long
 
 
 @pytest.mark.parametrize("by_a_subagent", [False, True])
@@ -166,6 +173,7 @@ async def test_a_token_that_only_views_is_offered_only_reading(shop, client, con
         await caller.call("cancel_run", handle=report["handle"])
 
 
+@pytest.mark.system
 async def test_a_customer_is_told_of_a_wait_but_not_what_it_is_for(storefront, people):
     async with connected(storefront.url, people.tokens["ann"]) as ann:
         report = await ann.call("ask_default", prompt=storefront.script(REFUND, "Refunded."), wait_s=0)
@@ -183,7 +191,7 @@ def test_any_agent_has_a_tool_name_of_its_own_that_models_accept():
 
 
 @pytest.mark.system
-async def test_typed_output_turns_used_up_and_a_crash(own_shop, start_daemon):
+async def test_typed_output_turns_used_up_and_a_crash(own_shop, start_daemon, waiting):
     shop, options = own_shop, own_shop.daemon_options()
     options["files"]["sum.json"] = '{"type": "object", "required": ["total"]}'
     config = [
@@ -215,6 +223,7 @@ async def test_typed_output_turns_used_up_and_a_crash(own_shop, start_daemon):
         handle, session = report["handle"], session_of(report)
         await eventually(lambda: shop.journal(session))
         reading = asyncio.create_task(caller.call("read_run", handle=handle))
+        await eventually(lambda: waiting)
         daemon.kill()
         await asyncio.to_thread(daemon.start)
         [unknown] = await pending(client, session)
@@ -222,7 +231,7 @@ async def test_typed_output_turns_used_up_and_a_crash(own_shop, start_daemon):
         assert unknown.kind == "unknown_outcome"
         assert "only a person" in await caller.refusal("answer_question", **reply)
         await client.answer(unknown.id, "It went through.")
-        await asyncio.gather(reading, return_exceptions=True)
+        assert (await reading)["handle"] == handle  # The wait outlived the daemon.
         assert (await caller.call("read_run", handle=handle))["answer"] == "Wired."
         assert len(of_type(await finished(client, session), "run_start")) == 1
     assert shop.journal(session) == ["wire"]
