@@ -17,6 +17,7 @@ COMMANDS = {
         ("demo", "demo:demo", "Watch an agent survive kill -9, with a real model."),
         ("init", "init:init", "Write a starter config, tool and eval."),
         ("serve", "serve:serve", "Run the daemon."),
+        ("worker", "worker:worker", "Serve tools from this process to a daemon."),
     ),
     "Runs": (
         ("run", "runs:run", "Send a prompt and follow the run."),

@@ -81,10 +81,12 @@ class AdminCalls:
         groups: Iterable[str] = (),
         expires_in_s: float | None = None,
         agents: Iterable[str] = (),
+        pool: str = "",
     ) -> NewToken:
         """Make a token with the role chat, or with any of view, run, approve and admin.
 
         Rules can name its `groups`. With `agents`, it reaches only those and their sessions.
+        A worker's token has the role work alone, and the one `pool` that it serves.
         """
         request = build(
             tokens_pb2.CreateTokenRequest,
@@ -94,6 +96,7 @@ class AdminCalls:
             groups=[groups] if isinstance(groups, str) else groups,
             expires_in_s=expires_in_s,
             agents=[agents] if isinstance(agents, str) else agents,
+            pool=pool,
         )
         response = await self._connection.call(lambda to: to.tokens.CreateToken, request, repeatable=False)
         return from_proto(response, NewToken)

@@ -12,6 +12,7 @@ from perdure.client.desk.decisions import DecisionCalls
 from perdure.client.discovery import Discovery, tls_credentials
 from perdure.client.file_calls import FileCalls
 from perdure.client.link import Tls
+from perdure.client.pool_calls import PoolCalls
 from perdure.client.run_calls import RunCalls
 from perdure.client.schedule_calls import ScheduleCalls
 from perdure.client.session_calls import SessionCalls
@@ -21,7 +22,15 @@ from perdure.kernel.internal import checked_user
 
 
 class Client(
-    RunCalls, ApprovalCalls, DecisionCalls, SessionCalls, FileCalls, ScheduleCalls, UsageCalls, AdminCalls
+    RunCalls,
+    ApprovalCalls,
+    DecisionCalls,
+    SessionCalls,
+    FileCalls,
+    ScheduleCalls,
+    UsageCalls,
+    PoolCalls,
+    AdminCalls,
 ):
     """A daemon's whole API, in the kernel's own types. It connects on first use, within one event loop.
 

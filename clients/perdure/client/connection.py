@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 import grpc
 
 from perdure.client.discovery import Discovery
-from perdure.client.errors import ClientError, UnreachableError, is_transient, translate
-from perdure.client.link import Link, Tls
+from perdure.client.errors import ClosedError, UnreachableError, is_transient, translate
+from perdure.client.link import Link, Tls, caller_metadata, open_channel
 from perdure.kernel import RefusedError, User
 from perdure.kernel.internal import IdleTimeout, clean_text
 
@@ -117,6 +117,11 @@ class Connection:
                 await self._release(link)
             await self._back_off(outage, link, cause)
 
+    def blocking_channel(self, failures: int) -> tuple[grpc.Channel, tuple[tuple[str, str], ...]]:
+        """A channel for another thread, and its calls' metadata. Each failure leads to another replica."""
+        endpoint = self._discovery.endpoint(failures)
+        return open_channel(grpc, endpoint, self._tls), caller_metadata(endpoint, self._user)
+
     async def close(self) -> None:
         self._closed = True
         links = [*self._retired, *filter(None, [self._link])]
@@ -127,7 +132,7 @@ class Connection:
 
     def _acquire(self) -> Link:
         if self._closed:
-            raise ClientError("This client is closed. Make a new one.")
+            raise ClosedError("This client is closed. Make a new one.")
         if self._link is None:
             self._link = Link(self._discovery.endpoint(self._links_failed), self._tls, self._user)
         self._link.users += 1

@@ -24,6 +24,10 @@ class ClientError(AgentError):
     """The client is set up wrongly or the daemon failed. The message gives the cause and the remedy."""
 
 
+class ClosedError(ClientError):
+    """The client has been closed."""
+
+
 class UnreachableError(ClientError):
     """No daemon answered at first, or none came back in time. A command may or may not have applied."""
 

@@ -3,6 +3,8 @@
 import asyncio
 import sys
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, cast
 from urllib.parse import quote
 
 import grpc
@@ -14,6 +16,7 @@ from perdure.v1 import (
     approvals_pb2_grpc,
     decisions_pb2_grpc,
     evals_pb2_grpc,
+    executors_pb2_grpc,
     files_pb2_grpc,
     runs_pb2_grpc,
     schedules_pb2_grpc,
@@ -46,23 +49,29 @@ class Tls:
     name: str
 
 
+def open_channel(api: ModuleType, endpoint: Endpoint, tls: Tls | None) -> Any:
+    """`api` is `grpc.aio`, or `grpc` for a channel that blocks."""
+    options: list[tuple[str, object]] = [*_OPTIONS, ("grpc.enable_http_proxy", int(not endpoint.is_loopback))]
+    if not tls:
+        return api.insecure_channel(endpoint.address, options)
+    named = [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
+    return api.secure_channel(endpoint.address, tls.credentials, [*options, *named])
+
+
+def caller_metadata(endpoint: Endpoint, user: User | None) -> tuple[tuple[str, str], ...]:
+    caller = {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
+    if user:
+        caller |= {"perdure-user": quote(user.id), "perdure-issuer": quote(user.issuer)}
+    return tuple(caller.items())
+
+
 class Link:
     """A channel and its stubs. `users` counts the calls on it, so that it is never closed under one."""
 
     def __init__(self, endpoint: Endpoint, tls: Tls | None, user: User | None = None) -> None:
         self.endpoint = endpoint
         self.users = 0
-        options: list[tuple[str, object]] = [
-            *_OPTIONS,
-            ("grpc.enable_http_proxy", int(not endpoint.is_loopback)),
-        ]
-        if tls and tls.name:
-            options.append(("grpc.ssl_target_name_override", tls.name))
-        self.channel = (
-            grpc.aio.secure_channel(endpoint.address, tls.credentials, options)
-            if tls
-            else grpc.aio.insecure_channel(endpoint.address, options)
-        )
+        self.channel = cast(grpc.aio.Channel, open_channel(grpc.aio, endpoint, tls))
         self.runs = runs_pb2_grpc.RunServiceStub(self.channel)
         self.approvals = approvals_pb2_grpc.ApprovalServiceStub(self.channel)
         self.decisions = decisions_pb2_grpc.DecisionServiceStub(self.channel)
@@ -74,11 +83,9 @@ class Link:
         self.tokens = tokens_pb2_grpc.TokenServiceStub(self.channel)
         self.users_service = users_pb2_grpc.UserServiceStub(self.channel)
         self.evals = evals_pb2_grpc.EvalServiceStub(self.channel)
+        self.executors = executors_pb2_grpc.ExecutorServiceStub(self.channel)
         self.usage = usage_pb2_grpc.UsageServiceStub(self.channel)
-        caller = {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
-        if user:
-            caller |= {"perdure-user": quote(user.id), "perdure-issuer": quote(user.issuer)}
-        self._authorization = tuple(caller.items())
+        self._authorization = caller_metadata(endpoint, user)
 
     async def connect(self) -> bool:
         """Whether the replica could be reached. Raises `TimeoutError` if it neither accepts nor refuses."""

@@ -301,6 +301,7 @@ class Token:
     groups: tuple[str, ...] = ()
     expires_at: float | None = None
     agents: tuple[str, ...] = ()
+    pool: str = ""
 
 
 @dataclass(frozen=True, slots=True)

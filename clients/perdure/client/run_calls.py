@@ -19,6 +19,8 @@ from perdure.client.commands import (
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.conversation import Conversation
 from perdure.client.errors import ClientError
+from perdure.client.executors.frontend import serve_beside
+from perdure.client.executors.worker import Tools
 from perdure.client.records import (
     Inputs,
     Receipt,
@@ -52,6 +54,7 @@ class RunCalls(ApprovalCalls):
         title: str = "",
         output: Any = None,
         until: Until = "done",
+        tools: Tools | None = None,
         whole: bool = False,
         on_nested: OnNested | None = None,
         command_id: str | None = None,
@@ -62,12 +65,13 @@ class RunCalls(ApprovalCalls):
         come as previews unless `whole` is set. `on_nested` is told all that subagents wait for, whenever
         that changes. `context`, `labels` and `title` describe a new session. `output`, a type or a JSON
         Schema, is what the answer must fit; it is refused if a run is open. With `until="waiting"` it also
-        ends once the run can only wait, and the stream's `waiting` says for what.
+        ends once the run can only wait, and the stream's `waiting` says for what. `tools` replace the
+        session's client tools, and their calls run in this process while the stream is being read.
         """
         run = input_request(runs_pb2.RunRequest, input, session, agent, if_busy, command_id, output)
         describe(run, context, labels, title)
         run.until_waiting = ends_at_a_wait(until)
-        return EventStream(
+        stream = EventStream(
             self._connection,
             run.session,
             run=run,
@@ -76,6 +80,11 @@ class RunCalls(ApprovalCalls):
             whole=whole,
             on_nested=on_nested,
         )
+        if tools is not None:
+            run.client_tools.CopyFrom(
+                runs_pb2.ClientTools(tools=serve_beside(stream, self._connection, tools))
+            )
+        return stream
 
     async def send(
         self,
@@ -89,6 +98,7 @@ class RunCalls(ApprovalCalls):
         title: str = "",
         output: Any = None,
         until: Until = "done",
+        tools: Tools | None = None,
         command_id: str | None = None,
     ) -> RunResult:
         """Run to a stop and return only the result. A run that fails is a result too.
@@ -106,6 +116,7 @@ class RunCalls(ApprovalCalls):
             title=title,
             output=output,
             until=until,
+            tools=tools,
             command_id=command_id,
         )
         ends = [event async for event in stream if isinstance(event, Done)]
@@ -174,15 +185,17 @@ class RunCalls(ApprovalCalls):
         until_idle: bool = False,
         *,
         until: Until = "done",
+        tools: Tools = (),
         whole: bool = False,
         on_nested: OnNested | None = None,
     ) -> EventStream:
         """Stream the events after `after_seq`: for ever, or with `until_idle` until no run is open.
 
         `until="waiting"` ends it then too, and also once the run can only wait.
+        Meanwhile, run calls of those of the session's client tools that are among `tools`.
         """
         checked = build(runs_pb2.WatchRequest, session=session, after_seq=after_seq)
-        return EventStream(
+        stream = EventStream(
             self._connection,
             checked.session,
             after_seq=after_seq,
@@ -191,6 +204,8 @@ class RunCalls(ApprovalCalls):
             whole=whole,
             on_nested=on_nested,
         )
+        serve_beside(stream, self._connection, tools)
+        return stream
 
     def converse(
         self,

@@ -164,7 +164,7 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
 def _as_it_ran(call: t.Call) -> Json | str:
     """Middleware or parsing may have changed the arguments. The log has those changes with secrets masked."""
     given = parsed_input(call.arguments)
-    if not (isinstance(given, dict) and call.attempts and (changed := call.attempts[-1].event.arguments)):
+    if not (isinstance(given, dict) and call.attempts and (changed := call.attempts[-1].changed_arguments)):
         return given
     masked = default_redactor(given)
     return {

@@ -20,7 +20,10 @@ from .events import (
     BackgroundStatus as BackgroundStatus,
     BudgetRaised as BudgetRaised,
     CallbackCreated as CallbackCreated,
+    CallClaimed as CallClaimed,
+    CallOffered as CallOffered,
     CancelRequested as CancelRequested,
+    ClientToolsDeclared as ClientToolsDeclared,
     ClockMoved as ClockMoved,
     Compaction as Compaction,
     CompactionRequested as CompactionRequested,
@@ -43,6 +46,8 @@ from .events import (
     MessageEvent as MessageEvent,
     ModelCallEnd as ModelCallEnd,
     ModelCallStart as ModelCallStart,
+    OfferClosed as OfferClosed,
+    OfferOutcome as OfferOutcome,
     ParentNotified as ParentNotified,
     Permission as Permission,
     PermissionDecision as PermissionDecision,
@@ -189,6 +194,7 @@ from .types.model import (
     ToolSpec as ToolSpec,
 )
 from .types.redaction import Redactor as Redactor, default_redactor as default_redactor
+from .types.remote import RemoteToolSpec as RemoteToolSpec
 from .types.requirements import (
     Escalation as Escalation,
     Requirement as Requirement,

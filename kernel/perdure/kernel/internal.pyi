@@ -6,7 +6,10 @@ from .core.commands import (
     Answer as Answer,
     CallBack as CallBack,
     Cancel as Cancel,
+    ClaimCall as ClaimCall,
+    ExpelExecutor as ExpelExecutor,
     Log as Log,
+    ReturnCall as ReturnCall,
     Rewind as Rewind,
     Send as Send,
     SendSignal as SendSignal,
@@ -75,7 +78,8 @@ from .runtime.retries import Retry as Retry
 from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
 from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
-from .tools.prepared import prepare as prepare
+from .tools.prepared import input_for_tool as input_for_tool, prepare as prepare
+from .tools.remote import RemoteTool as RemoteTool, remote_spec as remote_spec
 from .types.app_context import (
     with_app_context as with_app_context,
     without_app_context as without_app_context,
@@ -94,6 +98,7 @@ from .types.messages import (
     to_message as to_message,
 )
 from .types.redaction import MASK as MASK
+from .types.remote import check_remote_tools as check_remote_tools
 from .types.schemas import (
     choices_in as choices_in,
     resolve_reference as resolve_reference,

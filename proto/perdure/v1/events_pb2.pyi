@@ -88,6 +88,10 @@ class Event(_message.Message):
     CLOCK_MOVED_FIELD_NUMBER: _builtins.int
     FEEDBACK_FIELD_NUMBER: _builtins.int
     BUDGET_RAISED_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_DECLARED_FIELD_NUMBER: _builtins.int
+    CALL_OFFERED_FIELD_NUMBER: _builtins.int
+    CALL_CLAIMED_FIELD_NUMBER: _builtins.int
+    OFFER_CLOSED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The place in the log: from 1, with no gaps. To resume a stream, ask for what follows the last one seen."""
     time: _builtins.float
@@ -196,6 +200,14 @@ class Event(_message.Message):
     def feedback(self) -> Global___Feedback: ...
     @_builtins.property
     def budget_raised(self) -> Global___BudgetRaised: ...
+    @_builtins.property
+    def client_tools_declared(self) -> Global___ClientToolsDeclared: ...
+    @_builtins.property
+    def call_offered(self) -> Global___CallOffered: ...
+    @_builtins.property
+    def call_claimed(self) -> Global___CallClaimed: ...
+    @_builtins.property
+    def offer_closed(self) -> Global___OfferClosed: ...
     def __init__(
         self,
         *,
@@ -252,12 +264,16 @@ class Event(_message.Message):
         clock_moved: Global___ClockMoved | None = ...,
         feedback: Global___Feedback | None = ...,
         budget_raised: Global___BudgetRaised | None = ...,
+        client_tools_declared: Global___ClientToolsDeclared | None = ...,
+        call_offered: Global___CallOffered | None = ...,
+        call_claimed: Global___CallClaimed | None = ...,
+        offer_closed: Global___OfferClosed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "budget_raised", b"budget_raised", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "feedback", b"feedback", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "budget_raised", b"budget_raised", "call_claimed", b"call_claimed", "call_offered", b"call_offered", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "client_tools_declared", b"client_tools_declared", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "feedback", b"feedback", "forked", b"forked", "hidden", b"hidden", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "offer_closed", b"offer_closed", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "budget_raised", b"budget_raised", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "feedback", b"feedback", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_request", b"approval_request", "approval_resolved", b"approval_resolved", "background_completed", b"background_completed", "background_started", b"background_started", "budget_raised", b"budget_raised", "call_claimed", b"call_claimed", "call_offered", b"call_offered", "callback_created", b"callback_created", "cancel_requested", b"cancel_requested", "client_tools_declared", b"client_tools_declared", "clock_moved", b"clock_moved", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "configured", b"configured", "context_status", b"context_status", "custom", b"custom", "diagnostic", b"diagnostic", "done", b"done", "error", b"error", "escalated", b"escalated", "feedback", b"feedback", "forked", b"forked", "full_bytes", b"full_bytes", "hidden", b"hidden", "informational", b"informational", "input_request", b"input_request", "input_resolved", b"input_resolved", "kind", b"kind", "message", b"message", "model_call_end", b"model_call_end", "model_call_start", b"model_call_start", "offer_closed", b"offer_closed", "parent_notified", b"parent_notified", "permission_decision", b"permission_decision", "reconfigured", b"reconfigured", "repair", b"repair", "rewound", b"rewound", "run_start", b"run_start", "run_stopping", b"run_stopping", "seq", b"seq", "session_created", b"session_created", "signal_delivered", b"signal_delivered", "signal_received", b"signal_received", "steer", b"steer", "step_ended", b"step_ended", "step_started", b"step_started", "subagent_completed", b"subagent_completed", "subagent_started", b"subagent_started", "time", b"time", "tool_call_start", b"tool_call_start", "tool_result", b"tool_result", "tool_use", b"tool_use", "turn_end", b"turn_end", "turn_start", b"turn_start", "vote", b"vote", "wait_ended", b"wait_ended", "wait_started", b"wait_started", "workspace_changed", b"workspace_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated", "step_started", "step_ended", "wait_started", "wait_ended", "callback_created", "signal_received", "signal_delivered", "clock_moved", "feedback", "budget_raised"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_start", "model_call_start", "model_call_end", "message", "tool_use", "permission_decision", "tool_call_start", "tool_result", "turn_end", "session_created", "configured", "reconfigured", "forked", "rewound", "hidden", "run_start", "steer", "cancel_requested", "repair", "error", "run_stopping", "done", "approval_request", "approval_resolved", "input_request", "input_resolved", "workspace_changed", "background_started", "background_completed", "subagent_started", "subagent_completed", "parent_notified", "compaction_requested", "compaction", "context_status", "diagnostic", "custom", "vote", "escalated", "step_started", "step_ended", "wait_started", "wait_ended", "callback_created", "signal_received", "signal_delivered", "clock_moved", "feedback", "budget_raised", "client_tools_declared", "call_offered", "call_claimed", "offer_closed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -2871,3 +2887,244 @@ class Custom(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Custom: _TypeAlias = Custom  # noqa: Y015
+
+@_typing.final
+class RemoteToolSpec(_message.Message):
+    """Tools that run elsewhere
+
+    A tool of a worker or a frontend.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    RETRY_SAFE_FIELD_NUMBER: _builtins.int
+    ASK_IF_UNKNOWN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Up to 64 letters, digits and "_.-"."""
+    description: _builtins.str
+    parameters: _builtins.str
+    """A JSON Schema of the type "object"."""
+    timeout_s: _builtins.float
+    """How long a call may wait for a claim, and then how long it may run. By default 600, and at most a week."""
+    retry_safe: _builtins.bool
+    """A call whose executor vanishes may be run again."""
+    ask_if_unknown: _builtins.bool
+    """A person settles an unknown outcome. It is ignored for a frontend's tool."""
+    version: _builtins.str
+    """Change it when the same arguments come to mean something else."""
+    @_builtins.property
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The arguments that rules judge as relative paths, and as shell commands."""
+
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+        parameters: _builtins.str = ...,
+        timeout_s: _builtins.float | None = ...,
+        retry_safe: _builtins.bool = ...,
+        ask_if_unknown: _builtins.bool = ...,
+        version: _builtins.str = ...,
+        paths: _abc.Iterable[_builtins.str] | None = ...,
+        commands: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "timeout_s", b"timeout_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "ask_if_unknown", b"ask_if_unknown", "commands", b"commands", "description", b"description", "name", b"name", "parameters", b"parameters", "paths", b"paths", "retry_safe", b"retry_safe", "timeout_s", b"timeout_s", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
+    _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_s) -> _WhichOneofReturnType__timeout_s | None: ...
+
+Global___RemoteToolSpec: _TypeAlias = RemoteToolSpec  # noqa: Y015
+
+@_typing.final
+class ClientToolsDeclared(_message.Message):
+    """A frontend's tools, which replace the last set from the session's next turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___RemoteToolSpec]: ...
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        tools: _abc.Iterable[Global___RemoteToolSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "command_id", b"command_id", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClientToolsDeclared: _TypeAlias = ClientToolsDeclared  # noqa: Y015
+
+@_typing.final
+class CallOffered(_message.Message):
+    """An allowed call has parked until an executor claims it. Never run a call because of this event, which
+    may be history: TakeCalls gives each call to one executor.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    RETRY_SAFE_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    call_id: _builtins.str
+    tool: _builtins.str
+    arguments: _builtins.str
+    """The very ones that were judged."""
+    pool: _builtins.str
+    """Empty for a frontend's tool."""
+    digest: _builtins.str
+    """Stands for the tool's whole spec."""
+    retry_safe: _builtins.bool
+    timeout_s: _builtins.float
+    """How long it may run once it is claimed."""
+    deadline: _builtins.float
+    """Until when it waits for a claim."""
+    idempotency_key: _builtins.str
+    traceparent: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+        pool: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        retry_safe: _builtins.bool = ...,
+        timeout_s: _builtins.float = ...,
+        deadline: _builtins.float | None = ...,
+        idempotency_key: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "arguments", b"arguments", "call_id", b"call_id", "deadline", b"deadline", "digest", b"digest", "id", b"id", "idempotency_key", b"idempotency_key", "pool", b"pool", "retry_safe", b"retry_safe", "timeout_s", b"timeout_s", "tool", b"tool", "traceparent", b"traceparent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
+    _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
+
+Global___CallOffered: _TypeAlias = CallOffered  # noqa: Y015
+
+@_typing.final
+class CallClaimed(_message.Message):
+    """An executor is about to run an offered call. As `tool_call_start` is, this is committed first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    EXECUTOR_FIELD_NUMBER: _builtins.int
+    RETRY_SAFE_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    id: _builtins.str
+    """The offer's."""
+    call_id: _builtins.str
+    claim: _builtins.str
+    """What its result must quote."""
+    executor: _builtins.str
+    """The id under which it sends heartbeats, if it does."""
+    retry_safe: _builtins.bool
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        claim: _builtins.str = ...,
+        executor: _builtins.str = ...,
+        retry_safe: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "claim", b"claim", "command_id", b"command_id", "executor", b"executor", "id", b"id", "retry_safe", b"retry_safe"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallClaimed: _TypeAlias = CallClaimed  # noqa: Y015
+
+@_typing.final
+class OfferClosed(_message.Message):
+    """An offer is over. The call's `tool_result` follows, unless it is offered again or a person is asked."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    LATE_FIELD_NUMBER: _builtins.int
+    command_id: _builtins.str
+    by: _builtins.str
+    id: _builtins.str
+    call_id: _builtins.str
+    outcome: _builtins.str
+    """"returned", "released" (it has not run, and is judged and offered again), "lost" (its executor has
+    vanished), "expired" or "withdrawn".
+    """
+    content: _builtins.str
+    """What was returned, before middleware has seen it."""
+    status: _builtins.str
+    late: _builtins.bool
+    """It takes the place of an earlier unknown outcome of this offer."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageBlock]: ...
+    def __init__(
+        self,
+        *,
+        command_id: _builtins.str = ...,
+        by: _builtins.str = ...,
+        id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        content: _builtins.str = ...,
+        status: _builtins.str = ...,
+        images: _abc.Iterable[Global___ImageBlock] | None = ...,
+        late: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "call_id", b"call_id", "command_id", b"command_id", "content", b"content", "id", b"id", "images", b"images", "late", b"late", "outcome", b"outcome", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferClosed: _TypeAlias = OfferClosed  # noqa: Y015

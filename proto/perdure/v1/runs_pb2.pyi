@@ -181,6 +181,7 @@ class RunRequest(_message.Message):
     UNTIL_WAITING_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     OUTPUT_SCHEMA_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """Created if it is new. Up to 128 letters, digits and "_.:@-", starting with a letter or digit.
     If empty, a new session is made, whose id the first frame gives.
@@ -218,6 +219,12 @@ class RunRequest(_message.Message):
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.DocumentBlock]:
         """They go to the model if it takes them, and to the session's workspace."""
 
+    @_builtins.property
+    def client_tools(self) -> Global___ClientTools:
+        """The frontend's own tools, which replace the last set. Leave it out to keep that. The agent must have
+        `client_tools`. ExecutorService hands out their calls.
+        """
+
     def __init__(
         self,
         *,
@@ -234,14 +241,35 @@ class RunRequest(_message.Message):
         until_waiting: _builtins.bool = ...,
         documents: _abc.Iterable[_events_pb2.DocumentBlock] | None = ...,
         output_schema: _builtins.str = ...,
+        client_tools: Global___ClientTools | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["client_tools", b"client_tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title", "until_waiting", b"until_waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "client_tools", b"client_tools", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title", "until_waiting", b"until_waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunRequest: _TypeAlias = RunRequest  # noqa: Y015
+
+@_typing.final
+class ClientTools(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.RemoteToolSpec]: ...
+    def __init__(
+        self,
+        *,
+        tools: _abc.Iterable[_events_pb2.RemoteToolSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClientTools: _TypeAlias = ClientTools  # noqa: Y015
 
 @_typing.final
 class RunResponse(_message.Message):
@@ -301,6 +329,7 @@ class SendRequest(_message.Message):
     TITLE_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     OUTPUT_SCHEMA_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     agent: _builtins.str
     text: _builtins.str
@@ -316,6 +345,8 @@ class SendRequest(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.DocumentBlock]: ...
+    @_builtins.property
+    def client_tools(self) -> Global___ClientTools: ...
     def __init__(
         self,
         *,
@@ -331,10 +362,11 @@ class SendRequest(_message.Message):
         title: _builtins.str = ...,
         documents: _abc.Iterable[_events_pb2.DocumentBlock] | None = ...,
         output_schema: _builtins.str = ...,
+        client_tools: Global___ClientTools | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["client_tools", b"client_tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_data", b"client_data", "client_tools", b"client_tools", "command_id", b"command_id", "context", b"context", "documents", b"documents", "if_busy", b"if_busy", "images", b"images", "labels", b"labels", "output_schema", b"output_schema", "session", b"session", "text", b"text", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

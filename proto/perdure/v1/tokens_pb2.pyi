@@ -30,12 +30,15 @@ class Token(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     AGENTS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in its tenant. Events name it in `by`, and a quorum counts each name, in any case, once."""
     tenant: _builtins.str
     created_at: _builtins.float
     expires_at: _builtins.float
     """When it stops working, along with its sign-ins and open streams."""
+    pool: _builtins.str
+    """The one pool that a token with the role "work" serves. That role goes with no other, and reads nothing."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Any of "view", "run", "approve" and "admin". Each includes view, and admin includes all."""
@@ -58,10 +61,11 @@ class Token(_message.Message):
         groups: _abc.Iterable[_builtins.str] | None = ...,
         expires_at: _builtins.float | None = ...,
         agents: _abc.Iterable[_builtins.str] | None = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "expires_at", b"expires_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "agents", b"agents", "created_at", b"created_at", "expires_at", b"expires_at", "groups", b"groups", "name", b"name", "roles", b"roles", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at", "agents", b"agents", "created_at", b"created_at", "expires_at", b"expires_at", "groups", b"groups", "name", b"name", "pool", b"pool", "roles", b"roles", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires_at: _TypeAlias = _typing.Literal["expires_at"]  # noqa: Y015
     _WhichOneofArgType__expires_at: _TypeAlias = _typing.Literal["_expires_at", b"_expires_at"]  # noqa: Y015
@@ -351,10 +355,12 @@ class CreateTokenRequest(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     EXPIRES_IN_S_FIELD_NUMBER: _builtins.int
     AGENTS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tenant: _builtins.str
     expires_in_s: _builtins.float
     """It expires after this long, and in any case no later than the caller's own token."""
+    pool: _builtins.str
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -370,10 +376,11 @@ class CreateTokenRequest(_message.Message):
         groups: _abc.Iterable[_builtins.str] | None = ...,
         expires_in_s: _builtins.float | None = ...,
         agents: _abc.Iterable[_builtins.str] | None = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires_in_s", b"_expires_in_s", "expires_in_s", b"expires_in_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_in_s", b"_expires_in_s", "agents", b"agents", "expires_in_s", b"expires_in_s", "groups", b"groups", "name", b"name", "roles", b"roles", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires_in_s", b"_expires_in_s", "agents", b"agents", "expires_in_s", b"expires_in_s", "groups", b"groups", "name", b"name", "pool", b"pool", "roles", b"roles", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires_in_s: _TypeAlias = _typing.Literal["expires_in_s"]  # noqa: Y015
     _WhichOneofArgType__expires_in_s: _TypeAlias = _typing.Literal["_expires_in_s", b"_expires_in_s"]  # noqa: Y015

@@ -26,8 +26,8 @@ from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.queries import sign_ins
 from perdure.storage.queries.tokens import Token, find_tokens
 
-Role: TypeAlias = Literal["chat", "view", "run", "approve", "admin", "replica", "callback"]
-ROLES: tuple[Role, ...] = ("chat", "view", "run", "approve", "admin")
+Role: TypeAlias = Literal["chat", "view", "run", "approve", "admin", "work", "replica", "callback"]
+ROLES: tuple[Role, ...] = ("chat", "view", "run", "approve", "admin", "work")
 DEFAULT_TENANT = "default"
 OWNER = Token("admin", DEFAULT_TENANT, ("admin",))
 """The daemon's own token. It alone manages the tokens of other tenants."""
@@ -73,7 +73,9 @@ class Caller:
 
     def has(self, role: Role) -> bool:
         roles = self.token.roles
-        if {role, *roles} & {"replica", "callback"}:  # Each goes with no other.
+        if role in ("replica", "callback") or {"replica", "callback", "work"}.intersection(
+            roles
+        ):  # Each goes with no other.
             return role in roles
         if self.only_chats:
             return role in ("chat", "view", "run")  # In the few RPCs that are open to a customer at all.
@@ -212,7 +214,9 @@ class Access:
         caller.allowance_at = now
         if caller.allowance < 1 and not caller.has("replica"):
             raise RefusedError(
-                "limit", f"over {rate:g} requests a second, the limit requests_per_s; slow down"
+                "limit",
+                f"over {rate:g} requests a second, the limit requests_per_s; slow down",
+                limit="requests_per_s",
             )
         caller.allowance -= 1
 
@@ -330,7 +334,7 @@ def _end(callers: dict[bytes, Caller], key: bytes) -> None:
 
 
 def new_secret(token: Token = OWNER) -> str:
-    is_confined = token.agents or "chat" in token.roles
+    is_confined = token.agents or token.pool or "chat" in token.roles
     return (_CONFINED_PREFIX if is_confined else "pd_") + secrets.token_hex(24)
 
 

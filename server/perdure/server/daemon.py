@@ -34,7 +34,9 @@ from perdure.server.observability.telemetry import Telemetry, start_telemetry
 from perdure.server.schedules.scheduler import Scheduler
 from perdure.server.sessions.changes import Changes
 from perdure.server.sessions.claims import Claimer
+from perdure.server.sessions.dispatch import Dispatcher
 from perdure.server.sessions.eraser import Eraser
+from perdure.server.sessions.executors import keep_watching_executors
 from perdure.server.sessions.failovers import Failovers
 from perdure.server.sessions.indexer import Indexer
 from perdure.server.sessions.runtime import Runtime
@@ -114,6 +116,7 @@ async def _serve(
             _drain_when(stopping, backend),
             Claimer(backend.runtime).keep_claiming(),
             Failovers(backend.runtime).keep_checking(),
+            keep_watching_executors(backend.runtime, config.server),
             backend.scheduler.keep_firing(),
             backend.feeds.keep_fresh(),
             backend.access.keep_checking(),
@@ -156,6 +159,7 @@ async def _start_backend(
 
     database = await Database.connect(url, announce=config.webhook is not None, patience_s=None)
     stack.push_async_callback(database.close)
+    await agents.pools.refresh(database)
     # Nobody else can reach an embedded database, so there is nobody to notify.
     listen_url = _revealed(settings.listen_database)
     notifier = Notifier(database, listen_url, enabled=settings.notifications and not postgres)
@@ -182,6 +186,7 @@ async def _start_backend(
         folder,
         Scheduler(runtime, config),
         Indexer(database, settings.poll_interval_s, meter_batches, "metering"),
+        Dispatcher(runtime, settings.poll_interval_s),
     )
 
 

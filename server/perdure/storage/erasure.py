@@ -63,7 +63,7 @@ async def erase(
             before(ids)
             await settle_usage(connection, tenant, keys)
             await connection.execute("delete from perdure.sessions where key = any($1::int8[])", keys)
-            for table in ("events", "bodies", "snapshots", "requests", "outbox"):
+            for table in ("events", "bodies", "snapshots", "requests", "offers", "outbox"):
                 sql = f"delete from perdure.{table} where tenant = $1 and session_key = any($2::int8[])"
                 await connection.execute(sql, tenant, keys)
             await connection.execute(_SETTLE_FIRINGS, tenant, ids)

@@ -48,13 +48,19 @@ insert into perdure.requests (tenant, session_key, seq, id, time, body)
 select tenant, session_key, seq, opened.id, time, body
 from perdure.events join unnest($3::text[], $4::int[]) as opened(id, seq) using (seq) where {_OF_KEY}
 """
+_ADD_OFFERS = """
+insert into perdure.offers (tenant, session_key, session, id, pool, digest, time, claim, executor)
+select $1, $2, $3, key, value->>'pool', value->>'digest', to_timestamp((value->>'time')::float8),
+    value->>'claim', value->>'executor'
+from json_each($4::json)
+"""
 
 
 class Difference(NamedTuple):
     """Something stored about a session that its log does not bear out.
 
-    `what` is a column, "requests", "decisions", "words", "indexed", "usage", "ratings" or "metered". With
-    no `session` it is "daily usage", and `stored` counts the tenant's totals that are wrong.
+    `what` is a column, "requests", "offers", "decisions", "words", "indexed", "usage", "ratings" or
+    "metered". With no `session` it is "daily usage", and `stored` counts the tenant's totals that are wrong.
     """
 
     tenant: str
@@ -115,6 +121,11 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
         )
         pairs = {name: (stored[name], expected[name]) for name in _EMPTY}
         pairs["requests"] = {request["id"]: request["seq"] for request in requests}, change.opened
+        offers = await connection.fetch(f"select id, claim from perdure.offers where {_OF_KEY}", tenant, key)
+        pairs["offers"] = (
+            {it["id"]: it["claim"] for it in offers},
+            {id: it["claim"] for id, it in change.offers.items()},
+        )
         pairs |= await compare_index(connection, key)
         found = [
             Difference(tenant, session, what, *pair) for what, pair in pairs.items() if pair[0] != pair[1]
@@ -124,6 +135,8 @@ async def _compare(connection: Connection, key: int, repair: bool, fold: bool) -
             await connection.execute(_SET_ROW, key, *(expected[name] for name in _EMPTY))
             await connection.execute(f"delete from perdure.requests where {_OF_KEY}", tenant, key)
             await connection.execute(_ADD_REQUESTS, tenant, key, [*change.opened], [*change.opened.values()])
+            await connection.execute(f"delete from perdure.offers where {_OF_KEY}", tenant, key)
+            await connection.execute(_ADD_OFFERS, tenant, key, session, json.dumps(change.offers))
             await forget_index(connection, key)
         pairs = await compare_usage(connection, key, repair=repair)  # It reads the row as repaired.
         return found + [

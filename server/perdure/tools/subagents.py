@@ -34,7 +34,7 @@ def subagent_tool(agents: Mapping[str, str], *, max_depth: int = 3, max_count: i
         if background and not ctx.in_background:
             task = ctx.move_to_background(" ".join(f"{agent}: {prompt}".split())[:_LABEL_CHARS_MAX])
             return ToolOutput(f"Started {agent} as the background task {task}. You will be told its result.")
-        return _result(agent, await ctx.delegate(agent, prompt, traceparent=_traceparent()))
+        return _result(agent, await ctx.delegate(agent, prompt, traceparent=current_traceparent()))
 
     tool = define_tool(subagent, timeout_s=None, retry_safe=True)
     listed = (f"- {name}: {about}" if about else f"- {name}" for name, about in agents.items())
@@ -57,7 +57,7 @@ def _check_limits(ctx: ToolContext, max_depth: int, max_count: int) -> None:
         )
 
 
-def _traceparent() -> str:
+def current_traceparent() -> str:
     if "opentelemetry.trace" not in sys.modules:  # Then no span is open, and the import is slow.
         return ""
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator

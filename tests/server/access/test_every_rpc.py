@@ -32,6 +32,9 @@ ROLES_THAT_MAY = {
         ({"admin"}, "CreateSchedule DeleteSchedule"),
         (ANYONE, "GetUsage ListFeedback"),
         ({"run", "admin"}, "GiveFeedback"),
+        ({"run", "admin"}, "Heartbeat TakeCalls ReturnCall ListClientCalls"),
+        (ANYONE, "ListPools"),
+        ({"admin"}, "ForgetTool"),
         (set(), "RelayDeltas RelayOutput CallBack"),
     )
     for name in names.split()

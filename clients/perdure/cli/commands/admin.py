@@ -70,7 +70,8 @@ async def create(
     name: str,
     /,
     *,
-    role: list[Literal["chat", "view", "run", "approve", "admin"]],
+    role: list[Literal["chat", "view", "run", "approve", "admin", "work"]],
+    pool: str = "",
     agent: list[str] | None = None,
     group: list[str] | None = None,
     expires_in: Annotated[str | None, Parameter(validator=_is_a_span)] = None,
@@ -82,6 +83,7 @@ async def create(
     Args:
         name: What the log is to call its holder. A quorum counts each name as one person.
         role: A role to give it. Repeat this for several. A customer's role, chat, goes with no other.
+        pool: The pool that it serves, with the role work, which goes with no other either.
         agent: The only agent that it may use. Repeat this for several.
         group: A group that its holder is in, which rules name as approvers. Repeat this for several.
         expires_in: How long it works, such as 12h or 30d. Without this it works until it is revoked.
@@ -89,7 +91,7 @@ async def create(
     life_s = int(expires_in[:-1]) * _UNITS_S[expires_in[-1]] if expires_in else None
     async with connect() as client:
         made = await client.create_token(
-            name, role, tenant=tenant, groups=group or (), expires_in_s=life_s, agents=agent or ()
+            name, role, tenant=tenant, groups=group or (), expires_in_s=life_s, agents=agent or (), pool=pool
         )
     if json:
         print_json(dataclasses.asdict(made.token) | {"secret": made.secret})

@@ -104,9 +104,14 @@ class Task(Call):
 class Attempt(Entry):
     """A tool started. Only a call's last attempt has a result: the outcome of any other is unknown."""
 
-    event: e.ToolCallStart
+    event: e.ToolCallStart | e.CallClaimed
     call: Call
     number: int
+
+    @property
+    def changed_arguments(self) -> str:
+        """What a local tool got, if middleware or parsing changed that."""
+        return self.event.arguments if isinstance(self.event, e.ToolCallStart) else ""
 
 
 @dataclass(eq=False)

@@ -158,7 +158,7 @@ class Transcript:
             case e.PermissionDecision() if call:
                 call.verdict = event
                 return None
-            case e.ToolCallStart() if call:
+            case e.ToolCallStart() | e.CallClaimed() if call:
                 return self._start(event, call)
             case e.SubagentStarted() if call:
                 call.subagent = event
@@ -226,7 +226,7 @@ class Transcript:
         self._needs_reply |= said.origin in ("user", "agent")
         return said
 
-    def _start(self, event: e.ToolCallStart, call: Call) -> Attempt | None:
+    def _start(self, event: e.ToolCallStart | e.CallClaimed, call: Call) -> Attempt | None:
         call.status, call.resumed_seq = "running", event.seq
         if call.id in self._parked:
             self._parked.remove(call.id)

@@ -86,7 +86,7 @@ def _lines(folder: Folder, events: Sequence[e.StoredEvent], agent: str, depth: i
         standing, call = standings.get(item.seq, "current"), calls.get(item.seq)
         if isinstance(item, Call):
             item = replace(item, child="")  # There is no daemon to link to.
-            if call and call.attempts and (changed := call.attempts[-1].event.arguments):
+            if call and call.attempts and (changed := call.attempts[-1].changed_arguments):
                 item = replace(item, arguments=changed)
             if call and call.asked not in ("", item.arguments):
                 asked = f"The model asked for {Call(call.name, call.asked).gist}"

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from perdure.kernel import events as e
-from perdure.kernel.types.messages import Message
+from perdure.kernel.types.messages import ImageBlock, Message
+from perdure.kernel.types.remote import RemoteToolSpec
 from perdure.kernel.types.requirements import Requirement
 from perdure.kernel.types.view import View
 
@@ -33,6 +34,7 @@ class Send(_Command):
     traceparent: str = ""
     output_schema: str = ""  # One that `checked_schema` has returned.
     keeps_documents: bool = False  # The session has a workspace of its own, for the message's documents.
+    client_tools: tuple[RemoteToolSpec, ...] | None = None  # `None` keeps the last set.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +89,37 @@ class CallBack(_Command):
 
 
 @dataclass(frozen=True, slots=True)
+class ClaimCall(_Command):
+    """Start an offered call, in an executor that has the tools of `digests`. A repeat of `claim` succeeds."""
+
+    offer: str
+    pool: str
+    claim: str
+    digests: frozenset[str]
+    executor: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ReturnCall(_Command):
+    """End a claimed call. Only an executor that is sure that it has not run it may say `released`."""
+
+    offer: str
+    pool: str
+    claim: str
+    status: e.ToolStatus | Literal["released"]
+    content: str = ""
+    images: tuple[ImageBlock, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ExpelExecutor(_Command):
+    """The holder of `claim` has gone or, with no `claim`, no executor has the offer's version of the tool."""
+
+    offer: str
+    claim: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Rewind(_Command):
     """Give the model `view` again, which it had at `to_seq`. Refused if the log is past `expected_head`."""
 
@@ -115,4 +148,7 @@ class Log(_Command):
     )
 
 
-SessionCommand: TypeAlias = Import | Send | Cancel | Withdraw | Answer | SendSignal | CallBack | Rewind | Log
+_OfExecutor: TypeAlias = ClaimCall | ReturnCall | ExpelExecutor
+SessionCommand: TypeAlias = (
+    Import | Send | Cancel | Withdraw | Answer | SendSignal | CallBack | _OfExecutor | Rewind | Log
+)

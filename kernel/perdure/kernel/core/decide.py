@@ -79,7 +79,7 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
             yield _model_job(run)
         ready = [call_id for call_id in run.turn.call_ids if _can_run(state.calls[call_id], at)]
         ready.sort(key=lambda call_id: Job("call_tool", call_id) not in at.running)
-        for call_id in ready[: at.limits.max_parallel_tools]:
+        for call_id in ready[: _room_for_calls(state, at, run.turn)]:
             yield Job("call_tool", call_id)
     if at.shares_budgets and run and _awaits_leave(state, at, run):
         yield _budgets_job(run)
@@ -94,6 +94,15 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
         yield from _jobs_for_waits(state, at.limits)
     if state.owes_parent and state.last_done and state.idle:
         yield Job("report")
+
+
+def _room_for_calls(state: State, at: Situation, turn: Turn) -> int:
+    """A call that runs elsewhere has no job, and counts all the same."""
+    offers = state.offers.values() if state.waits else ()
+    away = [
+        it for it in offers if it.call_id in turn.call_ids and Job("call_tool", it.call_id) not in at.running
+    ]
+    return max(at.limits.max_parallel_tools - len(away), 0)
 
 
 def _jobs_for_waits(state: State, limits: Limits) -> Iterator[Job]:

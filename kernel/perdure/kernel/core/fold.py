@@ -16,6 +16,7 @@ from dataclasses import replace
 from perdure.kernel import events as e
 from perdure.kernel.core import attachments, notices, waits
 from perdure.kernel.core.state import Call, Queued, Run, Shown, Signal, State, Step, Task, Turn, remember
+from perdure.kernel.core.waits import offer
 from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.types.errors import InvalidLogError
 from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock
@@ -91,10 +92,14 @@ def apply(state: State, event: e.StoredEvent) -> None:
             _add_message(state, credit_parent(event, state.created))
         case "tool_call_start":
             call = state.calls[event.call_id]
-            call.phase, call.retry_safe = "started", event.retry_safe
+            call.phase, call.retry_safe, call.started_here = "started", event.retry_safe, True
         case "tool_result":
             call = state.calls[event.call_id]
             call.phase, call.result = "done", event
+        case "call_claimed":
+            offer.apply_claim(state, event)
+        case "offer_closed" if event.late:
+            offer.apply_late_result(state, event)
         case "turn_end":
             _end_turn(state, "the turn ended")
         case "run_start":
@@ -187,12 +192,15 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.config_digest = event.digest
             specs = "".join(tool.name + tool.description + tool.parameters for tool in event.tools)
             state.view.overhead_tokens = estimate_tokens(event.system + specs)
+        case "client_tools_declared":
+            state.client_tools = event.tools
         case "reconfigured":
             _reconfigure(state, event)
         case "forked":
             come_to_rest(state, "the session was forked")
             state.usage, state.unmetered_calls, state.owes_parent, state.last_done = NO_USAGE, 0, False, None
             state.always_allowed = []  # The approver allowed it for the source alone.
+            state.unsettled_claims = {}
             state.attachments = dict.fromkeys(state.attachments, False)  # Its workspace is a new one.
             if state.created:  # A subagent's fork has no parent, but is still bound by its policies.
                 state.created = replace(state.created, ancestors=(), parent_call_id="")

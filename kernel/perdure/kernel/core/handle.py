@@ -10,8 +10,11 @@ from perdure.kernel.core.commands import (
     Answer,
     CallBack,
     Cancel,
+    ClaimCall,
+    ExpelExecutor,
     Import,
     Log,
+    ReturnCall,
     Rewind,
     Send,
     SendSignal,
@@ -28,11 +31,13 @@ from perdure.kernel.core.limits import (
     WAIT_S_MAX,
 )
 from perdure.kernel.core.state import State
+from perdure.kernel.core.waits import offer
 from perdure.kernel.core.waits.shared_budget import is_shared_budget
 from perdure.kernel.types import users
 from perdure.kernel.types.documents import checked_document
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import DocumentBlock, ImageBlock, Message, TextBlock
+from perdure.kernel.types.remote import check_remote_tools
 from perdure.kernel.types.users import User
 from perdure.kernel.types.view import changes_between
 
@@ -46,7 +51,7 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
     events: list[e.StoredEvent]
     match command:
         case Send():
-            events = _send(state, command)
+            events = [*_declare_tools(state, command), *_send(state, command)]
         case Cancel():
             events = _cancel(state, command) + (_withdraw(state, command, None) if command.withdraw else [])
         case Withdraw():
@@ -57,6 +62,12 @@ def handle(state: State, command: SessionCommand) -> list[e.StoredEvent]:
             events = signals.receive(state, command)
         case CallBack():
             events = signals.receive_callback(state, command)
+        case ClaimCall():
+            events = offer.claim(state, command)
+        case ReturnCall():
+            events = offer.accept_result(state, command)
+        case ExpelExecutor():
+            events = offer.expel(state, command)
         case Rewind():
             events = [_rewind(state, command)]
         case Import():
@@ -111,6 +122,13 @@ def _signed(event: e.StoredEvent, command: SessionCommand) -> e.StoredEvent:
     if isinstance(event, e.CommandEvent):
         event = replace(event, command_id=command.id, by=command.by)
     return credit_parent(event, command.creates) if isinstance(event, e.MessageEvent) else event
+
+
+def _declare_tools(state: State, command: Send) -> list[e.StoredEvent]:
+    if command.client_tools is None or command.client_tools == state.client_tools:
+        return []
+    check_remote_tools(command.client_tools)
+    return [e.ClientToolsDeclared(command.client_tools)]
 
 
 def _send(state: State, command: Send) -> list[e.StoredEvent]:

@@ -10,6 +10,7 @@ RESULT_CHARS_MAX = 32_000_000
 """For one turn's results together, as they may share a commit, and encoding it holds up every session."""
 RESULT_CHARS_KEPT = 100_000
 """Each result keeps this much, however large the others are."""
+LATE_RESULT_CHARS_MAX = 100_000
 STEPS_MAX = 10_000
 """For one call, with its waits. Their results together may have `RESULT_CHARS_MAX`."""
 STEP_CHARS_MAX = 1_000_000

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from perdure.kernel import events as e
 from perdure.kernel.types.messages import NO_USAGE, ToolCall, Usage
+from perdure.kernel.types.remote import RemoteToolSpec
 from perdure.kernel.types.requirements import NOBODY, Requirement, Voter
 from perdure.kernel.types.text import parse_object
 from perdure.kernel.types.users import User, labels_by_key
@@ -48,6 +49,7 @@ class Wait:
     resolvers: Resolvers | None = None  # No person may, if there are none.
     result: e.WaitClosed | None = None
     moved_s: float = 0.0  # How far a test has moved the clock since it opened. `deadline` allows for that.
+    claim: e.CallClaimed | None = None  # Of an offer.
 
 
 @dataclass(slots=True)
@@ -85,6 +87,7 @@ class Call:
     phase: Literal["ready", "started", "parked", "done"] = "ready"
     edited: bool = False
     retry_safe: bool = False  # Or resumable: it may run again from its top.
+    started_here: bool = False  # In the session's own process, and not by a claim.
     approvals: list[Shown] = field(default_factory=list)  # Since the last edit.
     wait: Wait | None = None  # Its latest, which may have closed.
     results: dict[str, Wait] = field(default_factory=dict)  # Its closed waits, by id, oldest first.
@@ -206,6 +209,9 @@ class State:
     tasks: dict[str, Task] = field(default_factory=dict)
     children_started: int = 0
     owes_parent: bool = False
+    client_tools: tuple[RemoteToolSpec, ...] = ()
+    # The claim, pool and call of each offer whose result may still come.
+    unsettled_claims: dict[str, tuple[str, str, str]] = field(default_factory=dict)
 
     custom: dict[str, str] = field(default_factory=dict)
     resolved: dict[str, tuple[str, str]] = field(default_factory=dict)  # Request id to (decision, by).
@@ -239,6 +245,11 @@ class State:
     def children(self) -> dict[str, e.SubagentStarted]:
         """The subagents that have yet to report, by session."""
         return {id: it.payload for id, it in self.waits.items() if isinstance(it.payload, e.SubagentStarted)}
+
+    @property
+    def offers(self) -> dict[str, e.CallOffered]:
+        """The calls that wait for an executor elsewhere, or are running there, by the offer's id."""
+        return {id: it.payload for id, it in self.waits.items() if isinstance(it.payload, e.CallOffered)}
 
     @property
     def queued_input(self) -> list[Entry]:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from perdure.kernel.events.base import CommandEvent, Event
 from perdure.kernel.events.budgets import *
+from perdure.kernel.events.remote import *
 from perdure.kernel.events.runs import *
 from perdure.kernel.events.sessions import *
 from perdure.kernel.events.steps import *
@@ -20,15 +21,17 @@ Delta: TypeAlias = TextDelta | ThinkingDelta
 Request: TypeAlias = ApprovalRequest | InputRequest
 Resolved: TypeAlias = ApprovalResolved | InputResolved
 
-WaitOpened: TypeAlias = Request | SubagentStarted | WaitStarted
+WaitOpened: TypeAlias = Request | SubagentStarted | WaitStarted | CallOffered
 WaitProgressed: TypeAlias = Vote | Escalated
-WaitClosed: TypeAlias = Resolved | SubagentCompleted | WaitEnded
+WaitClosed: TypeAlias = Resolved | SubagentCompleted | WaitEnded | OfferClosed
 
-_Session: TypeAlias = SessionCreated | Configured | Reconfigured | Forked | Rewound | Hidden
+_Session: TypeAlias = (
+    SessionCreated | Configured | Reconfigured | Forked | Rewound | Hidden | ClientToolsDeclared
+)
 _Run: TypeAlias = RunStart | Steer | CancelRequested | ErrorEvent | RunStopping | Done
 _Turn: TypeAlias = TurnStart | ModelCallStart | ModelCallEnd | MessageEvent | Repair | TurnEnd
 _Tool: TypeAlias = ToolUse | PermissionDecision | ToolCallStart | ToolResult | WorkspaceChanged
-_Wait: TypeAlias = WaitOpened | WaitProgressed | WaitClosed
+_Wait: TypeAlias = WaitOpened | WaitProgressed | WaitClosed | CallClaimed
 _Step: TypeAlias = StepStarted | StepEnded | CallbackCreated | SignalReceived | SignalDelivered | ClockMoved
 _Task: TypeAlias = BackgroundStarted | BackgroundCompleted | ParentNotified
 _Context: TypeAlias = CompactionRequested | Compaction | ContextStatus

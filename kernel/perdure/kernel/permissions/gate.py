@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from perdure.kernel.core.state import Call, Shown
 from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import call_digest
+from perdure.kernel.core.waits.offer import next_outcome
 from perdure.kernel.core.waits.question import shown_with_question
 from perdure.kernel.events import ApprovalRequest, MatchedRule, PermissionDecision
 from perdure.kernel.interfaces.handle import Gate
@@ -58,6 +59,9 @@ class PermissionGate(Middleware):
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
         """Guard the layers below as well, since one of them may do the tool's work itself."""
+        if next_outcome(ctx.state.calls[ctx.prepared.call.id], ctx.effect.results_used):
+            ctx.effect.passed_gates[id(self)] = self, None  # It has run elsewhere. Another try is judged.
+            return await next(ctx)
         ctx = ctx.with_prepared(revised(ctx.prepared, ctx.tool, ctx.call))
         verdict, approved = await judge_prepared(self.policy, ctx.prepared), None
         if verdict.decision == "ask" and not self.dry_run and (approved := _as_approved(ctx, self)):
@@ -228,7 +232,9 @@ def _gates(ctx: ToolContext) -> list[Gate]:
     return list({id(gate): gate for gate in gates if not gate.dry_run}.values())
 
 
-def _is_same(one: PreparedCall, other: PreparedCall) -> bool:
-    return one.call == other.call and (
-        one.tool is other.tool or fingerprint(one.tool) == fingerprint(other.tool)
+def _is_same(one: PreparedCall | None, other: PreparedCall) -> bool:
+    return (
+        one is not None
+        and one.call == other.call
+        and (one.tool is other.tool or fingerprint(one.tool) == fingerprint(other.tool))
     )

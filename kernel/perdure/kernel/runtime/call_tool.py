@@ -15,8 +15,10 @@ from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, may_re
 from perdure.kernel.permissions.gate import authorise
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.interrupted import request_to_settle, result_from_history, with_doubts
+from perdure.kernel.runtime.offers import offer, take_outcome, tool_for_outcome
 from perdure.kernel.tools.functions import to_output
 from perdure.kernel.tools.prepared import input_for_tool, prepare, with_input
+from perdure.kernel.tools.remote import RemoteTool
 from perdure.kernel.types.errors import Park, ToolError, describe
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
 
@@ -29,6 +31,7 @@ async def call_tool(effect: Effect) -> None:
     name, tool, was_started = call.call.name, None, call.started
     try:
         tool = await effect.plan.find_tool(ctx, name)
+        tool = tool_for_outcome(call, tool) if call.results else tool
         output = result_from_history(call, tool) or await _run(effect, call, tool)
     except (Exception, asyncio.CancelledError) as error:
         effect.reraise_cancellation(error)
@@ -36,7 +39,9 @@ async def call_tool(effect: Effect) -> None:
     if effect.closed:
         return effect.report_late(output.content)
     call = effect.state.calls[effect.job.key]
-    output = with_doubts(call, output, was_not_rerun=was_started and not effect.start_committed)
+    output = with_doubts(
+        call, output, was_not_rerun=was_started and not (effect.start_committed or effect.tool_started)
+    )
     if output.status == "unknown" and tool and (request := request_to_settle(effect, call, tool, output)):
         effect.park(request)
     effect.record(_closing_event(ctx, call, output))
@@ -63,12 +68,16 @@ async def _run(effect: Effect, call: Call, tool: Tool | None) -> ToolOutput:
 
 async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
     """The innermost layer: nothing comes between the gate and the tool, and a parked call has not started."""
+    if (call := effect.state.calls[effect.job.key]).results and (outcome := take_outcome(effect, call)):
+        return outcome
     if effect.tool_started:  # A layer is trying again, and the last try may have changed the parsed values.
         again = replace(ctx.prepared.call, arguments=ctx.prepared.sent)
         fresh = with_input(prepare(ctx.prepared.tool, again), ctx.prepared.call.input)
         ctx = ctx.replace(prepared=fresh)
     if isinstance(authorised := await authorise(ctx), ToolOutput):
         return authorised
+    if isinstance(authorised.tool, RemoteTool):
+        offer(effect, authorised, authorised.tool)
     ctx, tool, input = authorised, authorised.tool, input_for_tool(authorised.prepared)
     effect.announce(e.ToolCallStart(ctx.call_id, may_rerun(tool), _changed_arguments(effect, ctx)))
     await effect.begin()

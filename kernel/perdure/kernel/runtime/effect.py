@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from perdure.kernel.core.commands import Log, SessionCommand
 from perdure.kernel.core.decide import Job
+from perdure.kernel.core.limits import LATE_RESULT_CHARS_MAX
 from perdure.kernel.core.state import State
 from perdure.kernel.events import Diagnostic, StepStarted, StoredEvent, WaitOpened
 from perdure.kernel.interfaces.handle import Handle
@@ -18,8 +19,6 @@ from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.tasks import SessionTasks
 from perdure.kernel.types.errors import Park, Superseded, describe
 from perdure.kernel.types.text import clean_text, shorten
-
-_LATE_RESULT_CHARS_MAX = 100_000
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ class Effect(Handle):
 
     def report_late(self, content: str) -> None:
         """Log, for people only, what this call returned after the model had been given its result."""
-        session, shown = self.session, clean_text(shorten(content, _LATE_RESULT_CHARS_MAX))
+        session, shown = self.session, clean_text(shorten(content, LATE_RESULT_CHARS_MAX))
         late = Diagnostic(f"{self.job.key} returned late: {shown}", "late_result")
         if self.start_committed and not session.journal.failure:
             asyncio.run_coroutine_threadsafe(self._send_late(late), self.thread.loop)

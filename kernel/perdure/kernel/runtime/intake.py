@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from perdure.kernel.core.commands import SessionCommand
+from perdure.kernel.core.commands import ReturnCall, SessionCommand
 from perdure.kernel.core.handle import handle
 from perdure.kernel.log.journal import Journal
 from perdure.kernel.types.errors import RefusedError
@@ -57,7 +57,8 @@ class Intake:
             return submission
         self._handle(submission)
         self._advance()
-        self._journal.flush()
+        if not isinstance(command, ReturnCall):  # As a local tool's result does, it joins the next commit.
+            self._journal.flush()
         self.on_committed()
         return submission
 

@@ -7,6 +7,7 @@ from perdure.kernel.core.notices import account_of_steps, outcome_unknown, refus
 from perdure.kernel.core.state import Call
 from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import denial_of
+from perdure.kernel.core.waits.offer import next_outcome
 from perdure.kernel.core.waits.question import shown_with_question
 from perdure.kernel.core.waits.unknown_outcome import settlement_of
 from perdure.kernel.interfaces.tool import Tool, ToolOutput, fingerprint, may_rerun
@@ -25,6 +26,8 @@ def result_from_history(call: Call, tool: Tool | None) -> ToolOutput | None:
         return ToolOutput(content, "failed" if settlement.failed else "completed")
     if settlement:
         return ToolOutput(f"{_INTERRUPTED} {settlement.text}".strip(), "unknown")
+    if next_outcome(call, set()) and not (call.started_here or denial_of(call)):
+        return None  # It has run elsewhere, and its middleware is to see what came of that.
     if call.step_in_doubt or (call.started and not (call.retry_safe and tool and may_rerun(tool))):
         return ToolOutput(_INTERRUPTED, "unknown")
     asked = call.wait and call.wait.payload

@@ -3,6 +3,7 @@
 from perdure.kernel import events as e
 from perdure.kernel.types import messages
 from perdure.kernel.types.model import ToolSpec
+from perdure.kernel.types.remote import RemoteToolSpec
 from perdure.kernel.types.requirements import Escalation, Requirement, Voter
 from perdure.kernel.types.users import User
 from perdure.kernel.types.view import Entry, Splice
@@ -123,6 +124,14 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
     e.StepStarted("c1", "charge", True, "d3", "f1"),
     e.StepEnded("c1", "charge", '{"id":7}', "Declined.", "CardError", command_id="k17", by="admin"),
     e.CallbackCreated("b1", "c1", "shipped"),
+    e.ClientToolsDeclared(
+        (RemoteToolSpec("locate", "Find the user.", "{}", 30.0, True, True, "2", ("path",), ("line",)),),
+        command_id="k30",
+        by="ann",
+    ),
+    e.CallOffered("o1", "c1", "refund", _ARGUMENTS, "billing", "d2", True, 600.0, 2e9, "key", _TRACE),
+    e.CallClaimed("o1", "c1", "claim", "worker-1", True, command_id="k31", by="billing"),
+    e.OfferClosed("o1", "c1", "returned", "No.", "failed", (_IMAGE,), True, command_id="k32", by="billing"),
     e.WaitStarted("w1", "c1", "signal", "rating", "rated:7", 2e9, True, "f1"),
     e.SignalReceived("rated:7", '{"stars":5}', True, "c1", command_id="k18", by="admin"),
     e.WaitEnded("w1", "c1", "signalled", 25),

@@ -20,6 +20,7 @@ from perdure.kernel.internal import NoopSandbox, Plan, Retry, describe, to_tool,
 from perdure.server.agents.mcp import HostedMcpTools, mcp_servers
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
+from perdure.server.agents.remote import ClientTools, PoolCatalog, PoolTools
 from perdure.server.agents.resources import Resources
 from perdure.server.agents.rules import Toolkit, configured_policy, inherited_policy
 from perdure.server.agents.tool_settings import builtin_names, with_settings
@@ -42,6 +43,7 @@ class Site:
     workspaces: Path
     hidden: Sequence[Path]
     outermost: Sequence[Middleware]
+    pools: PoolCatalog
 
 
 class HostedAgent:
@@ -92,7 +94,8 @@ class HostedAgent:
     def toolkit(self) -> Toolkit:
         gates = self._plan.gates if self.settings.agent else []
         named = [name for gate in gates for name in tools_named_by(gate.policy)]
-        return Toolkit(self._agent.plan().tools, [f"{server}." for server in self._mcp_servers], named)
+        prefixes = [f"{server}." for server in self._mcp_servers]
+        return Toolkit(self._agent.plan().tools, [""] if self.settings.has_remote_tools else prefixes, named)
 
     @property
     def needs_bubblewrap(self) -> bool:
@@ -117,6 +120,10 @@ class HostedAgent:
         if len(layers) < len(bare.middleware) and not (settings.workspace or settings.workspace_template):
             theirs = next(layer for layer in bare.middleware if isinstance(layer, Workspace))
             self.workspace = self._make_workspace(theirs.template, theirs.folder, *theirs.hidden)
+        if settings.pool_tools:
+            layers.insert(0, PoolTools(self._site.pools, settings))
+        if settings.client_tools:
+            layers.insert(0, ClientTools(settings))
         if not any(isinstance(layer, Retry) for layer in layers):
             layers.append(Retry(settings.retries, *_RETRY_DELAY_S))
         # A rule in a gate of the user's own names a built-in tool as well as one in `policy` does.
@@ -145,8 +152,9 @@ class HostedAgent:
             middleware.append(HostedMcpTools(self._mcp_servers, settings, self._site.resources))
         with self._blaming("skills"):
             skills = Skills(settings.skills)
+        own = [reference for reference in settings.tools if reference not in settings.pool_tools]
         with self._blaming("tools"):
-            tools = [*map(self._find_tool, settings.tools), *([skills.tool] if settings.skills else [])]
+            tools = [*map(self._find_tool, own), *([skills.tool] if settings.skills else [])]
             return Agent(
                 model.provider,
                 codec=model.codec(),

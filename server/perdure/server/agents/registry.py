@@ -9,7 +9,17 @@ from typing import Any, Self
 
 import structlog
 
-from perdure.kernel import Agent, Middleware, RefusedError, State, ToolSpec, compose_policies, to_tool_spec
+from perdure.kernel import (
+    Agent,
+    Middleware,
+    RefusedError,
+    RemoteToolSpec,
+    State,
+    Tool,
+    ToolSpec,
+    compose_policies,
+    to_tool_spec,
+)
 from perdure.kernel.internal import Plan
 from perdure.machine import SetupError
 from perdure.providers import Provider
@@ -17,6 +27,7 @@ from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents.assembly import HostedAgent, Site
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
+from perdure.server.agents.remote import PoolCatalog, PoolTools
 from perdure.server.agents.replay import replaying
 from perdure.server.agents.resources import Resources, Retirement
 from perdure.server.agents.rules import check_rules
@@ -48,6 +59,7 @@ class Agents:
     _hosted: dict[str, HostedAgent]
 
     def __init__(self, data_dir: Path, hidden: Sequence[Path], outermost: Sequence[Middleware]) -> None:
+        self.pools = PoolCatalog()
         self._data_dir = data_dir
         self._hidden = tuple(hidden)
         self._retirement = Retirement()
@@ -124,14 +136,35 @@ class Agents:
     def workspace(self, name: str) -> Workspace:
         return self._hosted[self.resolve(name)].workspace
 
+    @property
+    def have_remote_tools(self) -> bool:
+        return any(settings.has_remote_tools for settings in self._site.config.agents.values())
+
+    def pool_names(self, tenant: str) -> set[str]:
+        tables = [self.settings(name) for name in self.names if serves(self, name, tenant)]
+        return {reference.partition("/")[0] for table in tables for reference in table.pool_tools}
+
+    def check_client_tools(self, name: str, tenant: str, tools: Sequence[RemoteToolSpec]) -> None:
+        """A replica that lacks the agent lets them pass. The one that runs it offers only what it may."""
+        if hosted := self._hosted.get(name):
+            if not hosted.settings.client_tools:
+                raise RefusedError(
+                    "forbidden", f"the agent {name!r} takes no frontend's tools; set client_tools = true"
+                )
+            agent = hosted.agent()
+            taken = {*agent.plan().tools, *(tool.name for tool in _pool_tools(agent, tenant)), "read_spilled"}
+            for tool in tools:
+                if tool.name in taken or "." in tool.name:  # An MCP server's tools have a dot in their names.
+                    raise RefusedError("invalid", f"the name {tool.name!r} is kept for the agent's own tools")
+
     def needs_second_person(self, state: State) -> bool:
         """Whether the session's agent, or one above it, bars whoever started the work from approving it."""
         lineage = (state.agent, *(state.created.ancestor_agents if state.created else ()))
         return any(self.settings(name).second_person for name in lineage if name in self._hosted)
 
-    async def describe(self, names: Sequence[str]) -> list[AgentInfo]:
+    async def describe(self, names: Sequence[str], tenant: str = DEFAULT_TENANT) -> list[AgentInfo]:
         """This starts the agents' MCP servers, which alone know their tools."""
-        return await asyncio.gather(*(_describe(self._hosted[name]) for name in names))
+        return await asyncio.gather(*(_describe(self._hosted[name], tenant) for name in names))
 
     def agent_for(self, state: State) -> Agent[Any]:
         """The agent that runs a session's next turn: on the session's model, under its ancestors' rules.
@@ -192,7 +225,7 @@ class Agents:
         models = Models(config, resources)
         workspaces = self._data_dir / "workspaces"
         hidden = (self._data_dir, *self._hidden, *config.secret_files)
-        site = Site(config, modules, resources, models, workspaces, hidden, self._outermost)
+        site = Site(config, modules, resources, models, workspaces, hidden, self._outermost, self.pools)
         try:
             with modules.afresh():
                 # In a thread, as a slow import would otherwise stop the heartbeats that keep our leases.
@@ -212,13 +245,18 @@ class Agents:
         self._site, self._hosted, self._variants = site, hosted, {}
 
 
-async def _describe(hosted: HostedAgent) -> AgentInfo:
+async def _describe(hosted: HostedAgent, tenant: str) -> AgentInfo:
     agent = hosted.agent()
     layers = [layer for layer in agent.middleware if isinstance(layer, McpTools)]
     remote = await asyncio.gather(*(layer.known_tools(_MCP_WAIT_S) for layer in layers))
-    tools = tuple(map(to_tool_spec, itertools.chain(agent.tools, *remote)))
+    tools = tuple(map(to_tool_spec, itertools.chain(agent.tools, _pool_tools(agent, tenant), *remote)))
     window = getattr(agent.model, "context_window", None)
     return AgentInfo(hosted.name, hosted.settings.description, agent.model.id, tools, window)
+
+
+def _pool_tools(agent: Agent[Any], tenant: str) -> list[Tool]:
+    layers, own = [layer for layer in agent.middleware if isinstance(layer, PoolTools)], agent.plan().tools
+    return [tool for layer in layers for tool in layer.listed_for(tenant) if tool.name not in own]
 
 
 async def _check_sandbox(config: Config, agents_with_bash: Sequence[str]) -> None:

@@ -17,6 +17,15 @@ def with_settings(tool: Tool, settings: AgentConfig) -> Tool:
     return tool
 
 
+def adjusted(tool: Tool, settings: AgentConfig) -> tuple[float | None, bool, bool]:
+    """The tool's `timeout_s`, `retry_safe` and `ask_if_unknown`, as this agent has them."""
+    # A tool without a timeout waits for a person, or keeps time itself.
+    timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
+    must_ask = _names(settings.ask_if_unknown, tool.name)
+    retry_safe = tool.retry_safe or (_names(settings.retry_safe, tool.name) and not must_ask)
+    return timeout_s, retry_safe, tool.ask_if_unknown or must_ask
+
+
 def builtin_names(tools: Iterable[object]) -> set[str]:
     """Which of `tools` are ours. One of the user's own may have the same name."""
     originals = [tool.original if isinstance(tool, _Adjusted) else tool for tool in tools]
@@ -33,12 +42,8 @@ class _Adjusted(Tool):
         self.version, self.paths = declared(tool, "version"), declared(tool, "paths")
         self.commands = declared(tool, "commands")
         self.name, self.description, self.parameters = tool.name, tool.description, tool.parameters
-        # A tool without a timeout waits for a person, or keeps time itself.
-        self.timeout_s = tool.timeout_s and (settings.tool_timeout_s or tool.timeout_s)
         self.resumable = getattr(tool, "resumable", False)
-        must_ask = _names(settings.ask_if_unknown, tool.name)
-        self.ask_if_unknown = tool.ask_if_unknown or must_ask
-        self.retry_safe = tool.retry_safe or (_names(settings.retry_safe, tool.name) and not must_ask)
+        self.timeout_s, self.retry_safe, self.ask_if_unknown = adjusted(tool, settings)
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:
         return self.original.validate(input)

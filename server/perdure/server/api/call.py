@@ -61,6 +61,11 @@ class Call:
         if self.acts_for_user and role not in ("view", "run"):  # Or one token could make up a quorum.
             raise RefusedError("forbidden", f"a token that acts for a user does not have the role {role!r}")
 
+    def require_pool(self, pool: str) -> None:
+        self.require("work")
+        if (own := self.caller.token.pool) not in ("", pool):
+            raise RefusedError("forbidden", f"token {self.caller.token.name!r} serves only the pool {own!r}")
+
     def reaches(self, user: User | None, agents: Sequence[str]) -> bool:
         """Whether it may use a session of this user's, which has one of these agents in it or above it."""
         is_theirs = self.owner is None or self.owner.is_same_as(user)

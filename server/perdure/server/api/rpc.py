@@ -49,14 +49,17 @@ _MADE_FOR_STRANGERS = ("ListIssuers", "BeginSignIn", "FinishSignIn")
 log = structlog.get_logger()
 
 
-def rpc(role: Role, *, timeout_s: float = _UNARY_TIMEOUT_S, confines: bool = False) -> Callable[[_F], _F]:
+def rpc(
+    role: Role, *, timeout_s: float = _UNARY_TIMEOUT_S, confines: bool = False, for_workers: bool = False
+) -> Callable[[_F], _F]:
     """Mark a method as the handler of the RPC of its name, for callers who have `role`.
 
     A confined caller's request must name a session that they reach, unless the method `confines` them itself.
+    If it is also `for_workers`, a request that names a pool needs the role `work` for that pool instead.
     """
 
     def mark(method: _F) -> _F:
-        method.rpc = role, timeout_s, confines  # type: ignore[attr-defined]
+        method.rpc = role, timeout_s, confines, for_workers  # type: ignore[attr-defined]
         return method
 
     return mark
@@ -75,18 +78,22 @@ def _method_handler(
     method: MethodDescriptor, service: object, access: Access, database: Database
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     handle = getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower())
-    role, timeout_s, confines = handle.rpc
+    role, timeout_s, confines, for_workers = handle.rpc
     response_class, health = message_factory.GetMessageClass(method.output_type), database.health
 
     async def admit(request: Any, context: Any) -> Call:
         metadata = dict(context.invocation_metadata() or ())
         caller = await access.authenticate(metadata.get("authorization", ""))
-        if method.name not in _MADE_FOR_STRANGERS:
+        # A busy worker must not be taken for dead.
+        if method.name not in _MADE_FOR_STRANGERS and not (method.name == "Heartbeat" and caller.has("work")):
             access.charge(caller)
         call = _call_of(caller, metadata, access, database)
         if caller.only_chats and method.name not in VIEWS:
             raise RefusedError("forbidden", f"the role 'chat' may not call {method.name}")
-        call.require(role)
+        if for_workers and request.pool:
+            call.require_pool(request.pool)
+        else:
+            call.require(role)
         if not method.client_streaming:
             check_sizes(request, access.config.limits)
         if call.is_confined:

@@ -20,6 +20,7 @@ HOSTING_KEYS = (
     "max_subagents",
     "second_person",
     "tenants",
+    "client_tools",
 )
 """What may stand beside `agent`. Everything else is the Python agent's own business."""
 
@@ -129,6 +130,7 @@ class AgentConfig(ModelConfig):
     middleware: Annotated[list[values.Reference], values.OneOrMore] = []
 
     tools: Annotated[list[values.ToolReference], values.OneOrMore] = []
+    client_tools: bool = False
     retry_safe: values.Names = []
     ask_if_unknown: values.Names = []
     tool_timeout_s: values.Amount | None = None
@@ -159,6 +161,15 @@ class AgentConfig(ModelConfig):
     max_subagent_depth: values.Count = 3
     max_subagents: values.Count = 50
 
+    @property
+    def pool_tools(self) -> list[str]:
+        """Those of `tools` that are written `POOL/GLOB`."""
+        return [reference for reference in self.tools if "/" in reference]
+
+    @property
+    def has_remote_tools(self) -> bool:
+        return bool(self.pool_tools or self.client_tools)
+
     @model_validator(mode="before")
     @classmethod
     def _take_usual_mcp_spelling(cls, table: object) -> object:
@@ -170,7 +181,12 @@ class AgentConfig(ModelConfig):
 
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:
-        if self.agent and (ignored := sorted(self.model_fields_set - {"agent", *HOSTING_KEYS})):
+        may_stand = {
+            "agent",
+            *HOSTING_KEYS,
+            *(["tools"] if self.tools and self.tools == self.pool_tools else []),
+        }
+        if self.agent and (ignored := sorted(self.model_fields_set - may_stand)):
             raise ValueError(
                 f"{ignored[0]} cannot stand beside agent. Set it on the Agent in Python; "
                 f"the keys that can are {', '.join(HOSTING_KEYS)}"

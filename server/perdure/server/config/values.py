@@ -153,6 +153,12 @@ def _reference(value: str) -> str:
 
 
 def _tool(value: str) -> str:
+    if "/" in value:
+        if not re.fullmatch(r"[A-Za-z0-9][\w.@-]{0,127}/[^/:]+", value, re.ASCII) or value.endswith(".py"):
+            raise ValueError(
+                'a pool\'s tools are written "POOL/*" or "POOL/NAME", and your own "module:attribute"'
+            )
+        return value
     return _reference(value) if ":" in value or "." in value else value
 
 

@@ -1,6 +1,7 @@
 """Running one session from its claim to its release, or to whatever stops it."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -20,6 +21,7 @@ from perdure.storage.replicas.notifier import Notice
 from perdure.storage.replicas.replica import Replica
 
 _LEFT_TO_NEWER_S = 10.0  # In a rolling upgrade, the next to claim a session may know its new events.
+_KEPT_FOR_EXECUTOR_S = 1.0
 _READ_AGAIN_S = 30.0  # A database that is only slow must not stop a session for good.
 
 log = structlog.get_logger()
@@ -62,6 +64,8 @@ class Driver:
             session.drive()
             hosted.review_hand_over()  # One that was called off ends only once the session is driven.
             await session.until(lambda: session.at_rest)
+            while session.state.waits and await _executor_answers_soon(hosted):
+                await session.until(lambda: session.at_rest)
             session.pause()
             # This is a compare-and-swap, so a command that has just landed is never left unnoticed.
             wake_at = hosted.now() if hosted.drained else wake_time(session.state)
@@ -100,6 +104,16 @@ class Driver:
             ending = ErrorEvent(str(error), type(error).__name__)
             with reported("ending a run that cannot be stored", RefusedError):  # Its end may be refused too.
                 await hosted.send(hosted.key[1], Log(ending, id=f"unstored-{state.runs}"))
+
+
+async def _executor_answers_soon(hosted: Hosted) -> bool:
+    """Keep a session for a moment after an offer or a claim. To reopen it costs more than a quick call."""
+    session, seq = hosted.session, hosted.session.state.seq
+    if session.state.offers:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_KEPT_FOR_EXECUTOR_S):
+                await session.until(lambda: session.state.seq != seq or hosted.drained)
+    return session.state.seq != seq or not session.at_rest
 
 
 def _stop_crash_loop(hosted: Hosted) -> None:

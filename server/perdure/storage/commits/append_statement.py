@@ -68,7 +68,7 @@ with found as materialized (
         n int, tenant text, session text, head int, count int, shift int,
         replica int8, epoch int8, ticket int8, wakes bool, releases bool, wake_at float8, problem text,
         progressed bool, forked bool, opened json, closed text[], announced int[],
-        waits jsonb, waits_ended text[], clock_moved_us int8,
+        waits jsonb, waits_ended text[], clock_moved_us int8, offers json,
         agent text, model text, title text, parent text, ancestors text[], ancestor_agents text[],
         runs int, running bool, stopping bool, stop_reason text, created_at float8, active_at float8,
         pending int, input_tokens int8, output_tokens int8, cache_read_tokens int8, cache_write_tokens int8,
@@ -128,6 +128,22 @@ closed as (
     delete from perdure.requests r using won w
     where (r.tenant, r.session_key) = (w.tenant, w.key) and (w.forked or r.id = any(w.closed))
 )""",
+    "offers": """
+offer_changes as (
+    select w.tenant, w.key, w.session, o.* from won w, json_to_recordset(w.offers)
+        as o(id text, pool text, digest text, time float8, claim text, executor text, closed bool)
+),
+offered as (
+    insert into perdure.offers (tenant, session_key, session, id, pool, digest, time, claim, executor)
+    select tenant, key, session, id, coalesce(pool, ''), coalesce(digest, ''),
+        to_timestamp(coalesce(time, 0)), claim, executor
+    from offer_changes where closed is null
+    on conflict (tenant, session_key, id) do update set claim = excluded.claim, executor = excluded.executor
+),
+offers_closed as (
+    delete from perdure.offers o using offer_changes c
+    where (o.tenant, o.session_key, o.id) = (c.tenant, c.key, c.id) and c.closed
+)""",
     "announced": """
 announced as (
     insert into perdure.outbox (tenant, session_key, seq) select tenant, key, unnest(announced) from won
@@ -156,12 +172,13 @@ STEP_FIELDS = {
     **dict.fromkeys(("n", "head", "count", "shift"), "int"),
     **dict.fromkeys(("epoch", "cost_nanousd", *_TOKENS), "int8"),
     "progressed": "bool",
+    "offers": "json",
 }
 """All that a write from the middle of a step has."""
 
 # Postgres spends longer setting the statement above up than running it. This is the part of it that a step
 # needs. It reports only the writes that it made, and the rest get their verdict from the whole statement.
-STEP_STATEMENT = f"""
+_STEP = f"""
 with won as (
     update perdure.sessions s set
         head = s.head + w.count,
@@ -177,8 +194,12 @@ with won as (
             for no key update skip locked
         ) held
     where s.key = held.key
-    returning w.n, w.tenant, s.key, w.head, w.count, w.shift
+    returning w.n, w.tenant, s.key, w.head, w.count, w.shift, w.session, w.offers
 ),
-{_LOGGED}
-select n, 'ok', head, null from won
-"""
+{_LOGGED}"""
+STEP_PARTS = frozenset({"offers"})
+
+
+@functools.cache
+def step_statement(parts: frozenset[str] = frozenset()) -> str:
+    return ",".join([_STEP, *(_PARTS[name] for name in parts)]) + "\nselect n, 'ok', head, null from won"

@@ -19,7 +19,7 @@ import asyncpg
 
 from perdure.kernel import Custom, StoredEvent
 from perdure.storage import errors
-from perdure.storage.commits.append_statement import STEP_STATEMENT, append_statement
+from perdure.storage.commits.append_statement import append_statement, step_statement
 from perdure.storage.commits.writes import Commit, Outcome, Write, prepare_write
 from perdure.storage.connection import faults
 from perdure.storage.connection.connecting import SILENCE_S, Connection
@@ -113,7 +113,7 @@ class Committer:
     async def _warm_up_and_flush(self) -> None:
         """Connect and plan a step's statement while the first session is still being read."""
         try:
-            await self._line.fetch(STEP_STATEMENT, *_NO_WRITES)
+            await self._line.fetch(step_statement(), *_NO_WRITES)
         except Exception as error:  # The first write will try again.
             self._health.note(self._shared.job, error)
         await self._flush(self._shared)
@@ -175,7 +175,7 @@ class Committer:
         connection.silence_s = (SILENCE_S + size_bytes / _UPLOAD_BYTES_PER_S) * 2**doublings
         only_steps, began = all(write.is_step for write in batch), time.perf_counter()
         verdicts = await connection.fetch(
-            STEP_STATEMENT if only_steps else append_statement(frozenset(parts)),
+            (step_statement if only_steps else append_statement)(frozenset(parts)),
             _to_json([write.fields for write in batch]),
             [event.type for event in events],
             [event.time for event in events],

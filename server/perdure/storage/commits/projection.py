@@ -21,6 +21,9 @@ WITHIN_A_STEP = frozenset(
         "tool_use",
         "permission_decision",
         "tool_call_start",
+        "call_offered",
+        "call_claimed",
+        "offer_closed",
         "step_started",
         "step_ended",
         "callback_created",
@@ -34,7 +37,11 @@ WITHIN_A_STEP = frozenset(
         "custom",
     }
 )
-_WITHOUT_EFFECT = WITHIN_A_STEP - {"model_call_end", "step_ended", "tool_result", "compaction"}
+_WITHOUT_EFFECT = (
+    WITHIN_A_STEP
+    - {"model_call_end", "step_ended", "tool_result", "compaction"}
+    - {"call_offered", "call_claimed", "offer_closed"}
+)
 
 
 @dataclass(slots=True)
@@ -47,6 +54,7 @@ class Change:
     closed: list[str] = field(default_factory=list)  # Requests that earlier events opened.
     waits: dict[str, dict[str, Any]] = field(default_factory=dict)  # For a time or a signal, by id.
     waits_ended: list[str] = field(default_factory=list)  # Those that earlier events started.
+    offers: dict[str, dict[str, Any]] = field(default_factory=dict)  # By id: columns to set, or `closed`.
     clock_moved_us: int = 0  # How much nearer the deadlines of those have come.
     announced: list[int] = field(default_factory=list)
     forked: bool = False  # Earlier sums and requests count no more.
@@ -107,6 +115,14 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 if change.waits.pop(event.id, None) is None:
                     change.waits_ended.append(event.id)
                 change.added["pending"] -= 1
+            case "call_offered":
+                offer = {"pool": event.pool, "digest": event.digest, "time": event.time}
+                change.offers[event.id] = offer | {"claim": "", "executor": ""}
+            case "call_claimed":
+                change.offers.setdefault(event.id, {}).update(claim=event.claim, executor=event.executor)
+            case "offer_closed" if not event.late:
+                if "digest" not in change.offers.pop(event.id, ()):
+                    change.offers[event.id] = {"closed": True}
             case "clock_moved":
                 change.clock_moved_us += _us(event.seconds)
                 for wait in change.waits.values():
@@ -127,6 +143,7 @@ def project(events: Iterable[e.StoredEvent], change: Change | None = None) -> Ch
                 change.opened, change.announced, change.forked = {}, [], True
                 change.added.clear()
                 change.waits.clear()
+                change.offers.clear()
     return change
 
 

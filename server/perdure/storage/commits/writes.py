@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from perdure.kernel import StoredEvent, store_events
-from perdure.storage.commits.append_statement import STEP_FIELDS
+from perdure.storage.commits.append_statement import STEP_FIELDS, STEP_PARTS
 from perdure.storage.commits.projection import Change, project
 from perdure.storage.commits.sharing import split_shared
 from perdure.storage.errors import WriteTooLargeError
@@ -52,7 +52,7 @@ class Write:
     wholes: list[bytes | None] = field(default_factory=list)
     parts: set[str] = field(default_factory=set)
     size_bytes: int = 0
-    is_step: bool = False  # `STEP_STATEMENT` can make it, and has not been tried in vain.
+    is_step: bool = False  # `step_statement` can make it, and has not been tried in vain.
 
     outcome: asyncio.Future[Outcome] = field(init=False)
     deadline: float = 0.0
@@ -104,6 +104,9 @@ def prepare_write(
         fields["clock_moved_us"] = change.clock_moved_us
     if change.waits or change.waits_ended:
         fields.update(waits=change.waits, waits_ended=change.waits_ended)
+    if change.offers:
+        fields["offers"] = [{"id": id, **columns} for id, columns in change.offers.items()]
+        write.parts.add("offers")
     if change.opened:
         fields["opened"] = change.opened
         write.parts.add("opened")
@@ -113,5 +116,7 @@ def prepare_write(
     if change.announced and announce:
         fields["announced"] = change.announced
         write.parts.add("announced")
-    write.is_step = bool(head and write.events) and not write.parts and fields.keys() <= STEP_FIELDS.keys()
+    write.is_step = (
+        bool(head and write.events) and write.parts <= STEP_PARTS and fields.keys() <= STEP_FIELDS.keys()
+    )
     return write

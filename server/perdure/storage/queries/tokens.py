@@ -8,7 +8,7 @@ from perdure.storage.database import Database
 
 _COLUMNS = """
 name, tenant, roles, extract(epoch from created_at)::float8, groups, extract(epoch from expires_at)::float8,
-agents
+agents, pool
 """
 
 
@@ -21,6 +21,7 @@ class Token:
     groups: tuple[str, ...] = ()
     expires_at: float | None = None
     agents: tuple[str, ...] = ()  # All that it reaches, if there are any.
+    pool: str = ""  # The one that it serves, with the role `work`.
 
 
 async def add_token(database: Database, token: Token, digest: bytes) -> bool:
@@ -30,12 +31,12 @@ async def add_token(database: Database, token: Token, digest: bytes) -> bool:
     )
     await database.fetch(expired, token.tenant, token.name, digest)
     sql = """
-    insert into perdure.tokens (tenant, name, roles, digest, groups, expires_at, agents)
-    values ($1, $2, $3, $4, $5, to_timestamp($6), $7)
+    insert into perdure.tokens (tenant, name, roles, digest, groups, expires_at, agents, pool)
+    values ($1, $2, $3, $4, $5, to_timestamp($6), $7, $8)
     on conflict (tenant, name) do update set digest = $4 where tokens.digest = $4 returning 1
     """
     values = token.tenant, token.name, list(token.roles), digest, list(token.groups), token.expires_at
-    return bool(await database.fetch(sql, *values, list(token.agents)))
+    return bool(await database.fetch(sql, *values, list(token.agents), token.pool))
 
 
 async def find_tokens(database: Database, digests: Collection[bytes]) -> dict[bytes, Token]:
@@ -67,5 +68,5 @@ async def relay_secret(database: Database) -> str:
 
 
 def _token(*columns: Any) -> Token:
-    name, tenant, roles, created_at, groups, expires_at, agents = columns
-    return Token(name, tenant, tuple(roles), created_at, tuple(groups), expires_at, tuple(agents))
+    name, tenant, roles, created_at, groups, expires_at, agents, pool = columns
+    return Token(name, tenant, tuple(roles), created_at, tuple(groups), expires_at, tuple(agents), pool)

@@ -38,13 +38,20 @@ class Notice(NamedTuple):
     head: int
     requests_changed: bool = False
     listing_changed: bool = False
+    offered: bool = False  # It has a new call for an executor.
 
     @classmethod
     def of(cls, commit: Commit) -> Self:
         change = commit.change
         requests_changed = bool(change.opened or change.closed or change.amended or change.forked)
+        offered = bool(change.offers) and any("digest" in offer for offer in change.offers.values())
         return cls(
-            commit.tenant, commit.session, commit.events[-1].seq, requests_changed, bool(change.columns)
+            commit.tenant,
+            commit.session,
+            commit.events[-1].seq,
+            requests_changed,
+            bool(change.columns),
+            offered,
         )
 
 
@@ -88,6 +95,7 @@ class Notifier:
             notice = notice._replace(
                 requests_changed=notice.requests_changed or earlier.requests_changed,
                 listing_changed=notice.listing_changed or earlier.listing_changed,
+                offered=notice.offered or earlier.offered,
             )
         self._unsent[notice.tenant, notice.session] = notice
         self._all_sent.clear()

@@ -20,7 +20,7 @@ REQUEST_KINDS = (
     "approval_resolved",
     "input_resolved",
 )
-CALL_KINDS = ("tool_call_start", "tool_result", "background_started", "background_completed")
+CALL_KINDS = ("tool_call_start", "call_claimed", "tool_result", "background_started", "background_completed")
 
 _WORDS_MAX = 5_000  # A `tsvector` holds a megabyte.
 _REASON_CHARS_MAX = 10_000
@@ -58,7 +58,7 @@ class History:
             case "approval_resolved" | "input_resolved":
                 for entry in self._of_request(event.id):
                     _close(entry, event)
-            case "tool_call_start":
+            case "tool_call_start" | "call_claimed":
                 for entry in self._of_call(event.call_id):
                     entry.outcome, entry.ran = "running", entry.ran or entry.decision == "allow"
             case "background_started" if event.call_id:

@@ -16,6 +16,7 @@ from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import ApprovalKind
 from perdure.kernel.core.waits.budget import BudgetKind
 from perdure.kernel.core.waits.kind import Kind
+from perdure.kernel.core.waits.offer import OfferKind
 from perdure.kernel.core.waits.question import QuestionKind
 from perdure.kernel.core.waits.shared_budget import SharedBudgetKind
 from perdure.kernel.core.waits.subagent import SubagentKind
@@ -33,6 +34,7 @@ _KINDS: dict[str, Kind[Any, Any]] = {
     "shared_budget": SharedBudgetKind(),
     "subagent_started": SubagentKind(),
     "wait_started": TimerKind(),
+    "call_offered": OfferKind(),
 }
 
 

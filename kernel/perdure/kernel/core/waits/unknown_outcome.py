@@ -23,10 +23,10 @@ class UnknownOutcomeKind(InputRequestKind):
     def on_close(
         self, state: State, call: Call | None, opened: e.InputRequest, closed: e.InputResolved
     ) -> None:
-        if call and opened.key and _runs_again(closed):
+        if call and opened.key and runs_again(closed):
             call.steps.setdefault(opened.key, Step()).allowed_for = opened.fingerprint
-        if call and _runs_again(closed):
-            call.phase = "ready"
+        if call and runs_again(closed):
+            call.phase, call.started_here = "ready", False
             # The votes for the first run are spent. The gate goes by those for this one.
             voter = Voter(closed.by, closed.groups)
             call.approvals = [
@@ -58,7 +58,7 @@ def settlement_of(call: Call) -> e.InputResolved | None:
     for wait in call.closed("unknown_outcome"):
         asked, answer = wait.payload, wait.result
         if isinstance(asked, e.InputRequest) and isinstance(answer, e.InputResolved):
-            goes_on = _runs_again(answer) or (answer.decision == "allow" and asked.key)
+            goes_on = runs_again(answer) or (answer.decision == "allow" and asked.key)
             if not goes_on and answer.decision != "withdrawn":
                 return answer
     return None
@@ -71,5 +71,5 @@ def _as_json(text: str) -> str:
         return dump_json(text)
 
 
-def _runs_again(answer: e.InputResolved) -> bool:
-    return answer.decision == "allow" and not answer.text
+def runs_again(answer: e.WaitClosed | None) -> bool:
+    return isinstance(answer, e.InputResolved) and answer.decision == "allow" and not answer.text

@@ -8,6 +8,7 @@ from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Backend as Backend, Service
 from perdure.server.api.services.decisions import DecisionService
 from perdure.server.api.services.evals import EvalService
+from perdure.server.api.services.executors import ExecutorService
 from perdure.server.api.services.files import FileService
 from perdure.server.api.services.relay import RelayService
 from perdure.server.api.services.runs import RunService
@@ -26,6 +27,7 @@ SERVICES: dict[ServiceDescriptor, type[Service]] = {
         ApprovalService,
         DecisionService,
         EvalService,
+        ExecutorService,
         FileService,
         RelayService,
         RunService,

@@ -12,7 +12,7 @@ class AgentService(Service):
     async def list_agents(self, request: pb.ListAgentsRequest, call: Call) -> pb.ListAgentsResponse:
         usable = [name for name in self.agents.names if serves(self.agents, name, call.tenant)]
         usable = [name for name in usable if name in (call.agents or usable)]
-        agents = [to_proto(info, pb.Agent) for info in await self.agents.describe(usable)]
+        agents = [to_proto(info, pb.Agent) for info in await self.agents.describe(usable, call.tenant)]
         return pb.ListAgentsResponse(
             agents=agents, models=list(self.agents.models), default_agent=self.default_agent(call)
         )

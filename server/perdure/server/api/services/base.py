@@ -10,6 +10,7 @@ from perdure.server.agents.registry import require_open
 from perdure.server.api.rpc import Call
 from perdure.server.data_folder import DataFolder
 from perdure.server.schedules.scheduler import Scheduler
+from perdure.server.sessions.dispatch import Dispatcher
 from perdure.server.sessions.eraser import Eraser
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.indexer import Indexer
@@ -34,6 +35,7 @@ class Backend:
     folder: DataFolder
     scheduler: Scheduler
     meter: Indexer
+    dispatcher: Dispatcher
 
 
 class Service:

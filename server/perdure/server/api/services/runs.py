@@ -15,6 +15,7 @@ from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Service
+from perdure.server.api.services.executors import checked_specs
 from perdure.server.api.waiting import UntilWaiting
 from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
@@ -146,8 +147,11 @@ class RunService(Service):
                 raise RefusedError(
                     "state", f"session {key[1]!r} has the agent {has!r}; reconfigure it to switch"
                 )
+            if tools:
+                self.agents.check_client_tools(session.state.agent or created.agent, call.tenant, tools)
 
         created = self.new_session(call, request)
+        tools = checked_specs(request.client_tools.tools) if request.HasField("client_tools") else None
         blocks: list[ContentBlock] = [TextBlock(request.text)] if request.text else []
         blocks += [ImageBlock(image.media_type, image.data) for image in request.images]
         blocks += [DocumentBlock(each.name, each.data, each.media_type) for each in request.documents]
@@ -158,6 +162,7 @@ class RunService(Service):
             call.traceparent,
             output_schema=request.output_schema and await _checked_output_schema(request.output_schema, call),
             keeps_documents=bool(request.documents) and await self._keeps_documents(key, created.agent),
+            client_tools=tools,
             id=call.command_id(request.command_id),
             client_data=request.client_data,
             by=call.by,

@@ -67,11 +67,16 @@ class TokenService(Service):
             raise RefusedError("invalid", "the role chat goes with no other, as those see all sessions")
         if "chat" in roles and len(self.backend.access.customer_issuers(_tenant(request.tenant, call))) > 1:
             raise RefusedError("invalid", "customers come from several issuers here, so they must use JWTs")
+        if ("work" in roles or request.pool) and (roles != ("work",) or request.agents or not request.pool):
+            raise RefusedError(
+                "invalid", "a worker's token has a pool, the role work, and no other role or agent"
+            )
+        pool = request.pool and check_id("pool", request.pool)
         if request.agents and "admin" in roles:
             raise RefusedError("invalid", "an admin cannot be limited to agents, since it can make tokens")
         agents = tuple(dict.fromkeys(self.agents.resolve(check_id("agent", name)) for name in request.agents))
         name, tenant, now = check_id("token", request.name), _tenant(request.tenant, call), time.time()
-        token = Token(name, tenant, roles, now, _groups(request), _expiry(request, call, now), agents)
+        token = Token(name, tenant, roles, now, _groups(request), _expiry(request, call, now), agents, pool)
         secret = new_secret(token)
         if token.name in _RESERVED_NAMES or not await add_token(self.database, token, digest(secret)):
             raise RefusedError(

@@ -1,0 +1,111 @@
+"""The client's calls for workers, and for the calls of a frontend's tools one at a time."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from perdure.client.connection import Connection, build
+from perdure.client.executors.worker import Tools, Worker
+from perdure.kernel import RemoteToolSpec, ToolStatus
+from perdure.v1 import events_pb2, executors_pb2 as pb
+from perdure.wire import from_proto, to_proto
+
+
+@dataclass(frozen=True, slots=True)
+class PoolTool:
+    """A tool that a pool lists, and how many connected workers have it."""
+
+    name: str
+    description: str
+    workers: int
+
+
+@dataclass(frozen=True, slots=True)
+class PoolWorker:
+    """A worker. It gets no calls of its `mismatched` tools, which the pool lists in another version."""
+
+    id: str
+    name: str
+    joined_at: float
+    running: int
+    mismatched: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """`waiting` calls have no worker yet. The two times are when the oldest of each kind was offered."""
+
+    name: str
+    tools: tuple[PoolTool, ...]
+    workers: tuple[PoolWorker, ...]
+    waiting: int
+    running: int
+    oldest_waiting_at: float | None
+    oldest_running_at: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class ClientCall:
+    """An open call of a frontend's tool. `claim` is empty until someone has taken it."""
+
+    session: str
+    id: str
+    claim: str
+    executor: str
+    call_id: str
+    tool: str
+    arguments: str
+    timeout_s: float
+    idempotency_key: str
+    retry_safe: bool
+
+
+class PoolCalls:
+    _connection: Connection
+
+    def worker(
+        self, tools: Tools, *, pool: str, name: str = "", concurrency: int = 10, drain_s: float = 30.0
+    ) -> Worker:
+        """A worker that serves `tools` to agents that list `POOL/*`, once you await its `run()`."""
+        return Worker(self._connection, tools, pool=pool, name=name, concurrency=concurrency, drain_s=drain_s)
+
+    async def pools(self) -> list[Pool]:
+        """The pools, with their tools, workers and open calls."""
+        response = await self._connection.call(lambda to: to.executors.ListPools, pb.ListPoolsRequest())
+        return [from_proto(pool, Pool) for pool in response.pools]
+
+    async def forget_tool(self, pool: str, name: str) -> None:
+        """Stop listing a tool that no connected worker offers."""
+        request = build(pb.ForgetToolRequest, pool=pool, name=name)
+        await self._connection.call(lambda to: to.executors.ForgetTool, request, repeatable=False)
+
+    async def client_calls(self, session: str) -> list[ClientCall]:
+        """A session's open calls of its frontend's tools, oldest first."""
+        request = build(pb.ListClientCallsRequest, session=session)
+        response = await self._connection.call(lambda to: to.executors.ListClientCalls, request)
+        return [from_proto(call, ClientCall) for call in response.calls]
+
+    async def take_client_calls(
+        self, session: str, tools: Sequence[RemoteToolSpec], *, wait_s: float = 0.0, claim: str | None = None
+    ) -> list[ClientCall]:
+        """Claim calls, to pass them on to something that cannot send heartbeats, such as a browser.
+
+        Only a call's timeout then tells that it was dropped. `run(tools=...)` is the usual way.
+        """
+        specs = [to_proto(tool, events_pb2.RemoteToolSpec) for tool in tools]
+        claim = claim or secrets.token_hex(8)
+        request = build(
+            pb.TakeCallsRequest, session=session, claim=claim, tools=specs, count=100, wait_s=wait_s
+        )
+        response = await self._connection.call(lambda to: to.executors.TakeCalls, request, repeatable=False)
+        return [from_proto(call, ClientCall) for call in response.calls]
+
+    async def return_call(
+        self, call: ClientCall, text: str = "", status: Literal[ToolStatus, "released"] = "completed"
+    ) -> int:
+        """End a claimed call, and return the `seq`. Say `released` only if it has certainly not run."""
+        request = build(
+            pb.ReturnCallRequest, session=call.session, id=call.id, claim=call.claim, status=status, text=text
+        )
+        return (await self._connection.call(lambda to: to.executors.ReturnCall, request)).seq
