@@ -10,6 +10,7 @@ import pytest
 from perdure.tools import BubblewrapSandbox
 from tests.support.daemon import eventually
 from tests.support.model_server import Call, by_turn
+from tests.tools.helpers import shell
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -18,7 +19,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def serve(start_daemon, model_server):
     def serve(example):
         folder = EXAMPLES / example
-        files = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.py")}
+        paths = (path for pattern in ("*.py", "*.md", ".gitignore") for path in folder.rglob(pattern))
+        files = {str(path.relative_to(folder)): path.read_text() for path in paths}
         env = {"OPENAI_BASE_URL": model_server.base_url, "ANTHROPIC_BASE_URL": model_server.base_url}
         return start_daemon((folder / "perdure.toml").read_text(), files=files, env=env)
 
@@ -87,3 +89,7 @@ async def test_the_coding_agent_fixes_its_copy_of_the_project_once_the_edit_is_a
     assert "FAILED (failures=1)" in failing.content
     assert "Ran 2 tests" in passing.content and "OK" in passing.content
     assert "total = int" in (daemon.folder / "project" / "durations.py").read_text()
+    assert "before you say that you are done" in model_server.requests[0].system
+    shell(daemon.folder, "patch -p1 -d project", daemon.cli("patch", "fix").stdout.encode())
+    assert "total += int" in (daemon.folder / "project" / "durations.py").read_text()
+    assert "coder.reviewer" in daemon.cli("agents").stdout and "warning" not in daemon.output

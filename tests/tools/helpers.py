@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,15 +13,19 @@ from perdure.tools import BUILTIN_TOOLS, Workspace
 class Worker:
     """An agent with every built-in tool, whose model makes the calls that a test hands it."""
 
-    def __init__(self, root, *, template=None, folder=None, tools=(), middleware=(), **settings):
-        self.workspace = Workspace(root, template=template, folder=folder)
-        self._replies = []
+    def __init__(self, root, *, template=None, folder=None, setup=None, tools=(), middleware=(), **settings):
+        self.workspace = Workspace(root, template=template, folder=folder, setup=setup)
+        self._replies, self.requests = [], []
         self.agent = create_agent(
-            fake_provider(lambda _: self._replies.pop(0) if self._replies else "Done."),
+            fake_provider(self._reply),
             tools=[*BUILTIN_TOOLS.values(), *tools],
             middleware=[self.workspace, *middleware],
             **{"session_id": "s", **settings},
         )
+
+    def _reply(self, request):
+        self.requests.append(request)
+        return self._replies.pop(0) if self._replies else "Done."
 
     @property
     def path(self):
@@ -57,6 +62,17 @@ def make_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder
+
+
+GIT = "git -c user.name=test -c user.email=test@example.com"
+
+
+def shell(folder, command, input=b""):
+    """Run a command as the person who owns `folder` would, with no git config of this machine's."""
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    done = subprocess.run(["bash", "-ec", command], cwd=folder, input=input, env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
 
 
 def files_in(folder):

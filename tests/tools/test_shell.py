@@ -97,3 +97,21 @@ async def test_a_background_commands_end_and_changes_are_logged(tmp_path):
     (changed,) = await worker.events("workspace_changed")
     assert (ended.content, changed.changes[0].content) == ("built\n[exit code 0]", b"built\n")
     assert changed.seq < ended.seq
+
+
+async def test_a_filter_waits_for_a_whole_line_that_matches(worker):
+    id = "task-call00001"
+    command = r"printf 'ok\nFAIL 1\r\nok\nFA'; until [ -e go ]; do sleep 0.02; done; echo IL 2; sleep 100"
+    _, first, bad, _, second, _ = await worker.run(
+        tool_call("bash", command=command, background=True),
+        tool_call("bash_output", id=id, wait_s=60, filter=r"^FAIL \d$"),
+        tool_call("bash_output", id=id, filter="(?=x)"),
+        tool_call("write_file", path="go", content=""),
+        tool_call("bash_output", id=id, cursor=14, wait_s=60, filter="^FAIL"),
+        tool_call("bash_stop", id=id),
+    )
+    assert (first.content, second.content) == (
+        "FAIL 1\r\n[running; cursor 14]",
+        "FAIL 2\n[running; cursor 21]",
+    )
+    assert bad.status == "failed" and "Invalid pattern" in bad.content

@@ -58,7 +58,8 @@ async def test_the_template_is_a_baseline_and_the_shells_changes_follow_it(repli
     worker = replicas[0]
     await worker.text("bash", command="rm gone; printf x > run; chmod +x run; ln -s seed link; touch seed")
     await worker.text("bash", command="true")
-    baseline, changed = await worker.events("workspace_changed")
+    baseline, git, changed = await worker.events("workspace_changed")
+    assert (git.changes, git.git) == ((), (FileChange(".git/HEAD", b"main"),))
     assert (baseline.baseline, changed.baseline) == (True, False)
     assert baseline.changes == (FileChange("gone", b"2"), FileChange("seed", b"1"))
     assert changed.changes == (
@@ -133,7 +134,7 @@ async def test_a_session_finds_its_files_on_each_replica_that_it_moves_to(replic
         == files_in(b.path)
         == {".git/HEAD": b"main", "seed": b"1", "d": b"b\n", "e/f": b"g\n"}
     )
-    assert len(await a.events("workspace_changed")) == 3
+    assert len(await a.events("workspace_changed")) == 4
 
 
 async def test_a_run_stops_where_the_log_lacks_a_file_until_it_is_copied_in(replicas):

@@ -67,3 +67,7 @@ async def test_a_browser_saves_a_file_that_is_a_page(session, console, open_tab,
         await tab.get_by_role("link", name="out/").click()
 
     assert (await (await saving.value).path()).read_text() == PAGE
+    async with tab.expect_download() as saving:
+        await tab.get_by_role("link", name="Download patch").click()
+    assert (await saving.value).suggested_filename == f"{session}.patch"
+    assert f"+{PAGE}" in (await (await saving.value).path()).read_text()

@@ -42,6 +42,7 @@ COMMANDS = {
         ("log", "sessions:log", "Print a session's stored events."),
         ("files", "files:files", "List the files that a session's agent wrote."),
         ("fetch", "files:fetch", "Save one of a session's files."),
+        ("patch", "files:patch", "Print the agent's changes as a patch, for `git apply`."),
         ("fork", "repair:fork", "Copy a session up to an event."),
         ("rewind", "repair:rewind", "Take a session back to an event."),
         ("hide", "repair:hide", "Stop showing the model one event."),

@@ -1,5 +1,6 @@
 """The client's calls for the files in a session's workspace."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,4 +49,12 @@ class FileCalls:
         request = build(files_pb2.ReadFileRequest, session=session, path=path)
         return await read_chunks(
             self._connection, lambda to: to.files.ReadFile(request, metadata=to.metadata())
+        )
+
+    async def patch(self, session: str, *, exclude: Iterable[str] | str = ()) -> bytes:
+        """The agent's changes, for `git apply`, less the paths that match a glob in `exclude`."""
+        globs = [exclude] if isinstance(exclude, str) else list(exclude)
+        request = build(files_pb2.ReadPatchRequest, session=session, exclude=globs)
+        return await read_chunks(
+            self._connection, lambda to: to.files.ReadPatch(request, metadata=to.metadata())
         )

@@ -326,14 +326,19 @@ class RunCalls(ApprovalCalls):
                 return tasks
 
     async def watch_task(
-        self, session: str, task_id: str, cursor: int = 0
+        self, session: str, task_id: str, cursor: int = 0, *, filter: str = ""
     ) -> AsyncGenerator[TaskUpdate, None]:
-        """Stream a task's status and live output until it ends. The first and last update have `task`."""
-        request = build(tasks_pb2.WatchTaskRequest, session=session, task_id=task_id, cursor=cursor)
+        """Stream a task's status and live output until it ends. The first and last update have `task`.
+
+        With `filter`, an RE2 expression, the output is only the lines that match.
+        """
+        request = build(
+            tasks_pb2.WatchTaskRequest, session=session, task_id=task_id, cursor=cursor, filter=filter
+        )
         stream = self._connection.stream(lambda to: to.tasks.WatchTask(request, metadata=to.metadata()))
         async with aclosing(stream) as responses:
             async for response in responses:
-                if response.output or response.HasField("task"):
+                if response.output or response.dropped or response.HasField("task"):
                     request.cursor = response.cursor or request.cursor
                     yield from_proto(response, TaskUpdate)
 

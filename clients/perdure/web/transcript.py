@@ -317,7 +317,7 @@ def _note_of(event: e.StoredEvent) -> Note | None:
             return Note(f"The {budget.per}’s budget {budget.name} for {budget.window} is now {caps}")
         case e.Compaction():
             return Note(f"Context compacted from {event.tokens_before:,} to {event.tokens_after:,} tokens")
-        case e.WorkspaceChanged() if not event.baseline:
+        case e.WorkspaceChanged() if event.changes and not event.baseline:
             return Note("Files changed: " + shorten(", ".join(change.path for change in event.changes), 200))
         case e.Diagnostic():
             return Note(event.message, "plain" if event.level == "info" else "warn")

@@ -189,6 +189,12 @@ export class Client {
     return Buffer.concat(chunks.map(({ chunk }) => chunk));
   }
 
+  /** The agent's changes, for `git apply`, less the paths that match a glob in `exclude`. */
+  async patch(session: string, { exclude = [] }: { exclude?: string[] } = {}): Promise<Uint8Array> {
+    const chunks = await this.call((to, call) => Array.fromAsync(to.files.readPatch({ session, exclude }, call)));
+    return Buffer.concat(chunks.map(({ chunk }) => chunk));
+  }
+
   /** A session's events and deltas. Nothing is sent until it is iterated. */
   watch(session: string, options: WatchOptions = {}): EventStream {
     return new EventStream(this.#connection, session, options);

@@ -2190,6 +2190,7 @@ class WorkspaceChanged(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     BASELINE_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
+    GIT_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     by: _builtins.str
     baseline: _builtins.bool
@@ -2198,6 +2199,10 @@ class WorkspaceChanged(_message.Message):
     """The folder is one that sessions share, so the changes may be another's."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]: ...
+    @_builtins.property
+    def git(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]:
+        """Files inside `.git` folders, which are kept only so that commits can be restored."""
+
     def __init__(
         self,
         *,
@@ -2206,10 +2211,11 @@ class WorkspaceChanged(_message.Message):
         changes: _abc.Iterable[Global___FileChange] | None = ...,
         baseline: _builtins.bool = ...,
         shared: _builtins.bool = ...,
+        git: _abc.Iterable[Global___FileChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline", b"baseline", "by", b"by", "changes", b"changes", "command_id", b"command_id", "shared", b"shared"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline", b"baseline", "by", b"by", "changes", b"changes", "command_id", b"command_id", "git", b"git", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

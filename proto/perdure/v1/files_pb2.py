@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16perdure/v1/files.proto\x12\nperdure.v1\"_\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06origin\x18\x03 \x01(\t\x12\x0b\n\x03seq\x18\x04 \x01(\r\x12\x0c\n\x04time\x18\x05 \x01(\x01\x12\x10\n\x08recorded\x18\x06 \x01(\x08\"D\n\x10ListFilesRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\x12\x12\n\nafter_path\x18\x03 \x01(\t\"Z\n\x11ListFilesResponse\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.perdure.v1.File\x12\x10\n\x08has_more\x18\x02 \x01(\x08\x12\x12\n\nincomplete\x18\x03 \x01(\x08\"0\n\x0fReadFileRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"!\n\x10ReadFileResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x32\xa0\x01\n\x0b\x46ileService\x12H\n\tListFiles\x12\x1c.perdure.v1.ListFilesRequest\x1a\x1d.perdure.v1.ListFilesResponse\x12G\n\x08ReadFile\x12\x1b.perdure.v1.ReadFileRequest\x1a\x1c.perdure.v1.ReadFileResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16perdure/v1/files.proto\x12\nperdure.v1\"_\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06origin\x18\x03 \x01(\t\x12\x0b\n\x03seq\x18\x04 \x01(\r\x12\x0c\n\x04time\x18\x05 \x01(\x01\x12\x10\n\x08recorded\x18\x06 \x01(\x08\"D\n\x10ListFilesRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0b\n\x03\x61ll\x18\x02 \x01(\x08\x12\x12\n\nafter_path\x18\x03 \x01(\t\"Z\n\x11ListFilesResponse\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.perdure.v1.File\x12\x10\n\x08has_more\x18\x02 \x01(\x08\x12\x12\n\nincomplete\x18\x03 \x01(\x08\"0\n\x0fReadFileRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"!\n\x10ReadFileResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"4\n\x10ReadPatchRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07\x65xclude\x18\x02 \x03(\t\"\"\n\x11ReadPatchResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x32\xec\x01\n\x0b\x46ileService\x12H\n\tListFiles\x12\x1c.perdure.v1.ListFilesRequest\x1a\x1d.perdure.v1.ListFilesResponse\x12G\n\x08ReadFile\x12\x1b.perdure.v1.ReadFileRequest\x1a\x1c.perdure.v1.ReadFileResponse0\x01\x12J\n\tReadPatch\x12\x1c.perdure.v1.ReadPatchRequest\x1a\x1d.perdure.v1.ReadPatchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,6 +41,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READFILEREQUEST']._serialized_end=345
   _globals['_READFILERESPONSE']._serialized_start=347
   _globals['_READFILERESPONSE']._serialized_end=380
-  _globals['_FILESERVICE']._serialized_start=383
-  _globals['_FILESERVICE']._serialized_end=543
+  _globals['_READPATCHREQUEST']._serialized_start=382
+  _globals['_READPATCHREQUEST']._serialized_end=434
+  _globals['_READPATCHRESPONSE']._serialized_start=436
+  _globals['_READPATCHRESPONSE']._serialized_end=470
+  _globals['_FILESERVICE']._serialized_start=473
+  _globals['_FILESERVICE']._serialized_end=709
 # @@protoc_insertion_point(module_scope)

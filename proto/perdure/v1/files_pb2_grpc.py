@@ -46,6 +46,11 @@ class FileServiceStub:
                 request_serializer=perdure_dot_v1_dot_files__pb2.ReadFileRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_files__pb2.ReadFileResponse.FromString,
                 _registered_method=True)
+        self.ReadPatch = channel.unary_stream(
+                '/perdure.v1.FileService/ReadPatch',
+                request_serializer=perdure_dot_v1_dot_files__pb2.ReadPatchRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_files__pb2.ReadPatchResponse.FromString,
+                _registered_method=True)
 
 
 class FileServiceServicer:
@@ -67,6 +72,14 @@ class FileServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadPatch(self, request, context):
+        """Streams the agent's changes as a patch for `git apply`, which is empty if there are none. STATE if the log
+        lacks a changed file, and LIMIT if they come to over 64 MB. Role: view, and never chat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FileServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +92,11 @@ def add_FileServiceServicer_to_server(servicer, server):
                     servicer.ReadFile,
                     request_deserializer=perdure_dot_v1_dot_files__pb2.ReadFileRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_files__pb2.ReadFileResponse.SerializeToString,
+            ),
+            'ReadPatch': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadPatch,
+                    request_deserializer=perdure_dot_v1_dot_files__pb2.ReadPatchRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_files__pb2.ReadPatchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +155,33 @@ class FileService:
             '/perdure.v1.FileService/ReadFile',
             perdure_dot_v1_dot_files__pb2.ReadFileRequest.SerializeToString,
             perdure_dot_v1_dot_files__pb2.ReadFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadPatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/perdure.v1.FileService/ReadPatch',
+            perdure_dot_v1_dot_files__pb2.ReadPatchRequest.SerializeToString,
+            perdure_dot_v1_dot_files__pb2.ReadPatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

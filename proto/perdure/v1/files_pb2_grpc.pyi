@@ -39,6 +39,10 @@ class FileServiceStub:
     """Lists files in the order of their paths, up to 1,000 at a time. Role: view."""
     ReadFile: _grpc.UnaryStreamMultiCallable[_files_pb2.ReadFileRequest, _files_pb2.ReadFileResponse]
     """Streams a file's content. STATE if it is not `recorded`. Role: view."""
+    ReadPatch: _grpc.UnaryStreamMultiCallable[_files_pb2.ReadPatchRequest, _files_pb2.ReadPatchResponse]
+    """Streams the agent's changes as a patch for `git apply`, which is empty if there are none. STATE if the log
+    lacks a changed file, and LIMIT if they come to over 64 MB. Role: view, and never chat.
+    """
 
 @_typing.type_check_only
 class FileServiceAsyncStub(FileServiceStub):
@@ -51,6 +55,10 @@ class FileServiceAsyncStub(FileServiceStub):
     """Lists files in the order of their paths, up to 1,000 at a time. Role: view."""
     ReadFile: _aio.UnaryStreamMultiCallable[_files_pb2.ReadFileRequest, _files_pb2.ReadFileResponse]  # type: ignore[assignment]
     """Streams a file's content. STATE if it is not `recorded`. Role: view."""
+    ReadPatch: _aio.UnaryStreamMultiCallable[_files_pb2.ReadPatchRequest, _files_pb2.ReadPatchResponse]  # type: ignore[assignment]
+    """Streams the agent's changes as a patch for `git apply`, which is empty if there are none. STATE if the log
+    lacks a changed file, and LIMIT if they come to over 64 MB. Role: view, and never chat.
+    """
 
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     """Files, as the session's log records them, so any replica gives the same answer. The role chat reaches only
@@ -72,5 +80,15 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_files_pb2.ReadFileResponse], _abc.AsyncIterator[_files_pb2.ReadFileResponse]]:
         """Streams a file's content. STATE if it is not `recorded`. Role: view."""
+
+    @_abc_1.abstractmethod
+    def ReadPatch(
+        self,
+        request: _files_pb2.ReadPatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_files_pb2.ReadPatchResponse], _abc.AsyncIterator[_files_pb2.ReadPatchResponse]]:
+        """Streams the agent's changes as a patch for `git apply`, which is empty if there are none. STATE if the log
+        lacks a changed file, and LIMIT if they come to over 64 MB. Role: view, and never chat.
+        """
 
 def add_FileServiceServicer_to_server(servicer: FileServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16perdure/v1/tasks.proto\x12\nperdure.v1\"\xa9\x01\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x06 \x01(\t\x12\x12\n\nstarted_at\x18\x07 \x01(\x01\x12\x10\n\x08\x65nded_at\x18\x08 \x01(\x01\x12\x15\n\rcompleted_seq\x18\t \x01(\r\x12\x0c\n\x04tail\x18\n \x01(\t\"\x84\x01\n\x10StartTaskRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12\x0c\n\x04kind\x18\x06 \x01(\t\x12\x12\n\ncommand_id\x18\x07 \x01(\t\"5\n\x11StartTaskResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\"7\n\x10ListTasksRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x11ListTasksResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.perdure.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x10WatchTaskRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\x04\"d\n\x11WatchTaskResponse\x12\x1e\n\x04task\x18\x01 \x01(\x0b\x32\x10.perdure.v1.Task\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x04 \x01(\x04\"I\n\x11\x43\x61ncelTaskRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x12\n\ncommand_id\x18\x03 \x01(\t\"!\n\x12\x43\x61ncelTaskResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r2\xba\x02\n\x0bTaskService\x12H\n\tStartTask\x12\x1c.perdure.v1.StartTaskRequest\x1a\x1d.perdure.v1.StartTaskResponse\x12H\n\tListTasks\x12\x1c.perdure.v1.ListTasksRequest\x1a\x1d.perdure.v1.ListTasksResponse\x12J\n\tWatchTask\x12\x1c.perdure.v1.WatchTaskRequest\x1a\x1d.perdure.v1.WatchTaskResponse0\x01\x12K\n\nCancelTask\x12\x1d.perdure.v1.CancelTaskRequest\x1a\x1e.perdure.v1.CancelTaskResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16perdure/v1/tasks.proto\x12\nperdure.v1\"\xa9\x01\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x06 \x01(\t\x12\x12\n\nstarted_at\x18\x07 \x01(\x01\x12\x10\n\x08\x65nded_at\x18\x08 \x01(\x01\x12\x15\n\rcompleted_seq\x18\t \x01(\r\x12\x0c\n\x04tail\x18\n \x01(\t\"\x84\x01\n\x10StartTaskRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12\x0c\n\x04kind\x18\x06 \x01(\t\x12\x12\n\ncommand_id\x18\x07 \x01(\t\"5\n\x11StartTaskResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\"7\n\x10ListTasksRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x11ListTasksResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.perdure.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"T\n\x10WatchTaskRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\x04\x12\x0e\n\x06\x66ilter\x18\x04 \x01(\t\"d\n\x11WatchTaskResponse\x12\x1e\n\x04task\x18\x01 \x01(\x0b\x32\x10.perdure.v1.Task\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x04 \x01(\x04\"I\n\x11\x43\x61ncelTaskRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x12\n\ncommand_id\x18\x03 \x01(\t\"!\n\x12\x43\x61ncelTaskResponse\x12\x0b\n\x03seq\x18\x01 \x01(\r2\xba\x02\n\x0bTaskService\x12H\n\tStartTask\x12\x1c.perdure.v1.StartTaskRequest\x1a\x1d.perdure.v1.StartTaskResponse\x12H\n\tListTasks\x12\x1c.perdure.v1.ListTasksRequest\x1a\x1d.perdure.v1.ListTasksResponse\x12J\n\tWatchTask\x12\x1c.perdure.v1.WatchTaskRequest\x1a\x1d.perdure.v1.WatchTaskResponse0\x01\x12K\n\nCancelTask\x12\x1d.perdure.v1.CancelTaskRequest\x1a\x1e.perdure.v1.CancelTaskResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,13 +42,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTTASKSRESPONSE']._serialized_start=457
   _globals['_LISTTASKSRESPONSE']._serialized_end=534
   _globals['_WATCHTASKREQUEST']._serialized_start=536
-  _globals['_WATCHTASKREQUEST']._serialized_end=604
-  _globals['_WATCHTASKRESPONSE']._serialized_start=606
-  _globals['_WATCHTASKRESPONSE']._serialized_end=706
-  _globals['_CANCELTASKREQUEST']._serialized_start=708
-  _globals['_CANCELTASKREQUEST']._serialized_end=781
-  _globals['_CANCELTASKRESPONSE']._serialized_start=783
-  _globals['_CANCELTASKRESPONSE']._serialized_end=816
-  _globals['_TASKSERVICE']._serialized_start=819
-  _globals['_TASKSERVICE']._serialized_end=1133
+  _globals['_WATCHTASKREQUEST']._serialized_end=620
+  _globals['_WATCHTASKRESPONSE']._serialized_start=622
+  _globals['_WATCHTASKRESPONSE']._serialized_end=722
+  _globals['_CANCELTASKREQUEST']._serialized_start=724
+  _globals['_CANCELTASKREQUEST']._serialized_end=797
+  _globals['_CANCELTASKRESPONSE']._serialized_start=799
+  _globals['_CANCELTASKRESPONSE']._serialized_end=832
+  _globals['_TASKSERVICE']._serialized_start=835
+  _globals['_TASKSERVICE']._serialized_end=1149
 # @@protoc_insertion_point(module_scope)

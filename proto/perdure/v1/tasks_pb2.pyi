@@ -184,11 +184,16 @@ class WatchTaskRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     task_id: _builtins.str
     cursor: _builtins.int
     """The `cursor` of the last response, which is opaque, or 0 for the start. If the task has run again
     since, as after a crash, its new output follows from the start.
+    """
+    filter: _builtins.str
+    """An RE2 expression. With it, `output` has only the whole lines that match. If the task ends before any
+    of its output has been read, they are those of its `background_completed` event.
     """
     def __init__(
         self,
@@ -196,10 +201,11 @@ class WatchTaskRequest(_message.Message):
         session: _builtins.str = ...,
         task_id: _builtins.str = ...,
         cursor: _builtins.int = ...,
+        filter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "session", b"session", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "filter", b"filter", "session", b"session", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,13 +9,16 @@ from types import MappingProxyType
 from perdure.kernel import Tool
 from perdure.tools.bubblewrap import BubblewrapSandbox
 from perdure.tools.changes import as_events, files_at
+from perdure.tools.definitions.instructions import WorkspaceInstructions
 from perdure.tools.files import delete_file, edit_file, read_file, write_file
+from perdure.tools.git.patches import as_patch
 from perdure.tools.mcp.config import McpServer, load_mcp_config, parse_mcp_servers
 from perdure.tools.mcp.tools import McpTools
 from perdure.tools.permissions import with_builtin_defaults
 from perdure.tools.planning import ask_user, task_list
 from perdure.tools.processes import CommandResult, run_command
 from perdure.tools.search import glob, grep
+from perdure.tools.setup import Setup
 from perdure.tools.shell import bash, bash_output, bash_stop
 from perdure.tools.skills import Skills
 from perdure.tools.waiting import sleep, wait_for_signal
@@ -33,9 +36,12 @@ __all__ = [
     "CommandResult",
     "McpServer",
     "McpTools",
+    "Setup",
     "Skills",
     "Workspace",
+    "WorkspaceInstructions",
     "as_events",
+    "as_patch",
     "files_at",
     "load_mcp_config",
     "parse_mcp_servers",

@@ -1,12 +1,11 @@
 """How a folder differs from what the log says of it."""
 
 import hashlib
-import itertools
 import json
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -14,6 +13,7 @@ from typing import Self
 from perdure.kernel import FileChange, Forked, StoredEvent, ToolError, WorkspaceChanged
 from perdure.kernel.internal import clean_text, is_attachment
 from perdure.tools.folder import Folder
+from perdure.tools.git.repository import is_git, is_kept
 
 FILE_BYTES_MAX = 1_000_000
 ATTACHMENT_BYTES_MAX = 64 * 2**20
@@ -26,22 +26,28 @@ TOO_MANY = f"(the files beyond the first {FILES_MAX:,})"
 DELETED, UNRECORDED = "deleted", "unrecorded"
 
 _EVENT_BYTES = 1_000_000
+_PATHS_NAMED_MAX = 10
 _CLOCK_TICK_NS = 2_000_000_000  # A file written twice within one tick can keep its timestamps.
 
 
 def files_at(events: Iterable[StoredEvent]) -> dict[str, FileChange]:
     """The workspace's files, by path, after `events`. A fork starts with none of its source's."""
-    return {path: change for path, change in last_changes(events).items() if not change.deleted}
+    return {path: it for path, it in last_changes(events).items() if not (it.deleted or is_git(path))}
 
 
 def last_changes(events: Iterable[StoredEvent]) -> dict[str, FileChange]:
     changes: dict[str, FileChange] = {}
     for event in events:
-        if isinstance(event, WorkspaceChanged):
-            changes.update((change.path, change) for change in event.changes)
-        elif isinstance(event, Forked):
-            changes.clear()
+        follow(changes, event)
     return changes
+
+
+def follow(changes: dict[str, FileChange], event: StoredEvent) -> None:
+    """Keep each path's last change."""
+    if isinstance(event, WorkspaceChanged):
+        changes.update((change.path, change) for change in (*event.changes, *event.git))
+    elif isinstance(event, Forked):
+        changes.clear()
 
 
 def digest(change: FileChange) -> str:
@@ -51,20 +57,32 @@ def digest(change: FileChange) -> str:
     return hashlib.sha256(header + change.content).hexdigest()[:32]
 
 
+def named(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:_PATHS_NAMED_MAX]) + ", …" * (len(paths) > _PATHS_NAMED_MAX)
+
+
 def as_events(
     changes: Iterable[FileChange], *, baseline: bool = False, shared: bool = False
 ) -> Iterator[WorkspaceChanged]:
     """Pack changes into events of about a megabyte."""
+    changes = list(changes)
+    for batch in _batches(it for it in changes if not is_git(it.path)):
+        yield WorkspaceChanged(batch, baseline, shared)
+    for batch in _batches(it for it in changes if is_git(it.path)):
+        yield WorkspaceChanged((), baseline, shared, git=batch)
+
+
+def _batches(changes: Iterable[FileChange]) -> Iterator[tuple[FileChange, ...]]:
     batch: list[FileChange] = []
     size = 0
     for change in changes:
         batch.append(change)
         size += len(change.content) + len(change.path)
         if size >= _EVENT_BYTES:
-            yield WorkspaceChanged(tuple(batch), baseline, shared)
+            yield tuple(batch)
             batch, size = [], 0
     if batch:
-        yield WorkspaceChanged(tuple(batch), baseline, shared)
+        yield tuple(batch)
 
 
 @dataclass(slots=True)
@@ -95,11 +113,11 @@ class Index:
             json.dumps([self.seq, self.time, self.logged, self.offered, self.has_baseline]).encode(),
         )
 
-    def scan(self, folder: Folder) -> tuple[FileChange, ...]:
-        """Find how `folder` differs from `logged`, and note it in `offered`."""
+    def scan(self, folder: Folder, template: Path | None, *, git: bool) -> tuple[FileChange, ...]:
+        """Find how `folder`, a copy of `template`, differs from `logged`, and note it in `offered`."""
         changes: list[FileChange] = []
-        room_bytes = SCAN_BYTES_MAX
-        for path, found in self._files(folder).items():
+        room_bytes = dict.fromkeys((False, True), SCAN_BYTES_MAX)  # `.git` has room of its own.
+        for path, found in self._files(folder, template, git).items():
             name, stamp = clean_text(path), _stamp(found)
             logged_digest, logged_stamp = self.logged.get(name, (DELETED, ""))
             if stamp and stamp == logged_stamp:
@@ -112,18 +130,27 @@ class Index:
                 if not change.deleted:
                     self.logged[name] = new_digest, stamp
                 continue
-            if len(change.content) > room_bytes:
+            if len(change.content) > room_bytes[is_git(path)]:
                 change, stamp = FileChange(name, recorded=False), _stamp(found)
-            room_bytes -= len(change.content)
+            room_bytes[is_git(path)] -= len(change.content)
             self.offered[name] = digest(change), stamp
             changes.append(change)
         return tuple(changes)
 
-    def _files(self, folder: Folder) -> dict[str, os.stat_result | None]:
-        listing = folder.walk()
-        files: dict[str, os.stat_result | None] = dict(itertools.islice(listing, FILES_MAX))
-        if next(listing, None):
-            files[TOO_MANY] = os.stat_result((stat.S_IFREG, *[0] * 9), {"st_ctime_ns": 0})
+    def _files(self, folder: Folder, template: Path | None, git: bool) -> dict[str, os.stat_result | None]:
+        files: dict[str, os.stat_result | None] = {}
+        counts = dict.fromkeys((False, True), 0)
+        for path, found in folder.walk(git=git):
+            if (in_git := is_git(path)) and not is_kept(path, template):
+                continue
+            counts[in_git] += 1
+            if counts[in_git] <= FILES_MAX:
+                files[path] = found
+                continue
+            marker = f".git/{TOO_MANY}" if in_git else TOO_MANY
+            files[marker] = os.stat_result((stat.S_IFREG, *[0] * 9), {"st_ctime_ns": 0})
+            if not in_git:
+                break
         # As in git, a file that is in the log stays there when it comes to be ignored.
         unseen = sorted(self.logged.keys() - set(map(clean_text, files)))
         return {path: folder.stat(path) for path in unseen} | files
@@ -132,6 +159,7 @@ class Index:
 def read_change(folder: Folder, path: str, found: os.stat_result | None) -> FileChange:
     """The state of one file, as the log would hold it."""
     name, bytes_max = clean_text(path), ATTACHMENT_BYTES_MAX if is_attachment(path) else FILE_BYTES_MAX
+    bytes_max = SCAN_BYTES_MAX if is_git(path) else bytes_max
     if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
         return FileChange(name, deleted=True)
     try:
@@ -143,7 +171,7 @@ def read_change(folder: Folder, path: str, found: os.stat_result | None) -> File
             if len(content) <= bytes_max:
                 return FileChange(name, content, executable=bool(found.st_mode & stat.S_IXUSR))
     except (OSError, ToolError) as error:
-        if isinstance(error, FileNotFoundError) and path != TOO_MANY:
+        if isinstance(error, FileNotFoundError) and not path.endswith(TOO_MANY):
             return FileChange(name, deleted=True)
     return FileChange(name, recorded=False)
 

@@ -83,6 +83,11 @@ class Folder:
                 os.unlink(draft, dir_fd=parent)
                 raise
 
+    def make(self, path: str) -> None:
+        """Make a folder, and those above it, if they are missing."""
+        with self._parent(f"{path}/_", make=True):
+            pass
+
     def check_writable(self, path: str) -> None:
         """Raise what `write` would for the path itself, and change nothing."""
         with suppress(FileNotFoundError), self._parent(path) as (parent, name):
@@ -120,16 +125,19 @@ class Folder:
             else:
                 self.write(change.path, change.content, executable=change.executable)
 
-    def walk(self, under: str = ".") -> Iterator[tuple[str, os.stat_result]]:
-        """Yield the files and links below `under` in order, except `.git` and what `.gitignore` names."""
+    def walk(self, under: str = ".", *, git: bool = False) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield the files and links below `under` in order, except what `.gitignore` names.
+
+        `.git` folders are entered only with `git`.
+        """
         parts = [] if under == "." else split(under)
         above = ["".join(f"{part}/" for part in parts[:depth]) for depth in range(len(parts) + 1)]
         ignores = [(prefix, spec) for prefix in above[:-1] if (spec := self._gitignore(prefix))]
         # Whoever names an ignored folder wants what is in it.
-        yield from self._walk(above[-1], [] if _is_ignored(above[-1], ignores) else ignores)
+        yield from self._walk(above[-1], [] if _is_ignored(above[-1], ignores) else ignores, git)
 
     def _walk(
-        self, prefix: str, ignores: list[tuple[str, GitIgnoreSpec]]
+        self, prefix: str, ignores: list[tuple[str, GitIgnoreSpec]], git: bool
     ) -> Iterator[tuple[str, os.stat_result]]:
         entries = self._list(prefix) if prefix.count("/") < _DEPTH_MAX else {}
         if ".gitignore" in entries and (spec := self._gitignore(prefix)):
@@ -137,10 +145,12 @@ class Folder:
         for name, found in entries.items():
             is_folder = stat.S_ISDIR(found.st_mode)
             path = prefix + name + "/" * is_folder
+            if name == ".git" and git and is_folder:
+                yield from self._walk(path, [], False)
             if name == ".git" or name.startswith(_UNFINISHED) or _is_ignored(path, ignores):
                 continue
             if is_folder:
-                yield from self._walk(path, ignores)
+                yield from self._walk(path, ignores, git)
             elif path.casefold() in self._hidden:
                 continue
             elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):

@@ -1,28 +1,26 @@
-"""Tools that find files and lines. Patterns run on RE2, whose time is linear in the text."""
+"""Tools that find files and lines."""
 
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from perdure.kernel import ToolContext, ToolError
 from perdure.kernel.internal import clean_text, shorten
 from perdure.tools.files import OUTPUT_CHARS_MAX, in_folder, read_file, reading_tool
 from perdure.tools.folder import Folder
+from perdure.tools.patterns import PATTERN_CHARS_MAX, Search, compile_pattern
 from perdure.tools.permissions import PathRules
 from perdure.tools.text_lines import Lines
 
 SEARCH_TIMEOUT_S = 20.0
 _RESULTS_MAX = 500
-_PATTERN_CHARS_MAX = 2_000
 _SEARCHED_LINE_CHARS_MAX = 100_000
 _SHOWN_LINE_CHARS_MAX = 300
 _GLOB_SYNTAX = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", "{": "(?:", "}": ")"}
 _CLOSED = "[Rules kept {} of the files from this search.]"  # A name may be what a rule protects.
 _UNSEARCHED = "[{} of the files could not be opened, or were too long to search in full, such as {}.]"
 _GUESSED = "[The encoding of {} of the files is a guess, so their text may be misread, such as {}.]"
-
-_Search = Callable[[str], re.Match[bytes] | None]
 
 
 class _OutOfTimeError(Exception):
@@ -58,7 +56,7 @@ async def grep(
 
     def matches(folder: Folder) -> Iterator[str]:
         deadline = time.monotonic() + SEARCH_TIMEOUT_S
-        found_in = _compile("(?i)" * ignore_case + pattern, pattern)
+        found_in = compile_pattern("(?i)" * ignore_case + pattern, pattern)
         is_closed = rules.closed_to_search(read_file)
         for name in _files(folder, path, glob, deadline):
             try:
@@ -75,7 +73,7 @@ async def grep(
                 if (entry := folder.stat(target)) and stat.S_ISREG(entry.st_mode):
                     notes[_UNSEARCHED][name] = None
 
-    def matches_in(name: str, lines: Lines, found_in: _Search, deadline: float) -> Iterator[str]:
+    def matches_in(name: str, lines: Lines, found_in: Search, deadline: float) -> Iterator[str]:
         while not lines.is_binary and (line := lines.read(_SEARCHED_LINE_CHARS_MAX)):
             _check(deadline)
             match = found_in(line.text)
@@ -102,7 +100,7 @@ def _around(line: str, start_byte: int) -> str:
 
 
 def _files(folder: Folder, path: str, pattern: str, deadline: float) -> Iterator[str]:
-    matches, under = _compile(_glob_to_regex(pattern), pattern), folder.resolve(path)
+    matches, under = compile_pattern(_glob_to_regex(pattern), pattern), folder.resolve(path)
     if under != ".":
         if not (found := folder.stat(under)):
             raise ToolError(f"{path}: No such file or directory.")
@@ -138,7 +136,7 @@ def _check(deadline: float) -> None:
 def _glob_to_regex(pattern: str) -> str:
     """A pattern without a slash matches a file's name in any folder."""
     parts, depth = [], 0
-    for token in re.findall(r"\*\*/|\*\*|\[!?[^\]\[]+\]|.", pattern.removeprefix("./")[:_PATTERN_CHARS_MAX]):
+    for token in re.findall(r"\*\*/|\*\*|\[!?[^\]\[]+\]|.", pattern.removeprefix("./")[:PATTERN_CHARS_MAX]):
         depth += (token == "{") - (token == "}")
         if token == "," and depth > 0:
             parts.append("|")
@@ -147,20 +145,3 @@ def _glob_to_regex(pattern: str) -> str:
         else:
             parts.append(_GLOB_SYNTAX.get(token) or re.escape(token))
     return f"(?s){'^' if '/' in pattern else '(?:^|/)'}{''.join(parts)}$"
-
-
-def _compile(regex: str, shown: str) -> _Search:
-    import re2  # type: ignore[import-untyped]
-
-    if len(shown) > _PATTERN_CHARS_MAX:
-        raise ToolError(f"The pattern is over {_PATTERN_CHARS_MAX:,} characters long.")
-    options = re2.Options()
-    options.log_errors, options.never_capture, options.max_mem = False, True, 1 << 20
-    try:
-        compiled = re2.compile(regex.encode(), options)
-    except re2.error as error:
-        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
-        raise ToolError(
-            f"Invalid pattern {shown!r}: {cause}. Look-around and back-references are not supported."
-        ) from None
-    return lambda text: compiled.search(text.encode())

@@ -18,6 +18,8 @@ from perdure.kernel import FileChange, Forked, StoredEvent, ToolError, Workspace
 from perdure.machine import make_folder
 from perdure.tools.changes import DELETED, UNRECORDED, Index, digest, last_changes, read_change
 from perdure.tools.folder import Folder, split
+from perdure.tools.git.repository import is_git, is_kept, is_object, mend_repositories
+from perdure.tools.setup import Setup
 
 ReadLog: TypeAlias = Callable[[int, int], Awaitable[Sequence[StoredEvent]]]
 
@@ -45,12 +47,14 @@ class SessionFolder:
         template: Path | None,
         named: Path | None,
         hidden: Sequence[Path],
+        setup: Setup | None,
     ) -> None:
         own = root / _safe_name(tenant) / _safe_name(session)
         self.path = named or own
         self.lock = lock_for(own)
         self._own, self._template, self._is_named = own, template, named is not None
-        self._hidden = hidden
+        self._hidden, self._setup = hidden, setup
+        self._unready_file = own.with_name(f".{own.name}.unready")
         self._index_file = own.with_name(f".{own.name}.{'named' if named else 'index'}")
 
     async def catch_up(self, read_log: ReadLog) -> tuple[Index, list[str]]:
@@ -58,7 +62,7 @@ class SessionFolder:
 
         Returns the index, and the paths that the log lacks the content of.
         """
-        made, index = await in_thread(lambda: (self.make(), Index.load(self._index_file)))
+        made, index = await self.make(), await in_thread(lambda: Index.load(self._index_file))
         events = await read_log(max(index.seq - 1, 0), _PAGE_EVENTS)
         if index.seq and not (events and abs(events[0].time - index.time) < 0.001):
             # The index is another log's. In the daemon, that was a deleted session with this id.
@@ -72,7 +76,7 @@ class SessionFolder:
                 if isinstance(event, Forked) and event.seq > index.seq:
                     latest.clear()
                 elif isinstance(event, WorkspaceChanged) and event.seq > index.seq:
-                    for change in event.changes:
+                    for change in (*event.changes, *event.git):
                         latest[change.path] = _Logged(event.seq, event.time, event.baseline, digest(change))
             index.seq, index.time = events[-1].seq, events[-1].time
             events = await read_log(index.seq, _PAGE_EVENTS) if len(events) == _PAGE_EVENTS else ()
@@ -82,9 +86,21 @@ class SessionFolder:
             await in_thread(lambda: self.save(index))
         return index, lacking
 
-    def make(self) -> bool:
-        """Make the folder if it is missing, and return whether it was."""
+    async def make(self) -> bool:
+        """Make the folder if it is missing, and return whether it was.
+
+        The set-up comes before the log's files do, so it never runs what the agent wrote.
+        """
+        made = await in_thread(self._copy_template)
+        if made and self._setup:
+            await self._setup.run(self.path)
+            await in_thread(self._unready_file.unlink)
+        return made
+
+    def _copy_template(self) -> bool:
         make_folder(self._own.parent)
+        if self._unready_file.exists():  # Its set-up failed or was cut short.
+            self.remove()
         if self.path.is_dir():
             return False
         if self._is_named:
@@ -96,22 +112,25 @@ class SessionFolder:
             shutil.copytree(self._template, draft, symlinks=True, ignore=self._hidden_among)
         draft.mkdir(exist_ok=True)
         draft.chmod(0o700)
+        if self._setup:
+            self._unready_file.touch()
         draft.rename(self._own)
         return True
 
     def scan(self, index: Index) -> tuple[FileChange, ...]:
-        changes = index.scan(Folder(self.path, self._hidden))
+        changes = index.scan(Folder(self.path, self._hidden), self._template, git=not self._is_named)
         self.save(index)
         return changes
 
     def save(self, index: Index) -> None:
         index.save(self._index_file)
 
-    def compare(self, files: Mapping[str, FileChange]) -> tuple[FileChange, ...]:
-        if not self.path.is_dir():
+    def compare(self, events: Sequence[StoredEvent]) -> tuple[FileChange, ...]:
+        if not self.path.is_dir() or self._unready_file.exists():
             return ()
-        index = Index(logged={path: (digest(change), "") for path, change in files.items()})
-        changes = index.scan(Folder(self.path, self._hidden))
+        files = last_changes(events).items()
+        index = Index(logged={path: (digest(change), "") for path, change in files if not change.deleted})
+        changes = index.scan(Folder(self.path, self._hidden), self._template, git=not self._is_named)
         self._offer(changes)
         return changes
 
@@ -120,7 +139,6 @@ class SessionFolder:
         for path in paths:
             if clash := paths.keys() & itertools.accumulate(split(path)[:-1], os.path.join):
                 raise ToolError(f"{clash.pop()} cannot be both a file and the folder of {path}.")
-        self.make()
         folder = Folder(self.path, self._hidden)
         for path in paths:  # All of them first, so that a refusal leaves nothing half written.
             try:
@@ -133,10 +151,12 @@ class SessionFolder:
         self._offer(changes)
         return changes
 
-    def restore(self, events: Sequence[StoredEvent]) -> list[str]:
-        self.make()
-        folder, wanted = Folder(self.path, self._hidden), last_changes(events)
+    def restore(self, wanted: Mapping[str, FileChange]) -> list[str]:
+        folder = Folder(self.path, self._hidden)
         unwanted = {path for path, _ in folder.walk()} - wanted.keys()
+        if any(map(is_git, wanted)):  # Otherwise the events say nothing of commits, which then stay.
+            found_in_git = (path for path, _ in folder.walk(git=True) if is_git(path) and path not in wanted)
+            unwanted.update(path for path in found_in_git if is_kept(path, None) and not is_object(path))
         if self._template:  # The events may be from before the folder's first use.
             template = Folder(self._template, self._hidden)
             for path, found in template.walk():
@@ -146,12 +166,14 @@ class SessionFolder:
         _apply(
             folder, itertools.chain((FileChange(path, deleted=True) for path in unwanted), wanted.values())
         )
+        mend_repositories(folder, wanted)
         return sorted(path for path, change in wanted.items() if not change.recorded)
 
     def remove(self) -> None:
         if not self._is_named:
             _remove_tree(self._own)
         self._index_file.unlink(missing_ok=True)
+        self._unready_file.unlink(missing_ok=True)
 
     def _hidden_among(self, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(folder, name) in self._hidden]
@@ -168,8 +190,12 @@ class SessionFolder:
         for seq in sorted({logged.seq for logged in foreign.values()}):
             (event,) = await read_log(seq - 1, 1)
             assert isinstance(event, WorkspaceChanged)
-            due = [c for c in event.changes if c.path in foreign and foreign[c.path].seq == seq]
+            due = [
+                c for c in (*event.changes, *event.git) if c.path in foreign and foreign[c.path].seq == seq
+            ]
             await in_thread(functools.partial(_apply, folder, due))
+        if any(map(is_git, foreign)):
+            await in_thread(lambda: mend_repositories(folder, foreign))
         unrecorded = {path: logged for path, logged in foreign.items() if logged.digest == UNRECORDED}
         return await in_thread(lambda: _lacking(folder, unrecorded, made)) if unrecorded else []
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perdure.kernel import BackgroundTask, ToolContext, ToolError, ToolOutput, define_tool
+from perdure.kernel import BackgroundTask, TaskOutput, ToolContext, ToolError, ToolOutput, define_tool
 from perdure.kernel.internal import shorten
+from perdure.tools.patterns import LineFilter
 from perdure.tools.processes import OUTPUT_CHARS_MAX, run_command
 from perdure.tools.workspace import workspace_path
 
@@ -47,20 +48,32 @@ async def bash(
 
 @define_tool(retry_safe=True)
 async def bash_output(
-    ctx: ToolContext, id: str, cursor: int = 0, wait_s: Annotated[float, Field(ge=0, le=300)] = 0
+    ctx: ToolContext,
+    id: str,
+    cursor: int = 0,
+    wait_s: Annotated[float, Field(ge=0, le=300)] = 0,
+    filter: str = "",
 ) -> str:
-    """Read a background command's output after `cursor`, waiting up to `wait_s` for some."""
+    """Read a background command's output after `cursor`, waiting up to `wait_s` for some.
+
+    Args:
+        filter: A regular expression. Only the lines that match it are waited for and returned.
+    """
     task = _task(ctx, id)
     with suppress(TimeoutError):
         async with asyncio.timeout(wait_s):
-            await task.output.wait_past(cursor)
+            await _wait_for_output(task, cursor, filter)
     await workspace_path(ctx)  # So that what the command has changed so far is recorded.
-    output = task.read(cursor)
+    is_last, output = task.output.closed, task.read(cursor)
+    if filter:
+        matching = LineFilter(filter)
+        text = await asyncio.to_thread(matching.feed, output.text, last=is_last)
+        output = TaskOutput(text, output.cursor - len(matching.held), output.dropped)
     text = output.text[-OUTPUT_CHARS_MAX:]
     cut_chars = output.dropped + len(output.text) - len(text)
     lines = [f"[{cut_chars:,} characters were cut]" if cut_chars else "", text.removesuffix("\n")]
     lines.append(f"[{task.completion.status if task.completion else 'running'}; cursor {output.cursor}]")
-    return "\n".join(filter(None, lines))
+    return "\n".join(line for line in lines if line)
 
 
 @define_tool(retry_safe=True)
@@ -72,6 +85,16 @@ async def bash_stop(ctx: ToolContext, id: str) -> str:
     task.cancel()
     await task.wait()
     return f"Stopped {id}."
+
+
+async def _wait_for_output(task: BackgroundTask, cursor: int, filter: str) -> None:
+    matching = LineFilter(filter) if filter else None
+    await task.output.wait_past(cursor)
+    while matching and not task.output.closed:
+        output = task.read(cursor)
+        if await asyncio.to_thread(matching.feed, output.text):
+            return
+        await task.output.wait_past(cursor := output.cursor)
 
 
 def _task(ctx: ToolContext, id: str) -> BackgroundTask:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from perdure.kernel import Tool, ToolError, define_tool
+from perdure.tools.definitions.front_matter import FILE_BYTES_MAX
+from perdure.tools.definitions.skill_file import Skill, read_skill
 from perdure.tools.folder import Folder
-from perdure.tools.skill_file import FILE_BYTES_MAX, Skill, read_skill
 from perdure.tools.text_files import is_binary, read_config_text
 
 _FILES_LISTED_MAX = 100

@@ -8,10 +8,15 @@ from pathlib import Path
 from perdure import kernel
 from perdure.kernel.internal import attachments_due, describe
 from perdure.machine import cache_dir
-from perdure.tools.changes import Index, as_events, files_at
+from perdure.tools.changes import Index, as_events, follow, last_changes, named
 from perdure.tools.session_folder import ReadLog, SessionFolder, in_thread
+from perdure.tools.setup import Setup
 
-_PATHS_NAMED_MAX = 10
+_PAGE_EVENTS = 128
+
+
+class WorkspaceError(kernel.AgentError):
+    """The session's folder could not be set up or restored."""
 
 
 class Workspace(kernel.Middleware):
@@ -22,6 +27,9 @@ class Workspace(kernel.Middleware):
     share and which is never restored. `root` is in the user's cache unless given. The `hidden` files
     are not copied, not recorded, and closed to the file tools. Documents that come with an input are
     put in a session's own folder, and never in a shared one.
+
+    `setup` makes each new folder ready. With `copies_parent`, a subagent's own folder starts with the
+    files that its parent's log had when it delegated.
     """
 
     def __init__(
@@ -31,7 +39,12 @@ class Workspace(kernel.Middleware):
         template: Path | str | None = None,
         folder: Path | str | None = None,
         hidden: Iterable[Path | str] = (),
+        setup: Setup | None = None,
+        copies_parent: bool = False,
     ) -> None:
+        if setup and folder:
+            raise ValueError("a set-up command is for a session's own folder, not one that sessions share")
+        self.setup, self.copies_parent = setup, copies_parent
         if template and folder:
             raise ValueError("a workspace is a copy of a template or a named folder, not both")
         self.root = _absolute(root or cache_dir() / "workspaces")
@@ -51,6 +64,10 @@ class Workspace(kernel.Middleware):
     @property
     def keeps_documents(self) -> bool:
         return self.folder is None
+
+    async def before_agent(self, ctx: kernel.TurnContext) -> None:
+        if self.setup and not is_replay(ctx):  # So that no model is paid for work that cannot be done.
+            await self.enter(ctx, changes=False)
 
     async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         try:
@@ -89,7 +106,12 @@ class Workspace(kernel.Middleware):
         home = self._of(tenant, session)
         source = events[:-1] if events and isinstance(events[-1], kernel.Forked) else events
         async with home.lock:
-            return await in_thread(lambda: home.restore(source))
+            wanted = last_changes(source)
+            if self.setup and not wanted:  # No event holds what it made, so it has to run again.
+                await in_thread(home.remove)
+            if await home.make() and not wanted:
+                return []
+            return await in_thread(lambda: home.restore(wanted))
 
     async def scan(
         self, tenant: str, session: str, events: Sequence[kernel.StoredEvent]
@@ -97,7 +119,7 @@ class Workspace(kernel.Middleware):
         """How the folder differs from the log, for the caller to record. Nothing, if it is not here."""
         home = self._of(tenant, session)
         async with home.lock:
-            return await in_thread(lambda: home.compare(files_at(events)))
+            return await in_thread(lambda: home.compare(events))
 
     async def put(
         self, tenant: str, session: str, files: Mapping[str, bytes]
@@ -106,6 +128,7 @@ class Workspace(kernel.Middleware):
         home = self._of(tenant, session)
         async with home.lock:
             try:
+                await home.make()
                 return await in_thread(lambda: home.put(files))
             except (kernel.ToolError, NotADirectoryError, IsADirectoryError) as error:
                 raise ValueError(str(error)) from error
@@ -117,9 +140,10 @@ class Workspace(kernel.Middleware):
             await in_thread(home.remove)
 
     def _of(self, tenant: str, session: str) -> SessionFolder:
-        return SessionFolder(self.root, tenant, session, self.template, self.folder, self.hidden)
+        return SessionFolder(self.root, tenant, session, self.template, self.folder, self.hidden, self.setup)
 
-    async def _enter(self, ctx: kernel.ToolContext, changes: bool) -> Path:
+    async def enter(self, ctx: kernel.Context, changes: bool) -> Path:
+        """`workspace_path`, for a tool or a hook. If the folder cannot be made ready, the run ends."""
         if self.folder and not changes:
             return self.folder
         home = self._of(ctx.tenant, ctx.session_id)
@@ -128,9 +152,13 @@ class Workspace(kernel.Middleware):
             try:
                 index = await _catch_up(home, ctx.read_log)
             except kernel.ToolError as error:
-                ctx.record(kernel.ErrorEvent(str(error), "WorkspaceError"))
+                if not isinstance(ctx, kernel.ToolContext):  # A hook's exception ends the run by itself.
+                    raise WorkspaceError(str(error)) from None
+                ctx.record(kernel.ErrorEvent(str(error), WorkspaceError.__name__))
                 raise
             if not index.has_baseline:
+                if self.copies_parent and not (self.folder or index.logged):
+                    await _copy_parent(ctx, home)
                 found = await in_thread(lambda: home.scan(index))
                 ctx.record(*as_events(found, baseline=True, shared=bool(self.folder)))
                 await ctx.commit()
@@ -157,17 +185,39 @@ class Workspace(kernel.Middleware):
 
 async def workspace_path(ctx: kernel.ToolContext, *, changes: bool = True) -> Path:
     """The calling session's folder, up to date. What the call `changes` there is recorded when it ends."""
-    return await workspace_of(ctx)._enter(ctx, changes)
+    return await workspace_of(ctx).enter(ctx, changes)
 
 
-def workspace_of(ctx: kernel.ToolContext) -> Workspace:
+def workspace_of(ctx: kernel.Context) -> Workspace:
     for layer in ctx.plan.middleware:
         if isinstance(layer, Workspace):
             return layer
-    raise kernel.ToolError(f"{ctx.call.name} needs a workspace: add Workspace() to the agent's middleware.")
+    user = ctx.call.name if isinstance(ctx, kernel.ToolContext) else "A hook"
+    raise kernel.ToolError(f"{user} needs a workspace: add Workspace() to the agent's middleware.")
 
 
-async def _put_documents(ctx: kernel.ToolContext, home: SessionFolder) -> None:
+def is_replay(ctx: kernel.Context) -> bool:
+    """Whether the session's tools answer from a recording, so that it needs no folder."""
+    return bool(ctx.state.created and ctx.state.created.recording)
+
+
+async def _copy_parent(ctx: kernel.Context, home: SessionFolder) -> None:
+    if not (ctx.state.created and ctx.state.created.ancestors):
+        return
+    parent, seq, files = ctx.state.created.ancestors[-1], 0, dict[str, kernel.FileChange]()
+    while page := await ctx.effect.read_log(seq, _PAGE_EVENTS, parent):
+        for event in page:
+            if isinstance(event, kernel.SubagentStarted) and event.session == ctx.session_id:
+                if files:
+                    unrecorded = await in_thread(lambda: home.restore(files))
+                    if unrecorded:
+                        ctx.warn(f"The parent's log lacks the content of {named(unrecorded)}.", "workspace")
+                return
+            follow(files, event)
+        seq = page[-1].seq
+
+
+async def _put_documents(ctx: kernel.Context, home: SessionFolder) -> None:
     """Only now, so that a session whose tools need no files has no folder, and its log no second copy."""
     for seq, path in attachments_due(ctx.state):
         (event,) = await ctx.read_log(seq - 1, 1)
@@ -185,9 +235,9 @@ async def _put_documents(ctx: kernel.ToolContext, home: SessionFolder) -> None:
 async def _catch_up(home: SessionFolder, read_log: ReadLog) -> Index:
     index, lacking = await home.catch_up(read_log)
     if lacking:
-        named = ", ".join(lacking[:_PATHS_NAMED_MAX]) + ", …" * (len(lacking) > _PATHS_NAMED_MAX)
         raise kernel.ToolError(
-            f"The workspace cannot be restored on this machine: the log lacks the content of {named}. "
+            f"The workspace cannot be restored on this machine: "
+            f"the log lacks the content of {named(lacking)}. "
             f"Copy what is missing into {home.path}, or rewind the session and restore its files."
         )
     return index

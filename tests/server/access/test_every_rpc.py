@@ -20,7 +20,7 @@ ROLES_THAT_MAY = {
         (ANYONE, "ListAgents WhoAmI ListApprovals WatchApprovals Watch Converse ListTasks WatchTask"),
         (ANYONE, "ListDecisions"),
         (ANYONE, "SignIn SignOut ListIssuers BeginSignIn FinishSignIn"),
-        (ANYONE, "ListFiles ReadFile"),
+        (ANYONE, "ListFiles ReadFile ReadPatch"),
         (ANYONE, "ListSessions GetSession WatchSessions ReadLog ReadEvent ReadState ListQueued ListInputs"),
         ({"run", "admin"}, "Run Send Steer Cancel Withdraw Signal StartTask CancelTask"),
         ({"run", "admin"}, "CreateSession Fork Rewind Hide Compact Reconfigure"),

@@ -22,6 +22,7 @@ TABLES = {
     "[agents.NAME]": agent_tables.AgentConfig,
     "[[agents.NAME.rules]]": agent_tables.RuleConfig,
     "[agents.NAME.sandbox]": agent_tables.SandboxConfig,
+    "[agents.NAME.workspace_setup]": agent_tables.SetupConfig,
     "[models.NAME]": agent_tables.ModelConfig,
     "[providers.NAME]": agent_tables.ProviderConfig,
     "[schedules.NAME]": schedule_table.ScheduleConfig,

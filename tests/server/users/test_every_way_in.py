@@ -23,7 +23,7 @@ OPEN_TO_CUSTOMERS = """
     ListFiles ReadFile CreateSession GiveFeedback Rewind Steer Withdraw Answer Send Run Cancel
 """.split()  # noqa: SIM905 - In an order in which the owner's calls work.
 CLOSED_TO_CUSTOMERS = """
-    WatchApprovals ListDecisions ListInputs WatchSessions ReadState Signal CallBack
+    WatchApprovals ListDecisions ListInputs WatchSessions ReadState ReadPatch Signal CallBack
     Fork Hide Compact Reconfigure DeleteSession StartTask ListTasks WatchTask CancelTask
     ListSchedules GetSchedule ListFirings CreateSchedule PauseSchedule ResumeSchedule TriggerSchedule
     DeleteSchedule SignIn SignOut CreateToken ListTokens RevokeToken EraseUser ListErasures
@@ -38,7 +38,7 @@ STAFF_ROUTES = """
     /schedules /schedules/{name} /new-schedule /sessions/{session} /sessions/{session}/eval
     /sessions/{session}/events/{seq} /sessions/{session}/events/{seq}/outcome
     /sessions/{session}/events/{seq}/images/{index} /sessions/{session}/events/{seq}/documents/{index}
-    /sessions/{session}/files /sessions/{session}/file /usage
+    /sessions/{session}/files /sessions/{session}/file /sessions/{session}/patch /usage
 """.split()  # noqa: SIM905
 
 

@@ -9,4 +9,6 @@ await assert.rejects(client.send(input, { session, outputSchema: { type: "objet"
 const result = await client.send<{ total: number }>(input, { session, outputSchema: { type: "object" } });
 const { files } = await client.files(session, { all: true });
 const content = Buffer.from(await client.readFile(session, "b.md")).toString();
+assert.match(Buffer.from(await client.patch(session)).toString(), /^diff --git a\/b.md .*\+Hello\n/s);
+assert.equal((await client.patch(session, { exclude: ["*.md"] })).length, 0);
 console.log(result.output?.total, files.map((file) => file.path).join(), content);

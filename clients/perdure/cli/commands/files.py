@@ -1,4 +1,4 @@
-"""`perdure files` and `fetch`, and the files that `run` sends."""
+"""`perdure files`, `fetch` and `patch`, and the files that `run` sends."""
 
 import json
 import mimetypes
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from perdure.cli.common import Json, SessionId, connect
-from perdure.cli.display.output import ago, note, print_json, print_table
+from perdure.cli.display.output import ago, note, print_json, print_table, say
 from perdure.cli.failures import CommandError
 from perdure.kernel import DocumentBlock, ImageBlock
 from perdure.kernel.internal import image_type_of, parse_object
@@ -65,6 +65,24 @@ async def fetch(
     except OSError as error:
         raise CommandError(f"Cannot write {target}: {error.strerror}.") from None
     note(f"Saved {len(data):,} bytes as {target}.")
+
+
+async def patch(
+    session: SessionId, /, *, exclude: Annotated[tuple[str, ...], Parameter(negative=())] = ()
+) -> None:
+    """Print the agent's changes as a patch, for `git apply`.
+
+    Args:
+        exclude: A path or a glob to leave out. Give it once for each.
+    """
+    async with connect() as client:
+        data = await client.patch(session, exclude=exclude)
+    if not data:
+        note(f"There are no changes in {session}.")
+    elif sys.stdout.isatty():
+        say(data.decode(errors="replace").removesuffix("\n"))
+    else:
+        sys.stdout.buffer.write(data)
 
 
 def read_attachment(path: Path) -> ImageBlock | DocumentBlock:

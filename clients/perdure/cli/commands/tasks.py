@@ -59,13 +59,17 @@ async def start(
 
 
 @app.command
-async def watch(session: SessionId, task: TaskId, /, *, json: Json = False) -> None:
-    """Follow a task's output until it ends."""
+async def watch(session: SessionId, task: TaskId, /, *, filter: Text = "", json: Json = False) -> None:
+    """Follow a task's output until it ends.
+
+    Args:
+        filter: Show only the lines that match this RE2 expression.
+    """
     screen = PlainScreen(replies_only=True)
     last: Task | None = None
-    had_output = False
+    had_output = bool(filter)  # The daemon then sends what matches of the result.
     async with connect(screen.line) as client:
-        async for update in client.watch_task(session, task):
+        async for update in client.watch_task(session, task, filter=filter):
             last, had_output = update.task or last, had_output or bool(update.output)
             if json:
                 print_json(update)

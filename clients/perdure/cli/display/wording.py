@@ -179,7 +179,7 @@ def summary(event: e.StoredEvent) -> str:
             caps = f"max_tokens={event.max_tokens} max_cost_usd={event.max_cost_usd}"
             return gist(f"{event.by} raised {event.budget.name} for {event.budget.window}: {caps}")
         case e.WorkspaceChanged():
-            return gist(" ".join(change.path for change in event.changes))
+            return gist(" ".join(change.path for change in (*event.changes, *event.git)))
     unsaid = ("seq", "type", "time", "full_bytes", "command_id", "traceparent")
     fields = {name: value for name, value in event_to_json(event).items() if value and name not in unsaid}
     return gist(" ".join(f"{name}={v}" for name, v in fields.items() if not isinstance(v, list | dict)))

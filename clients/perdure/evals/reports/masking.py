@@ -61,7 +61,7 @@ def with_masked_files(event: StoredEvent) -> StoredEvent:
         replace(change, content=text.encode(errors="surrogateescape"))
         for change, text in zip(event.changes, texts, strict=True)
     ]
-    return replace(event, changes=tuple(changes))
+    return replace(event, changes=tuple(changes), git=())  # Git's objects cannot be masked.
 
 
 def with_masked_documents(event: StoredEvent) -> StoredEvent:

@@ -107,6 +107,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/sessions/{session}/eval", downloads.as_eval),
         signed_in("/sessions/{session}/files", _showing(FilesPage)),
         signed_in("/sessions/{session}/file", downloads.file),
+        signed_in("/sessions/{session}/patch", downloads.patch),
         signed_in("/sessions/{session}/events/{seq}", downloads.whole_event),
         signed_in("/sessions/{session}/events/{seq}/outcome", outcome),
         signed_in("/sessions/{session}/events/{seq}/images/{index}", downloads.image),

@@ -45,6 +45,13 @@ async def file(request: Request, client: Client) -> Response:
     return _download(path.rpartition("/")[2], await client.read_file(request.path_params["session"], path))
 
 
+async def patch(request: Request, client: Client) -> Response:
+    session = request.path_params["session"]
+    if not (data := await client.patch(session)):
+        raise HTTPException(409, "The agent has changed no files, so there is no patch.")
+    return _download(f"{session}.patch", data)
+
+
 def _download(name: str, data: bytes) -> Response:
     """Whatever it holds, a browser saves it. As a page, it could act as whoever is signed in."""
     plain = "".join(char if char.isprintable() else "_" for char in name)

@@ -199,10 +199,12 @@ class FileChange:
 class WorkspaceChanged(CommandEvent):
     """Files changed in the session's workspace. `baseline` ones were put there, not made by the agent.
 
-    If the folder is `shared` with other sessions, the changes may be theirs.
+    If the folder is `shared` with other sessions, the changes may be theirs. `git` has the files inside
+    `.git` folders, which are kept only to be restored.
     """
 
     type: ClassVar[Literal["workspace_changed"]] = "workspace_changed"
     changes: tuple[FileChange, ...]
     baseline: bool = False
     shared: bool = False
+    git: tuple[FileChange, ...] = ()

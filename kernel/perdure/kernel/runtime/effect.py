@@ -61,8 +61,8 @@ class Effect(Handle):
     def leave_work_running(self) -> None:
         self.session.left_work_running = True
 
-    async def read_log(self, since_seq: int, limit: int | None) -> Sequence[StoredEvent]:
-        return await read_page(self.session.journal.log, self.session_id, since_seq, limit)
+    async def read_log(self, since_seq: int, limit: int | None, session: str = "") -> Sequence[StoredEvent]:
+        return await read_page(self.session.journal.log, session or self.session_id, since_seq, limit)
 
     def park(self, opened: WaitOpened) -> NoReturn:
         """Open a wait and unwind. When it has closed, any process runs the call again from its top."""

@@ -23,10 +23,20 @@ from perdure.server.agents.modules import UserModules
 from perdure.server.agents.remote import ClientTools, PoolCatalog, PoolTools
 from perdure.server.agents.resources import Resources
 from perdure.server.agents.rules import Toolkit, configured_policy, inherited_policy
+from perdure.server.agents.subagent_files import subagents_tools
 from perdure.server.agents.tool_settings import builtin_names, with_settings
 from perdure.server.config import Config
+from perdure.server.config.agent_tables import SubagentConfig
 from perdure.server.config.mistakes import not_among
-from perdure.tools import BUILTIN_TOOLS, BubblewrapSandbox, Skills, Workspace, with_builtin_defaults
+from perdure.tools import (
+    BUILTIN_TOOLS,
+    BubblewrapSandbox,
+    Setup,
+    Skills,
+    Workspace,
+    WorkspaceInstructions,
+    with_builtin_defaults,
+)
 from perdure.tools.subagents import subagent_tool
 
 _RETRY_DELAY_S = (0.5, 30.0)  # Nobody may be there to send the input again, so ride out a short outage.
@@ -53,9 +63,11 @@ class HostedAgent:
         self.name = name
         self.settings = settings = site.config.agents[name]
         self._site = site
+        self._sandbox = self._make_sandbox()
+        with self._blaming("workspace_setup"):
+            self._setup = self._make_setup()
         with self._blaming("workspace" if settings.workspace else "workspace_template"):
             self.workspace = self._make_workspace(settings.workspace_template, settings.workspace)
-        self._sandbox = self._make_sandbox()
         self._mcp_servers = mcp_servers(site.config, name)
         self._source: Callable[[], object]
         if settings.agent:
@@ -99,7 +111,9 @@ class HostedAgent:
 
     @property
     def needs_bubblewrap(self) -> bool:
-        agent = self._agent
+        agent, setup = self._agent, self.workspace.setup
+        if setup and isinstance(setup.sandbox, BubblewrapSandbox):
+            return True
         return "bash" in builtin_names(agent.tools) and isinstance(agent.sandbox, BubblewrapSandbox)
 
     def _bare(self) -> Agent[Any]:
@@ -119,7 +133,9 @@ class HostedAgent:
         layers = [layer for layer in bare.middleware if not isinstance(layer, Workspace)]
         if len(layers) < len(bare.middleware) and not (settings.workspace or settings.workspace_template):
             theirs = next(layer for layer in bare.middleware if isinstance(layer, Workspace))
-            self.workspace = self._make_workspace(theirs.template, theirs.folder, *theirs.hidden)
+            self.workspace = self._make_workspace(
+                theirs.template, theirs.folder, *theirs.hidden, setup=theirs.setup
+            )
         if settings.pool_tools:
             layers.insert(0, PoolTools(self._site.pools, settings))
         if settings.client_tools:
@@ -145,6 +161,11 @@ class HostedAgent:
         settings, model = self.settings, self._site.models.of_agent[self.name]
         with self._blaming("middleware"):
             middleware = [self._find_middleware(reference) for reference in settings.middleware]
+        with self._blaming("workspace_instructions"):
+            has_files = settings.workspace or settings.workspace_template or settings.workspace_setup
+            is_wanted = has_files or "workspace_instructions" in settings.model_fields_set
+            if is_wanted and settings.workspace_instructions:
+                middleware.insert(0, WorkspaceInstructions(settings.workspace_instructions))
         with self._blaming("system_values"):
             middleware += [SystemValues(*settings.system_values)] if settings.system_values else []
         policy = configured_policy(self._site.config, self.name)
@@ -155,10 +176,14 @@ class HostedAgent:
         own = [reference for reference in settings.tools if reference not in settings.pool_tools]
         with self._blaming("tools"):
             tools = [*map(self._find_tool, own), *([skills.tool] if settings.skills else [])]
+            if isinstance(settings, SubagentConfig):
+                tools = subagents_tools(settings, tools, self._mcp_servers)
             return Agent(
                 model.provider,
                 codec=model.codec(),
-                system="\n\n".join(filter(None, [settings.system, skills.prompt])),
+                system="\n\n".join(
+                    filter(None, [settings.system, skills.prompt * settings.offers("load_skill")])
+                ),
                 tools=[with_settings(tool, settings) for tool in tools],
                 middleware=middleware,
                 output=settings.output_schema,
@@ -195,15 +220,29 @@ class HostedAgent:
         self._site.resources.adopt(layer)
         return layer
 
-    def _make_workspace(self, template: Path | None, folder: Path | None, *hidden: Path) -> Workspace:
+    def _make_workspace(
+        self, template: Path | None, folder: Path | None, *hidden: Path, setup: Setup | None = None
+    ) -> Workspace:
         site = self._site
         # `.env` even where there is none, since a reload would read one that an agent wrote.
         own_files = [site.config.path, site.config.folder / ".env"] if site.config.path else []
         hidden += (*own_files, *site.config.secret_files)
-        return Workspace(site.workspaces, template=template, folder=folder, hidden=hidden)
+        return Workspace(
+            site.workspaces,
+            template=template,
+            folder=folder,
+            hidden=hidden,
+            setup=self._setup or setup,
+            copies_parent=isinstance(self.settings, SubagentConfig),
+        )
 
-    def _make_sandbox(self) -> Sandbox:
-        sandbox = self.settings.sandbox
+    def _make_setup(self) -> Setup | None:
+        if not (setup := self.settings.workspace_setup):
+            return None
+        return Setup(setup.command, self._make_sandbox(network=setup.network), setup.timeout_s)
+
+    def _make_sandbox(self, *, network: bool = False) -> Sandbox:
+        sandbox = self.settings.sandbox.model_copy(update={"network": True} if network else {})
         if sandbox.kind == "none":
             return NoopSandbox()
         with self._blaming("sandbox"):

@@ -39,4 +39,5 @@ class HostedMcpTools(McpTools):
             self._connections.append(resources.get(key, functools.partial(McpConnection, name, server)))
 
     async def tools(self, ctx: Context) -> Iterable[Tool]:
-        return [with_settings(tool, self._settings) for tool in await super().tools(ctx)]
+        offered = (tool for tool in await super().tools(ctx) if self._settings.offers(tool.name))
+        return [with_settings(tool, self._settings) for tool in offered]

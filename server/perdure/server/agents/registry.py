@@ -32,7 +32,9 @@ from perdure.server.agents.replay import replaying
 from perdure.server.agents.resources import Resources, Retirement
 from perdure.server.agents.rules import check_rules
 from perdure.server.agents.stand_in import stand_in, would_spoil_work
+from perdure.server.agents.subagent_files import with_subagent_files
 from perdure.server.config import AgentConfig, Config
+from perdure.server.config.agent_tables import SubagentConfig
 from perdure.server.config.mistakes import not_among
 from perdure.tools import BubblewrapSandbox, McpTools, Workspace
 
@@ -108,7 +110,7 @@ class Agents:
     @property
     def default(self) -> str:
         """The agent for a client that names none: the only one, or the one named `default`, else empty."""
-        names = self.names
+        names = [name for name, it in self._hosted.items() if not isinstance(it.settings, SubagentConfig)]
         return names[0] if len(names) == 1 else "default" if "default" in names else ""
 
     @property
@@ -221,6 +223,7 @@ class Agents:
         return replace(agent, **changes)
 
     async def _build(self, config: Config, earlier: Resources | None) -> None:
+        config = await asyncio.to_thread(with_subagent_files, config)
         modules, resources = UserModules(config), Resources(earlier)
         models = Models(config, resources)
         workspaces = self._data_dir / "workspaces"
@@ -259,12 +262,13 @@ def _pool_tools(agent: Agent[Any], tenant: str) -> list[Tool]:
     return [tool for layer in layers for tool in layer.listed_for(tenant) if tool.name not in own]
 
 
-async def _check_sandbox(config: Config, agents_with_bash: Sequence[str]) -> None:
-    if agents_with_bash:
+async def _check_sandbox(config: Config, with_commands: Sequence[str]) -> None:
+    if with_commands:
         try:
             await BubblewrapSandbox.check()
         except SetupError as error:
-            raise config.mistake("agents", agents_with_bash[0], problem=f"it has bash. {error}") from None
+            what = "a set-up command" if config.agents[with_commands[0]].workspace_setup else "bash"
+            raise config.mistake("agents", with_commands[0], problem=f"it has {what}. {error}") from None
 
 
 def _warn_of_secrets_in_reach(config: Config) -> None:

@@ -10,6 +10,7 @@ from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, poli
 from perdure.kernel.internal import judge
 from perdure.server.agents.conditions import never_met
 from perdure.server.config import AgentConfig, Config
+from perdure.server.config.agent_tables import SubagentConfig
 from perdure.server.config.mistakes import not_among
 from perdure.tools import with_builtin_defaults
 
@@ -72,6 +73,8 @@ class Toolkit:
 def check_rules(config: Config, toolkits: Mapping[str, Toolkit]) -> None:
     """Refuse a rule for a tool, argument or value that isn't there: it would let the call through."""
     for name, settings in config.agents.items():
+        if isinstance(settings, SubagentConfig):  # It has its parent's rules, and fewer tools.
+            continue
         reach = [toolkits[other] for other in _with_descendants(config, name)]
         # Only a warning, since agents written in Python may share one policy.
         for named in reach[0].named_in_python:

@@ -1,6 +1,7 @@
 """The files in a session's workspace, read from its log, and which of them are the agent's own work."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +11,7 @@ from perdure.server.sessions.hosted import Key
 from perdure.storage import Database
 from perdure.storage.reads import decode_all, read_events, read_rows_of_kinds
 from perdure.tools.changes import TOO_MANY, digest
+from perdure.tools.git.patches import Patch
 
 _KINDS = ("workspace_changed", "forked")
 _PAGE_EVENTS = 500
@@ -78,6 +80,18 @@ async def read_content(database: Database, key: Key, file: File) -> bytes:
         if change.path == file.path:
             return change.content
     raise _deleted(key)
+
+
+async def read_patch(database: Database, key: Key, exclude: Iterable[str]) -> bytes:
+    patch = Patch(exclude)
+    async for event in _events(database, key):
+        patch.add(event)
+    for seq in await asyncio.to_thread(patch.needed):
+        patch.take(await _whole(database, key, seq))
+    try:
+        return await asyncio.to_thread(patch.render)
+    except KeyError:  # Those events were another session's, which has taken the id.
+        raise _deleted(key) from None
 
 
 async def _events(database: Database, key: Key) -> AsyncIterator[StoredEvent]:

@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -14,6 +16,7 @@ HOSTING_KEYS = (
     "description",
     "workspace",
     "workspace_template",
+    "workspace_setup",
     "sandbox",
     "subagents",
     "max_subagent_depth",
@@ -100,6 +103,18 @@ def _sandbox_table(value: object) -> object:
     return {"kind": value}
 
 
+class SetupConfig(values.Table):
+    """`[agents.NAME.workspace_setup]`. A text is short for `command`."""
+
+    command: Annotated[str, Field(min_length=1)]
+    timeout_s: values.Amount = 600.0
+    network: bool = False
+
+
+def _setup_table(value: object) -> object:
+    return {"command": value} if isinstance(value, str) else value
+
+
 class McpServerConfig(values.Table):
     """`[agents.NAME.mcp_servers.SERVER]`. Its other keys are checked by `parse_mcp_servers`."""
 
@@ -155,9 +170,12 @@ class AgentConfig(ModelConfig):
 
     workspace: values.Folder | None = None
     workspace_template: values.Folder | None = None
+    workspace_setup: Annotated[SetupConfig | None, BeforeValidator(_setup_table)] = None
+    workspace_instructions: str = "AGENTS.md"
     sandbox: Annotated[SandboxConfig, BeforeValidator(_sandbox_table)] = Field(default_factory=SandboxConfig)
 
     subagents: values.Names = []
+    subagent_files: Annotated[list[values.AnyPath], values.OneOrMore] = []
     max_subagent_depth: values.Count = 3
     max_subagents: values.Count = 50
 
@@ -194,3 +212,21 @@ class AgentConfig(ModelConfig):
         if self.workspace and self.workspace_template:
             raise ValueError("give workspace (one shared folder) or workspace_template (copied), not both")
         return self
+
+    def offers(self, tool: str) -> bool:
+        """Whether the agent has a tool that its table leads to."""
+        return True
+
+
+class SubagentConfig(AgentConfig):
+    """An agent from one of `subagent_files`. It is its parent, less what the file takes away."""
+
+    file: Path
+    only_tools: tuple[str, ...] | None
+    without_tools: tuple[str, ...]
+
+    def offers(self, tool: str) -> bool:
+        def is_among(globs: tuple[str, ...]) -> bool:
+            return any(fnmatchcase(tool, glob) for glob in globs)
+
+        return (self.only_tools is None or is_among(self.only_tools)) and not is_among(self.without_tools)

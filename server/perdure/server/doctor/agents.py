@@ -64,7 +64,11 @@ def _warnings_of_tools() -> Iterator[list[str]]:
 
 
 async def _sandbox(config: Config) -> Finding:
-    with_bash = {name: agent.sandbox.kind for name, agent in config.agents.items() if "bash" in agent.tools}
+    with_bash = {
+        name: agent.sandbox.kind
+        for name, agent in config.agents.items()
+        if "bash" in agent.tools or agent.workspace_setup
+    }
     if with_bash and set(with_bash.values()) == {"none"}:
         return _unconfined(list(with_bash))
     try:

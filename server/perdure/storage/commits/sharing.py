@@ -18,5 +18,5 @@ def split_shared(event: StoredEvent, whole: bytes) -> tuple[StoredEvent, tuple[i
     header = events_pb2.Event(seq=event.seq, time=event.time).SerializeToString()
     if not (whole.startswith(header) and whole.endswith(common := files.SerializeToString())):
         return None
-    preview = replace(event, changes=event.changes[:_PREVIEW_FILES], full_bytes=len(whole))
+    preview = replace(event, changes=event.changes[:_PREVIEW_FILES], git=(), full_bytes=len(whole))
     return abridge(preview), (len(header), len(whole) - len(common))

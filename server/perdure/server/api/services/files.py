@@ -8,13 +8,14 @@ from contextlib import aclosing
 from perdure.kernel import RefusedError
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
-from perdure.server.api.workspace_files import Listing, read_content, read_listing
+from perdure.server.api.workspace_files import Listing, read_content, read_listing, read_patch
 from perdure.server.streaming.streams import chunks
 from perdure.server.streaming.viewer_memory import Account
 from perdure.v1 import files_pb2 as pb
 from perdure.wire import to_proto
 
 _PAGE_FILES = 1_000
+_GLOBS_MAX, _GLOB_CHARS_MAX = 100, 1_000
 
 
 class FileService(Service):
@@ -47,6 +48,19 @@ class FileService(Service):
         async with aclosing(pieces):
             async for chunk in pieces:
                 yield pb.ReadFileResponse(chunk=chunk)
+
+    @rpc("view")
+    async def read_patch(
+        self, request: pb.ReadPatchRequest, call: Call
+    ) -> AsyncGenerator[pb.ReadPatchResponse, None]:
+        if len(request.exclude) > _GLOBS_MAX or any(len(it) > _GLOB_CHARS_MAX for it in request.exclude):
+            raise RefusedError("limit", f"exclude takes {_GLOBS_MAX} globs of {_GLOB_CHARS_MAX} characters")
+        await self.existing(key := call.key(request.session))
+        account = Account(self.backend.feeds.memory, call.tenant)
+        pieces = chunks(lambda: read_patch(self.database, key, request.exclude), account, self.heartbeat_s)
+        async with aclosing(pieces):
+            async for chunk in pieces:
+                yield pb.ReadPatchResponse(chunk=chunk)
 
     async def _listing(self, session: str, call: Call) -> Listing:
         """The files that this caller reaches."""

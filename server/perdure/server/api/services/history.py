@@ -1,6 +1,6 @@
 """The half of SessionService that changes a session: time travel, repair and deletion."""
 
-from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedError, State
+from perdure.kernel import CompactionRequested, Hidden, Reconfigured, RefusedError, State, ToolError
 from perdure.kernel.internal import Log, Session, fork_session, rewind_command
 from perdure.server.api.checks import check_caps
 from perdure.server.api.own_rewind import checked_as_own
@@ -103,7 +103,10 @@ class HistoryMethods(Service):
         events = await self.log_of(call).read(key[1])
         if any(event.type == "run_start" for event in events[command_seq:]):
             return []  # A late retry must not undo the work done since.
-        unrecorded = await workspace.restore(*key, events[:to_seq])
+        try:
+            unrecorded = await workspace.restore(*key, events[:to_seq])
+        except ToolError as error:
+            raise RefusedError("state", f"session {key[1]!r} did not get its files. {error}") from None
         for event in as_events(await workspace.scan(*key, events), baseline=True):
             await self.runtime.submit(key, Log(event, id=call.command_id(""), by=call.by))
         return unrecorded

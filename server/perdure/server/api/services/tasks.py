@@ -4,7 +4,15 @@ import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from perdure.kernel import BackgroundCompleted, BackgroundStarted, Forked, RefusedError, TaskKind, TaskOutput
+from perdure.kernel import (
+    BackgroundCompleted,
+    BackgroundStarted,
+    Forked,
+    RefusedError,
+    TaskKind,
+    TaskOutput,
+    ToolError,
+)
 from perdure.kernel.internal import Cancel, Log, Session, check_room, dump_json, shorten
 from perdure.server.api.checks import checked_json, one_of
 from perdure.server.api.rpc import Call, rpc
@@ -12,11 +20,13 @@ from perdure.server.api.services.base import Service
 from perdure.server.sessions.hosted import Key
 from perdure.server.streaming.streams import Heartbeat, merged
 from perdure.server.streaming.task_output import local_output
-from perdure.storage.reads import read_kinds
+from perdure.storage.reads import read_events, read_kinds
+from perdure.tools.patterns import LineFilter
 from perdure.v1 import tasks_pb2 as pb
 
 _PAGE_TASKS = 100
 _CONTENT_CHARS_MAX = 4_000
+_STORED_CHARS_MAX = 200_000
 _KINDS = (BackgroundStarted.type, BackgroundCompleted.type, Forked.type)
 
 
@@ -66,17 +76,26 @@ class TaskService(Service):
         seen = await self._read_tasks(key, tasks, after_seq=0)
         if (task := tasks.get(request.task_id)) is None:
             raise RefusedError("not_found", f"session {key[1]!r} has no task {request.task_id!r}")
-        yield pb.WatchTaskResponse(task=task, cursor=cursor)
-        if task.status != "running":
-            return
-        heartbeat = Heartbeat(self.heartbeat_s)
-        async with merged(self._until_ended(key, tasks, task, seen), self._output(key, task, cursor)) as news:
-            async for output in news:
-                cursor = output.cursor if output else cursor
-                if heartbeat.should_send(output and output.text):
-                    text, dropped = (output.text, output.dropped) if output else ("", 0)
-                    yield pb.WatchTaskResponse(output=text, cursor=cursor, dropped=dropped)
-        yield pb.WatchTaskResponse(task=task, cursor=cursor)
+        matching = _line_filter(request.filter)
+        if task.status == "running":
+            yield pb.WatchTaskResponse(task=task, cursor=cursor)
+            heartbeat = Heartbeat(self.heartbeat_s)
+            ending = self._until_ended(key, tasks, task, seen)
+            async with merged(ending, self._output(key, task, cursor)) as news:
+                async for output in news:
+                    if output and matching:
+                        text = await asyncio.to_thread(matching.feed, output.text)
+                        output = TaskOutput(text, output.cursor - len(matching.held), output.dropped)
+                    cursor = output.cursor if output else cursor
+                    if heartbeat.should_send(output and (output.text or output.dropped)):
+                        text, dropped = (output.text, output.dropped) if output else ("", 0)
+                        yield pb.WatchTaskResponse(output=text, cursor=cursor, dropped=dropped)
+        rest = ""
+        if matching:
+            stored = "" if cursor else await self._stored_output(key, task)
+            rest = await asyncio.to_thread(matching.feed, stored, last=True)
+        kept = rest[-_STORED_CHARS_MAX:]
+        yield pb.WatchTaskResponse(task=task, cursor=cursor, output=kept, dropped=len(rest) - len(kept))
 
     @rpc("run")
     async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
@@ -103,8 +122,7 @@ class TaskService(Service):
                 task.status, task.content = event.status, shorten(event.content, _CONTENT_CHARS_MAX)
                 task.ended_at, task.completed_seq = event.time, event.seq
                 if event.output or task.content != event.content:
-                    parts = filter(None, [event.output.removesuffix("\n"), event.content])
-                    task.tail = "\n".join(parts)[-_CONTENT_CHARS_MAX:]
+                    task.tail = _ending(event)[-_CONTENT_CHARS_MAX:]
             else:
                 for task in tasks.values():
                     if task.status == "running":
@@ -124,6 +142,10 @@ class TaskService(Service):
                     return
                 yield None
 
+    async def _stored_output(self, key: Key, task: pb.Task) -> str:
+        ends = await read_events(self.database, *key, task.completed_seq - 1, 1) if task.completed_seq else []
+        return "".join(_ending(end) for end in ends if isinstance(end, BackgroundCompleted))
+
     async def _output(self, key: Key, task: pb.Task, cursor: int) -> AsyncGenerator[TaskOutput, None]:
         while True:
             source: AsyncIterator[TaskOutput] = (
@@ -135,3 +157,14 @@ class TaskService(Service):
                 cursor = output.cursor
                 yield output
             await asyncio.sleep(self.poll_interval_s / 5)
+
+
+def _line_filter(pattern: str) -> LineFilter | None:
+    try:
+        return LineFilter(pattern) if pattern else None
+    except ToolError as error:
+        raise RefusedError("invalid", str(error)) from None
+
+
+def _ending(end: BackgroundCompleted) -> str:
+    return "\n".join(filter(None, [end.output.removesuffix("\n"), end.content]))

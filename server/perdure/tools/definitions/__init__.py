@@ -1,0 +1,1 @@
+"""The Markdown files that people write for agents: instructions, skills and subagents."""
