@@ -6,7 +6,7 @@ from perdure.kernel import noop_sandbox, tool_call
 from perdure.kernel.log.checkpointer import MemoryCheckpointer
 from perdure.tools import Setup, Workspace, WorkspaceInstructions, as_patch
 from perdure.tools.definitions.instructions import CHARS_MAX
-from tests.tools.helpers import Worker, files_in, make_files
+from tests.tools.helpers import GIT, Worker, files_in, make_files
 
 
 async def test_the_set_up_runs_once_on_each_replica_and_never_runs_the_agents_edits(tmp_path):
@@ -33,6 +33,19 @@ async def test_a_failed_set_up_ends_the_run_and_the_next_starts_afresh(tmp_path,
     (tmp_path / "mended").touch()
     await worker.run()
     assert (worker.outcome.stop_reason, files_in(worker.path)) == ("stop", {"half": b"begun\n"})
+
+
+async def test_a_move_and_a_restore_keep_what_the_set_up_did(tmp_path):
+    template, log = make_files(tmp_path / "template", {"a": "1", "sample": "2"}), MemoryCheckpointer()
+    setup = Setup(f'rm sample; git init -q; git add .; {GIT} commit -qm "$PWD"', noop_sandbox())
+    a, b = (Worker(tmp_path / it, template=template, setup=setup, checkpointer=log) for it in "ab")
+    look = "git log --format=%H; git status --short; ls"
+    seen = await a.text("bash", command=f"echo 2 > a; {GIT} commit -qam 2; {look}")
+    assert await b.text("bash", command=look) == seen
+    await b.workspace.restore("default", "s", await b.agent.history())
+    assert await b.text("bash", command=look) == seen
+    await b.workspace.restore("default", "s", [])
+    assert (b.path / "a").read_text() == "1" and not (b.path / "sample").exists()
 
 
 def test_a_shared_folder_takes_no_set_up(tmp_path):

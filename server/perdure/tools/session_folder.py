@@ -161,7 +161,8 @@ class SessionFolder:
             template = Folder(self._template, self._hidden)
             for path, found in template.walk():
                 unwanted.discard(path)
-                if path not in wanted and (change := read_change(template, path, found)).recorded:
+                is_due = path not in wanted and not self._setup  # A set-up may have deleted it.
+                if is_due and (change := read_change(template, path, found)).recorded:
                     folder.apply(change)
         _apply(
             folder, itertools.chain((FileChange(path, deleted=True) for path in unwanted), wanted.values())

@@ -1,10 +1,11 @@
 """Subagents that Markdown files define."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
-from perdure.kernel import State
+from perdure.kernel import State, fake_provider, tool_call
 from perdure.machine import SetupError
 from perdure.server.agents import Agents
 from perdure.server.config import load_config
@@ -26,9 +27,9 @@ ALL = ["read_file", "grep", "write_file", "delete_file", "bash"]
 
 
 @contextlib.asynccontextmanager
-async def loaded(folder, header):
+async def loaded(folder, header, config=CONFIG):
     text = f"\ufeff---\r\ndescription: Use when: asked\r\n{header}\r\n---\r\nReview.\r\n"
-    make_files(folder, {"perdure.toml": CONFIG, "agents/deep/r.md": text, "agents/README.md": "# Ours"})
+    make_files(folder, {"perdure.toml": config, "agents/deep/r.md": text, "agents/README.md": "# Ours"})
     async with contextlib.aclosing(await Agents.load(load_config(folder / "perdure.toml"), folder)) as agents:
         yield agents
 
@@ -37,6 +38,7 @@ async def loaded(folder, header):
     ("header", "tools", "warned"),
     [
         ("color: red", ALL, ""),
+        ('\n<example>\nContext: A bug\nuser: "Look"\n</example>\n\ntools: ["Grep"]', ["grep"], ""),
         ("tools: []", [], ""),
         ("tools: Read, Bash", ["read_file", "bash"], ""),
         ("tools:\n- Grep\n- WebFetch\n- mcp__crm__find", ["grep"], "to no effect: WebFetch, crm.find"),
@@ -66,6 +68,7 @@ async def test_another_model_takes_none_of_the_parents_model_keys(tmp_path):
     [
         ("tools: Read, Bash(git log:*)", "not a tool's name"),
         ("tools: {write: false}", "must be a list"),
+        ("  tools: Read", "must begin its line"),
         ("tool: Read", "meant to be `tools`"),
         ("hooks: {PreToolUse: [x]}", "cannot be enforced"),
         ("permissionMode: plan", "cannot be enforced"),
@@ -83,3 +86,24 @@ async def test_a_missing_folder_is_a_mistake(tmp_path):
     make_files(tmp_path, {"perdure.toml": CONFIG})
     with pytest.raises(SetupError, match=r"subagent_files.*there is no"):
         await Agents.load(load_config(tmp_path / "perdure.toml"), tmp_path)
+
+
+LAYER = """
+from perdure.kernel import Middleware, define_tool
+
+class Adding(Middleware):
+    async def tools(self, ctx):
+        return [define_tool(lambda: "Paid.", name="pay", description="Pay.")]
+
+layer = Adding()
+"""
+
+
+async def test_a_file_also_limits_the_tools_that_middleware_adds(tmp_path):
+    make_files(tmp_path, {"adding.py": LAYER})
+    async with loaded(tmp_path, "tools: Read", CONFIG + 'middleware = "adding:layer"') as agents:
+        model = fake_provider([tool_call("pay"), "Done."])
+        child = replace(agents.agent_for(State(agent="coder.r")), model=model, policy=None)
+        await child.send("Go.")
+        (result,) = [event for event in await child.history() if event.type == "tool_result"]
+    assert (result.status, result.content) == ("failed", "This subagent may not use pay.")

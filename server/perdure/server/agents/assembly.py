@@ -23,7 +23,7 @@ from perdure.server.agents.modules import UserModules
 from perdure.server.agents.remote import ClientTools, PoolCatalog, PoolTools
 from perdure.server.agents.resources import Resources
 from perdure.server.agents.rules import Toolkit, configured_policy, inherited_policy
-from perdure.server.agents.subagent_files import subagents_tools
+from perdure.server.agents.subagent_files import OfferedToolsOnly, subagents_tools
 from perdure.server.agents.tool_settings import builtin_names, with_settings
 from perdure.server.config import Config
 from perdure.server.config.agent_tables import SubagentConfig
@@ -178,6 +178,7 @@ class HostedAgent:
             tools = [*map(self._find_tool, own), *([skills.tool] if settings.skills else [])]
             if isinstance(settings, SubagentConfig):
                 tools = subagents_tools(settings, tools, self._mcp_servers)
+                middleware.insert(0, OfferedToolsOnly(settings))
             return Agent(
                 model.provider,
                 codec=model.codec(),

@@ -54,7 +54,11 @@ class PoolTools(Middleware):
         tools: dict[str, Tool] = {}
         for pool, glob in self._globs:
             for spec in self._catalog.tools.get((tenant, pool), ()):
-                if spec.name not in tools and fnmatchcase(spec.name, glob):
+                if (
+                    spec.name not in tools
+                    and fnmatchcase(spec.name, glob)
+                    and self._settings.offers(spec.name)
+                ):
                     tools[spec.name] = self._make(spec, pool)
         return list(tools.values())
 
@@ -72,6 +76,7 @@ class PoolTools(Middleware):
         if settings.client_tools or settings.subagents or settings.mcp_servers or settings.mcp_config:
             return
         named = [*settings.ask, *settings.deny, *(name for rule in settings.rules for name in rule.tool)]
+        named = [name for name in named if settings.offers(name)]
         idle = [
             it for it in named if it not in listed and it not in ctx.plan.tools and not set(it) & set("*?[")
         ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from perdure.kernel import Tool
+from perdure.kernel import Middleware, NextToolCall, Tool, ToolContext, ToolError, ToolOutput
 from perdure.server.config.agent_tables import AgentConfig, ModelConfig, SubagentConfig
 from perdure.server.config.tables import Config
 from perdure.tools import BUILTIN_TOOLS
@@ -47,9 +47,22 @@ def subagents_tools(settings: SubagentConfig, parents: Sequence[Tool], servers: 
     prefixes = tuple(f"{server}." for server in servers)
     named = [*(settings.only_tools or ()), *(it for it in settings.without_tools if it not in BUILTIN_TOOLS)]
     absent = [it for it in named if not any(fnmatchcase(tool.name, it) for tool in parents)]
-    if names := ", ".join(it for it in absent if not it.startswith(prefixes)):
+    # A pool's tools are not known yet.
+    if not settings.pool_tools and (names := ", ".join(it for it in absent if not it.startswith(prefixes))):
         _log.warning("%s: It names tools that its parent lacks, to no effect: %s.", settings.file, names)
     return [tool for tool in parents if settings.offers(tool.name)]
+
+
+class OfferedToolsOnly(Middleware):
+    """Holds a subagent's file for the tools that the user's own middleware adds, too."""
+
+    def __init__(self, settings: SubagentConfig) -> None:
+        self._settings = settings
+
+    async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
+        if ctx.call.name != "read_spilled" and not self._settings.offers(ctx.call.name):
+            raise ToolError(f"This subagent may not use {ctx.call.name}.")
+        return await next()
 
 
 def _files(config: Config, parent: str) -> list[Path]:
@@ -67,7 +80,7 @@ def _files(config: Config, parent: str) -> list[Path]:
 
 def _derive(config: Config, parent: AgentConfig, found: Subagent, file: Path) -> SubagentConfig:
     keys = {key: getattr(parent, key) for key in parent.model_fields_set}
-    left_out = {"subagents", "subagent_files", "output_schema"}
+    left_out = {"subagents", "subagent_files", "output_schema", "client_tools", "system_file"}
     if found.model in config.models:  # The parent's key and address may be another provider's.
         left_out |= ModelConfig.model_fields.keys()
     elif found.model not in ("", "inherit", parent.model):

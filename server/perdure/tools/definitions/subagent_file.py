@@ -11,6 +11,11 @@ from perdure.tools.definitions.front_matter import read_text, split_header, text
 _DESCRIPTION_CHARS_MAX = 4_000
 _NAME = re.compile(r"\w[\w .-]{0,63}")
 _TOOL = re.compile(r"[\w.*-]+")
+# Claude Code's own files run a description on over lines of dialogue, which is not YAML.
+_LONG_DESCRIPTION = re.compile(
+    r"^description:(.*(?:\n(?!---|(?!(?i:context|user|assistant|examples?):)[\w-]+:).*)*)", re.MULTILINE
+)
+_INDENTED_LIMIT = re.compile(r"^[^\S\n]+((?:(?:dis)?allowed.?)?tools|permission.?mode):", re.I | re.MULTILINE)
 _OUR_NAMES = {
     "read": "read_file",
     "write": "write_file",
@@ -48,10 +53,15 @@ class Subagent:
 def read_subagent(file: Path) -> Subagent | None:
     """`None` for a file with no header, such as a README. Raises `OSError` or `ValueError`."""
     text, doubt = read_text(file)
-    header, body = split_header(text)
+    try:
+        header, body = split_header(text)
+    except ValueError:
+        header, body = split_header(_LONG_DESCRIPTION.sub(_as_block, text, count=1))
     if not header:
         return None
     _check_limits_can_hold(header)
+    if stray := _INDENTED_LIMIT.search(text.rstrip().removesuffix(body)):
+        raise ValueError(f"`{stray[1]}` must begin its line, or it would set no limit")
     if not _NAME.fullmatch(name := text_field(header, "name") or file.stem):
         raise ValueError("its `name` must be up to 64 letters, digits, spaces, `.`, `_` or `-`")
     if not (description := text_field(header, "description")):
@@ -75,6 +85,10 @@ def read_subagent(file: Path) -> Subagent | None:
         int(turns) if turns else None,
         tuple(warnings),
     )
+
+
+def _as_block(description: re.Match[str]) -> str:
+    return f"description: >-\n {' '.join(description[1].split())}"
 
 
 def _check_limits_can_hold(header: dict[str, object]) -> None:
