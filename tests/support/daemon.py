@@ -25,7 +25,9 @@ class Daemon:
     to its [server] table, in which the intervals are short. The blocking methods work in async tests too.
     """
 
-    def __init__(self, folder, database_url, config, *, server=None, files=None, env=None, web="off"):
+    def __init__(
+        self, folder, database_url, config, *, server=None, files=None, env=None, web="off", flags=()
+    ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = self.folder / "data"
@@ -33,7 +35,7 @@ class Daemon:
         self.token = TOKEN
         self.process = None
         self.env = {**os.environ, "PERDURE_SERVER": self.address, "PERDURE_TOKEN": TOKEN, **(env or {})}
-        self.arguments = ["--listen", self.address, "--web", web, "--data-dir", str(self.data_dir)]
+        self.arguments = ["--listen", self.address, "--web", web, "--data-dir", str(self.data_dir), *flags]
         self.arguments += ["--database", database_url] if database_url else []
         self._server = {"poll_interval_s": 0.2, "log_format": "json", **(server or {})}
         self._log_path = self.folder / "daemon.log"

@@ -22,6 +22,7 @@ PUBLIC_PACKAGES = (
     "tools",
     "telemetry",
     "wire",
+    "embed",
 )
 # Their types are private, so they are too.
 _PRIVATE_MEMBERS = {"effect", "plan", "attach"}

@@ -8,6 +8,7 @@ from typing import Literal
 from perdure.client.connection import Connection, build
 from perdure.client.executors.worker import Tools, Worker
 from perdure.kernel import RemoteToolSpec, ToolStatus
+from perdure.kernel.internal import LifespanFunction
 from perdure.v1 import events_pb2, executors_pb2 as pb
 from perdure.wire import from_proto, to_proto
 
@@ -65,10 +66,28 @@ class PoolCalls:
     _connection: Connection
 
     def worker(
-        self, tools: Tools, *, pool: str, name: str = "", concurrency: int = 10, drain_s: float = 30.0
+        self,
+        tools: Tools,
+        *,
+        pool: str,
+        name: str = "",
+        concurrency: int = 10,
+        drain_s: float = 30.0,
+        lifespan: LifespanFunction | None = None,
     ) -> Worker:
-        """A worker that serves `tools` to agents that list `POOL/*`, once you await its `run()`."""
-        return Worker(self._connection, tools, pool=pool, name=name, concurrency=concurrency, drain_s=drain_s)
+        """A worker that serves `tools` to agents that list `POOL/*`, once you await its `run()`.
+
+        `lifespan` is open for as long as it runs, and tools get its value as `ctx.deps`.
+        """
+        return Worker(
+            self._connection,
+            tools,
+            pool=pool,
+            name=name,
+            concurrency=concurrency,
+            drain_s=drain_s,
+            lifespan=lifespan,
+        )
 
     async def pools(self) -> list[Pool]:
         """The pools, with their tools, workers and open calls."""

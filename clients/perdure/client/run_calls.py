@@ -125,16 +125,19 @@ class RunCalls(ApprovalCalls):
             return await self._waiting_result(stream.session, stream.waiting)
         return await self._ended_result(stream.session, ends[own] if ends else None, output)
 
-    async def result(self, session: str, *, until: Until = "done", output: Any = None) -> RunResult:
+    async def result(
+        self, session: str, *, until: Until = "done", output: Any = None, tools: Tools = ()
+    ) -> RunResult:
         """Wait for the open run as `send` does, such as after an approval, or return the last one's result.
 
-        `output` is the type that the run was sent with.
+        `output` and `tools` are those that the run was sent with.
         """
         request = build(sessions_pb2.GetSessionRequest, session=session)
         info = (await self._connection.call(lambda to: to.sessions.GetSession, request)).session
         span = _RECENT_EVENTS
         while True:  # Backwards, as the last run's end is seldom far from the log's.
-            stream = self.watch(session, after_seq := max(info.head - span, 0), until=until, until_idle=True)
+            after_seq = max(info.head - span, 0)
+            stream = self.watch(session, after_seq, until_idle=True, until=until, tools=tools)
             ends = [event async for event in stream if isinstance(event, Done | Forked)]
             if stream.waiting:
                 return await self._waiting_result(stream.session, stream.waiting)

@@ -132,6 +132,7 @@ from .library.agent import (
 )
 from .library.steering import SteerController as SteerController
 from .library.system_values import SystemValues as SystemValues
+from .library.tool_context import tool_context as tool_context
 from .log.checkpointer import memory_checkpointer as memory_checkpointer, store_events as store_events
 from .log.stores import legacy_store_adapter as legacy_store_adapter, memory_store as memory_store
 from .permissions.gate import permission as permission

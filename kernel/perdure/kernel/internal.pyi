@@ -47,6 +47,7 @@ from .interfaces import stuck_threads as stuck_threads
 from .interfaces.calling import call_without_blocking as call_without_blocking
 from .interfaces.handle import Parts as Parts
 from .interfaces.idle_timeout import IdleTimeout as IdleTimeout
+from .interfaces.lifespan import Lifespan as Lifespan, LifespanFunction as LifespanFunction
 from .interfaces.middleware import hooks as hooks
 from .interfaces.strategies import NoopSandbox as NoopSandbox, read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing
@@ -77,6 +78,7 @@ from .runtime.plan import Plan as Plan
 from .runtime.retries import Retry as Retry
 from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
+from .testing.fake import FakeProvider as FakeProvider
 from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
 from .tools.prepared import input_for_tool as input_for_tool, prepare as prepare
 from .tools.remote import RemoteTool as RemoteTool, remote_spec as remote_spec

@@ -10,23 +10,25 @@ import gc
 import signal
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import structlog
 import uvloop
 from pydantic import SecretStr
 
 from perdure import machine
 from perdure.client.racing import first_of
 from perdure.machine import DataFolderLock, SetupError
+from perdure.machine.logs import get_logger
 from perdure.server.access import Access
 from perdure.server.agents import Agents
+from perdure.server.agents.application import Application
 from perdure.server.api.listener import Listener
 from perdure.server.api.services import Backend
 from perdure.server.callbacks import Callbacks
 from perdure.server.config import Config, load_config
+from perdure.server.config.watching import Watcher
 from perdure.server.data_folder import DataFolder
 from perdure.server.embedded.postgres import EmbeddedPostgres
 from perdure.server.observability.logs import configure_logging
@@ -51,7 +53,7 @@ from perdure.storage.replicas.notifier import Notifier
 from perdure.storage.replicas.replica import Replica
 from perdure.storage.usage.metering import meter_batches
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 @dataclass(frozen=True)
@@ -66,54 +68,71 @@ class Serving:
 Frontend: TypeAlias = Callable[[Serving], AbstractAsyncContextManager[str]]  # It yields its URL.
 
 
-def serve(config: Path | None = None, *, frontend: Frontend | None = None, **flags: Any) -> None:
+@dataclass(frozen=True)
+class Controls:
+    """How the program around the daemon works it: `perdure serve` by signals, and an application directly."""
+
+    on_ready: Callable[[Serving], object]
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    reload_asked: asyncio.Event = field(default_factory=asyncio.Event)
+    watcher: Watcher | None = None
+    application: Application | None = None
+
+
+def serve(
+    config: Path | None = None, *, frontend: Frontend | None = None, reload: bool = False, **flags: Any
+) -> None:
     """Run the daemon until SIGTERM or Ctrl-C. `flags` that are set override the keys under [server]."""
+    # What start-up made is there for good, and need not be searched for garbage.
+    controls = Controls(lambda _: gc.freeze(), watcher=Watcher() if reload else None)
 
     def read_config() -> Config:
         return load_config(config).with_server(**{name: value for name, value in flags.items() if value})
+
+    async def run_with_signals() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, controls.stopping.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, controls.reload_asked.set)
+        await run(settings, read_config, folder, frontend, telemetry, controls)
 
     settings = read_config()
     configure_logging(settings.server.log_level, settings.server.log_format)
     folder = DataFolder((settings.server.data_dir or machine.data_dir()).absolute())
     with start_telemetry(settings.server) as telemetry, DataFolderLock(folder.path):
-        uvloop.run(_serve(settings, read_config, folder, frontend, telemetry))
+        uvloop.run(run_with_signals())
 
 
-async def _serve(
+async def run(
     config: Config,
     read_config: Callable[[], Config],
     folder: DataFolder,
     frontend: Frontend | None,
     telemetry: Telemetry,
+    controls: Controls,
 ) -> None:
-    stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    reload_asked = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_asked.set)
-
+    """The daemon itself, which leaves the process's signals and logging alone. Hold the folder's lock."""
     async with AsyncExitStack() as stack:
         listener = Listener(config.server)
         stack.push_async_callback(listener.stop)
         secret = folder.owner_secret()
-        backend = await _start_backend(stack, config, folder, listener, secret, telemetry)
+        backend = await _start_backend(
+            stack, config, folder, listener, secret, telemetry, controls.application
+        )
         telemetry.watch(backend)
         await backend.scheduler.configure(config)
         await listener.start(backend)
         folder.publish_address(listener.local_address)
-        console = ""
+        console, serving = "", Serving(listener.local_address, secret, config)
         if frontend and config.server.web != "off":
-            console = await stack.enter_async_context(
-                frontend(Serving(listener.local_address, secret, config))
-            )
+            console = await stack.enter_async_context(frontend(serving))
             # An address that stands for every interface says nothing of how others reach this machine.
             if console and not config.server.web.startswith(("0.0.0.0:", "[::]:")):
                 backend.access.callbacks.base_url = config.server.public_url or console
-        gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
+        controls.on_ready(serving)
         log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
         database, poll_s = backend.runtime.replica.database, config.server.poll_interval_s
         await first_of(  # A chore that fails takes the daemon down, which is safer than half working.
-            _drain_when(stopping, backend),
+            _drain_when(controls.stopping, backend),
             Claimer(backend.runtime).keep_claiming(),
             Failovers(backend.runtime).keep_checking(),
             keep_watching_executors(backend.runtime, config.server),
@@ -126,7 +145,12 @@ async def _serve(
             backend.runtime.budgets.keep_releasing(backend.runtime.submit),
             folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
-            _keep_reloading(reload_asked, read_config, backend),
+            _keep_reloading(controls, read_config, backend),
+            *(
+                [controls.watcher.keep_watching(backend.runtime.agents.sources, controls.reload_asked.set)]
+                if controls.watcher
+                else []
+            ),
             *(
                 [
                     Announcer(
@@ -149,13 +173,17 @@ async def _start_backend(
     listener: Listener,
     secret: str,
     telemetry: Telemetry,
+    application: Application | None,
 ) -> Backend:
     settings = config.server
     postgres = None if settings.database else await stack.enter_async_context(EmbeddedPostgres(folder.path))
     url = postgres.dsn if postgres else _revealed(settings.database)
     hidden = [postgres.socket_dir] if postgres else []
-    agents = await Agents.load(config, folder.path, hidden=hidden, outermost=telemetry.middleware)
+    agents = await Agents.load(
+        config, folder.path, hidden=hidden, outermost=telemetry.middleware, application=application
+    )
     stack.push_async_callback(agents.aclose)
+    await agents.start()
 
     database = await Database.connect(url, announce=config.webhook is not None, patience_s=None)
     stack.push_async_callback(database.close)
@@ -201,15 +229,18 @@ async def _drain_when(stopping: asyncio.Event, backend: Backend) -> None:
     await first_of(backend.runtime.drain(), stopping.wait())
 
 
-async def _keep_reloading(asked: asyncio.Event, read_config: Callable[[], Config], backend: Backend) -> None:
-    while await asked.wait():
-        asked.clear()
+async def _keep_reloading(controls: Controls, read_config: Callable[[], Config], backend: Backend) -> None:
+    watcher = controls.watcher or Watcher()
+    while await controls.reload_asked.wait():
+        controls.reload_asked.clear()
         try:
             config = read_config()
             await backend.runtime.reload(config)
         except SetupError as error:
+            watcher.has_failed = True
             log.error("the config was not reloaded, and the old agents stay", problem=str(error))
         else:
+            watcher.has_failed = False
             backend.access.reload(config)
             backend.feeds.memory.bytes_max = config.limits.viewer_bytes
             await backend.scheduler.configure(config)

@@ -7,16 +7,15 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import structlog
-
 from perdure.machine import SetupError
+from perdure.machine.logs import get_logger
 from perdure.server.access import new_secret
 from perdure.server.failures import reported
 
 _FULL_BELOW_BYTES = 1_000_000
 _SPACE_POLL_S = 2.0
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class DataFolder:

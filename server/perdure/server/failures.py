@@ -6,14 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-import structlog
-
 from perdure.kernel.internal import describe
+from perdure.machine.logs import get_logger
 from perdure.storage import DatabaseUnavailableError
 
 _LOG_GAP_S = 60.0
 
-log = structlog.get_logger()
+log = get_logger()
 
 counts = Counter[str]()
 """Failures by activity, since the process started."""

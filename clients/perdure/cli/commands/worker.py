@@ -1,6 +1,7 @@
 """`perdure worker`. It imports only what the client does."""
 
 import asyncio
+import contextlib
 import importlib
 import inspect
 import logging
@@ -13,7 +14,7 @@ from typing import Any
 from perdure.cli.failures import CommandError
 from perdure.client import Client, UnreachableError, Worker
 from perdure.kernel import Tool
-from perdure.kernel.internal import describe, to_tool
+from perdure.kernel.internal import Lifespan, describe, to_tool
 
 _RETRY_S = 1.0
 
@@ -21,7 +22,7 @@ logger = logging.getLogger("perdure.worker")
 
 
 async def worker(
-    *tools: str, pool: str, concurrency: int = 10, drain_s: float = 30.0, name: str = ""
+    *tools: str, pool: str, concurrency: int = 10, drain_s: float = 30.0, name: str = "", lifespan: str = ""
 ) -> None:
     """Serve tools to the agents that list POOL/*, until SIGTERM or Ctrl-C.
 
@@ -31,6 +32,7 @@ async def worker(
         concurrency: How many calls to run at once.
         drain_s: How long calls may go on after the first signal. A second signal stops at once.
         name: What the console is to call this worker. By default, its host and process id.
+        lifespan: MODULE:ATTRIBUTE of a function that opens what the tools get as ctx.deps.
     """
     if not tools:
         raise CommandError("Name a module with tools, as in: perdure worker billing --pool billing")
@@ -42,12 +44,26 @@ async def worker(
     def on_connection(online: bool) -> None:
         logger.warning("Reconnected." if online else "Lost the daemon. Reconnecting…")
 
-    async with Client(on_connection=on_connection) as client:
+    async with contextlib.AsyncExitStack() as stack, Client(on_connection=on_connection) as client:
         served = [_as_tool(each) for each in found]
-        serving = client.worker(served, pool=pool, name=name, concurrency=concurrency, drain_s=drain_s)
+        opened = await _open(lifespan, stack) if lifespan else None  # Once, however often it tries to join.
+        serving = client.worker(
+            served, pool=pool, name=name, concurrency=concurrency, drain_s=drain_s, lifespan=opened
+        )
         await _until_signalled(
             serving, f"Serving {', '.join(tool.name for tool in served)} to the pool {pool}."
         )
+
+
+async def _open(reference: str, stack: contextlib.AsyncExitStack) -> Lifespan:
+    if not reference.partition(":")[2]:
+        raise CommandError("Give --lifespan as MODULE:ATTRIBUTE, such as billing:lifespan.")
+    found = _find(reference)
+    try:
+        await stack.enter_async_context(lifespan := Lifespan(*found))
+    except Exception as error:
+        raise CommandError(f"Cannot open the lifespan {reference}: {describe(error)}") from None
+    return lifespan
 
 
 async def _until_signalled(serving: Worker, greeting: str) -> None:
@@ -107,6 +123,8 @@ def _find(reference: str) -> list[Any]:
 
 
 def _is_tool(value: object) -> bool:
+    if inspect.isfunction(value) and inspect.isasyncgenfunction(inspect.unwrap(value)):  # It is a lifespan.
+        return False
     return inspect.isfunction(value) or (not isinstance(value, type) and isinstance(value, Tool))
 
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from perdure.kernel import SessionCreated, State, Tool, ToolCall, ToolContext, ToolError, ToolOutput, User
 from perdure.kernel.internal import (
+    Lifespan,
     describe,
     dump_json,
     input_for_tool,
@@ -23,17 +24,21 @@ from perdure.v1.executors_pb2 import RemoteCall
 from perdure.wire import from_proto
 
 
-async def run_call(tool: Tool, call: RemoteCall, on_late: Callable[[str], object]) -> ToolOutput:
+async def run_call(
+    tool: Tool, call: RemoteCall, on_late: Callable[[str], object], lifespan: Lifespan | None
+) -> ToolOutput:
     """`on_late` gets the result of a thread that outlives the wait for it."""
     timeout = asyncio.timeout(call.timeout_s)
     try:
-        with _span(call):
+        with _span(call), lifespan.in_use() if lifespan else contextlib.nullcontext() as deps:
             sent = ToolCall(tool.name, call.arguments, call.call_id)
             prepared = prepare(tool, sent)
             if changed := _changes(sent.input, prepared.call.input, prepared.parsed):
                 return _not_as_judged(tool.name, changed)
             elsewhere = cast(Any, _Elsewhere(call, on_late))
-            ctx = _RemoteContext(elsewhere, elsewhere, prepared.call, tool, prepared, call.idempotency_key)
+            ctx = _RemoteContext(
+                elsewhere, elsewhere, prepared.call, tool, prepared, deps, call.idempotency_key
+            )
             async with timeout:
                 return to_output(await tool.execute(input_for_tool(prepared), ctx))
     except asyncio.CancelledError:
@@ -101,8 +106,9 @@ class _Elsewhere:
 
     def __getattr__(self, name: str) -> Any:
         raise ToolError(
-            "A tool that runs outside the daemon can read only user, context, labels, tenant, session_id, "
-            "call_id and idempotency_key from its context. It cannot ask, wait, take steps or start tasks."
+            "A tool that runs outside the daemon can read only deps, user, context, labels, tenant, "
+            "session_id, call_id and idempotency_key from its context. "
+            "It cannot ask, wait, take steps or start tasks."
         )
 
 

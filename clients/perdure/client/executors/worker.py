@@ -18,7 +18,14 @@ from perdure.client.executors.heartbeat import Heartbeat
 from perdure.client.executors.running import run_call
 from perdure.client.racing import first_of
 from perdure.kernel import RefusedError, Tool, ToolOutput
-from perdure.kernel.internal import check_remote_tools, clean_text, remote_spec, to_tool
+from perdure.kernel.internal import (
+    Lifespan,
+    LifespanFunction,
+    check_remote_tools,
+    clean_text,
+    remote_spec,
+    to_tool,
+)
 from perdure.v1 import events_pb2, executors_pb2 as pb
 from perdure.wire import to_proto
 
@@ -54,7 +61,9 @@ class Worker:
         name: str = "",
         concurrency: int = 10,
         drain_s: float = 30.0,
+        lifespan: LifespanFunction | None = None,
     ) -> None:
+        self._lifespan = lifespan if isinstance(lifespan, Lifespan | None) else Lifespan(lifespan)
         served = [to_tool(tool) for tool in tools]
         check_remote_tools(specs := tuple(map(remote_spec, served)))
         if resumable := [tool.name for tool in served if getattr(tool, "resumable", False)]:
@@ -80,6 +89,10 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until `drain`, waiting for a lost daemon however long. To cancel this stops all calls."""
+        async with self._lifespan or contextlib.nullcontext():
+            await self._serve_until_drained()
+
+    async def _serve_until_drained(self) -> None:
         try:
             await first_of(self._keep_taking(), self._until_drained(_WAIT_S + 1))
             if self._unanswered and self._heartbeat:
@@ -172,7 +185,9 @@ class Worker:
             task.add_done_callback(self._late_results.discard)
 
         # After a freeze this claim may be old, and the model may have been told that its outcome is unknown.
-        output = await run_call(self._tools[call.tool], call, on_late) if heartbeat.valid else None
+        output = (
+            await run_call(self._tools[call.tool], call, on_late, self._lifespan) if heartbeat.valid else None
+        )
         self._held[call.session, call.id].is_running = False
         await self._return(call, output)
 

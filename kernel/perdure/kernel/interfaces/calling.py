@@ -15,6 +15,11 @@ from perdure.kernel.interfaces.stuck_threads import Work
 
 logger = logging.getLogger(__name__)
 
+hold_for_thread: contextvars.ContextVar[Callable[[], Callable[[], None]] | None] = contextvars.ContextVar(
+    "hold_for_thread", default=None
+)
+"""Keeps a call's resources open for a thread, which may outlive the call. It returns what lets them go."""
+
 
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
@@ -51,6 +56,8 @@ async def in_thread(
     outcome: asyncio.Future[tuple[object, BaseException | None]] = loop.create_future()
 
     def deliver(value: object, error: BaseException | None) -> None:
+        if let_go:
+            let_go()
         if not outcome.done():
             outcome.set_result((value, error))
         elif inspect.iscoroutine(value):  # Its work has not begun, and is no longer wanted.
@@ -72,6 +79,7 @@ async def in_thread(
             loop.call_soon_threadsafe(deliver, value, error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    let_go = hold() if (hold := hold_for_thread.get()) else None
     try:
         value, error = await outcome
     except asyncio.CancelledError:

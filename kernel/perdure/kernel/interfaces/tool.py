@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol, Self, get_args, runtime_checkable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, Protocol, Self, get_args, runtime_checkable
 from weakref import WeakValueDictionary
+
+from typing_extensions import TypeVar
 
 from perdure.kernel.events import InputRequest, SubagentCompleted, SubagentStarted, TaskKind, ToolStatus
 from perdure.kernel.interfaces.background import BackgroundTasks
@@ -18,6 +20,8 @@ from perdure.kernel.interfaces.strategies import Sandbox
 from perdure.kernel.types.errors import Park, ToolError
 from perdure.kernel.types.messages import ImageBlock, ToolCall
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
+
+DepsT = TypeVar("DepsT", default=Any)
 
 
 @runtime_checkable
@@ -94,16 +98,18 @@ class PreparedCall:
 
 
 @dataclass(slots=True)
-class ToolContext(ResumableContext):
+class ToolContext(ResumableContext, Generic[DepsT]):
     """Given to `wrap_tool_call` and to tools. Pass `next` a copy with another `call` to change its input.
 
     `call` has the arguments as the tool will get them: validated, and with their defaults.
+    `deps` is what the agent's lifespan yielded. Name its type as `ToolContext[Pool]`.
     """
 
     call: ToolCall
     tool: Tool
     # This and `with_prepared` are for perdure's own code, and may change.
     prepared: PreparedCall = None  # type: ignore[assignment]
+    deps: DepsT = field(default=None, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         if self.prepared is None:  # It was built by hand, perhaps outside any call.

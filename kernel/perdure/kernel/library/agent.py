@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter, is_
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from perdure.kernel.core.commands import CallBack, Cancel, Log, Send, SendSignal, SessionCommand, Withdraw
 from perdure.kernel.core.handle import checked_input, session_created
@@ -22,6 +22,7 @@ from perdure.kernel.events import (
     WaitOpened,
 )
 from perdure.kernel.interfaces.background import BackgroundTasks
+from perdure.kernel.interfaces.lifespan import NOT_OPEN, Lifespan
 from perdure.kernel.interfaces.strategies import Approval, Checkpointer
 from perdure.kernel.library.local_host import Feed, LocalHost, LocalSessions
 from perdure.kernel.library.steering import SteerController
@@ -70,7 +71,19 @@ class Agent(AgentParts[OutputT]):
         self._sessions = LocalSessions(lambda: self.log, self.plan)
         self._adapter: StoreAdapter | None = None
         self._planned: tuple[tuple[object, ...], Plan] | None = None
+        self._entered: list[Lifespan | None] = []
         self.plan()  # So that a mistake shows now, not in the first run.
+
+    async def __aenter__(self) -> Self:
+        """Open the agent's lifespan, if it has one, for the length of the block."""
+        if lifespan := self._wrapped_lifespan():
+            await lifespan.open()
+        self._entered.append(lifespan)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if lifespan := self._entered.pop():
+            await lifespan.aclose()
 
     async def run(
         self,
@@ -272,6 +285,7 @@ class Agent(AgentParts[OutputT]):
 
     def plan(self, *, durable: bool = False, output: Any = None, until: Until | None = None) -> Plan:
         """The agent's parts as they stand, for a host to run a turn with. For perdure's own code."""
+        self._wrapped_lifespan()
         try:
             key = (*_parts(self), durable, output, until, *self.tools, *self.middleware)
         except TypeError:
@@ -286,6 +300,12 @@ class Agent(AgentParts[OutputT]):
             )
         return planned[1]
 
+    def _wrapped_lifespan(self) -> Lifespan | None:
+        """It is kept in the field, so that a copy of the agent shares what is open."""
+        if not isinstance(lifespan := self.lifespan, Lifespan | None):
+            lifespan = self.lifespan = Lifespan(lifespan)
+        return lifespan
+
     async def _begin(
         self, host: LocalHost, input: Input | None, until: Until | None, output: Any = None
     ) -> Feed:
@@ -293,6 +313,8 @@ class Agent(AgentParts[OutputT]):
         session = host.session
         message = None if input is None else checked_input(to_message(input))
         _refuse_own_job(session)
+        if (lifespan := self._wrapped_lifespan()) and not lifespan.is_open:
+            raise RefusedError("state", NOT_OPEN)
         await session.until(lambda: not session.driving or _run_has_ended(session) or host.is_left_waiting)
         keeps_documents = self.plan(output=output, until=until).keeps_documents
         if host.feed:

@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 from perdure.kernel.codecs.native import native_codec
 from perdure.kernel.interfaces import strategies
 from perdure.kernel.interfaces.contexts import Compactor
+from perdure.kernel.interfaces.lifespan import LifespanFunction
 from perdure.kernel.interfaces.middleware import Middleware
 from perdure.kernel.interfaces.strategies import NoopSandbox
 from perdure.kernel.interfaces.tool import Tool, ToolLike
@@ -30,6 +31,8 @@ class AgentParts(Generic[OutputT]):
     system: str = ""
     tools: Sequence[Tool | ToolLike | Callable[..., Any]] = field(default_factory=list)
     middleware: Sequence[Middleware] = field(default_factory=list)
+    lifespan: LifespanFunction | None = None
+    """Makes an async context manager, whose value tools get as `ctx.deps`. `async with agent` opens it."""
     output: type[OutputT] | Mapping[str, Any] | None = None
     codec: strategies.ToolCallCodec = field(default_factory=native_codec)
     compactor: Compactor | None = field(default_factory=ContextEngine)

@@ -11,6 +11,7 @@ from perdure.kernel.core.limits import Limits
 from perdure.kernel.core.state import State
 from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.handle import Parts
+from perdure.kernel.interfaces.lifespan import Lifespan
 from perdure.kernel.interfaces.middleware import Middleware, awaitable_hooks, hooks
 from perdure.kernel.interfaces.tool import Tool
 from perdure.kernel.permissions.gate import PermissionGate, check_reparsed
@@ -51,6 +52,8 @@ class Plan(Parts):
         self._specs = tuple(map(to_tool_spec, self.tools.values()))
 
         layers = list(agent.middleware)
+        if isinstance(agent.lifespan, Lifespan):
+            layers.insert(0, agent.lifespan)
         if agent.compactor is not None:
             layers.append(
                 agent.compactor if isinstance(agent.compactor, Middleware) else compaction(agent.compactor)

@@ -45,6 +45,10 @@ class FakeProvider:
             () if callable(replies) else [replies] if isinstance(replies, str) else replies
         )
 
+    def add(self, *replies: object) -> None:
+        """Give these after the replies that are left."""
+        self._replies.extend(replies)
+
     async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | ModelResponse]:
         self.requests.append(request)
         del self.requests[:-_REQUESTS_KEPT]

@@ -40,7 +40,7 @@ class Signature:
                 raise TypeError(
                     f"tool {name}: only another framework can supply {parameter.name!r}. Take a ToolContext"
                 )
-        self._context = next((key for key in parameters if hints.get(key) is ToolContext), None)
+        self._context = next((key for key in parameters if _is_tool_context(hints.get(key))), None)
         self._names = [key for key in parameters if key != self._context]
         self._whole = len(self._names) == 1 and is_record(hints.get(self._names[0]))
         described = {param.arg_name: param.description for param in doc.params}
@@ -98,6 +98,10 @@ def refuse_unknown_keys(
         raise ToolError(f"Invalid arguments for {tool}: it has no {min(extra)!r}. It takes {known}")
 
 
+def _is_tool_context(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) is ToolContext
+
+
 def json_schema(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     """A schema without the titles that pydantic makes up, which cost tokens and say nothing."""
     schema = adapter.json_schema(schema_generator=_Generator)
@@ -136,7 +140,9 @@ def _is_another_frameworks_context(hint: Any) -> bool:
     kind = typing.get_origin(hint) or hint
     bases = (kind if isinstance(kind, type) else type(kind)).__mro__
     is_one = any((base.__module__.partition(".")[0], base.__name__) in _OTHER_CONTEXTS for base in bases)
-    return is_one or any(map(_is_another_frameworks_context, typing.get_args(hint)))
+    return is_one or (
+        not _is_tool_context(hint) and any(map(_is_another_frameworks_context, typing.get_args(hint)))
+    )
 
 
 def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> tuple[Any, Any]:

@@ -1,8 +1,8 @@
 """Builds one hosted agent from its table."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from perdure.kernel import (
     Tool,
     compose_policies,
 )
-from perdure.kernel.internal import NoopSandbox, Plan, Retry, describe, to_tool, tools_named_by
+from perdure.kernel.internal import Lifespan, NoopSandbox, Plan, Retry, describe, to_tool, tools_named_by
 from perdure.server.agents.mcp import HostedMcpTools, mcp_servers
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
@@ -54,6 +54,9 @@ class Site:
     hidden: Sequence[Path]
     outermost: Sequence[Middleware]
     pools: PoolCatalog
+    given: Mapping[str, Agent[Any]] = field(default_factory=dict, kw_only=True)  # An application's own.
+    lifespans: dict[object, tuple[str, Lifespan]] = field(default_factory=dict, kw_only=True)
+    """By function, as agents that name the same one share its value. Each has its first agent's name."""
 
 
 class HostedAgent:
@@ -70,7 +73,9 @@ class HostedAgent:
             self.workspace = self._make_workspace(settings.workspace_template, settings.workspace)
         self._mcp_servers = mcp_servers(site.config, name)
         self._source: Callable[[], object]
-        if settings.agent:
+        if name in site.given:
+            self._source = lambda: site.given[name]
+        elif settings.agent:
             with self._blaming("agent"):
                 self._source = site.modules.find(settings.agent)
         else:
@@ -144,14 +149,21 @@ class HostedAgent:
             layers.append(Retry(settings.retries, *_RETRY_DELAY_S))
         # A rule in a gate of the user's own names a built-in tool as well as one in `policy` does.
         policy = _own_policy(plan) if builtins else bare.policy
+        model = self._site.models.scripted
         return plan, replace(
             bare,
+            model=model.provider if model else bare.model,
+            codec=model.codec() if model else bare.codec,
+            lifespan=self._shared(bare.lifespan) if isinstance(bare.lifespan, Lifespan) else None,
             name=self.name,
             tools=tools,
             middleware=[*self._site.outermost, self.workspace, *layers],
             sandbox=self._sandbox if isinstance(bare.sandbox, NoopSandbox) else bare.sandbox,
             policy=with_builtin_defaults(policy, builtins),
         )
+
+    def _shared(self, own: Lifespan) -> Lifespan:
+        return self._site.lifespans.setdefault(own.function, (self.name, Lifespan(own.function)))[1]
 
     def _subagent_tool(self, max_depth: int) -> Tool:
         about = {name: self._site.config.agents[name].description for name in self.settings.subagents}
@@ -168,6 +180,9 @@ class HostedAgent:
                 middleware.insert(0, WorkspaceInstructions(settings.workspace_instructions))
         with self._blaming("system_values"):
             middleware += [SystemValues(*settings.system_values)] if settings.system_values else []
+        with self._blaming("lifespan"):
+            function: Any = settings.lifespan and self._site.modules.find(settings.lifespan)()
+            lifespan = Lifespan(function) if settings.lifespan else None
         policy = configured_policy(self._site.config, self.name)
         if self._mcp_servers:
             middleware.append(HostedMcpTools(self._mcp_servers, settings, self._site.resources))
@@ -183,10 +198,17 @@ class HostedAgent:
                 model.provider,
                 codec=model.codec(),
                 system="\n\n".join(
-                    filter(None, [settings.system, skills.prompt * settings.offers("load_skill")])
+                    filter(
+                        None,
+                        [
+                            settings.system_file or settings.system,
+                            skills.prompt * settings.offers("load_skill"),
+                        ],
+                    )
                 ),
                 tools=[with_settings(tool, settings) for tool in tools],
                 middleware=middleware,
+                lifespan=lifespan,
                 output=settings.output_schema,
                 policy=policy,
                 max_turns=settings.max_turns,

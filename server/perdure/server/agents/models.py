@@ -4,8 +4,9 @@ import asyncio
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
-from perdure.kernel import ToolCallCodec, json_codec, native_codec, react_codec
+from perdure.kernel import ModelProvider, ToolCallCodec, json_codec, native_codec, react_codec
 from perdure.providers import CodecName, Provider, make_provider, with_fallback
 from perdure.server.agents.resources import Resources
 from perdure.server.config import Config, ModelConfig, did_you_mean
@@ -29,7 +30,10 @@ class Model:
 class Models:
     """`choices` holds what a client may pick, and `of_agent` each agent's own model."""
 
-    def __init__(self, config: Config, resources: Resources) -> None:
+    def __init__(self, config: Config, resources: Resources, scripted: ModelProvider | None = None) -> None:
+        self.scripted = scripted and Model(
+            cast(Provider, scripted), "native"
+        )  # It takes every model's place.
         self._config = config
         self._resources = resources
         self._prefixes: set[str] = set()
@@ -56,6 +60,8 @@ class Models:
         return self._config.models.get(name) or ModelConfig(model=name)
 
     def _make(self, settings: ModelConfig, *table: str, path: tuple[str, ...] = ()) -> Model:
+        if self.scripted:
+            return self.scripted
         key = (*table, "fallback" if path else "model")
         try:
             provider = self._provider(settings)

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from perdure.kernel.internal import describe
+from perdure.server.agents.application import GIVEN_IN_CODE
 from perdure.server.agents.resources import closer_of
 from perdure.server.config import Config, did_you_mean
 
@@ -23,13 +24,18 @@ class UserModules:
     """The modules beside the config, which come before installed ones, as a script's neighbours do.
 
     A config that names no module leaves the import path alone, so nothing in its folder can be run.
+    Modules that are `shared` with an application are imported as usual, once, and are never closed.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, shared: bool = False) -> None:
+        self._shared = shared
         self._folder = config.folder
         self._loaded: list[ModuleType] = []
         self._are_named = any(
-            agent.agent or agent.middleware or any(":" in tool for tool in agent.tools)
+            agent.agent not in (None, GIVEN_IN_CODE)
+            or agent.middleware
+            or agent.lifespan
+            or any(":" in tool for tool in agent.tools)
             for agent in config.agents.values()
         )
 
@@ -41,6 +47,9 @@ class UserModules:
             return
         if str(self._folder) not in sys.path:
             sys.path.insert(0, str(self._folder))
+        if self._shared:
+            yield
+            return
         old, wrote_no_bytecode = self._evict(), sys.dont_write_bytecode
         # Bytecode is matched to its source by size and whole seconds, so it can hide a quick edit.
         sys.dont_write_bytecode = True
@@ -55,6 +64,11 @@ class UserModules:
         finally:
             sys.dont_write_bytecode = wrote_no_bytecode
 
+    def files(self) -> list[Path]:
+        """Those of the folder's modules that are loaded, with any that a tool has imported since."""
+        modules = [sys.modules.get(name) for name in self._names()] if self._are_named else []
+        return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+
     def closable(self) -> list[object]:
         """The pools, clients and files that the modules last read here hold at their top level."""
         held = (value for module in self._loaded for value in vars(module).values())
@@ -67,7 +81,7 @@ class UserModules:
         return list(found.values())
 
     def forget(self) -> None:
-        if self._are_named and str(self._folder) in sys.path:
+        if self._are_named and not self._shared and str(self._folder) in sys.path:
             self._evict()
             sys.path.remove(str(self._folder))
 

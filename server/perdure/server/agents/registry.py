@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import structlog
-
 from perdure.kernel import (
     Agent,
     Middleware,
@@ -20,10 +18,12 @@ from perdure.kernel import (
     compose_policies,
     to_tool_spec,
 )
-from perdure.kernel.internal import Plan
+from perdure.kernel.internal import Plan, describe
 from perdure.machine import SetupError
+from perdure.machine.logs import get_logger
 from perdure.providers import Provider
 from perdure.server.access import DEFAULT_TENANT
+from perdure.server.agents.application import Application
 from perdure.server.agents.assembly import HostedAgent, Site
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
@@ -38,7 +38,7 @@ from perdure.server.config.agent_tables import SubagentConfig
 from perdure.server.config.mistakes import not_among
 from perdure.tools import BubblewrapSandbox, McpTools, Workspace
 
-_log = structlog.get_logger()
+_log = get_logger()
 _MCP_WAIT_S = 3.0
 _Variant = tuple[str, str, tuple[str, ...]]  # An agent, a model in place of its own, and its ancestors.
 
@@ -60,7 +60,14 @@ class Agents:
     _site: Site
     _hosted: dict[str, HostedAgent]
 
-    def __init__(self, data_dir: Path, hidden: Sequence[Path], outermost: Sequence[Middleware]) -> None:
+    def __init__(
+        self,
+        data_dir: Path,
+        hidden: Sequence[Path],
+        outermost: Sequence[Middleware],
+        application: Application | None = None,
+    ) -> None:
+        self._application = application
         self.pools = PoolCatalog()
         self._data_dir = data_dir
         self._hidden = tuple(hidden)
@@ -77,14 +84,19 @@ class Agents:
         *,
         hidden: Sequence[Path] = (),
         outermost: Sequence[Middleware] = (),
+        application: Application | None = None,
     ) -> Self:
-        """Build the agents, or raise `SetupError`. No model or MCP server is started or contacted yet.
+        """Build the agents, or raise `SetupError`. No model, MCP server or lifespan is started yet.
 
         Sandboxes hide `data_dir`, `hidden` and the config's secrets. `outermost` wraps every agent.
         """
-        agents = cls(data_dir, hidden, outermost)
+        agents = cls(data_dir, hidden, outermost, application)
         await agents._build(config, None)
         return agents
+
+    async def start(self) -> None:
+        """Open the agents' lifespans, or raise `SetupError`. A reload opens its own."""
+        await _open_lifespans(self._site)
 
     async def reload(self, config: Config) -> None:
         """Swap in all of `config`'s agents, from each session's next turn, or raise and keep the old ones.
@@ -102,6 +114,10 @@ class Agents:
             self._retirement.close_when_unused(self._site.resources.closers())
             await self._retirement.aclose()
             self._site.modules.forget()
+
+    def sources(self) -> tuple[Config, list[Path]]:
+        """The config in use, and the files of the user's modules."""
+        return self._site.config, self._site.modules.files()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -224,11 +240,22 @@ class Agents:
 
     async def _build(self, config: Config, earlier: Resources | None) -> None:
         config = await asyncio.to_thread(with_subagent_files, config)
-        modules, resources = UserModules(config), Resources(earlier)
-        models = Models(config, resources)
+        inside = self._application
+        modules, resources = UserModules(config, shared=bool(inside)), Resources(earlier, adopts=not inside)
+        models = Models(config, resources, inside.model if inside else None)
         workspaces = self._data_dir / "workspaces"
         hidden = (self._data_dir, *self._hidden, *config.secret_files)
-        site = Site(config, modules, resources, models, workspaces, hidden, self._outermost, self.pools)
+        site = Site(
+            config,
+            modules,
+            resources,
+            models,
+            workspaces,
+            hidden,
+            self._outermost,
+            self.pools,
+            given=inside.agents if inside else {},
+        )
         try:
             with modules.afresh():
                 # In a thread, as a slow import would otherwise stop the heartbeats that keep our leases.
@@ -239,13 +266,24 @@ class Agents:
                 await _check_sandbox(
                     config, [name for name, agent in hosted.items() if agent.needs_bubblewrap]
                 )
-        except Exception:
+                if earlier:
+                    await _open_lifespans(site)
+        except BaseException:
             resources.adopt(*modules.closable())
             self._retirement.close_when_unused(resources.closers(kept_by=earlier))
             raise
         resources.adopt(*modules.closable())
         _warn_of_secrets_in_reach(config)
         self._site, self._hosted, self._variants = site, hosted, {}
+
+
+async def _open_lifespans(site: Site) -> None:
+    for name, lifespan in site.lifespans.values():
+        site.resources.get(lifespan, lambda: lifespan)  # noqa: B023
+        try:
+            await lifespan.open()
+        except Exception as error:
+            raise site.config.mistake("agents", name, "lifespan", problem=describe(error)) from error
 
 
 async def _describe(hosted: HostedAgent, tenant: str) -> AgentInfo:

@@ -5,19 +5,19 @@ import inspect
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import structlog
-
 from perdure.kernel import Middleware, Observer, State, StoredEvent
 from perdure.kernel.internal import call_without_blocking
+from perdure.machine.logs import get_logger
 
 _T = TypeVar("_T")
-_log = structlog.get_logger()
+_log = get_logger()
 
 
 class Resources:
     """What one reading of the config uses, by the settings that made it. Making one must start nothing."""
 
-    def __init__(self, earlier: "Resources | None" = None) -> None:
+    def __init__(self, earlier: "Resources | None" = None, *, adopts: bool = True) -> None:
+        self._adopts = adopts
         self._earlier = earlier._held if earlier else {}
         self._held: dict[Hashable, Any] = {}
 
@@ -30,7 +30,8 @@ class Resources:
 
     def adopt(self, *things: object) -> None:
         """Close these too, which the user's code made, unless the next reading meets the same objects."""
-        self._held |= {id(thing): thing for thing in things}
+        if self._adopts:
+            self._held |= {id(thing): thing for thing in things}
 
     def closers(self, kept_by: "Resources | None" = None) -> list[Callable[[], Awaitable[None]]]:
         """What closes each thing that `kept_by` has not taken over."""

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import structlog
-
 from perdure.kernel import PermissionPolicy, Rule, Tool, ToolCall, Verdict, policy
 from perdure.kernel.internal import judge
+from perdure.machine.logs import get_logger
 from perdure.server.agents.conditions import never_met
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.agent_tables import SubagentConfig
@@ -16,7 +15,7 @@ from perdure.tools import with_builtin_defaults
 
 _READ_SPILLED = "read_spilled"
 _When: TypeAlias = Mapping[str, Mapping[str, Any]]
-_log = structlog.get_logger()
+_log = get_logger()
 
 
 def configured_policy(config: Config, name: str) -> PermissionPolicy:

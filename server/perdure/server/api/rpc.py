@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import grpc
-import structlog
 from google.protobuf import any_pb2, message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
@@ -21,6 +20,7 @@ from google.rpc import error_details_pb2, status_pb2
 from perdure.kernel import RefusalCode, RefusedError
 from perdure.kernel.internal import shorten
 from perdure.machine import SetupError
+from perdure.machine.logs import get_logger
 from perdure.server.access import Access, Caller, Role, UnauthenticatedError
 from perdure.server.api.call import Call as Call
 from perdure.server.api.checks import check_sizes, checked_traceparent
@@ -46,7 +46,7 @@ _MESSAGE_CHARS_MAX = 600  # It travels twice in headers, of which clients accept
 # The console makes these with its own token for whoever asks, who must not be able to use up its rate.
 _MADE_FOR_STRANGERS = ("ListIssuers", "BeginSignIn", "FinishSignIn")
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 def rpc(

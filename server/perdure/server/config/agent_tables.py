@@ -140,9 +140,11 @@ class AgentConfig(ModelConfig):
     description: str = ""
     tenants: values.Names = []
     system: str = ""
+    system_file: values.TextFile | None = None
     system_values: values.Names = []
     output_schema: values.JsonSchema | None = None
     middleware: Annotated[list[values.Reference], values.OneOrMore] = []
+    lifespan: values.Reference | None = None
 
     tools: Annotated[list[values.ToolReference], values.OneOrMore] = []
     client_tools: bool = False
@@ -209,6 +211,8 @@ class AgentConfig(ModelConfig):
                 f"{ignored[0]} cannot stand beside agent. Set it on the Agent in Python; "
                 f"the keys that can are {', '.join(HOSTING_KEYS)}"
             )
+        if self.system and self.system_file:
+            raise ValueError("give system (the prompt) or system_file (a file that holds it), not both")
         if self.workspace and self.workspace_template:
             raise ValueError("give workspace (one shared folder) or workspace_template (copied), not both")
         return self

@@ -3,8 +3,9 @@
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
@@ -13,24 +14,27 @@ from perdure.server.config.mistakes import explain, mistake, not_among
 from perdure.server.config.tables import Config
 from perdure.server.config.values import Reading
 
+_Edit: TypeAlias = Callable[[dict[str, Any]], None]
+
 _USUAL_FILE = Path("perdure.toml")
 _DEFAULT_AGENTS = {"default": {"model": "local", "tools": ["read_file", "write_file"]}}
 _OVERRIDES = {"database": "PERDURE_DATABASE_URL", "advertise": "PERDURE_ADVERTISE"}
 _LOOKALIKES = {"“”‘’": "curly quotes", "\u00a0\u2007\u202f\u3000\u200b\ufeff": "an unusual space"}
 
 
-def load_config(path: Path | None = None) -> Config:
+def load_config(path: Path | None = None, edit: _Edit = lambda document: None) -> Config:
     """Read `path`, or else `./perdure.toml` if there is one. Any mistake raises `SetupError`.
 
     A config that names no agent gets one, `default`, on the local model. The variables of a `.env` beside
-    the file go into this process's environment, unless the real environment has them.
+    the file go into this process's environment, unless the real environment has them. `edit` may change
+    what was read, before it is checked.
     """
     if path is None and not os.path.lexists(_USUAL_FILE):
-        return _validate({}, None)
+        return _validate({}, None, edit)
     path = (path or _USUAL_FILE).expanduser().absolute()
     document = _parse(path)
     with dotenv_applied(path.with_name(".env")):
-        return _validate(document, path)
+        return _validate(document, path, edit)
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -54,7 +58,8 @@ def _syntax_hint(text: str, error: str) -> str:
     return " Text goes in quotes." if error.startswith("Invalid value") else ""
 
 
-def _validate(document: dict[str, Any], path: Path | None) -> Config:
+def _validate(document: dict[str, Any], path: Path | None, edit: _Edit) -> Config:
+    edit(document)
     if document.get("agents", {}) == {}:
         document["agents"] = _DEFAULT_AGENTS
     if os.environ.get("PERDURE_TEMPORARY"):  # For evals, which must not reach or start anything real.

@@ -95,10 +95,12 @@ class Config(values.Table):
 
     _path: Path | None = pydantic.PrivateAttr(None)
     _secret_files: tuple[Path, ...] = pydantic.PrivateAttr(())
+    _named_files: tuple[Path, ...] = pydantic.PrivateAttr(())
 
     def model_post_init(self, context: object, /) -> None:
         if isinstance(context, values.Reading):
             self._path, self._secret_files = context.file, tuple(context.secret_files)
+            self._named_files = tuple(context.named_files)
 
     @property
     def path(self) -> Path | None:
@@ -115,14 +117,19 @@ class Config(values.Table):
         """The files that hold or may hold secrets: this one, its `.env`, and those that it names."""
         return self._secret_files
 
+    @property
+    def named_files(self) -> tuple[Path, ...]:
+        """The files that its keys name, such as prompts and schemas."""
+        return self._named_files
+
     def with_server(self, **flags: object) -> Self:
         """A copy in which command-line flags stand in for the keys of the same names under `[server]`."""
         try:
             given = ServerConfig.model_validate(flags, context=values.Reading(Path.cwd()))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            flag = str(first["loc"][0]).replace("_", "-")
-            raise SetupError(f"--{flag}: {first['msg'].removeprefix('Value error, ')}.") from None
+            flag = f"--{first['loc'][0]}".replace("_", "-") if first["loc"] else "[server]"
+            raise SetupError(f"{flag}: {first['msg'].removeprefix('Value error, ')}.") from None
         server = self.server.model_copy(update={name: getattr(given, name) for name in flags})
         return self.model_copy(update={"server": server})
 

@@ -32,11 +32,12 @@ class Table(BaseModel):
 
 @dataclass
 class Reading:
-    """The context of a validation: where paths start from, and the secret files met so far."""
+    """The context of a validation: where paths start from, and the files met so far."""
 
     folder: Path
     file: Path | None = None
     secret_files: list[Path] = field(default_factory=list)
+    named_files: list[Path] = field(default_factory=list)
 
 
 def _reading(info: ValidationInfo) -> Reading:
@@ -54,7 +55,8 @@ def _missing(path: Path, noun: str) -> ValueError:
     return ValueError(f"there is no {noun} {path}.{did_you_mean(path.name, set(beside) - {path.name})}")
 
 
-def _file(path: Path) -> Path:
+def _file(path: Path, info: ValidationInfo) -> Path:
+    _reading(info).named_files.append(path)
     if not os.path.exists(path) or os.path.isdir(path):
         raise _missing(path, "file")
     return path
@@ -71,6 +73,17 @@ def _secret_file(path: Path, info: ValidationInfo) -> Path:
     return path
 
 
+def _text_of(value: object, info: ValidationInfo) -> str:
+    path = _file(_path(value, info), info)
+    try:
+        text = read_text(path).strip()
+    except SetupError as error:
+        raise ValueError(str(error)) from None
+    if not text:
+        raise ValueError(f"the file {path} is empty")
+    return text
+
+
 def _secret(value: object, info: ValidationInfo) -> SecretStr:
     match value:
         case SecretStr():
@@ -81,13 +94,7 @@ def _secret(value: object, info: ValidationInfo) -> SecretStr:
             if not (text := os.environ.get(name, "").strip()):
                 raise ValueError(_unset(name))
         case {"file": str(name), **rest} if not rest:
-            path = _secret_file(_file(_path(name, info)), info)
-            try:
-                text = read_text(path).strip()
-            except SetupError as error:
-                raise ValueError(str(error)) from None
-            if not text:
-                raise ValueError(f"the file {path} is empty")
+            text = _text_of(_secret_file(_path(name, info), info), info)
         case _:
             raise ValueError('must be { env = "NAME" }, { file = "path" } or text in quotes')
     return SecretStr(text)
@@ -98,7 +105,7 @@ def _schema(value: object, info: ValidationInfo) -> dict[str, Any]:
         return parse_object(checked_schema(value))
     if not isinstance(value, str) or value.lstrip().startswith("{"):
         raise ValueError("must be a table, or the path of a JSON file")
-    path = _file(_path(value, info))
+    path = _file(_path(value, info), info)
     try:
         return parse_object(checked_schema(read_text(path)))
     except SetupError as error:
@@ -171,6 +178,7 @@ Secret = Annotated[SecretStr, BeforeValidator(_secret)]
 JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
 AnyPath = Annotated[Path, BeforeValidator(_path)]
 File = Annotated[AnyPath, AfterValidator(_file)]
+TextFile = Annotated[str, BeforeValidator(_text_of)]  # It is given as a path, and holds the text.
 SecretFile = Annotated[File, AfterValidator(_secret_file)]
 Folder = Annotated[AnyPath, AfterValidator(_folder)]
 Address = Annotated[str, AfterValidator(_address)]

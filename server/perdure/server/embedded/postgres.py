@@ -19,9 +19,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
-import structlog
-
 from perdure.machine import Child, SetupError, file_lock, make_folder
+from perdure.machine.logs import get_logger
 from perdure.server.embedded import host as postgres_host
 
 _SETTINGS = {"listen_addresses": "", "port": "5432", "fsync": "on", "log_checkpoints": "off"}
@@ -33,7 +32,7 @@ _POLL_S = 0.01
 _SUPERVISE_EVERY_S = 0.5
 _RETRY_AFTER_S = 5
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class EmbeddedPostgres:

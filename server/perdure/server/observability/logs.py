@@ -53,6 +53,21 @@ def configure_logging(level: str, format: str) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
+def standard_logger() -> object:
+    """For a daemon inside an application: redacted lines for the logger `perdure`, with nothing set up."""
+    return structlog.wrap_logger(
+        logging.getLogger("perdure"),
+        processors=[
+            structlog.stdlib.filter_by_level,
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.format_exc_info,
+            _redact,
+            structlog.dev.ConsoleRenderer(colors=False, repr_native_str=True, pad_event_to=0),
+        ],
+        wrapper_class=structlog.stdlib.BoundLogger,
+    )
+
+
 def _annotate(logger: object, method: str, line: EventDict) -> EventDict:
     for annotator in annotators:
         line.update(annotator())

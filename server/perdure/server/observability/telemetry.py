@@ -39,6 +39,17 @@ def start_telemetry(settings: ServerConfig) -> Iterator[Telemetry]:
         yield Telemetry(exporting.middleware, exporting.watch)
 
 
+def applications_telemetry() -> Telemetry:
+    """Inside an application, sessions report to its OpenTelemetry providers, if it has set up tracing."""
+    from opentelemetry import trace
+
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        return Telemetry()
+    from perdure.telemetry import Tracing
+
+    return Telemetry([Tracing()])
+
+
 def find_destinations(settings: ServerConfig) -> Destinations:
     """The standard variables, but for one default: OTLP is off until an endpoint or exporter is named."""
     if _variable("OTEL_SDK_DISABLED").lower() == "true":

@@ -9,10 +9,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import structlog
-
 from perdure.kernel import Message, RefusedError, SessionCreated
 from perdure.kernel.internal import Cancel, Send, Session, load_state
+from perdure.machine.logs import get_logger
 from perdure.server.agents.registry import require_open
 from perdure.server.schedules import rules
 from perdure.server.sessions.runtime import Runtime
@@ -20,7 +19,7 @@ from perdure.storage import DatabaseUnavailableError, PostgresCheckpointer
 from perdure.storage.queries import firings
 from perdure.storage.queries.schedules import Firing, Schedule
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Firer:

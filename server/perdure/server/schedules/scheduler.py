@@ -3,8 +3,7 @@
 import asyncio
 import math
 
-import structlog
-
+from perdure.machine.logs import get_logger
 from perdure.server.config import Config
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
@@ -20,7 +19,7 @@ _CHANGED = Notice("", "schedules", 1)  # No tenant has that name, so nobody take
 _AT_ONCE = 4
 _POLLS_APART = 30  # It knows when the next time is and hears of changes, so it polls only for a lost hint.
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Scheduler:

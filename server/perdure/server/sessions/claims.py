@@ -4,8 +4,7 @@ import asyncio
 import math
 from typing import Any
 
-import structlog
-
+from perdure.machine.logs import get_logger
 from perdure.server.access import DEFAULT_TENANT
 from perdure.server.failures import reported
 from perdure.server.sessions.runtime import Runtime
@@ -25,7 +24,7 @@ _CLAIM_PAUSE_S = 0.02  # Others' notices prompt a claim at most this often.
 _PROBE_POLL_S = 0.1
 _EMPTYING_S = 10.0  # How long to wait for other sessions' tools to end, so that one session can run alone.
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Claimer:

@@ -8,6 +8,7 @@ import structlog
 
 from perdure.kernel import ErrorEvent, RefusedError
 from perdure.kernel.internal import Cancel, LeaseLost, Log, describe, wake_time
+from perdure.machine.logs import get_logger
 from perdure.server.agents import Agents
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
@@ -24,7 +25,7 @@ _LEFT_TO_NEWER_S = 10.0  # In a rolling upgrade, the next to claim a session may
 _KEPT_FOR_EXECUTOR_S = 1.0
 _READ_AGAIN_S = 30.0  # A database that is only slow must not stop a session for good.
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Driver:

@@ -11,11 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-import structlog
-
 from perdure.kernel import RefusedError, SubagentCompleted
 from perdure.kernel.internal import Log
 from perdure.machine import make_folder
+from perdure.machine.logs import get_logger
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
 from perdure.server.sessions.hosted import Key
@@ -29,7 +28,7 @@ from perdure.tools import Workspace
 _SWEEP_INTERVAL_MAX_S = 600.0
 _DAY_S = 86_400
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Eraser:

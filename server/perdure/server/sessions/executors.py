@@ -3,10 +3,9 @@
 import asyncio
 import time
 
-import structlog
-
 from perdure.kernel import RefusedError
 from perdure.kernel.internal import ExpelExecutor
+from perdure.machine.logs import get_logger
 from perdure.server.config import ServerConfig
 from perdure.server.failures import reported
 from perdure.server.sessions.runtime import Runtime
@@ -15,7 +14,7 @@ from perdure.storage.queries import executors, offers
 
 _BATCH = 200
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 async def keep_watching_executors(runtime: Runtime, settings: ServerConfig) -> None:

@@ -2,10 +2,9 @@
 
 import asyncio
 
-import structlog
-
 from perdure.kernel import Diagnostic, RefusedError
 from perdure.kernel.internal import Log
+from perdure.machine.logs import get_logger
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
 from perdure.server.sessions.hosted import Key
@@ -16,7 +15,7 @@ from perdure.storage.replicas.lost_events import LogWentBackError
 _CLAIMS_SETTLE_S = 1.0
 _RETRY_S, _POLL_S = 1.0, 3600.0
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Failovers:

@@ -9,10 +9,9 @@ import contextvars
 from collections.abc import AsyncIterator, Callable
 from typing import TypeAlias
 
-import structlog
-
 from perdure.kernel import CheckpointConflictError, Delta, Diagnostic, RefusedError, SessionCreated, State
 from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, SendSignal, Session, SessionCommand
+from perdure.machine.logs import get_logger
 from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents import Agents
 from perdure.server.callbacks import CallbackTarget
@@ -35,7 +34,7 @@ Check: TypeAlias = Callable[[Session], object] | None
 
 _SUBMIT_TRIES = 5
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class _ChangedHandsError(DatabaseUnavailableError):

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import grpc
-import structlog
 
 from perdure.kernel import Delta, TaskOutput
+from perdure.machine.logs import get_logger
 from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.storage import StorageError
@@ -27,7 +27,7 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", 16 * 2**20),
 ]
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Relay:

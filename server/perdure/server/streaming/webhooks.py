@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import structlog
 from standardwebhooks import Webhook
 
 from perdure.kernel import default_redactor, events as e, still_needed
 from perdure.kernel.internal import dump_json
+from perdure.machine.logs import get_logger
 from perdure.server.config import WebhookConfig
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
@@ -36,7 +36,7 @@ _LEASE_S = _TIMEOUT_S + 5
 _DELAY_MAX_S = 3_600.0
 _ATTEMPTS_MAX = 85  # With delays that double from a second to an hour, about three days.
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class Announcer:

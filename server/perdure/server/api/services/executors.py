@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import structlog
-
 from perdure.kernel import CallOffered, ImageBlock, RefusedError, RemoteToolSpec, SessionCreated, State
 from perdure.kernel.internal import ClaimCall, ReturnCall, check_remote_tools, state_at
+from perdure.machine.logs import get_logger
 from perdure.server.api.checks import check_id, one_of
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
@@ -24,7 +23,7 @@ _TAKEN_MAX = 100
 _WAIT_S_MAX = 20.0
 _DIGESTS_MAX = 256
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class ExecutorService(Service):

@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Literal
 
-import structlog
-
 from perdure.kernel import ContentBlock, DocumentBlock, ImageBlock, Message, RefusedError, TextBlock
 from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw, checked_schema
+from perdure.machine.logs import get_logger
 from perdure.server.api.checks import check_sizes, one_of
 from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
@@ -32,7 +31,7 @@ from perdure.v1 import runs_pb2 as pb
 
 _IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]
 
-log = structlog.get_logger()
+log = get_logger()
 
 
 class RunService(Service):
