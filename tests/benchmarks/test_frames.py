@@ -3,14 +3,14 @@
 import asyncio
 
 from perdure.kernel.events import Done, ModelCallStart, TextDelta, TurnEnd
-from perdure.server.streaming import frames, viewers
+from perdure.server.streaming import frames, pacer, viewers
 from perdure.server.streaming.feeds import Feed
 from perdure.v1 import runs_pb2
 from perdure.wire import encode_event
 
 
-def watched():
-    feed = Feed(("default", "watched"), database=None)
+def watched(shared=None):
+    feed = Feed(("default", "watched"), database=None, pacer=shared)
     feed.viewers.add(viewer := viewers.Viewer(feed))
     return feed, (runs_pb2.Frame.FromString(part) async for part in viewer.parts(0, heartbeat_s=600))
 
@@ -48,3 +48,35 @@ async def test_a_backlog_of_deltas_is_sent_as_one():
 
     whole = runs_pb2.Frame.FromString(frames.delta_part(TextDelta("abcdefghijklmnop", 1, 0)))
     assert (await anext(sent)).delta == whole.delta
+
+
+async def two_talking():
+    """Two sessions' feeds, and their viewers' frames. The second viewer is waiting for one."""
+    shared = pacer.Pacer()
+    (first, first_sent), (second, second_sent) = pairs = watched(shared), watched(shared)
+    for feed, sent in pairs:
+        commit(feed, ModelCallStart(1))
+        await anext(sent)
+    frames_due = [asyncio.ensure_future(anext(sent)) for sent in (first_sent, second_sent)]
+    await asyncio.sleep(0)
+    first.add_delta(TextDelta("a", 1, 0))
+    second.add_delta(TextDelta("b", 1, 0))
+    assert (await frames_due[0]).delta.text_delta.text == "a"
+    return second, frames_due[1]
+
+
+async def test_a_delta_after_a_quiet_gap_goes_at_once_and_others_wait_but_hold_up_no_event(monkeypatch):
+    monkeypatch.setattr(pacer, "GAP_S", 600)
+    monkeypatch.setattr(viewers, "_ROUTINE_GAP_S", 600)
+    feed, frame = await two_talking()
+    feed.add_delta(TextDelta("c", 1, 1))
+    assert not frame.done()
+
+    commit(feed, Done("stop"))
+    assert (await frame).delta.text_delta.text == "bc"
+
+
+async def test_a_delta_that_waits_goes_with_the_next_round(monkeypatch):
+    monkeypatch.setattr(viewers, "_ROUTINE_GAP_S", 600)
+    _, frame = await two_talking()
+    assert (await frame).delta.text_delta.text == "b"

@@ -165,7 +165,7 @@ class _Attempts:
             if not isinstance(delta, e.TextDelta):
                 ctx.sink(delta)
             elif text := visible(delta.text):
-                ctx.sink(e.TextDelta(text))
+                ctx.sink(delta if text is delta.text else e.TextDelta(text))
 
         usage = NO_USAGE
         try:

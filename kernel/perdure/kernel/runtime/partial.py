@@ -19,10 +19,13 @@ class PartialReply:
 
     def add(self, kind: type[Delta], text: str) -> Delta:
         """Keep more text, and return it as a delta with its place filled in."""
-        offset = self.lengths[kind]
+        delta = kind(text, self.call_seq, self.lengths[kind])
+        self.keep(kind, text)
+        return delta
+
+    def keep(self, kind: type[Delta], text: str) -> None:
         self._pieces[kind].append(text)
         self.lengths[kind] += len(text)
-        return kind(text, self.call_seq, offset)
 
     def so_far(self) -> list[Delta]:
         """Deltas that bring a viewer up to date."""

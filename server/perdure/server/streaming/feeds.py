@@ -14,6 +14,7 @@ from perdure.server.failures import reported
 from perdure.server.hints import Hints
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime
+from perdure.server.streaming.pacer import Pacer
 from perdure.server.streaming.relay import Relay
 from perdure.server.streaming.viewer_memory import ViewerMemory
 from perdure.server.streaming.viewers import QUEUE_BYTES_MAX, RUN_IS_OPEN_AFTER, Feed, Viewer
@@ -32,6 +33,7 @@ class Feeds:
         self._database = runtime.replica.database
         self._relay = relay
         self._feeds: dict[Key, Feed] = {}
+        self._pacer = Pacer()
         self._stale: Hints[Key] = Hints(poll_interval_s)
         self._database.on_commit.append(self._on_commit)
         self._database.health.on_new_server.append(self._on_new_server)
@@ -47,7 +49,7 @@ class Feeds:
         """Begin to queue what happens in a session, which need not exist yet."""
         feed = self._feeds.get(key)
         if feed is None:
-            feed = self._feeds[key] = Feed(key, self._database)
+            feed = self._feeds[key] = Feed(key, self._database, self._pacer)
             if session := self._runtime.driven(key):
                 for delta in session.partial.so_far():
                     feed.add_delta(delta)

@@ -37,6 +37,10 @@ def nested_part(nested: runs_pb2.NestedRequests) -> bytes:
     return field(_Frame.NESTED_FIELD_NUMBER, nested.SerializeToString())
 
 
-def response(session: str, part: bytes = b"") -> bytes:
+def session_part(session: str) -> bytes:
+    return field(_Frame.SESSION_FIELD_NUMBER, session.encode())
+
+
+def response(frame: bytes) -> bytes:
     """A RunResponse, WatchResponse or ConverseResponse: each has its frame as field 1."""
-    return field(1, field(_Frame.SESSION_FIELD_NUMBER, session.encode()) + part)
+    return _header(1, len(frame)) + frame

@@ -36,17 +36,17 @@ class Account:
     def __init__(self, memory: ViewerMemory, tenant: str) -> None:
         self._memory = memory
         self._tenant = tenant
-        self._held = 0
+        self.held = 0
 
     @property
     def frame_bytes_max(self) -> int:
         """How large its next frame should be."""
-        free = self._memory.bytes_max // 4 - self._memory.held + self._held
+        free = self._memory.bytes_max // 4 - self._memory.held + self.held
         return min(max(free // (_COPIES * _STREAMS_AT_FULL_SIZE), SMALL_FRAME_BYTES), FRAME_BYTES_MAX)
 
     def has_room_for(self, frame_bytes: int) -> bool:
-        memory, more = self._memory, _COPIES * frame_bytes - self._held
-        if frame_bytes <= SMALL_FRAME_BYTES or memory.held == self._held:  # Alone, any event must pass.
+        memory, more = self._memory, _COPIES * frame_bytes - self.held
+        if frame_bytes <= SMALL_FRAME_BYTES or memory.held == self.held:  # Alone, any event must pass.
             return True
         free = memory.bytes_max - memory.held - more
         return memory.held_by_tenant[self._tenant] + more <= _HELD_PER_FREE_BYTE * free
@@ -67,7 +67,7 @@ class Account:
     def hold(self, frame_bytes: int) -> None:
         """Say how much it now has queued and on its way. A stream that ends must say 0."""
         held = _COPIES * frame_bytes if frame_bytes > SMALL_FRAME_BYTES else 0
-        if more := held - self._held:
-            self._held = held
+        if more := held - self.held:
+            self.held = held
             self._memory.held += more
             self._memory.held_by_tenant[self._tenant] += more

@@ -6,12 +6,13 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from perdure.kernel import AgentError, Delta, RefusedError
-from perdure.kernel.internal import PartialReply
+from perdure.kernel.internal import IdleTimeout, PartialReply
 from perdure.server.sessions.hosted import Key
 from perdure.server.streaming import frames
+from perdure.server.streaming.pacer import Pacer
 from perdure.server.streaming.viewer_memory import FRAME_BYTES_MAX, SMALL_FRAME_BYTES, Account, ViewerMemory
 from perdure.storage import Database, DatabaseUnavailableError
 from perdure.storage.commits.projection import WITHIN_A_STEP
@@ -23,7 +24,6 @@ _ROUTINE = WITHIN_A_STEP | {"message"}
 QUEUE_BYTES_MAX = FRAME_BYTES_MAX
 _ITEM_OVERHEAD_BYTES = 100
 _PAGE_BYTES_PER_EVENT = 500  # Postgres measures each event that is asked for, so a small page asks for few.
-_LAGGING_ITEMS = 8
 _ROUTINE_GAP_S = 0.1  # A frame costs about as much as a commit, so a fast session's commits share frames.
 
 
@@ -31,7 +31,8 @@ class LostEventsError(AgentError):
     """A viewer has been shown events that the log no longer has."""
 
 
-class Item(NamedTuple):
+@dataclass(slots=True)
+class Item:
     """Part of a frame, for a viewer whose cursor is `after_seq`. A `delta` does not move the cursor.
 
     `routine` events come from the middle of a step, and nobody is waiting to act on them.
@@ -49,7 +50,7 @@ class Item(NamedTuple):
 
 
 class Feed:
-    def __init__(self, key: Key, database: Database) -> None:
+    def __init__(self, key: Key, database: Database, pacer: Pacer | None = None) -> None:
         self.key = key
         self.database = database
         self.viewers: set[Viewer] = set()
@@ -61,6 +62,7 @@ class Feed:
         self.subagents_seen = asyncio.Event()
         self.partial = PartialReply()
         self._last_call_end = 0
+        self._pacer = pacer or Pacer()
 
     def text_so_far(self) -> list[Delta]:
         return self.partial.so_far() if self._last_call_end < self.partial.call_seq <= self.head else []
@@ -90,12 +92,17 @@ class Feed:
         """Show what is new in a delta, but never before its call's start or after its end."""
         if delta.call_seq > self.partial.call_seq:
             self.partial = PartialReply(delta.call_seq)
-        known = self.partial.lengths[type(delta)]
-        if delta.call_seq != self.partial.call_seq or not 0 <= known - delta.offset < len(delta.text):
+        seen = self.partial.lengths[type(delta)] - delta.offset
+        if delta.call_seq != self.partial.call_seq or not 0 <= seen < len(delta.text):
             return
-        new = self.partial.add(type(delta), delta.text[known - delta.offset :])
+        if seen:
+            delta = type(delta)(delta.text[seen:], delta.call_seq, delta.offset + seen)
+        self.partial.keep(type(delta), delta.text)
         if self._last_call_end < delta.call_seq <= self.head:
-            self._show(Item.of_delta(self.head, new))
+            item = Item.of_delta(self.head, delta)
+            for viewer in self.viewers:
+                viewer.put(item)
+            self._pacer.call(self._wake_viewers)
 
     def check_open(self) -> None:
         if self.interrupted:
@@ -107,12 +114,17 @@ class Feed:
 
     def close(self, *, interrupted: bool = False) -> None:
         self.deleted, self.interrupted = not interrupted, interrupted
+        self._wake_viewers()
+
+    def _wake_viewers(self) -> None:
         for viewer in self.viewers:
             viewer.wake()
 
     def _show(self, item: Item) -> None:
         for viewer in self.viewers:
             viewer.put(item)
+            if not (item.routine and viewer.is_gathering):
+                viewer.wake()
 
 
 class Viewer:
@@ -127,9 +139,11 @@ class Viewer:
         self._next_bytes = 0  # Of a page that was dropped for lack of room.
         self._behind = False
         self._latest: dict[str, bytes] = {}
-        self._gathering = False  # It sent events a moment ago, so routine ones need not wake it.
+        self.is_gathering = False  # It sent events a moment ago, so routine ones need not wake it.
         self._woken = False
-        self._alarm = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._alarm: asyncio.Future[None] | None = None
+        self._timeout = IdleTimeout(0)
 
     def put(self, item: Item) -> None:
         if not self._behind:
@@ -139,8 +153,6 @@ class Viewer:
                 if self._queued_bytes > self._account.frame_bytes_max:
                     self.fall_behind()
                 self._hold(self._frame_bytes)
-        if not (item.routine and self._gathering):
-            self.wake()
 
     def put_latest(self, name: str, part: bytes) -> None:
         """Queue something that stands apart from the log, in place of the last of its name."""
@@ -157,10 +169,12 @@ class Viewer:
         self._queue.clear()
         self._queued_bytes = 0
         self._hold(0)
+        self._timeout.close()
 
     def wake(self) -> None:
         self._woken = True
-        self._alarm.set()
+        if self._alarm and not self._alarm.done():
+            self._alarm.set_result(None)
 
     async def parts(self, cursor: int, heartbeat_s: float) -> AsyncGenerator[bytes, None]:
         """Each event after `cursor` once and in order, deltas between them, and b"" as a heartbeat."""
@@ -170,7 +184,8 @@ class Viewer:
         while True:
             self.cursor, all_sent = cursor, not (self._queue or self._latest)
             part = b""  # The last one has been sent.
-            self._hold(0)
+            if self._frame_bytes or self._account.held:
+                self._hold(0)
             feed.check_open()
             if self._behind and cursor < feed.head:
                 cursor, part = await self._read_page(cursor)
@@ -183,15 +198,16 @@ class Viewer:
                 self._queue.extend([Item.of_delta(cursor, delta) for delta in feed.text_so_far()])
             elif all_sent and self.until_idle and not feed.run_open:
                 return
-            elif self._gathering:
+            elif self.is_gathering:
                 await self._sleep(_ROUTINE_GAP_S)
-                self._gathering = False
+                self.is_gathering = False
             elif self._queue:
                 cursor, part = self._take(cursor)
-                self._gathering = cursor != self.cursor and not (self._queue or self._latest)
+                self.is_gathering = cursor != self.cursor and not (self._queue or self._latest)
                 self._woken = False
-                if part:
+                if len(part) > SMALL_FRAME_BYTES or self._account.held:
                     self._hold(len(part))
+                if part:
                     yield part
             elif self._latest:
                 yield self._latest.popitem()[1]
@@ -216,14 +232,14 @@ class Viewer:
         self._account.hold(frame_bytes + self._queued_bytes)
 
     async def _sleep(self, timeout_s: float) -> bool:
-        """Return whether it was woken. This is done for each delta, and costs less than a timeout."""
+        """Return whether it was woken."""
         if not self._woken:
-            self._alarm.clear()
-            timer = asyncio.get_running_loop().call_later(timeout_s, self._alarm.set)
+            self._alarm, self._timeout.seconds = self._loop.create_future(), timeout_s
             try:
-                await self._alarm.wait()
-            finally:
-                timer.cancel()
+                with self._timeout:
+                    await self._alarm
+            except TimeoutError:
+                pass
         woken, self._woken = self._woken, False
         return woken
 
@@ -236,15 +252,14 @@ class Viewer:
                 self.fall_behind()
                 break
             if item.delta:
-                lagging = len(self._queue) >= _LAGGING_ITEMS
-                parts.append(self._with_the_rest(item.delta, cursor) if lagging else item.part)
+                parts.append(self._with_the_rest(item.delta, cursor) if self._queue else item.part)
                 break
             parts.append(item.part)
             cursor = item.last_seq
         return cursor, b"".join(parts)
 
     def _with_the_rest(self, first: Delta, cursor: int) -> bytes:
-        """Join the deltas that have queued up behind one, so that a viewer that lags catches up."""
+        """Join the deltas that have queued up behind one, so that they share its frame."""
         texts, end = [first.text], first.offset + len(first.text)
         while self._queue and (delta := self._queue[0].delta) and self._queue[0].after_seq == cursor:
             if (delta.type, delta.call_seq, delta.offset) != (first.type, first.call_seq, end):

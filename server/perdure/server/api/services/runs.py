@@ -204,7 +204,8 @@ class RunService(Service):
     ) -> AsyncGenerator[bytes, None]:
         session = viewer.feed.key[1]
         may_be_new = call.is_confined
-        yield frames.response(session)
+        name = frames.session_part(session)
+        yield frames.response(name)
         parts = viewer.parts(cursor, self.heartbeat_s)
         if until_waiting:
             parts = UntilWaiting(viewer, self.backend.feeds, self.runtime.changes, self.poll_interval_s).cut(
@@ -216,7 +217,7 @@ class RunService(Service):
                     may_be_new = False
                     if await call.admit(session) != session:
                         raise no_such_session(session)
-                yield frames.response(session, part)
+                yield frames.response(name + part)
                 del part  # Or it would stay while the stream is quiet.
 
     @contextlib.asynccontextmanager
