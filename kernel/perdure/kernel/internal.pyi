@@ -49,6 +49,7 @@ from .interfaces.handle import Parts as Parts
 from .interfaces.idle_timeout import IdleTimeout as IdleTimeout
 from .interfaces.lifespan import Lifespan as Lifespan, LifespanFunction as LifespanFunction
 from .interfaces.middleware import hooks as hooks
+from .interfaces.provider_cache import provider_cache as provider_cache
 from .interfaces.strategies import NoopSandbox as NoopSandbox, read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing
 from .interfaces.tool import declared as declared, fingerprint as fingerprint, may_rerun as may_rerun

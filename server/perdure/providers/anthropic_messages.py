@@ -9,18 +9,20 @@ from urllib.parse import quote
 from perdure import kernel
 from perdure.kernel.internal import clean_text, dump_json, parse_object
 from perdure.providers.base import Exchange, SdkProvider, Window
-from perdure.providers.conversation import base64_text, sendable, tool_choice, wire_name
+from perdure.providers.conversation import base64_text, tool_choice, wire_name
 from perdure.providers.credentials import NO_KEY
+from perdure.providers.history import Format, history_of
 from perdure.providers.replies import NO_FINISH_REASON, Json, finish_reason
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described
-from perdure.providers.vendors import ANTHROPIC, Vendor
+from perdure.providers.vendors import ANTHROPIC, Quirks, Vendor
 
 _OUTPUT_TOKENS_IF_UNKNOWN = 8192
 _OUTPUT_TOKENS_DEFAULT_MAX = 32_000
 _CACHE_BREAKPOINT = {"type": "ephemeral"}
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_OPENING = kernel.Message.user("(The conversation continues.)")
 
 
 class AnthropicProvider(SdkProvider):
@@ -72,9 +74,9 @@ class AnthropicProvider(SdkProvider):
     def _exchange(self, request: kernel.ModelRequest) -> Exchange:
         system: list[Json] = [{"type": "text", "text": request.system}] if request.system.strip() else []
         tools = [_tool(tool) for tool in request.tools]
-        messages = _messages(sendable(request.messages, self.id, self._quirks))
-        _mark_cache_breakpoints(system or tools, messages)
-        thinking = self._thinking(messages)
+        history = history_of(request.messages, Format(_messages, _OPENING), self.id, self._quirks)
+        _mark_cache_breakpoints(system or tools, history.recent)
+        thinking = self._thinking(history.older + history.recent)
         mode, tool = tool_choice(request, self._settings)
         choice = (
             {"type": "tool", "name": tool} if tool else mode and {"type": mode.replace("required", "any")}
@@ -84,7 +86,7 @@ class AnthropicProvider(SdkProvider):
             "system": system or None,
             "tools": tools or None,
             "tool_choice": choice,
-            "messages": messages,
+            "messages": history.items,
             "stop_sequences": list(request.stop) or None,
             "max_tokens": self._max_tokens(request),
             "temperature": None if thinking else request.temperature,  # The API refuses these with thinking.
@@ -136,15 +138,11 @@ def _tool(tool: kernel.ToolSpec) -> Json:
     return {"name": wire_name(tool.name), "description": description, "input_schema": schema}
 
 
-def _messages(messages: Iterable[kernel.Message]) -> list[Json]:
-    """Roles alternate, starting with the user's, whose messages also carry the results of tools."""
+def _messages(messages: Iterable[kernel.Message], _: Quirks) -> list[Json]:
+    """Roles alternate, and the user's messages also carry the results of tools."""
     items: list[Json] = []
     for message in messages:
         role = "assistant" if message.role == "assistant" else "user"
-        if not items and role == "assistant":
-            items.append(
-                {"role": "user", "content": [_block(kernel.TextBlock("(The conversation continues.)"))]}
-            )
         if not items or items[-1]["role"] != role:
             items.append({"role": role, "content": []})
         items[-1]["content"] += map(_block, message.content)

@@ -14,6 +14,7 @@ from perdure.providers.address import address_of
 from perdure.providers.conversation import with_real_calls
 from perdure.providers.credentials import check_access, request_headers, secrets_in
 from perdure.providers.failures import Endpoint
+from perdure.providers.history import encode_body
 from perdure.providers.prices import Listing, find_listing
 from perdure.providers.replies import Json, ReplyReader, ReportedError, patience_s
 from perdure.providers.settings import Settings, merged
@@ -223,7 +224,7 @@ class SdkProvider(ABC):
             async with asyncio.timeout(patience_s(exchange.reader, self._idle_timeout_s)):
                 stream = await self._client.post(
                     exchange.url,
-                    body=merged(body, self._settings.extra_body),
+                    content=encode_body(merged(body, self._settings.extra_body)),
                     cast_to=object,
                     options=self._options(exchange.betas),
                     stream=True,

@@ -9,10 +9,10 @@ from perdure.providers.conversation import (
     data_url,
     openai_file,
     output_format,
-    sendable,
     tool_choice,
     wire_name,
 )
+from perdure.providers.history import Format, history_of
 from perdure.providers.replies import Json
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described
@@ -27,7 +27,7 @@ def request_body(request: kernel.ModelRequest, settings: Settings, quirks: Quirk
     mode, tool = tool_choice(request, settings)
     return {
         "model": settings.model,
-        "messages": [*system, *_messages(sendable(request.messages, provider_id, quirks), quirks)],
+        "messages": [*system, *history_of(request.messages, Format(_messages), provider_id, quirks).items],
         "tools": [_tool(tool) for tool in request.tools] or None,
         "tool_choice": {"type": "function", "function": {"name": tool}} if tool else mode,
         "stop": list(request.stop) or None,

@@ -4,7 +4,7 @@ import base64
 import functools
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -49,29 +49,19 @@ def with_real_calls(
     )
 
 
-def sendable(
-    messages: Iterable[kernel.Message], provider_id: str, quirks: Quirks
-) -> Iterator[kernel.Message]:
-    """The messages without empty blocks, and without reasoning that this provider cannot take back.
+def sendable(message: kernel.Message, provider_id: str, quirks: Quirks) -> kernel.Message | None:
+    """The message without empty blocks, and without reasoning that this provider cannot take back.
 
-    The only documents left in them are PDFs that the model takes.
+    The only documents left in it are PDFs that the model takes.
     """
-    own_ids = _OwnIds(provider_id)
-    for message in messages:
-        blocks = [
-            own_ids.given_to(kept)
-            for block in (
-                _with_readable_documents(message, quirks) if message.role == "user" else message.content
-            )
-            if (kept := _sendable_block(block, provider_id))
-        ]
-        # Reasoning that led to nothing is unfinished, and is refused.
-        while blocks and isinstance(blocks[-1], kernel.ThinkingBlock | kernel.OpaqueBlock):
-            blocks.pop()
-        if blocks:
-            yield kernel.Message(message.role, tuple(blocks))
-        elif message.role == "user":
-            yield kernel.Message.user("(empty message)")
+    content = _with_readable_documents(message, quirks) if message.role == "user" else message.content
+    blocks = [kept for block in content if (kept := _sendable_block(block, provider_id))]
+    # Reasoning that led to nothing is unfinished, and is refused.
+    while blocks and isinstance(blocks[-1], kernel.ThinkingBlock | kernel.OpaqueBlock):
+        blocks.pop()
+    if blocks:
+        return kernel.Message(message.role, tuple(blocks))
+    return kernel.Message.user("(empty message)") if message.role == "user" else None
 
 
 def tool_choice(request: kernel.ModelRequest, settings: Settings) -> tuple[str | None, str]:
@@ -114,19 +104,27 @@ def openai_file(pdf: kernel.DocumentBlock) -> dict[str, str]:
     return {"filename": name, "file_data": data_url(pdf)}
 
 
-class _OwnIds:
+class OwnIds:
     """Gives calls back the ids that this provider made, since some hide a signature or a name in them.
 
     An id that the provider has used before stays ours, as does one from any other provider.
     """
 
-    def __init__(self, provider_id: str) -> None:
-        self._provider_id = provider_id
+    def __init__(self) -> None:
         self._of_call: dict[str, str] = {}
         self._used: set[str] = set()
 
-    def given_to(self, block: kernel.ContentBlock) -> kernel.ContentBlock:
-        if isinstance(block, kernel.ToolCall) and block.provider == self._provider_id:
+    def copy(self) -> "OwnIds":
+        other = OwnIds()
+        other._of_call, other._used = self._of_call.copy(), self._used.copy()
+        return other
+
+    def given_to(self, message: kernel.Message, provider_id: str) -> kernel.Message:
+        blocks = [self._with_own_id(block, provider_id) for block in message.content]
+        return kernel.Message(message.role, tuple(blocks))
+
+    def _with_own_id(self, block: kernel.ContentBlock, provider_id: str) -> kernel.ContentBlock:
+        if isinstance(block, kernel.ToolCall) and block.provider == provider_id:
             if (own := block.provider_id) and own not in self._used and not _OUR_CALL_ID.fullmatch(own):
                 self._of_call[block.id] = own
                 self._used.add(own)

@@ -1,6 +1,6 @@
 """OpenAI's Responses API, used without server-side state: reasoning travels encrypted, through the log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from perdure import kernel
 from perdure.kernel.internal import clean_text, dump_json, parse_object
@@ -8,10 +8,10 @@ from perdure.providers.conversation import (
     data_url,
     openai_file,
     output_format,
-    sendable,
     tool_choice,
     wire_name,
 )
+from perdure.providers.history import Format, history_of
 from perdure.providers.replies import END_OF_STREAM, NO_FINISH_REASON, Json, ReportedError, read_usage
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described
@@ -27,9 +27,7 @@ def request_body(request: kernel.ModelRequest, settings: Settings, quirks: Quirk
     return {
         "model": settings.model,
         "instructions": request.system if request.system.strip() else None,
-        "input": [
-            item for message in sendable(request.messages, provider_id, quirks) for item in _items(message)
-        ],
+        "input": history_of(request.messages, Format(_input), provider_id, quirks).items,
         "tools": [_tool(tool) for tool in request.tools] or None,
         "tool_choice": {"type": "function", "name": tool} if tool else mode,
         "text": schema and {"format": {"type": "json_schema", **schema}},
@@ -53,6 +51,10 @@ def _tool(tool: kernel.ToolSpec) -> Json:
         "parameters": schema,
         "strict": False,
     }
+
+
+def _input(messages: Iterable[kernel.Message], _: Quirks) -> list[Json]:
+    return [item for message in messages for item in _items(message)]
 
 
 def _items(message: kernel.Message) -> Iterator[Json]:

@@ -10,6 +10,7 @@ from perdure.kernel.codecs.replies import problem_with
 from perdure.kernel.core.waits.budget import capped_by_cost_alone
 from perdure.kernel.interfaces.contexts import ModelCallContext, TurnContext
 from perdure.kernel.interfaces.middleware import bad_return, compose, run_lifecycle
+from perdure.kernel.interfaces.provider_cache import provider_cache
 from perdure.kernel.interfaces.strategies import read_stream
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.partial import PartialReply
@@ -168,6 +169,7 @@ class _Attempts:
                 ctx.sink(delta if text is delta.text else e.TextDelta(text))
 
         usage = NO_USAGE
+        provider_cache.set(self._effect.session.provider_cache)
         try:
             response = await read_stream(ctx.model, self._repairs.arranged(codec.encode(ctx.request)), sink)
             usage = response.usage
@@ -176,6 +178,8 @@ class _Attempts:
             broke_off = usage is NO_USAGE and any(self._effect.session.partial.lengths.values())
             self.end(usage, "broken" if broke_off else "", error=errors.describe(error))
             raise
+        finally:
+            provider_cache.set(None)
         model = response.model or ctx.model.id
         estimate = self._estimate(ctx, usage)
         self.end(

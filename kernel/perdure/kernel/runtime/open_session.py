@@ -26,6 +26,7 @@ class OpenSession(JournalListener):
         self.journal = Journal(log, id, state, self, host.now, unsnapshotted)
         self.commands = Intake(self.journal, self.record, self.advance, self.vet)
         self.partial = PartialReply()
+        self.provider_cache: dict[object, object] = {}
         self.observers: list[Observer] = []
         self.error: Exception | None = None  # What ended the last run that failed here.
         self.left_work_running = False  # Work that was given up on may still read the state.

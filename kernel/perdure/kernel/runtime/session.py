@@ -100,6 +100,8 @@ class Session(OpenSession):
                 self.journal.fail(error)
         if not started:  # A new job soon reaches a barrier of its own, and saves a commit.
             self.journal.flush()
+        if not self._running:
+            self.provider_cache.clear()
         self.wake_waiters()
 
     def _decide(self, plan: Plan) -> dict[Job, None]:

@@ -1,0 +1,94 @@
+"""A session's older messages are encoded once, and that never changes what is sent."""
+
+import contextvars
+import json
+import math
+
+import pytest
+from hypothesis import given, settings, strategies as st
+
+from perdure import kernel
+from perdure.kernel import Agent, Message, ModelRequest, ToolContext, define_tool
+from perdure.kernel.internal import provider_cache
+from perdure.providers import history, make_provider
+from tests.providers.helpers import each_api
+from tests.support.model_server import Call
+
+PNG = kernel.ImageBlock("image/png", b"\x89PNG....")
+
+
+def conversations(model):
+    """Rows of conversations. Each drops some of the last one's end, or of its start, and adds more."""
+    number = st.integers(0, 3)
+    messages = st.one_of(
+        st.sampled_from([Message.user("Hé \"you\""), Message.user(" "), Message.user("See", PNG)]),
+        st.sampled_from([Message.assistant("Yes"), Message.assistant(" ")]),
+        st.just(Message.assistant(kernel.ThinkingBlock("Hm", "reasoning", model), "So")),
+        st.builds(
+            lambda ours, own: Message.assistant(kernel.ToolCall("look", "{}", f"c{ours}", f"o{own}", model)),
+            number,
+            number,
+        ),
+        st.builds(
+            lambda ours, images: Message("tool", (kernel.ToolResultBlock(f"c{ours}", "ok", False, images),)),
+            number,
+            st.sampled_from([(), (PNG,)]),
+        ),
+    )
+    change = st.tuples(st.sampled_from([0] * 6 + [1]), st.integers(0, 4), st.lists(messages, max_size=9))
+    return st.lists(change, min_size=3, max_size=8)
+
+
+def sent(provider, messages, cache):
+    provider_cache.set(cache)
+    return history.encode_body(provider._exchange(ModelRequest(messages, "Be brief.")).body)
+
+
+@each_api
+@settings(max_examples=60, deadline=None)
+@given(data=st.data())
+def test_the_bytes_are_those_of_the_whole_conversation_encoded_at_once(model, data):
+    thinks = {"thinking_tokens": 1024} if model.startswith("anthropic") else {}
+    provider = make_provider(model, base_url="http://127.0.0.1:1/v1", **thinks)
+    cache, messages = {}, ()
+    for start, dropped, more in data.draw(conversations(model)):
+        messages = (*messages[start : len(messages) - dropped], *more)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(history, "_RECENT_TURNS", math.inf)
+            body = provider._exchange(ModelRequest(messages, "Be brief.")).body
+        whole = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+        assert contextvars.copy_context().run(sent, provider, messages, cache) == whole
+
+
+async def take_steps(provider, model_server, steps):
+    """Return the session's cache, and its size at each step."""
+    seen = []
+
+    @define_tool
+    async def look(ctx: ToolContext) -> str:
+        """Look."""
+        seen.append((cache := ctx.effect.session.provider_cache, len(cache)))
+        return "x" * 100
+
+    model_server.script(*[Call("look", {})] * steps, "Done.")
+    await Agent(provider, tools=[look], max_turns=30).send("Go")
+    return seen[0][0], [size for _, size in seen]
+
+
+@each_api
+async def test_a_step_converts_only_its_latest_messages_and_the_end_frees_the_rest(
+    connect, model_server, monkeypatch, model
+):
+    converted, sendable = [], history.sendable
+    monkeypatch.setattr(history, "sendable", lambda *given: converted.append(1) or sendable(*given))
+    cache, sizes = await take_steps(connect(model), model_server, 20)
+
+    assert len(converted) <= 6 * 20  # Whole conversations would make it 441.
+    assert len(model_server.requests[-1].tool_results) == 20
+    assert sizes == [1] * 20 and not cache
+
+
+async def test_a_history_that_is_too_large_is_not_kept(connect, model_server, monkeypatch):
+    monkeypatch.setattr(history, "_CACHED_BYTES_MAX", 500)
+    _, sizes = await take_steps(connect("openai:gpt-5.2"), model_server, 8)
+    assert (sizes[0], sizes[-1], len(model_server.requests[-1].tool_results)) == (1, 0, 8)
