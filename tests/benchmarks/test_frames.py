@@ -69,14 +69,29 @@ async def test_a_delta_after_a_quiet_gap_goes_at_once_and_others_wait_but_hold_u
     monkeypatch.setattr(pacer, "GAP_S", 600)
     monkeypatch.setattr(viewers, "_ROUTINE_GAP_S", 600)
     feed, frame = await two_talking()
-    feed.add_delta(TextDelta("c", 1, 1))
     assert not frame.done()
 
     commit(feed, Done("stop"))
-    assert (await frame).delta.text_delta.text == "bc"
+    assert (await frame).delta.text_delta.text == "b"
 
 
 async def test_a_delta_that_waits_goes_with_the_next_round(monkeypatch):
     monkeypatch.setattr(viewers, "_ROUTINE_GAP_S", 600)
     _, frame = await two_talking()
     assert (await frame).delta.text_delta.text == "b"
+
+
+async def test_a_sessions_deltas_share_a_frame_when_many_sessions_talk(monkeypatch):
+    monkeypatch.setattr(viewers, "_ROUTINE_GAP_S", 600)
+    shared = pacer.Pacer()
+    pairs = [watched(shared) for _ in range(10)]
+    for feed, sent in pairs:
+        commit(feed, ModelCallStart(1))
+        await anext(sent)
+    frames_due = asyncio.gather(*(anext(sent) for _, sent in pairs[1:]))
+    await asyncio.sleep(0)
+    for offset, letter in enumerate("abc"):
+        for feed, _ in pairs:
+            feed.add_delta(TextDelta(letter, 1, offset))
+
+    assert [frame.delta.text_delta.text for frame in await frames_due] == ["abc"] * 9

@@ -21,7 +21,7 @@ def conversations(model):
     """Rows of conversations. Each drops some of the last one's end, or of its start, and adds more."""
     number = st.integers(0, 3)
     messages = st.one_of(
-        st.sampled_from([Message.user("Hé \"you\""), Message.user(" "), Message.user("See", PNG)]),
+        st.sampled_from([Message.user('Hé "you"'), Message.user(" "), Message.user("See", PNG)]),
         st.sampled_from([Message.assistant("Yes"), Message.assistant(" ")]),
         st.just(Message.assistant(kernel.ThinkingBlock("Hm", "reasoning", model), "So")),
         st.builds(

@@ -24,6 +24,7 @@ _ROUTINE = WITHIN_A_STEP | {"message"}
 QUEUE_BYTES_MAX = FRAME_BYTES_MAX
 _ITEM_OVERHEAD_BYTES = 100
 _PAGE_BYTES_PER_EVENT = 500  # Postgres measures each event that is asked for, so a small page asks for few.
+_LAGGING_ITEMS = 8
 _ROUTINE_GAP_S = 0.1  # A frame costs about as much as a commit, so a fast session's commits share frames.
 
 
@@ -62,7 +63,7 @@ class Feed:
         self.subagents_seen = asyncio.Event()
         self.partial = PartialReply()
         self._last_call_end = 0
-        self._pacer = pacer or Pacer()
+        self.pacer = pacer or Pacer()
 
     def text_so_far(self) -> list[Delta]:
         return self.partial.so_far() if self._last_call_end < self.partial.call_seq <= self.head else []
@@ -102,7 +103,7 @@ class Feed:
             item = Item.of_delta(self.head, delta)
             for viewer in self.viewers:
                 viewer.put(item)
-            self._pacer.call(self._wake_viewers)
+            self.pacer.call(self._wake_viewers)
 
     def check_open(self) -> None:
         if self.interrupted:
@@ -252,7 +253,8 @@ class Viewer:
                 self.fall_behind()
                 break
             if item.delta:
-                parts.append(self._with_the_rest(item.delta, cursor) if self._queue else item.part)
+                joins = len(self._queue) >= (1 if self.feed.pacer.is_busy else _LAGGING_ITEMS)
+                parts.append(self._with_the_rest(item.delta, cursor) if joins else item.part)
                 break
             parts.append(item.part)
             cursor = item.last_seq
