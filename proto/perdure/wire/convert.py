@@ -104,10 +104,10 @@ def _write_field(field: _Descriptor, scope: dict[str, Any]) -> str:
         return f"m.{name}.update(v.{name} or ())"
     if field.message_type:
         scope[f"write_{name}"] = _writers(field.message_type)
-        if field.is_repeated:
+        if _is_repeated(field):
             return f"for x in v.{name} or (): write_{name}[type(x)](m.{name}.add(), x)"
         return f"if (x := v.{name}) is not None: write_{name}[type(x)](m.{name}, x)"
-    if field.is_repeated:
+    if _is_repeated(field):
         return f"if x := v.{name}: m.{name}.extend(x)"
     return f"if (x := v.{name}){' is not None' if field.has_presence else ''}: m.{name} = x"
 
@@ -197,7 +197,7 @@ def _read_field(source: str, field: _Descriptor, hint: Any, default: Any, scope:
     value = f"{source}.{name}"
     if _is_map(field):
         return f"dict({value})"
-    if field.is_repeated:
+    if _is_repeated(field):
         container = choices(hint)[0]
         collect = "list" if typing.get_origin(container) is list else "tuple"
         if not field.message_type:
@@ -235,6 +235,11 @@ def _member(oneofs: Iterable[_Descriptor], cls: type) -> _Descriptor | None:
     tagged = [field for field in members if field.name == tag_of(cls)]
     named = [field for field in members if field.message_type.name == cls.__name__]
     return next(iter(tagged or named), None)
+
+
+def _is_repeated(field: _Descriptor) -> bool:
+    """An older protobuf has only `label`, and a newer one only `is_repeated`."""
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)
 
 
 def _is_map(field: _Descriptor) -> bool:
