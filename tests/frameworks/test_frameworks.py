@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import agent_table
+from tests.support.daemon import PERDURE, agent_table
 from tests.support.model_server import Call
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
@@ -24,7 +24,7 @@ def find(order: int) -> str:
     """Find an order."""
     return f"Found {order!r}."
 
-@function_tool(needs_approval=True)
+@function_tool(needs_approval=True, strict_mode=False)
 def refund(order: int, amount: int = 10) -> str:
     """Refund an order."""
     return f"Refunded {amount}."
@@ -32,7 +32,7 @@ def refund(order: int, amount: int = 10) -> str:
 def count(item: str = "hats") -> str:
     return f"Three {item}."
 
-stock = Tool(count)
+stock = Tool(count, name="stock")
 '''
 TOOLS = ["shop:find", "shop:refund", "shop:stock"]
 
@@ -79,10 +79,24 @@ async def test_in_a_daemon_whose_config_has_no_rule(with_frameworks, start_daemo
     await use_the_shop(daemon, model_server)
 
 
+async def test_on_a_worker(with_frameworks, start_daemon, model_server):
+    daemon = start_daemon(agent_table(model_server, tools=["shop/*"]), files={"shop.py": SHOP})
+    options = {
+        "cwd": daemon.folder,
+        "env": daemon.env | with_frameworks,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+    with subprocess.Popen([*PERDURE, "worker", "shop", "--pool", "shop"], **options) as worker:
+        try:
+            assert worker.stderr.readline() == "Serving find, refund, stock to the pool shop.\n"
+            await use_the_shop(daemon, model_server)
+        finally:
+            worker.kill()
+
+
 async def use_the_shop(daemon, model_server):
-    model_server.script(
-        Call("find", {"order": "7"}), Call("count", {}), Call("refund", {"order": 7}), "Done."
-    )
+    model_server.script(Call("find", {"order": 7}), Call("stock", {}), Call("refund", {"order": 7}), "Done.")
     seen = []
     async with daemon.client() as client:
         async for event in client.run("Go."):

@@ -52,7 +52,12 @@ from .interfaces.middleware import hooks as hooks
 from .interfaces.provider_cache import provider_cache as provider_cache
 from .interfaces.strategies import NoopSandbox as NoopSandbox, read_stream as read_stream
 from .interfaces.task_output import OutputRing as OutputRing
-from .interfaces.tool import declared as declared, fingerprint as fingerprint, may_rerun as may_rerun
+from .interfaces.tool import (
+    ToolLike as ToolLike,
+    declared as declared,
+    fingerprint as fingerprint,
+    may_rerun as may_rerun,
+)
 from .log.snapshots import load_state as load_state
 from .log.time_travel import (
     fork_session as fork_session,
@@ -80,6 +85,7 @@ from .runtime.retries import Retry as Retry
 from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
 from .testing.fake import FakeProvider as FakeProvider
+from .tools.frameworks import is_adaptable as is_adaptable
 from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
 from .tools.prepared import input_for_tool as input_for_tool, prepare as prepare
 from .tools.remote import RemoteTool as RemoteTool, remote_spec as remote_spec

@@ -41,6 +41,13 @@ async def test_a_customer_serves_their_own_tool_and_is_not_told_the_context(yard
     assert [[tool.name for tool in it.tools] for it in of_type(log, "client_tools_declared")] == [["locate"]]
 
 
+async def test_a_frontends_tool_that_demands_approval_is_refused(yard):
+    tool = define_tool(locate)
+    tool.needs_approval = True  # As another framework's tool may.
+    with pytest.raises(RefusedError, match="locate needs approval"):
+        await yard.client.send("Where am I?", tools=[tool])
+
+
 async def test_a_set_is_logged_once_kept_by_other_input_and_replaced_by_the_next(yard):
     session = yard.script("Hello.")
     for tools in ([locate], [locate], None, []):

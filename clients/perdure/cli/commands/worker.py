@@ -14,7 +14,7 @@ from typing import Any
 from perdure.cli.failures import CommandError
 from perdure.client import Client, UnreachableError, Worker
 from perdure.kernel import Tool
-from perdure.kernel.internal import Lifespan, describe, to_tool
+from perdure.kernel.internal import Lifespan, describe, is_adaptable, to_tool
 
 _RETRY_S = 1.0
 
@@ -115,6 +115,9 @@ def _find(reference: str) -> list[Any]:
     values = [getattr(module, it) for it in listed or vars(module) if listed or not it.startswith("_")]
     # Whatever it has only imported, such as `os.remove`, must not become a tool.
     found = [it for it in values if _is_tool(it) and (listed or _origin(it) in (module.__name__, None))]
+    # Nor must the bare function of a tool, which would lack that tool's need for approval.
+    wrapped = [_function_in(it) for it in found if not inspect.isfunction(it)]
+    found = [it for it in found if listed or not any(it is function for function in wrapped)]
     if not found:
         raise CommandError(
             f"{name} has no public function or tool of its own. Name one, as in {name}:refund."
@@ -125,12 +128,19 @@ def _find(reference: str) -> list[Any]:
 def _is_tool(value: object) -> bool:
     if inspect.isfunction(value) and inspect.isasyncgenfunction(inspect.unwrap(value)):  # It is a lifespan.
         return False
-    return inspect.isfunction(value) or (not isinstance(value, type) and isinstance(value, Tool))
+    is_ours = not isinstance(value, type) and isinstance(value, Tool)
+    return inspect.isfunction(value) or is_ours or is_adaptable(value)
 
 
 def _origin(value: object) -> str | None:
-    function = getattr(value, "function", value)
-    return function.__module__ if inspect.isfunction(function) else None
+    function = _function_in(value)
+    return function.__module__ if function else None
+
+
+def _function_in(value: object) -> object:
+    """The value, or the function that it is a tool for, wherever its framework keeps that."""
+    inner = (getattr(value, name, None) for name in ("function", "coroutine", "func", "__wrapped__"))
+    return next(filter(inspect.isfunction, (value, *inner)), None)
 
 
 def _as_tool(value: Any) -> Tool:

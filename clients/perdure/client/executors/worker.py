@@ -21,6 +21,7 @@ from perdure.kernel import RefusedError, Tool, ToolOutput
 from perdure.kernel.internal import (
     Lifespan,
     LifespanFunction,
+    ToolLike,
     check_remote_tools,
     clean_text,
     remote_spec,
@@ -29,7 +30,7 @@ from perdure.kernel.internal import (
 from perdure.v1 import events_pb2, executors_pb2 as pb
 from perdure.wire import to_proto
 
-Tools = Iterable[Tool | Callable[..., Any]]
+Tools = Iterable[Tool | ToolLike | Callable[..., Any]]
 
 _WAIT_S = 2.0  # A worker that drains lets its last request end, so that it drops no claim.
 _TAKEN_MAX = 100

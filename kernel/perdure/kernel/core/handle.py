@@ -128,6 +128,9 @@ def _declare_tools(state: State, command: Send) -> list[e.StoredEvent]:
     if command.client_tools is None or command.client_tools == state.client_tools:
         return []
     check_remote_tools(command.client_tools)
+    if asking := [spec.name for spec in command.client_tools if spec.needs_approval]:
+        # A customer's frontend does not get to fill the staff's inbox.
+        raise RefusedError("invalid", f"{asking[0]} needs approval, which a frontend's tool cannot demand")
     return [e.ClientToolsDeclared(command.client_tools)]
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perdure.kernel.interfaces.tool import Tool, ToolContext, declared
+from perdure.kernel.interfaces.tool import Tool, ToolContext, declared, needs_approval
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.remote import REMOTE_TIMEOUT_S_MAX, RemoteToolSpec
 from perdure.kernel.types.text import dump_json, parse_object
@@ -19,7 +19,7 @@ class RemoteTool(Tool):
         self.parameters = {"type": "object", "properties": {}} | parse_object(spec.parameters)
         self.timeout_s = spec.timeout_s or _TIMEOUT_S
         self.retry_safe, self.ask_if_unknown = spec.retry_safe, spec.ask_if_unknown
-        self.paths, self.commands = spec.paths, spec.commands
+        self.paths, self.commands, self.needs_approval = spec.paths, spec.commands, spec.needs_approval
 
     def before_offer(self, ctx: ToolContext) -> str:
         """Called as an allowed call is about to park. Return the `traceparent` for its executor."""
@@ -41,4 +41,5 @@ def remote_spec(tool: Tool) -> RemoteToolSpec:
         declared(tool, "version"),
         declared(tool, "paths"),
         declared(tool, "commands"),
+        needs_approval(tool),
     )

@@ -28,13 +28,14 @@ class RemoteToolSpec:
     version: str = ""
     paths: tuple[str, ...] = ()
     commands: tuple[str, ...] = ()
+    needs_approval: bool = False
 
     @property
     def digest(self) -> str:
         """Differs if anything does. A call goes only to an executor whose tool has the same."""
         told = (self.name, self.description, self.parameters, self.version, self.paths, self.commands)
         after_a_fault = (float(self.timeout_s or 0), self.retry_safe, self.ask_if_unknown)
-        return hashlib.sha256(ascii((told, after_a_fault)).encode()).hexdigest()[:16]
+        return hashlib.sha256(ascii((told, after_a_fault, self.needs_approval)).encode()).hexdigest()[:16]
 
 
 def check_remote_tools(specs: tuple[RemoteToolSpec, ...]) -> None:
