@@ -2,6 +2,7 @@
 
 import graphlib
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -34,6 +35,20 @@ def test_other_packages_use_only_what_the_kernel_shares(imports):
     outside = [module for module in imports if not module.startswith("perdure.kernel")]
     used = {name for module in outside for name in imports[module] if name.startswith("perdure.kernel")}
     assert used == SHARED_BY_THE_KERNEL
+
+
+def test_the_small_install_imports_only_what_it_has():
+    graph = grimp.build_graph("perdure", include_external_packages=True, cache_dir=None)
+    parts = ("kernel", "client", "wire", "v1", "machine", "cli.small", "cli.failures", "cli.commands.worker")
+    small = {name for name in graph.modules if f"{name}.".startswith(tuple(f"perdure.{it}." for it in parts))}
+    used = {name for module in small for name in graph.find_modules_directly_imported_by(module)} - small
+    declared = {"docstring_parser", "google", "grpc", "lazy_loader", "packaging", "platformdirs"}
+    declared |= {"pydantic", "pydantic_core", "typing_extensions"}
+    # Each inside a function, for one feature. tests/install/test_small.py imports every module without them.
+    optional = {"jsonschema", "referencing", "re2", "tree_sitter", "tree_sitter_bash"}
+    optional |= {"rattler", "opentelemetry"}
+
+    assert used - sys.stdlib_module_names - optional == declared | {"perdure.cli"}
 
 
 def test_the_files_that_the_architecture_page_names_exist():

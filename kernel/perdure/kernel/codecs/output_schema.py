@@ -9,7 +9,7 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
-from perdure.kernel.types.errors import AgentError
+from perdure.kernel.types.errors import AgentError, needs_packages
 from perdure.kernel.types.text import dump_json, parse_object, shorten
 
 SCHEMA_BYTES_MAX = 64_000
@@ -27,6 +27,7 @@ _REFUSED = {
 _deadline: ContextVar[float] = ContextVar("cpu_time_when_a_check_ends")
 
 
+@needs_packages("A JSON Schema as output", "jsonschema google-re2")
 def checked_schema(schema: Mapping[str, Any] | str) -> str:
     """The schema as compact JSON text. Raises `ValueError` with the cause if answers cannot be held to it."""
     text = dump_json(parse_object(schema if isinstance(schema, str) else _as_json(schema)))

@@ -10,6 +10,8 @@ import shlex
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from perdure.kernel.types.errors import needs_packages
+
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
@@ -220,6 +222,7 @@ def _text(node: Node) -> str:
 
 
 @functools.cache
+@needs_packages("Judging a shell command", "tree-sitter tree-sitter-bash")
 def _parser() -> Parser:
     import tree_sitter_bash
     from tree_sitter import Language, Parser

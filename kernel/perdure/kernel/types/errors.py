@@ -1,5 +1,7 @@
 """Every exception that the kernel raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeAlias
 
 from perdure.kernel.types.text import clean_text
@@ -116,6 +118,16 @@ class Superseded(BaseException):
 
 class LeaseLost(BaseException):
     """This process no longer owns the session, and may log nothing more for it."""
+
+
+@contextmanager
+def needs_packages(what: str, packages: str) -> Iterator[None]:
+    """Around code that imports what the small install leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{what} needs more than perdure's small install has: pip install {packages}"
+        raise ModuleNotFoundError(message, name=error.name) from error
 
 
 def describe(error: BaseException) -> str:
