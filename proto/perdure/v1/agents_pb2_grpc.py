@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import agents_pb2 as perdure_dot_v1_dot_agents__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/agents_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class AgentServiceStub:
@@ -39,7 +23,7 @@ class AgentServiceStub:
                 '/perdure.v1.AgentService/ListAgents',
                 request_serializer=perdure_dot_v1_dot_agents__pb2.ListAgentsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_agents__pb2.ListAgentsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class AgentServiceServicer:
@@ -98,4 +82,4 @@ class AgentService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

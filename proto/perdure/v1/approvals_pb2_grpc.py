@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import approvals_pb2 as perdure_dot_v1_dot_approvals__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/approvals_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class ApprovalServiceStub:
@@ -39,17 +23,17 @@ class ApprovalServiceStub:
                 '/perdure.v1.ApprovalService/ListApprovals',
                 request_serializer=perdure_dot_v1_dot_approvals__pb2.ListApprovalsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_approvals__pb2.ListApprovalsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.WatchApprovals = channel.unary_stream(
                 '/perdure.v1.ApprovalService/WatchApprovals',
                 request_serializer=perdure_dot_v1_dot_approvals__pb2.WatchApprovalsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_approvals__pb2.WatchApprovalsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Answer = channel.unary_unary(
                 '/perdure.v1.ApprovalService/Answer',
                 request_serializer=perdure_dot_v1_dot_approvals__pb2.AnswerRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_approvals__pb2.AnswerResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class ApprovalServiceServicer:
@@ -136,7 +120,7 @@ class ApprovalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def WatchApprovals(request,
@@ -163,7 +147,7 @@ class ApprovalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Answer(request,
@@ -190,4 +174,4 @@ class ApprovalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import evals_pb2 as perdure_dot_v1_dot_evals__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/evals_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class EvalServiceStub:
@@ -39,32 +23,32 @@ class EvalServiceStub:
                 '/perdure.v1.EvalService/PutFiles',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.PutFilesRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.PutFilesResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.RunCommand = channel.unary_unary(
                 '/perdure.v1.EvalService/RunCommand',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.RunCommandRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.RunCommandResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.StartRecorded = channel.unary_unary(
                 '/perdure.v1.EvalService/StartRecorded',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.StartRecordedRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.StartRecordedResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.MoveClock = channel.unary_unary(
                 '/perdure.v1.EvalService/MoveClock',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.MoveClockRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.MoveClockResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.AnswerCallback = channel.unary_unary(
                 '/perdure.v1.EvalService/AnswerCallback',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.AnswerCallbackRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.AnswerCallbackResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Complete = channel.unary_unary(
                 '/perdure.v1.EvalService/Complete',
                 request_serializer=perdure_dot_v1_dot_evals__pb2.CompleteRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_evals__pb2.CompleteResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class EvalServiceServicer:
@@ -184,7 +168,7 @@ class EvalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def RunCommand(request,
@@ -211,7 +195,7 @@ class EvalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def StartRecorded(request,
@@ -238,7 +222,7 @@ class EvalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def MoveClock(request,
@@ -265,7 +249,7 @@ class EvalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def AnswerCallback(request,
@@ -292,7 +276,7 @@ class EvalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Complete(request,
@@ -319,4 +303,4 @@ class EvalService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

@@ -2912,6 +2912,7 @@ class RemoteToolSpec(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     COMMANDS_FIELD_NUMBER: _builtins.int
+    NEEDS_APPROVAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 64 letters, digits and "_.-"."""
     description: _builtins.str
@@ -2925,6 +2926,8 @@ class RemoteToolSpec(_message.Message):
     """A person settles an unknown outcome. It is ignored for a frontend's tool."""
     version: _builtins.str
     """Change it when the same arguments come to mean something else."""
+    needs_approval: _builtins.bool
+    """Every call waits for a person, even if a rule allows it. A frontend's tool with this is refused."""
     @_builtins.property
     def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The arguments that rules judge as relative paths, and as shell commands."""
@@ -2943,10 +2946,11 @@ class RemoteToolSpec(_message.Message):
         version: _builtins.str = ...,
         paths: _abc.Iterable[_builtins.str] | None = ...,
         commands: _abc.Iterable[_builtins.str] | None = ...,
+        needs_approval: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "ask_if_unknown", b"ask_if_unknown", "commands", b"commands", "description", b"description", "name", b"name", "parameters", b"parameters", "paths", b"paths", "retry_safe", b"retry_safe", "timeout_s", b"timeout_s", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "ask_if_unknown", b"ask_if_unknown", "commands", b"commands", "description", b"description", "name", b"name", "needs_approval", b"needs_approval", "parameters", b"parameters", "paths", b"paths", "retry_safe", b"retry_safe", "timeout_s", b"timeout_s", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015

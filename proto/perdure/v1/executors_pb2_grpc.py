@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import executors_pb2 as perdure_dot_v1_dot_executors__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/executors_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class ExecutorServiceStub:
@@ -39,32 +23,32 @@ class ExecutorServiceStub:
                 '/perdure.v1.ExecutorService/Heartbeat',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.HeartbeatRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.HeartbeatResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.TakeCalls = channel.unary_unary(
                 '/perdure.v1.ExecutorService/TakeCalls',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.TakeCallsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.TakeCallsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ReturnCall = channel.unary_unary(
                 '/perdure.v1.ExecutorService/ReturnCall',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.ReturnCallRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.ReturnCallResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListClientCalls = channel.unary_unary(
                 '/perdure.v1.ExecutorService/ListClientCalls',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.ListClientCallsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.ListClientCallsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListPools = channel.unary_unary(
                 '/perdure.v1.ExecutorService/ListPools',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.ListPoolsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.ListPoolsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ForgetTool = channel.unary_unary(
                 '/perdure.v1.ExecutorService/ForgetTool',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.ForgetToolRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.ForgetToolResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class ExecutorServiceServicer:
@@ -185,7 +169,7 @@ class ExecutorService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def TakeCalls(request,
@@ -212,7 +196,7 @@ class ExecutorService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ReturnCall(request,
@@ -239,7 +223,7 @@ class ExecutorService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListClientCalls(request,
@@ -266,7 +250,7 @@ class ExecutorService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListPools(request,
@@ -293,7 +277,7 @@ class ExecutorService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ForgetTool(request,
@@ -320,4 +304,4 @@ class ExecutorService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import files_pb2 as perdure_dot_v1_dot_files__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/files_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class FileServiceStub:
@@ -40,17 +24,17 @@ class FileServiceStub:
                 '/perdure.v1.FileService/ListFiles',
                 request_serializer=perdure_dot_v1_dot_files__pb2.ListFilesRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_files__pb2.ListFilesResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ReadFile = channel.unary_stream(
                 '/perdure.v1.FileService/ReadFile',
                 request_serializer=perdure_dot_v1_dot_files__pb2.ReadFileRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_files__pb2.ReadFileResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ReadPatch = channel.unary_stream(
                 '/perdure.v1.FileService/ReadPatch',
                 request_serializer=perdure_dot_v1_dot_files__pb2.ReadPatchRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_files__pb2.ReadPatchResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class FileServiceServicer:
@@ -136,7 +120,7 @@ class FileService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ReadFile(request,
@@ -163,7 +147,7 @@ class FileService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ReadPatch(request,
@@ -190,4 +174,4 @@ class FileService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import relay_pb2 as perdure_dot_v1_dot_relay__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/relay_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class RelayServiceStub:
@@ -41,12 +25,12 @@ class RelayServiceStub:
                 '/perdure.v1.RelayService/RelayDeltas',
                 request_serializer=perdure_dot_v1_dot_relay__pb2.RelayDeltasRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_relay__pb2.RelayDeltasResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.RelayOutput = channel.unary_stream(
                 '/perdure.v1.RelayService/RelayOutput',
                 request_serializer=perdure_dot_v1_dot_relay__pb2.RelayOutputRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_relay__pb2.RelayOutputResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class RelayServiceServicer:
@@ -119,7 +103,7 @@ class RelayService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def RelayOutput(request,
@@ -146,4 +130,4 @@ class RelayService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

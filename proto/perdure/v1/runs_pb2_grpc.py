@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import runs_pb2 as perdure_dot_v1_dot_runs__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/runs_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class RunServiceStub:
@@ -39,57 +23,57 @@ class RunServiceStub:
                 '/perdure.v1.RunService/Run',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.RunRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.RunResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Send = channel.unary_unary(
                 '/perdure.v1.RunService/Send',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.SendRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.SendResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Steer = channel.unary_unary(
                 '/perdure.v1.RunService/Steer',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.SteerRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.SteerResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Cancel = channel.unary_unary(
                 '/perdure.v1.RunService/Cancel',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.CancelRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.CancelResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Withdraw = channel.unary_unary(
                 '/perdure.v1.RunService/Withdraw',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.WithdrawRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.WithdrawResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Signal = channel.unary_unary(
                 '/perdure.v1.RunService/Signal',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.SignalRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.SignalResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.CallBack = channel.unary_unary(
                 '/perdure.v1.RunService/CallBack',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.CallBackRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.CallBackResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListQueued = channel.unary_unary(
                 '/perdure.v1.RunService/ListQueued',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.ListQueuedRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.ListQueuedResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListInputs = channel.unary_unary(
                 '/perdure.v1.RunService/ListInputs',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.ListInputsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.ListInputsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Watch = channel.unary_stream(
                 '/perdure.v1.RunService/Watch',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.WatchRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.WatchResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Converse = channel.stream_stream(
                 '/perdure.v1.RunService/Converse',
                 request_serializer=perdure_dot_v1_dot_runs__pb2.ConverseRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_runs__pb2.ConverseResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class RunServiceServicer:
@@ -274,7 +258,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Send(request,
@@ -301,7 +285,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Steer(request,
@@ -328,7 +312,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Cancel(request,
@@ -355,7 +339,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Withdraw(request,
@@ -382,7 +366,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Signal(request,
@@ -409,7 +393,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def CallBack(request,
@@ -436,7 +420,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListQueued(request,
@@ -463,7 +447,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListInputs(request,
@@ -490,7 +474,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Watch(request,
@@ -517,7 +501,7 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Converse(request_iterator,
@@ -544,4 +528,4 @@ class RunService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

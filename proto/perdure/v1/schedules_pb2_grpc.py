@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import schedules_pb2 as perdure_dot_v1_dot_schedules__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/schedules_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class ScheduleServiceStub:
@@ -40,42 +24,42 @@ class ScheduleServiceStub:
                 '/perdure.v1.ScheduleService/ListSchedules',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.ListSchedulesRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.ListSchedulesResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.GetSchedule = channel.unary_unary(
                 '/perdure.v1.ScheduleService/GetSchedule',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.GetScheduleRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.GetScheduleResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListFirings = channel.unary_unary(
                 '/perdure.v1.ScheduleService/ListFirings',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.ListFiringsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.ListFiringsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.CreateSchedule = channel.unary_unary(
                 '/perdure.v1.ScheduleService/CreateSchedule',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.CreateScheduleRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.CreateScheduleResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.PauseSchedule = channel.unary_unary(
                 '/perdure.v1.ScheduleService/PauseSchedule',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.PauseScheduleRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.PauseScheduleResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ResumeSchedule = channel.unary_unary(
                 '/perdure.v1.ScheduleService/ResumeSchedule',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.ResumeScheduleRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.ResumeScheduleResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.TriggerSchedule = channel.unary_unary(
                 '/perdure.v1.ScheduleService/TriggerSchedule',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.TriggerScheduleRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.TriggerScheduleResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.DeleteSchedule = channel.unary_unary(
                 '/perdure.v1.ScheduleService/DeleteSchedule',
                 request_serializer=perdure_dot_v1_dot_schedules__pb2.DeleteScheduleRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_schedules__pb2.DeleteScheduleResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class ScheduleServiceServicer:
@@ -223,7 +207,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def GetSchedule(request,
@@ -250,7 +234,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListFirings(request,
@@ -277,7 +261,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def CreateSchedule(request,
@@ -304,7 +288,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def PauseSchedule(request,
@@ -331,7 +315,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ResumeSchedule(request,
@@ -358,7 +342,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def TriggerSchedule(request,
@@ -385,7 +369,7 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def DeleteSchedule(request,
@@ -412,4 +396,4 @@ class ScheduleService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

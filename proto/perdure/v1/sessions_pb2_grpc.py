@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import sessions_pb2 as perdure_dot_v1_dot_sessions__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/sessions_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class SessionServiceStub:
@@ -39,67 +23,67 @@ class SessionServiceStub:
                 '/perdure.v1.SessionService/CreateSession',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.CreateSessionRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.CreateSessionResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListSessions = channel.unary_unary(
                 '/perdure.v1.SessionService/ListSessions',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.ListSessionsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.ListSessionsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.GetSession = channel.unary_unary(
                 '/perdure.v1.SessionService/GetSession',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.GetSessionRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.GetSessionResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.WatchSessions = channel.unary_stream(
                 '/perdure.v1.SessionService/WatchSessions',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.WatchSessionsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.WatchSessionsResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ReadLog = channel.unary_unary(
                 '/perdure.v1.SessionService/ReadLog',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.ReadLogRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.ReadLogResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ReadEvent = channel.unary_stream(
                 '/perdure.v1.SessionService/ReadEvent',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.ReadEventRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.ReadEventResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ReadState = channel.unary_stream(
                 '/perdure.v1.SessionService/ReadState',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.ReadStateRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.ReadStateResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Fork = channel.unary_unary(
                 '/perdure.v1.SessionService/Fork',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.ForkRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.ForkResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Rewind = channel.unary_unary(
                 '/perdure.v1.SessionService/Rewind',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.RewindRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.RewindResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Hide = channel.unary_unary(
                 '/perdure.v1.SessionService/Hide',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.HideRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.HideResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Compact = channel.unary_unary(
                 '/perdure.v1.SessionService/Compact',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.CompactRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.CompactResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.Reconfigure = channel.unary_unary(
                 '/perdure.v1.SessionService/Reconfigure',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.ReconfigureRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.ReconfigureResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.DeleteSession = channel.unary_unary(
                 '/perdure.v1.SessionService/DeleteSession',
                 request_serializer=perdure_dot_v1_dot_sessions__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_sessions__pb2.DeleteSessionResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class SessionServiceServicer:
@@ -302,7 +286,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListSessions(request,
@@ -329,7 +313,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def GetSession(request,
@@ -356,7 +340,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def WatchSessions(request,
@@ -383,7 +367,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ReadLog(request,
@@ -410,7 +394,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ReadEvent(request,
@@ -437,7 +421,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ReadState(request,
@@ -464,7 +448,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Fork(request,
@@ -491,7 +475,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Rewind(request,
@@ -518,7 +502,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Hide(request,
@@ -545,7 +529,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Compact(request,
@@ -572,7 +556,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def Reconfigure(request,
@@ -599,7 +583,7 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def DeleteSession(request,
@@ -626,4 +610,4 @@ class SessionService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import tasks_pb2 as perdure_dot_v1_dot_tasks__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/tasks_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class TaskServiceStub:
@@ -39,22 +23,22 @@ class TaskServiceStub:
                 '/perdure.v1.TaskService/StartTask',
                 request_serializer=perdure_dot_v1_dot_tasks__pb2.StartTaskRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tasks__pb2.StartTaskResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListTasks = channel.unary_unary(
                 '/perdure.v1.TaskService/ListTasks',
                 request_serializer=perdure_dot_v1_dot_tasks__pb2.ListTasksRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tasks__pb2.ListTasksResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.WatchTask = channel.unary_stream(
                 '/perdure.v1.TaskService/WatchTask',
                 request_serializer=perdure_dot_v1_dot_tasks__pb2.WatchTaskRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tasks__pb2.WatchTaskResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.CancelTask = channel.unary_unary(
                 '/perdure.v1.TaskService/CancelTask',
                 request_serializer=perdure_dot_v1_dot_tasks__pb2.CancelTaskRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tasks__pb2.CancelTaskResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class TaskServiceServicer:
@@ -150,7 +134,7 @@ class TaskService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListTasks(request,
@@ -177,7 +161,7 @@ class TaskService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def WatchTask(request,
@@ -204,7 +188,7 @@ class TaskService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def CancelTask(request,
@@ -231,4 +215,4 @@ class TaskService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

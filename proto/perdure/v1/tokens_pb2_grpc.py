@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import tokens_pb2 as perdure_dot_v1_dot_tokens__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/tokens_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class TokenServiceStub:
@@ -39,47 +23,47 @@ class TokenServiceStub:
                 '/perdure.v1.TokenService/WhoAmI',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.WhoAmIRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.WhoAmIResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.SignIn = channel.unary_unary(
                 '/perdure.v1.TokenService/SignIn',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.SignInRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.SignInResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.SignOut = channel.unary_unary(
                 '/perdure.v1.TokenService/SignOut',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.SignOutRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.SignOutResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListIssuers = channel.unary_unary(
                 '/perdure.v1.TokenService/ListIssuers',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.ListIssuersRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.ListIssuersResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.BeginSignIn = channel.unary_unary(
                 '/perdure.v1.TokenService/BeginSignIn',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.BeginSignInRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.BeginSignInResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.FinishSignIn = channel.unary_unary(
                 '/perdure.v1.TokenService/FinishSignIn',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.FinishSignInRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.FinishSignInResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.CreateToken = channel.unary_unary(
                 '/perdure.v1.TokenService/CreateToken',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.CreateTokenRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.CreateTokenResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListTokens = channel.unary_unary(
                 '/perdure.v1.TokenService/ListTokens',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.ListTokensRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.ListTokensResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.RevokeToken = channel.unary_unary(
                 '/perdure.v1.TokenService/RevokeToken',
                 request_serializer=perdure_dot_v1_dot_tokens__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_tokens__pb2.RevokeTokenResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class TokenServiceServicer:
@@ -237,7 +221,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def SignIn(request,
@@ -264,7 +248,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def SignOut(request,
@@ -291,7 +275,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListIssuers(request,
@@ -318,7 +302,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def BeginSignIn(request,
@@ -345,7 +329,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def FinishSignIn(request,
@@ -372,7 +356,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def CreateToken(request,
@@ -399,7 +383,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListTokens(request,
@@ -426,7 +410,7 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def RevokeToken(request,
@@ -453,4 +437,4 @@ class TokenService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import usage_pb2 as perdure_dot_v1_dot_usage__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/usage_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class UsageServiceStub:
@@ -39,17 +23,17 @@ class UsageServiceStub:
                 '/perdure.v1.UsageService/GetUsage',
                 request_serializer=perdure_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.GiveFeedback = channel.unary_unary(
                 '/perdure.v1.UsageService/GiveFeedback',
                 request_serializer=perdure_dot_v1_dot_usage__pb2.GiveFeedbackRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_usage__pb2.GiveFeedbackResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListFeedback = channel.unary_unary(
                 '/perdure.v1.UsageService/ListFeedback',
                 request_serializer=perdure_dot_v1_dot_usage__pb2.ListFeedbackRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_usage__pb2.ListFeedbackResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class UsageServiceServicer:
@@ -132,7 +116,7 @@ class UsageService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def GiveFeedback(request,
@@ -159,7 +143,7 @@ class UsageService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListFeedback(request,
@@ -186,4 +170,4 @@ class UsageService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)

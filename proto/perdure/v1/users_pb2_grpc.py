@@ -5,24 +5,8 @@ import warnings
 
 from perdure.v1 import users_pb2 as perdure_dot_v1_dot_users__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
-GRPC_VERSION = grpc.__version__
-_version_not_supported = False
-
-try:
-    from grpc._utilities import first_version_is_lower
-    _version_not_supported = first_version_is_lower(GRPC_VERSION, GRPC_GENERATED_VERSION)
-except ImportError:
-    _version_not_supported = True
-
-if _version_not_supported:
-    raise RuntimeError(
-        f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in perdure/v1/users_pb2_grpc.py depends on'
-        + f' grpcio>={GRPC_GENERATED_VERSION}.'
-        + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
-        + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
-    )
+# An older grpcio does not know this option.
+_REGISTERED = {'_registered_method': True} if hasattr(grpc.Server, 'add_registered_method_handlers') else {}
 
 
 class UserServiceStub:
@@ -39,12 +23,12 @@ class UserServiceStub:
                 '/perdure.v1.UserService/EraseUser',
                 request_serializer=perdure_dot_v1_dot_users__pb2.EraseUserRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_users__pb2.EraseUserResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
         self.ListErasures = channel.unary_unary(
                 '/perdure.v1.UserService/ListErasures',
                 request_serializer=perdure_dot_v1_dot_users__pb2.ListErasuresRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_users__pb2.ListErasuresResponse.FromString,
-                _registered_method=True)
+                **_REGISTERED)
 
 
 class UserServiceServicer:
@@ -117,7 +101,7 @@ class UserService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
 
     @staticmethod
     def ListErasures(request,
@@ -144,4 +128,4 @@ class UserService:
             wait_for_ready,
             timeout,
             metadata,
-            _registered_method=True)
+            **_REGISTERED)
