@@ -33,27 +33,37 @@ async def answer_http(reader, writer):
 
 
 async def stream_reply(writer, deltas):
-    """Chat Completions chunks, as large as OpenAI's. The text of each is the time at which it was sent."""
+    """Chat Completions chunks, as large as OpenAI's. The text of each is the time at which it was sent.
 
-    def send(data):
-        event = f"data: {data}\n\n".encode()
-        writer.write(b"%x\r\n%b\r\n" % (len(event), event))
+    They are written from timers, which cost less of the shared cores than a task that sleeps.
+    """
+
+    def framed(data):
+        event = b"data: %b\n\n" % data
+        return b"%x\r\n%b\r\n" % (len(event), event)
 
     def chunk(delta, finish_reason=None):
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
         head = {"id": "chatcmpl-" + "x" * 29, "object": "chat.completion.chunk", "created": 1_700_000_000}
-        return json.dumps({**head, "model": "scripted", "system_fingerprint": "fp_0", "choices": [choice]})
+        fields = {**head, "model": "scripted", "system_fingerprint": "fp_0", "choices": [choice]}
+        return json.dumps(fields).encode()
 
+    def send(number):
+        if transport.is_closing():
+            ended.set_exception(ConnectionError())
+            return
+        transport.write(framed(template % (now := time.monotonic())))
+        if number < deltas:
+            loop.call_later(began + (number + 1) / DELTAS_PER_S - now, send, number + 1)
+        else:
+            ended.set_result(None)
+
+    loop, transport = asyncio.get_running_loop(), writer.transport
     writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
-    began, template = time.monotonic(), chunk({"content": "%.6f "})
-    for sent in range(deltas):
-        await asyncio.sleep(began + (sent + 1) / DELTAS_PER_S - time.monotonic())
-        if writer.is_closing():
-            raise ConnectionError
-        send(template % time.monotonic())
-    send(chunk({}, "stop"))
-    send("[DONE]")
-    writer.write(b"0\r\n\r\n")
+    began, template, ended = time.monotonic(), chunk({"content": "%.6f "}), loop.create_future()
+    loop.call_later(1 / DELTAS_PER_S, send, 1)
+    await ended
+    writer.write(framed(chunk({}, "stop")) + framed(b"[DONE]") + b"0\r\n\r\n")
 
 
 class Delay(asyncio.Protocol):

@@ -1,6 +1,7 @@
 """How many frames a viewer is sent: few for a fast session or a backlog, and none late that matters."""
 
 import asyncio
+import sys
 
 from perdure.kernel.events import Done, ModelCallStart, TextDelta, TurnEnd
 from perdure.server.streaming import frames, pacer, viewers
@@ -95,3 +96,24 @@ async def test_a_sessions_deltas_share_a_frame_when_many_sessions_talk(monkeypat
             feed.add_delta(TextDelta(letter, 1, offset))
 
     assert [frame.delta.text_delta.text for frame in await frames_due] == ["abc"] * 9
+
+
+async def test_a_delta_goes_from_a_feed_to_its_frame_in_few_calls(monkeypatch):
+    monkeypatch.setattr(pacer, "GAP_S", 0)
+    feed, sent = watched()
+    commit(feed, ModelCallStart(1))
+    await anext(sent)
+    calls = []
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("perdure."):
+            calls.append(frame.f_code.co_name)
+
+    sys.setprofile(count)
+    try:
+        for offset in range(100):
+            asyncio.get_running_loop().call_soon(feed.add_delta, TextDelta("a", 1, offset))
+            await anext(sent)
+    finally:
+        sys.setprofile(None)
+    assert 100 < len(calls) <= 26 * 100

@@ -23,22 +23,36 @@ def talker_table(port):
 
 async def streaming(stage):
     """Many sessions that stream, with a viewer on each; then one session with many viewers."""
-    sessions, viewers, seconds, rounds = stage.size((100, 200, 6, 3), (3, 3, 0.2, 1))
+    sessions, goal, viewers, seconds, rounds = stage.size((100, 400, 200, 6, 3), (3, 4, 3, 0.2, 1))
     async with _talking(stage) as (daemon, client):
-        spent_s = cpu_s(daemon.process.pid)
-        many = [await _many_sessions(client, sessions, seconds) for _ in range(rounds)]
-        cpu_us = (cpu_s(daemon.process.pid) - spent_s) * 1e6 / (rounds * sessions * seconds * DELTAS_PER_S)
+
+        async def measure(count):
+            """Each round's p99, and the daemon's CPU for a delta, with the runs' starts and ends.
+
+            A daemon that lags joins deltas, so its CPU means little unless the delay is within the limit.
+            """
+            delays, costs = [], []
+            for _ in range(rounds):
+                spent_s = cpu_s(daemon.process.pid)
+                delays.append(await _many_sessions(client, count, seconds))
+                costs.append((cpu_s(daemon.process.pid) - spent_s) * 1e6 / (count * seconds * DELTAS_PER_S))
+            return delays, costs
+
+        many, cpu_us = await measure(sessions)
         watched = [await _many_viewers(client, viewers, seconds) for _ in range(rounds)]
+        at_goal, cpu_at_goal_us = await measure(goal)
         most = sessions if median(many) < DELAY_LIMIT_MS else 0
         for more in stage.size(LADDER, ()) if most else ():
-            if await _many_sessions(client, more, seconds) >= DELAY_LIMIT_MS:
+            if median(at_goal if more == goal else (await measure(more))[0]) >= DELAY_LIMIT_MS:
                 break
             most = more
     limit = "under", DELAY_LIMIT_MS
     return [
         Figure(f"{sessions} sessions streaming: p99 delay of a delta", many, "ms", limit),
-        Figure(f"{sessions} sessions streaming: the daemon's CPU", [cpu_us], "µs a delta"),
-        Figure("Most sessions streaming within that delay", [most]),
+        Figure(f"{sessions} sessions streaming: the daemon's CPU", cpu_us, "µs a delta"),
+        Figure(f"{goal} sessions streaming: p99 delay of a delta", at_goal, "ms", limit),
+        Figure(f"{goal} sessions streaming: the daemon's CPU", cpu_at_goal_us, "µs a delta", ("under", 80)),
+        Figure("Most sessions streaming within that delay", [most], "", ("at least", goal)),
         Figure(f"{viewers} viewers of one session: p99 delay at the worst", watched, "ms", limit),
     ]
 
