@@ -10,19 +10,12 @@ from perdure.kernel.internal import Rewind, handle, state_at
 
 # This names what may go, so a new kind of event is kept until it is added.
 _ROUTINE = frozenset(
-    {
-        "turn_start",
-        "turn_end",
-        "model_call_start",
-        "model_call_end",
-        "repair",
-        "error",
-        "run_stopping",
-        "done",
-    }
-    | {"configured", "context_status", "compaction", "diagnostic", "feedback"}
+    {"turn_start", "turn_end", "model_call_start", "model_call_end", "repair", "error", "run_stopping"}
+    | {"done", "configured", "context_status", "compaction", "diagnostic", "feedback"}
 )
-_OWN = frozenset({"run_start", "message", "steer", "cancel_requested", "hidden", "rewound"})
+_OWN = frozenset(
+    {"run_start", "message", "steer", "cancel_requested", "hidden", "rewound", "client_tools_declared"}
+)
 
 
 async def checked_as_own(log: Checkpointer, session: str, command: Rewind) -> Rewind:
