@@ -41,14 +41,19 @@ def firefox_path():
 
 
 def axe_source():
-    folder = cache_dir() / "programs" / _AXE
-    if not (script := folder / "node_modules/axe-core/axe.min.js").exists():
+    return (node_modules(_AXE) / "axe-core/axe.min.js").read_text()
+
+
+def node_modules(*packages):
+    """The folder of these npm packages, each given with its version. Their install scripts do not run."""
+    folder = cache_dir() / "programs" / "+".join(packages).replace("/", "-")
+    if not (folder / "node_modules/.package-lock.json").exists():  # npm writes it last.
         path = os.environ["PATH"]
         if not shutil.which("npm"):
             path = f"{asyncio.run(conda_prefix('nodejs 24.*')) / 'bin'}{os.pathsep}{path}"
-        command = ["npm", "install", "--no-save", "--no-audit", "--ignore-scripts", "--prefix", folder, _AXE]
-        subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
-    return script.read_text()
+        command = ["npm", "install", "--no-save", "--no-audit", "--ignore-scripts", "--prefix", folder]
+        subprocess.run([*command, *packages], env=os.environ | {"PATH": path}, check=True)
+    return folder / "node_modules"
 
 
 async def audit(tab, axe, name):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from perdure.client.connection import Connection, build
+from perdure.client.connection import Connection, build, command_id_or_new
 from perdure.client.executors.worker import Tools, Worker
-from perdure.kernel import RemoteToolSpec, ToolStatus
+from perdure.kernel import ImageBlock, RemoteToolSpec, ToolStatus
 from perdure.kernel.internal import LifespanFunction
 from perdure.v1 import events_pb2, executors_pb2 as pb
 from perdure.wire import from_proto, to_proto
@@ -105,6 +105,19 @@ class PoolCalls:
         response = await self._connection.call(lambda to: to.executors.ListClientCalls, request)
         return [from_proto(call, ClientCall) for call in response.calls]
 
+    async def declare_client_tools(
+        self, session: str, tools: Sequence[RemoteToolSpec], *, command_id: str | None = None
+    ) -> int:
+        """Replace a session's client tools without serving them. Returns the `seq`, or 0 if it had these."""
+        specs = [to_proto(tool, events_pb2.RemoteToolSpec) for tool in tools]
+        request = build(
+            pb.DeclareClientToolsRequest,
+            session=session,
+            tools=specs,
+            command_id=command_id_or_new(command_id),
+        )
+        return (await self._connection.call(lambda to: to.executors.DeclareClientTools, request)).seq
+
     async def take_client_calls(
         self, session: str, tools: Sequence[RemoteToolSpec], *, wait_s: float = 0.0, claim: str | None = None
     ) -> list[ClientCall]:
@@ -121,10 +134,19 @@ class PoolCalls:
         return [from_proto(call, ClientCall) for call in response.calls]
 
     async def return_call(
-        self, call: ClientCall, text: str = "", status: Literal[ToolStatus, "released"] = "completed"
+        self,
+        call: ClientCall,
+        text: str = "",
+        status: Literal[ToolStatus, "released", "lost"] = "completed",
+        *,
+        images: Sequence[ImageBlock] = (),
     ) -> int:
-        """End a claimed call, and return the `seq`. Say `released` only if it has certainly not run."""
+        """End a claimed call, and return the `seq`. Say `released` only if it has certainly not run.
+
+        Say `lost` if whoever it was passed on to has vanished. A retry-safe call is then offered again.
+        """
         request = build(
             pb.ReturnCallRequest, session=call.session, id=call.id, claim=call.claim, status=status, text=text
         )
+        request.images.extend(to_proto(image, events_pb2.ImageBlock) for image in images)
         return (await self._connection.call(lambda to: to.executors.ReturnCall, request)).seq

@@ -1,6 +1,6 @@
 """The client's calls for runs and background tasks."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -32,9 +32,9 @@ from perdure.client.records import (
     Waiting,
 )
 from perdure.client.streams import EventStream, OnNested, whole_of
-from perdure.kernel import Done, Forked, Input, RefusedError, TaskKind
-from perdure.v1 import runs_pb2, sessions_pb2, tasks_pb2
-from perdure.wire import from_proto
+from perdure.kernel import Done, Forked, Input, RefusedError, RemoteToolSpec, TaskKind
+from perdure.v1 import events_pb2, runs_pb2, sessions_pb2, tasks_pb2
+from perdure.wire import from_proto, to_proto
 
 _RECENT_EVENTS = 16
 
@@ -171,14 +171,19 @@ class RunCalls(ApprovalCalls):
         output: Any = None,
         command_id: str | None = None,
         client_data: str = "",
+        client_tools: Sequence[RemoteToolSpec] | None = None,
     ) -> Receipt:
         """Send input and return once it is in the log. Watch from `seq - 1` to see what follows.
 
         `client_data` is kept on the input's event, for you to know it by. The model does not see it.
+        `client_tools` replace the session's, and their calls wait for `take_client_calls`.
         """
         request = input_request(runs_pb2.SendRequest, input, session, agent, if_busy, command_id, output)
         describe(request, context, labels, title)
         request.MergeFrom(build(runs_pb2.SendRequest, client_data=client_data))
+        if client_tools is not None:
+            specs = [to_proto(tool, events_pb2.RemoteToolSpec) for tool in client_tools]
+            request.client_tools.CopyFrom(runs_pb2.ClientTools(tools=specs))
         return from_proto(await self._connection.call(lambda to: to.runs.Send, request), Receipt)
 
     def watch(

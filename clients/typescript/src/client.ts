@@ -6,6 +6,7 @@ import { type ClientOptions, Connection, type Rpc, type Services } from "./conne
 import { ClientError, RefusedError } from "./errors.js";
 import type { AnswerRequestSchema, PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import type { Decision } from "./gen/perdure/v1/decisions_pb.js";
+import type { Pool, RemoteCall } from "./gen/perdure/v1/executors_pb.js";
 import type { File } from "./gen/perdure/v1/files_pb.js";
 import type { ListInputsResponse, SentInput } from "./gen/perdure/v1/runs_pb.js";
 import type { RewindResponse, Session, SessionWait } from "./gen/perdure/v1/sessions_pb.js";
@@ -17,6 +18,7 @@ import { resultOf, type RunResult } from "./results.js";
 import { Schedules } from "./schedules.js";
 import { type ApprovalFilter, collect, type DecisionFilter, type SessionFilter } from "./search.js";
 import { endsAtAWait, EventStream, readWhole, type WatchOptions } from "./stream.js";
+import { type ClientTool, specsOf } from "./tools.js";
 
 export type Input =
   | string
@@ -46,6 +48,8 @@ export interface RunOptions extends CommandOptions, Pick<WatchOptions, "whole" |
   context?: object;
   labels?: Record<string, string>;
   title?: string;
+  /** These replace the session's client tools, and their calls run in this process while the stream is read. */
+  tools?: ClientTool[];
   /** Kept on the input's event, for you to know it by. The model does not see it. */
   clientData?: string;
 }
@@ -123,9 +127,11 @@ export class Client {
     const outputSchema = JSON.stringify(options.outputSchema);
     const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
     const request = { ...about, ifBusy, text, images, documents, outputSchema, clientData, commandId: idOf(options) };
+    const { tools } = options;
+    const clientTools = tools && { tools: specsOf(tools) };
     const headers = traceparent ? { traceparent } : undefined;
-    const sent = await this.call((to, call) => to.runs.send(request, { ...call, headers }), signal);
-    return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, until, whole, signal });
+    const sent = await this.call((to, call) => to.runs.send({ ...request, clientTools }, { ...call, headers }), signal);
+    return this.watch(sent.session, { afterSeq: sent.seq - 1, untilIdle: true, until, tools, whole, signal });
   }
 
   /** Runs to a stop and returns only the result. A run that fails is a result too. */
@@ -229,6 +235,21 @@ export class Client {
   /** What a session's calls wait for besides people: a time, a signal or a callback. */
   async waits(session: string): Promise<SessionWait[]> {
     return (await this.call((to, call) => to.sessions.getSession({ session }, call))).session?.waits ?? [];
+  }
+
+  /** A session's open calls of its frontend's tools, oldest first. One with a `claim` has been taken. */
+  async clientCalls(session: string): Promise<RemoteCall[]> {
+    return (await this.call((to, call) => to.executors.listClientCalls({ session }, call))).calls;
+  }
+
+  /** The pools of workers, with their tools, workers and open calls. */
+  async pools(): Promise<Pool[]> {
+    return (await this.call((to, call) => to.executors.listPools({}, call))).pools;
+  }
+
+  /** Stops listing a tool that no connected worker offers. */
+  async forgetTool(pool: string, name: string): Promise<void> {
+    await this.call((to, call) => to.executors.forgetTool({ pool, name }, call));
   }
 
   /** The input that the model has not been given yet, oldest first. */

@@ -12,6 +12,7 @@ import { AgentService } from "./gen/perdure/v1/agents_pb.js";
 import { ApprovalService } from "./gen/perdure/v1/approvals_pb.js";
 import { DecisionService } from "./gen/perdure/v1/decisions_pb.js";
 import { EvalService } from "./gen/perdure/v1/evals_pb.js";
+import { ExecutorService } from "./gen/perdure/v1/executors_pb.js";
 import { FileService } from "./gen/perdure/v1/files_pb.js";
 import { RunService } from "./gen/perdure/v1/runs_pb.js";
 import { ScheduleService } from "./gen/perdure/v1/schedules_pb.js";
@@ -182,6 +183,7 @@ function servicesOn(transport: Transport) {
     approvals: createClient(ApprovalService, transport),
     decisions: createClient(DecisionService, transport),
     evals: createClient(EvalService, transport),
+    executors: createClient(ExecutorService, transport),
     files: createClient(FileService, transport),
     runs: createClient(RunService, transport),
     schedules: createClient(ScheduleService, transport),

@@ -23,3 +23,4 @@ export type { ScheduleOptions, Schedules } from "./schedules.js";
 export type { ApprovalFilter, DecisionFilter, SessionFilter } from "./search.js";
 export type { RunResult } from "./results.js";
 export type { EventStream, WatchOptions } from "./stream.js";
+export type { ClientTool, ClientToolContext } from "./tools.js";

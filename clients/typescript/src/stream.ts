@@ -10,6 +10,7 @@ import { type Delta, type StreamItem, toStoredEvent } from "./events.js";
 import type { PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import { type Delta as WireDelta, type Event, EventSchema } from "./gen/perdure/v1/events_pb.js";
 import type { Waiting } from "./gen/perdure/v1/runs_pb.js";
+import { type ClientTool, Frontend } from "./tools.js";
 
 export interface WatchOptions {
   /** The last event that you have. By default the stream begins with the first. */
@@ -20,6 +21,8 @@ export interface WatchOptions {
   until?: "done" | "waiting";
   /** Fetch large events in full. Otherwise they are previews, and have `fullBytes` set. */
   whole?: boolean;
+  /** While the stream is being read, run the calls of those of the session's client tools that are among these. */
+  tools?: ClientTool[];
   /** Ends the stream, never the run. */
   signal?: AbortSignal;
 }
@@ -51,7 +54,18 @@ export class EventStream implements AsyncIterable<StreamItem> {
   }
 
   async *[Symbol.asyncIterator](): AsyncGenerator<StreamItem> {
-    const { untilIdle, whole, signal } = this.#options;
+    const { tools, signal } = this.#options;
+    if (!tools?.length) return yield* this.#items(signal);
+    const frontend = new Frontend(this.#connection, this.session, tools);
+    try {
+      yield* this.#items(AbortSignal.any([frontend.start(), ...(signal ? [signal] : [])]));
+    } finally {
+      await frontend.stop();
+    }
+  }
+
+  async *#items(signal?: AbortSignal): AsyncGenerator<StreamItem> {
+    const { untilIdle, whole } = this.#options;
     const untilWaiting = endsAtAWait(this.#options.until);
     let isNewStream = true;
     while (true) {

@@ -297,7 +297,8 @@ class ReturnCallRequest(_message.Message):
     claim: _builtins.str
     status: _builtins.str
     """"completed" (the default), "failed", "unknown" if it may have had its effect, or "released" if it has
-    certainly not run, and is to be offered again.
+    certainly not run, and is to be offered again. "lost" says that whoever took it has vanished: the call
+    is offered again if it is retry-safe, and otherwise its outcome is unknown.
     """
     text: _builtins.str
     @_builtins.property
@@ -379,6 +380,52 @@ class ListClientCallsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListClientCallsResponse: _TypeAlias = ListClientCallsResponse  # noqa: Y015
+
+@_typing.final
+class DeclareClientToolsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    COMMAND_ID_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    command_id: _builtins.str
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.RemoteToolSpec]: ...
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        tools: _abc.Iterable[_events_pb2.RemoteToolSpec] | None = ...,
+        command_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_id", b"command_id", "session", b"session", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeclareClientToolsRequest: _TypeAlias = DeclareClientToolsRequest  # noqa: Y015
+
+@_typing.final
+class DeclareClientToolsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQ_FIELD_NUMBER: _builtins.int
+    seq: _builtins.int
+    """The event, or 0 if the session had these already."""
+    def __init__(
+        self,
+        *,
+        seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seq", b"seq"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeclareClientToolsResponse: _TypeAlias = DeclareClientToolsResponse  # noqa: Y015
 
 @_typing.final
 class ListPoolsRequest(_message.Message):

@@ -39,6 +39,11 @@ class ExecutorServiceStub:
                 request_serializer=perdure_dot_v1_dot_executors__pb2.ListClientCallsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_executors__pb2.ListClientCallsResponse.FromString,
                 **_REGISTERED)
+        self.DeclareClientTools = channel.unary_unary(
+                '/perdure.v1.ExecutorService/DeclareClientTools',
+                request_serializer=perdure_dot_v1_dot_executors__pb2.DeclareClientToolsRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_executors__pb2.DeclareClientToolsResponse.FromString,
+                **_REGISTERED)
         self.ListPools = channel.unary_unary(
                 '/perdure.v1.ExecutorService/ListPools',
                 request_serializer=perdure_dot_v1_dot_executors__pb2.ListPoolsRequest.SerializeToString,
@@ -85,6 +90,13 @@ class ExecutorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeclareClientTools(self, request, context):
+        """Replaces a session's client tools without sending input. Role: run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListPools(self, request, context):
         """Lists the pools, with their tools, workers and open calls. Role: view.
         """
@@ -121,6 +133,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.ListClientCalls,
                     request_deserializer=perdure_dot_v1_dot_executors__pb2.ListClientCallsRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_executors__pb2.ListClientCallsResponse.SerializeToString,
+            ),
+            'DeclareClientTools': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeclareClientTools,
+                    request_deserializer=perdure_dot_v1_dot_executors__pb2.DeclareClientToolsRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_executors__pb2.DeclareClientToolsResponse.SerializeToString,
             ),
             'ListPools': grpc.unary_unary_rpc_method_handler(
                     servicer.ListPools,
@@ -242,6 +259,33 @@ class ExecutorService:
             '/perdure.v1.ExecutorService/ListClientCalls',
             perdure_dot_v1_dot_executors__pb2.ListClientCallsRequest.SerializeToString,
             perdure_dot_v1_dot_executors__pb2.ListClientCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            **_REGISTERED)
+
+    @staticmethod
+    def DeclareClientTools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.ExecutorService/DeclareClientTools',
+            perdure_dot_v1_dot_executors__pb2.DeclareClientToolsRequest.SerializeToString,
+            perdure_dot_v1_dot_executors__pb2.DeclareClientToolsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -50,6 +50,8 @@ class ExecutorServiceStub:
     """
     ListClientCalls: _grpc.UnaryUnaryMultiCallable[_executors_pb2.ListClientCallsRequest, _executors_pb2.ListClientCallsResponse]
     """Lists a session's open calls of its frontend's tools, claimed or not, oldest first. Role: run."""
+    DeclareClientTools: _grpc.UnaryUnaryMultiCallable[_executors_pb2.DeclareClientToolsRequest, _executors_pb2.DeclareClientToolsResponse]
+    """Replaces a session's client tools without sending input. Role: run."""
     ListPools: _grpc.UnaryUnaryMultiCallable[_executors_pb2.ListPoolsRequest, _executors_pb2.ListPoolsResponse]
     """Lists the pools, with their tools, workers and open calls. Role: view."""
     ForgetTool: _grpc.UnaryUnaryMultiCallable[_executors_pb2.ForgetToolRequest, _executors_pb2.ForgetToolResponse]
@@ -72,6 +74,8 @@ class ExecutorServiceAsyncStub(ExecutorServiceStub):
     """
     ListClientCalls: _aio.UnaryUnaryMultiCallable[_executors_pb2.ListClientCallsRequest, _executors_pb2.ListClientCallsResponse]  # type: ignore[assignment]
     """Lists a session's open calls of its frontend's tools, claimed or not, oldest first. Role: run."""
+    DeclareClientTools: _aio.UnaryUnaryMultiCallable[_executors_pb2.DeclareClientToolsRequest, _executors_pb2.DeclareClientToolsResponse]  # type: ignore[assignment]
+    """Replaces a session's client tools without sending input. Role: run."""
     ListPools: _aio.UnaryUnaryMultiCallable[_executors_pb2.ListPoolsRequest, _executors_pb2.ListPoolsResponse]  # type: ignore[assignment]
     """Lists the pools, with their tools, workers and open calls. Role: view."""
     ForgetTool: _aio.UnaryUnaryMultiCallable[_executors_pb2.ForgetToolRequest, _executors_pb2.ForgetToolResponse]  # type: ignore[assignment]
@@ -115,6 +119,14 @@ class ExecutorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executors_pb2.ListClientCallsResponse, _abc.Awaitable[_executors_pb2.ListClientCallsResponse]]:
         """Lists a session's open calls of its frontend's tools, claimed or not, oldest first. Role: run."""
+
+    @_abc_1.abstractmethod
+    def DeclareClientTools(
+        self,
+        request: _executors_pb2.DeclareClientToolsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executors_pb2.DeclareClientToolsResponse, _abc.Awaitable[_executors_pb2.DeclareClientToolsResponse]]:
+        """Replaces a session's client tools without sending input. Role: run."""
 
     @_abc_1.abstractmethod
     def ListPools(

@@ -32,7 +32,7 @@ ROLES_THAT_MAY = {
         ({"admin"}, "CreateSchedule DeleteSchedule"),
         (ANYONE, "GetUsage ListFeedback"),
         ({"run", "admin"}, "GiveFeedback"),
-        ({"run", "admin"}, "Heartbeat TakeCalls ReturnCall ListClientCalls"),
+        ({"run", "admin"}, "Heartbeat TakeCalls ReturnCall ListClientCalls DeclareClientTools"),
         (ANYONE, "ListPools"),
         ({"admin"}, "ForgetTool"),
         (set(), "RelayDeltas RelayOutput CallBack"),

@@ -25,3 +25,10 @@ def chat(shop, http):
         return Ui(http, name, path).say(name)
 
     return chat
+
+
+@pytest.fixture
+async def yard_url(yard):
+    """A web server in front of a daemon whose agent takes client tools."""
+    async with running_console("127.0.0.1:0", yard.daemon.client) as url:
+        yield url

@@ -56,13 +56,14 @@ def seq_of(message_id: str, session: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def own_results(given: ag.RunAgentInput) -> list[ag.ToolMessage]:
-    """The results that the UI itself has written for calls that came from this endpoint."""
-    ours = [each for each in given.messages if each.id.startswith(f"{given.thread_id}#")]
-    ids = {each.id for each in ours}
-    calls = {call.id for each in ours for call in getattr(each, "tool_calls", None) or ()}
+def made_up_results(given: ag.RunAgentInput) -> list[str]:
+    """The ids of the results that the UI itself has written for calls that it was only shown."""
+    replies = [each for each in given.messages if seq_of(each.id, given.thread_id)]
+    calls = {call.id for each in replies for call in getattr(each, "tool_calls", None) or ()}
     results = (each for each in given.messages if isinstance(each, ag.ToolMessage))
-    return [each for each in results if each.tool_call_id in calls and each.id not in ids]
+    return [
+        it.id for it in results if it.tool_call_id in calls and not it.id.startswith(f"{given.thread_id}#")
+    ]
 
 
 def context_of(given: ag.RunAgentInput) -> list[dict[str, str]]:
@@ -81,7 +82,7 @@ def replaced_id(given: ag.RunAgentInput) -> str:
     return id
 
 
-def to_kernel(message: ag.UserMessage) -> Message:
+def to_kernel(message: ag.UserMessage | ag.ToolMessage) -> Message:
     if isinstance(message.content, str):
         return Message.user(message.content)
     texts = [part.text for part in message.content if isinstance(part, ag.TextPart)]

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 
 from ag_ui import core as ag
 
+from perdure.client import ClientCall
 from perdure.client.transcript import Call, Result
 
 Events: TypeAlias = Iterator[ag.BaseEvent]
@@ -27,7 +28,9 @@ class Messages:
             if isinstance(message, ag.AssistantMessage)
             for call in message.tool_calls or ()
         }
+        self._results = {it.tool_call_id: it for it in messages if isinstance(it, ag.ToolMessage)}
         self._open: _Written | None = None
+        self._owes_snapshot = False
         self._last_given = messages[-1].id if messages else ""
 
     def has_call(self, call_id: str) -> bool:
@@ -69,6 +72,8 @@ class Messages:
         if gone := [self._messages.pop(id) for id in ids if id in self._messages]:
             for call in (call for it in gone for call in getattr(it, "tool_calls", None) or ()):
                 self._calls.pop(call.id, None)
+            for result in (it for it in gone if isinstance(it, ag.ToolMessage)):
+                self._results.pop(result.tool_call_id, None)
             yield from self._snapshot()
 
     def move_to_end(self, id: str) -> Events:
@@ -87,38 +92,75 @@ class Messages:
             yield from self._snapshot()
 
     def call(self, id: str, call: Call) -> Events:
-        if (held := self._calls.get(call.id)) and held.function.arguments:
-            return
-        function = ag.FunctionCall(name=call.name, arguments=call.arguments)
-        if held:
-            held.function = function
-        elif isinstance(message := self._message(id, "assistant"), ag.AssistantMessage):
-            self._calls[call.id] = ag.ToolCall(id=call.id, function=function)
-            message.tool_calls = [*(message.tool_calls or ()), self._calls[call.id]]
-        yield ag.ToolCallStartEvent(tool_call_id=call.id, tool_call_name=call.name, parent_message_id=id)
-        yield ag.ToolCallArgsEvent(tool_call_id=call.id, delta=call.arguments)
-        yield ag.ToolCallEndEvent(tool_call_id=call.id)
+        if not ((held := self._calls.get(call.id)) and held.function.arguments):
+            yield from self._stream_call(id, call.id, call.name, call.arguments)
+
+    def hand_out(self, id: str, call: ClientCall) -> Events:
+        """CopilotKit runs only the calls of new messages, so it leaves any message that had it."""
+        gone = [self._results[call.call_id].id] if call.call_id in self._results else []
+        if held := self._calls.pop(call.call_id, None):
+            for message in self._messages.values():
+                if isinstance(message, ag.AssistantMessage) and held in (message.tool_calls or ()):
+                    message.tool_calls = [it for it in message.tool_calls or () if it is not held] or None
+                    gone += [] if message.content or message.tool_calls else [message.id]
+            self._owes_snapshot = True
+        yield from self.retract(*gone)
+        yield from self.catch_up()
+        yield from self._stream_call(id, call.call_id, call.tool, call.arguments)
+
+    def ended_call(self, reply_id: str, id: str, result: Result) -> Events:
+        """A call and its result by the next snapshot, since a UI may run whatever call is streamed to it."""
+        if reply_id not in self._messages:  # A snapshot would add it last.
+            yield from self.close()
+            yield ag.TextMessageStartEvent(message_id=reply_id, role="assistant")
+            yield ag.TextMessageEndEvent(message_id=reply_id)
+        self._add_call(reply_id, result.call.id, result.call.name, result.call.arguments)
+        self._add_result(id, result)
+        self._owes_snapshot = True
 
     def result(self, id: str, result: Result) -> Events:
-        if id in self._messages:
+        """A result that the UI wrote itself keeps its id, and becomes what the model was told."""
+        held = self._results.get(result.call.id)
+        if id in self._messages or (held and held.content == _content_of(result)):
             return
-        images = [
-            ag.ImagePart(
-                source=ag.DataSource(value=base64.b64encode(image.data).decode(), mime_type=image.media_type)
-            )
-            for image in result.images
-        ]
-        message = self._messages[id] = ag.ToolMessage(
-            id=id,
-            tool_call_id=result.call.id,
-            content=[ag.TextPart(text=result.content), *images] if images else result.content,
-            metadata={"status": result.status},
-        )
+        message = self._add_result(held.id if held else id, result)
+        if held:
+            self._owes_snapshot = True
+            return
         yield ag.ToolCallResultEvent(
             message_id=id, tool_call_id=result.call.id, content=message.content, metadata=message.metadata
         )
 
+    def catch_up(self) -> Events:
+        """One snapshot for many changes, or loading a thread would cost the square of its length."""
+        if self._owes_snapshot:
+            yield from self._snapshot()
+
+    def _stream_call(self, id: str, call_id: str, name: str, arguments: str) -> Events:
+        self._add_call(id, call_id, name, arguments)
+        yield ag.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=name, parent_message_id=id)
+        yield ag.ToolCallArgsEvent(tool_call_id=call_id, delta=arguments)
+        yield ag.ToolCallEndEvent(tool_call_id=call_id)
+
+    def _add_call(self, id: str, call_id: str, name: str, arguments: str) -> None:
+        function = ag.FunctionCall(name=name, arguments=arguments)
+        if held := self._calls.get(call_id):
+            held.function = function
+        elif isinstance(message := self._message(id, "assistant"), ag.AssistantMessage):
+            self._calls[call_id] = ag.ToolCall(id=call_id, function=function)
+            message.tool_calls = [*(message.tool_calls or ()), self._calls[call_id]]
+
+    def _add_result(self, id: str, result: Result) -> ag.ToolMessage:
+        message = self._messages[id] = self._results[result.call.id] = ag.ToolMessage(
+            id=id,
+            tool_call_id=result.call.id,
+            content=_content_of(result),
+            metadata={"status": result.status},
+        )
+        return message
+
     def _snapshot(self) -> Events:
+        self._owes_snapshot = False
         yield from self.close()
         yield ag.MessagesSnapshotEvent(messages=[it.model_copy(deep=True) for it in self._messages.values()])
 
@@ -129,6 +171,16 @@ class Messages:
             if name and isinstance(message, ag.AssistantMessage):
                 message.name = name
         return message
+
+
+def _content_of(result: Result) -> str | list[ag.ContentPart]:
+    images = [
+        ag.ImagePart(
+            source=ag.DataSource(value=base64.b64encode(image.data).decode(), mime_type=image.media_type)
+        )
+        for image in result.images
+    ]
+    return [ag.TextPart(text=result.content), *images] if images else result.content
 
 
 _CLASSES: dict[Role, type[_Written]] = {

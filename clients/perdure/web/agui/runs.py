@@ -7,8 +7,9 @@ from contextlib import aclosing
 
 from ag_ui import core as ag
 
-from perdure.client import Client, ClientError, EventStream, PendingRequest, RefusedError
+from perdure.client import Client, ClientCall, ClientError, EventStream, PendingRequest, RefusedError
 from perdure.kernel import events as e
+from perdure.web.agui.browser_tools import BrowserTools, message_id
 from perdure.web.agui.interrupts import payload_of, split_id, to_interrupt
 from perdure.web.agui.sending import Sending, Sent
 from perdure.web.agui.translation import Translation
@@ -27,11 +28,12 @@ class Run:
         self._given = given
         self._session = given.thread_id
         self._translation = Translation(given)
+        self._tools = BrowserTools(client, given)
         self._sent = Sent()
         self._ignored: list[ag.ResumeEntry] = []
 
     async def submit(self, agent: str) -> None:
-        """Commit the new message and the answers, and settle where the stream begins."""
+        """Commit the new message, the results and the answers, and settle where the stream begins."""
         entries = [(entry, split_id(entry)) for entry in self._given.resume or ()]
         waiting = await self._client.approvals(session=self._session) if entries else []
         pending = {request.id: request for request in waiting}
@@ -45,8 +47,9 @@ class Run:
         messages = self._given.messages
         resumed_at = [parts[1] for _, parts in entries if parts]
         if not resumed_at or (messages and messages[-1].role == "user"):
-            self._sent = await Sending(self._client, self._given, agent).send()
+            self._sent = await Sending(self._client, self._given, agent, self._tools).send()
         self.cursor = min(resumed_at, default=self._sent.cursor)
+        await self._tools.settle()
 
         for entry, request_id, payload in answers:
             try:
@@ -70,6 +73,8 @@ class Run:
         ]
         if why := self._sent.not_regenerated:
             yield [ag.CustomEvent(name="perdure.not_regenerated", value={"message": why})]
+        if why := self._tools.ignored:
+            yield [ag.CustomEvent(name="perdure.tools_ignored", value={"message": why})]
         try:
             async with aclosing(self._follow()) as batches:
                 async for batch in batches:
@@ -78,6 +83,8 @@ class Run:
             is_new_thread = code_of(error) == "not_found" and not (self.cursor or self._given.messages)
             failure = ag.RunErrorEvent(message=str(error), code=code_of(error))
             yield self._ending(await self._outcome([]) if is_new_thread else failure)
+        finally:
+            await asyncio.shield(self._tools.release_unsent())
 
     async def _follow(self) -> AsyncGenerator[list[ag.BaseEvent], None]:
         stream = self._client.watch(self._session, self.cursor, until_idle=True, whole=True)
@@ -85,12 +92,18 @@ class Run:
         sent_at = time.monotonic()
         async with aclosing(_with_pauses(stream)) as items:
             async for item in items:
-                batch = self._translate(item) if item else []
+                batch = self._translate(item) if item else list(self._translation.messages.catch_up())
                 if batch or time.monotonic() - sent_at > _HEARTBEAT_S:
                     sent_at = time.monotonic()
                     yield batch
                 may_be_waiting |= isinstance(item, e.Request)
-                if item or self._translation.transcript.model_call or not (may_be_waiting or stream.nested):
+                self._tools.may_be_offered |= bool(item)  # A customer is not shown which event is an offer.
+                if item or self._translation.transcript.model_call:
+                    continue
+                if calls := await self._tools.take():
+                    yield self._handing_out(calls)
+                    return
+                if not (may_be_waiting or stream.nested):
                     continue
                 pending = await self._client.approvals(session=self._session)
                 may_be_waiting = bool(pending)
@@ -99,6 +112,15 @@ class Run:
             else:  # A detached task may be asking, though the run has ended.
                 pending = await self._client.approvals(session=self._session)
         yield self._ending(await self._outcome(pending))
+
+    def _handing_out(self, calls: list[ClientCall]) -> list[ag.BaseEvent]:
+        messages = self._translation.messages
+        events = [it for call in calls for it in messages.hand_out(message_id(self._session, call), call)]
+        outcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=[call.call_id for call in calls])
+        self._tools.sent()
+        return events + self._ending(
+            ag.RunFinishedEvent(thread_id=self._session, run_id=self._given.run_id, outcome=outcome)
+        )
 
     def _translate(self, event: e.AgentEvent) -> list[ag.BaseEvent]:
         if isinstance(event, e.Resolved) and event.decision == "expired":
@@ -141,7 +163,7 @@ class Run:
                     cache_write_input_tokens=spent.cache_write_tokens,
                 )
             ]
-        return [*self._translation.messages.close(), last]
+        return [*self._translation.messages.catch_up(), *self._translation.messages.close(), last]
 
 
 async def _with_pauses(stream: EventStream) -> AsyncGenerator[e.AgentEvent | None, None]:

@@ -4,6 +4,7 @@ The protocol has no word for these, so the log tells them apart. A UI that regen
 that lost its stream does. So unless `forwardedProps.replaces` asks, nothing is taken back but plain talk.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from ag_ui import core as ag
 from perdure.client import Client, RefusedError
 from perdure.kernel import Message, TextBlock, events as e
 from perdure.kernel.internal import with_app_context, without_app_context
+from perdure.web.agui.browser_tools import BrowserTools
 from perdure.web.agui.inputs import command_id_of, context_of, digest, replaced_id, seq_of, to_kernel
 
 _Input: TypeAlias = e.MessageEvent | e.Steer
@@ -28,8 +30,8 @@ class Sent:
 
 
 class Sending:
-    def __init__(self, client: Client, given: ag.RunAgentInput, agent: str) -> None:
-        self._client, self._given, self._agent = client, given, agent
+    def __init__(self, client: Client, given: ag.RunAgentInput, agent: str, tools: BrowserTools) -> None:
+        self._client, self._given, self._agent, self._tools = client, given, agent, tools
         self._session = given.thread_id
         self._log: list[e.StoredEvent] = []
         self._context = context_of(given)
@@ -88,7 +90,6 @@ class Sending:
         self, old: _Input, message: ag.UserMessage, content: Message, *, insists: bool
     ) -> Sent:
         """Both commands' ids follow from `old`, so a retry finishes the work, and does it once."""
-        command_id = _replacement_id(old, message)
         if self._is_gone(old, message):
             raise RefusedError("state", "that message has been taken back; load the thread again")
         if self._agent and (has := (await self._client.session(self._session)).agent) != self._agent:
@@ -99,24 +100,32 @@ class Sending:
                 old.seq - 1,
                 own_only=not insists,
                 expected_head=self._log[-1].seq if insists else None,
-                command_id=f"{command_id}-rewind",
+                command_id=_rewind_id(old, message),
             )
         except RefusedError as refusal:
             advice = f" {_HOW_TO_INSIST}" if refusal.code == "state" and not insists else ""
             problem = f"The conversation is unchanged: {refusal}.{advice}"
             raise RefusedError(refusal.code, problem, step="rewind") from None
-        return await self._start(message, content, command_id)
+        return await self._start(message, content, f"{command_id_of(message)}.{old.seq}")
 
     async def _start(self, message: ag.UserMessage, content: Message, command_id: str) -> Sent:
         if content.text.strip() or len(content.content) > 1:  # Context does not make up for an empty message.
             content = _with_text(content, with_app_context(content.text, self._context))
-        receipt = await self._client.start(
+        start = functools.partial(
+            self._client.start,
             content,
             session=self._session,
             agent=self._agent,
             client_data=self._client_data(message),
             command_id=command_id,
         )
+        try:
+            receipt = await start(client_tools=self._tools.specs)
+        except RefusedError as refusal:
+            if not (refusal.code == "forbidden" and self._tools.specs):
+                raise
+            self._tools.ignore(refusal)  # Many UIs declare tools whether or not the agent has a use for them.
+            receipt = await start(client_tools=[])
         return Sent(receipt.seq - 1)
 
     async def _read_log(self, previous: ag.UserMessage | None) -> None:
@@ -144,7 +153,7 @@ class Sending:
 
     def _is_gone(self, old: _Input, message: ag.UserMessage) -> bool:
         """Whether it was taken back, other than by an earlier try at this very replacement."""
-        ours = f"{_replacement_id(old, message)}-rewind"
+        ours = _rewind_id(old, message)
         return any(
             (isinstance(it, e.Rewound) and it.to_seq < old.seq < it.seq and it.command_id != ours)
             or (isinstance(it, e.Hidden) and it.target_seq == old.seq)
@@ -155,8 +164,9 @@ class Sending:
         return f"{digest(message.id)} {digest(self._given.run_id + command_id_of(message))}"
 
 
-def _replacement_id(old: _Input, message: ag.UserMessage) -> str:
-    return f"{command_id_of(message)}.{old.seq}"
+def _rewind_id(old: _Input, message: ag.UserMessage) -> str:
+    """It leaves the content out, so that an edit which was refused can be mended."""
+    return f"agui-rewind-{digest(message.id)}.{old.seq}"
 
 
 def _with_text(message: Message, text: str) -> Message:

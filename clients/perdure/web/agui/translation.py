@@ -5,7 +5,7 @@ from ag_ui import core as ag
 from perdure.client import transcript as t
 from perdure.kernel import events as e, still_needed
 from perdure.kernel.internal import without_app_context
-from perdure.web.agui.inputs import command_id_of, own_results
+from perdure.web.agui.inputs import command_id_of, made_up_results
 from perdure.web.agui.messages import Events, Messages
 
 _ENTRIES_KEPT = 100_000
@@ -19,14 +19,15 @@ class Translation:
         self.messages = Messages(given.messages)
         self.done: e.Done | None = None
         self._session = given.thread_id
-        self._own_results = own_results(given)
+        self._made_up = made_up_results(given)
+        self._client_tools = {tool.name for tool in given.tools or ()}
         self._own_inputs = {
             command_id_of(it): it.id for it in given.messages if isinstance(it, ag.UserMessage)
         }
 
     def begin(self) -> Events:
         """CopilotKit shows its answer to an approval as the call's result, which it is not."""
-        yield from self.messages.retract(*(it.id for it in self._own_results))
+        yield from self.messages.retract(*self._made_up)
 
     def translate(self, event: e.AgentEvent) -> Events:
         gone: list[str] = []
@@ -60,6 +61,17 @@ class Translation:
                     yield from self.messages.close()
                 if entry.mode and entry.standing == "current":
                     yield from self.messages.move_to_end(id)
+            case t.Note(e.ClientToolsDeclared(tools=tools)):
+                self._client_tools |= {tool.name for tool in tools}
+            case t.Call(name=name) if name in self._client_tools:
+                pass  # A UI runs any call of its tools that it is shown without a result.
+            case t.Result(call=call) if call.name in self._client_tools and not self.messages.has_call(
+                call.id
+            ):
+                if (
+                    call.reply
+                ):  # Otherwise it began before this stream, and the UI has nothing to put it under.
+                    yield from self.messages.ended_call(self._id(call.reply), id, entry)
             case t.Call(reply=t.Said() as reply):
                 yield from self.messages.call(self._id(reply), entry)
             case t.Result(call=call) if not isinstance(call, t.Task):

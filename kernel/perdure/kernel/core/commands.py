@@ -106,7 +106,7 @@ class ReturnCall(_Command):
     offer: str
     pool: str
     claim: str
-    status: e.ToolStatus | Literal["released"]
+    status: e.ToolStatus | Literal["released", "lost"]
     content: str = ""
     images: tuple[ImageBlock, ...] = ()
 
@@ -145,6 +145,7 @@ class Log(_Command):
         | e.ClockMoved
         | e.Feedback
         | e.InputResolved
+        | e.ClientToolsDeclared
     )
 
 

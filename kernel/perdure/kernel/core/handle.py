@@ -211,6 +211,9 @@ def _admits(state: State, event: e.StoredEvent) -> bool:
             _require_idle(state, "change its files")
         case e.BackgroundStarted() if event.id in state.tasks or event.id in state.calls:
             raise RefusedError("state", f"a task or call with the id {event.id!r} is already running")
+        case e.ClientToolsDeclared():
+            check_remote_tools(event.tools)
+            return event.tools != state.client_tools
         case e.SubagentCompleted():
             return event.session in state.waits
         case e.ClockMoved() if not 0 < event.seconds <= WAIT_S_MAX:

@@ -132,7 +132,7 @@ VIEWS: dict[str, Callable[[Any, str], None]] = {
     **dict.fromkeys(("Run", "Watch", "Converse"), _show_frame),
     **dict.fromkeys(("Send", "Steer", "Cancel", "Withdraw", "Answer", "CreateSession"), _show_all),
     **dict.fromkeys(("WhoAmI", "ReadEvent", "GiveFeedback", "ListFiles", "ReadFile"), _show_all),
-    "Rewind": _show_all,
+    **dict.fromkeys(("Rewind", "DeclareClientTools"), _show_all),
     **dict.fromkeys(("Heartbeat", "TakeCalls", "ReturnCall", "ListClientCalls"), _show_all),
     "ListQueued": _show_queued,
     "ListApprovals": _show_requests,

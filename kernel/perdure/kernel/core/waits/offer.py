@@ -97,8 +97,8 @@ def accept_result(state: State, command: ReturnCall) -> list[e.StoredEvent]:
     wait, offer = _open_offer(state, command.offer, command.pool)
     if not (wait.claim and wait.claim.claim == command.claim):
         raise _not_its_claim(command)
-    if command.status == "released":
-        return [e.OfferClosed(offer.id, offer.call_id, "released")]
+    if command.status == "released" or command.status == "lost":
+        return [e.OfferClosed(offer.id, offer.call_id, command.status)]
     return [_returned(command, offer.call_id, command.status)]
 
 
@@ -114,7 +114,7 @@ def _accept_late_result(state: State, command: ReturnCall) -> list[e.StoredEvent
     claim, pool, call_id = state.unsettled_claims[command.offer]
     if (claim, pool) != (command.claim, command.pool):
         raise _not_its_claim(command)
-    if command.status == "released" or command.status == "unknown":
+    if command.status == "released" or command.status == "lost" or command.status == "unknown":
         return []
     call = state.calls.get(call_id)
     asked = call and state.waits.get(call.waits_for)

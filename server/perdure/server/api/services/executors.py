@@ -4,8 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from perdure.kernel import CallOffered, ImageBlock, RefusedError, RemoteToolSpec, SessionCreated, State
-from perdure.kernel.internal import ClaimCall, ReturnCall, check_remote_tools, state_at
+from perdure.kernel import (
+    CallOffered,
+    ClientToolsDeclared,
+    ImageBlock,
+    RefusedError,
+    RemoteToolSpec,
+    SessionCreated,
+    State,
+)
+from perdure.kernel.internal import ClaimCall, Log, ReturnCall, Session, check_remote_tools, state_at
 from perdure.machine.logs import get_logger
 from perdure.server.api.checks import check_id, one_of
 from perdure.server.api.rpc import Call, rpc
@@ -18,7 +26,7 @@ from perdure.storage.queries.offers import Queue
 from perdure.v1 import events_pb2, executors_pb2 as pb
 from perdure.wire import from_proto, to_proto
 
-_Status = Literal["completed", "failed", "denied", "cancelled", "unknown", "released"]
+_Status = Literal["completed", "failed", "denied", "cancelled", "unknown", "released", "lost"]
 _TAKEN_MAX = 100
 _WAIT_S_MAX = 20.0
 _DIGESTS_MAX = 256
@@ -94,7 +102,9 @@ class ExecutorService(Service):
         status: _Status = one_of("status", request.status, _Status, "completed")
         images = tuple(ImageBlock(image.media_type, image.data) for image in request.images)
         # By this id a repeat is known, even after the call has ended. The real result may follow "unknown".
-        id = call.command_id(f"{request.pool}/{request.id}/{request.claim}/{int(status == 'unknown')}")
+        id = call.command_id(
+            f"{request.pool}/{request.id}/{request.claim}/{int(status in ('unknown', 'lost'))}"
+        )
         command = ReturnCall(
             request.id, request.pool, request.claim, status, request.text, images, id=id, by=call.by
         )
@@ -111,6 +121,19 @@ class ExecutorService(Service):
             if not offer.pool:
                 response.calls.append(_remote_call(call.tenant, key[1], offer, state.created, *holder))
         return response
+
+    @rpc("run")
+    async def declare_client_tools(
+        self, request: pb.DeclareClientToolsRequest, call: Call
+    ) -> pb.DeclareClientToolsResponse:
+        def check(session: Session) -> None:
+            self.require_agent(call, session.state.agent)
+            if tools:
+                self.agents.check_client_tools(session.state.agent, call.tenant, tools)
+
+        tools = tuple(from_proto(tool, RemoteToolSpec) for tool in request.tools)
+        seq = await self.submit(request, call, Log(ClientToolsDeclared(tools)), check)
+        return pb.DeclareClientToolsResponse(seq=seq)
 
     @rpc("view")
     async def list_pools(self, request: pb.ListPoolsRequest, call: Call) -> pb.ListPoolsResponse:

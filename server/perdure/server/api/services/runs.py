@@ -6,7 +6,15 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Literal
 
-from perdure.kernel import ContentBlock, DocumentBlock, ImageBlock, Message, RefusedError, TextBlock
+from perdure.kernel import (
+    ContentBlock,
+    DocumentBlock,
+    ImageBlock,
+    Message,
+    RefusedError,
+    RemoteToolSpec,
+    TextBlock,
+)
 from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw, checked_schema
 from perdure.machine.logs import get_logger
 from perdure.server.api.checks import check_sizes, one_of
@@ -14,7 +22,6 @@ from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Service
-from perdure.server.api.services.executors import checked_specs
 from perdure.server.api.waiting import UntilWaiting
 from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
@@ -28,6 +35,7 @@ from perdure.storage.queries.listings import get_session, list_sessions
 from perdure.storage.queries.requests import PendingRequest
 from perdure.storage.replicas.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
+from perdure.wire import from_proto
 
 _IfBusy = Literal["steer", "follow_up", "interrupt", "reject"]
 
@@ -150,7 +158,8 @@ class RunService(Service):
                 self.agents.check_client_tools(session.state.agent or created.agent, call.tenant, tools)
 
         created = self.new_session(call, request)
-        tools = checked_specs(request.client_tools.tools) if request.HasField("client_tools") else None
+        specs = tuple(from_proto(tool, RemoteToolSpec) for tool in request.client_tools.tools)
+        tools = specs if request.HasField("client_tools") else None  # The command checks them.
         blocks: list[ContentBlock] = [TextBlock(request.text)] if request.text else []
         blocks += [ImageBlock(image.media_type, image.data) for image in request.images]
         blocks += [DocumentBlock(each.name, each.data, each.media_type) for each in request.documents]
