@@ -58,15 +58,14 @@ async def browser(site):
     async with async_playwright() as playwright:
         chromium = await playwright.chromium.launch(executable_path=site.chromium)
         context = await chromium.new_context()
-        # A page that is left reports its broken stream.
-        context.on("weberror", lambda it: "network error" in str(it.error) or faults.append(it.error))
+        context.on("weberror", lambda it: faults.append(str(it.error)))
         await context.route(lambda url: urlsplit(url).hostname != "127.0.0.1", lambda route: route.abort())
         await context.expose_function("paint", paint)
         yield SimpleNamespace(open=open, painted=painted)
         for future in painted:
             future.cancel()
         await chromium.close()
-    assert not faults
+    assert set(faults) <= {"network error", "Failed to fetch"}  # A page that is left reports its stream.
 
 
 @pytest.fixture
@@ -95,7 +94,7 @@ async def test_a_tool_runs_once_across_reloads_before_it_is_handed_out_and_after
     name = yard.script(Reply(before, Call("paint")), Reply(after, "Done."))
     tab = await open_tab(kit, name)
     await begin(tab, f"say('{name}')")
-    await logged(yard.client, name, "model_call_start")
+    await eventually(lambda: yard.requests(name))
 
     await tab.reload()
     await begin(tab, "run()")
@@ -145,7 +144,7 @@ async def test_of_two_tabs_one_runs_each_call_and_both_see_the_end(yard, browser
     name = yard.script(Reply(hold := Hold(), Call("paint")), Call("paint"), "Done.")
     tabs = [await open_tab(kit, name, graceS=600) for _ in range(2)]
     await begin(tabs[0], f"say('{name}')")
-    await logged(yard.client, name, "model_call_start")
+    await eventually(lambda: yard.requests(name))
     await begin(tabs[1], "run()")
     await tabs[1].wait_for_function("agent.messages.length")
 
