@@ -27,6 +27,7 @@ _Status = Literal["completed", "failed", "lost"]
 
 _HANDED_OUT = re.compile(r".*#call~(?P<id>[^~]+)~(?P<claim>[^~]+)")
 _RELEASE_TIMEOUT_S = 3.0
+_LATE_MESSAGES_MAX = 200
 
 
 class _Options(BaseModel):
@@ -67,10 +68,8 @@ class BrowserTools:
             return
         try:
             calls = await self._client.client_calls(self._session)
-            if self.specs and (calls or self._given.resume):
-                await self._client.declare_client_tools(
-                    self._session, self.specs
-                )  # Before the next turn begins.
+            if self.specs and (calls or self._given.resume):  # Before a result lets the next turn begin.
+                await self._client.declare_client_tools(self._session, self.specs)
         except RefusedError as refusal:
             if refusal.code == "forbidden":  # As for a viewer, or an agent that takes none.
                 self.ignore(refusal)
@@ -80,10 +79,12 @@ class BrowserTools:
         held, messages = {(call.id, call.claim) for call in calls}, self._given.messages
         results = {it.tool_call_id: it for it in messages if isinstance(it, ag.ToolMessage)}
         last = {it.role: index for index, it in enumerate(messages) if index not in posted}
+        recent = max(last.get("assistant", -1), len(messages) - _LATE_MESSAGES_MAX)
         for index, call in posted.items():
             is_open = (call.id, call.claim) in held
+            held.discard((call.id, call.claim))
             if result := results.get(call.call_id):
-                if is_open or index > last.get("assistant", -1):  # A late result is logged for people.
+                if is_open or index > recent:  # A late result is logged for people.
                     await self._return(call, result)
             elif is_open and index < last.get("user", -1):  # The page that has it has moved on.
                 await self._end(call, "", "lost")
