@@ -48,6 +48,20 @@ async def test_results_follow_their_calls_in_order_under_ids_that_are_unique():
     assert paid == []
 
 
+async def test_a_fork_or_a_rewind_among_the_results_leaves_no_call_without_one():
+    agent = Agent(fake_provider([]))
+    session = await agent.create_session(history=[HI, asks("a", "b"), answers("a", "b")])
+    first_result = next(it for it in await agent.history(session) if getattr(it, "origin", "") == "tool")
+
+    fork = await agent.fork(first_result.seq, session=session)
+    await agent.rewind(first_result.seq, session=session)
+
+    for each in (fork, session):
+        messages = (await agent.state(session=each)).view.messages
+        results = [(it.call_id, it.is_error) for message in messages for it in message.tool_results]
+        assert results == [("call00001", False), ("call00002", True)]
+
+
 async def test_a_store_has_the_history_at_once_and_a_document_gets_no_path():
     agent = Agent(fake_provider([]), store=(store := memory_store()))
     session = await agent.create_session(history=[Message.user(DocumentBlock("../a.txt", b"a", path="x"))])

@@ -36,7 +36,8 @@ async def test_the_model_reads_the_history_and_its_call_is_shown_but_never_run(s
         ("call00001", "deployed last week"),
         ("call00002", "found it"),
     ]
-    assert "4 messages so far were imported" in shop.daemon.cli("log", name).stdout
+    printed = shop.daemon.cli("log", name).stdout
+    assert "tool: deployed last week" in printed and "4 messages so far were imported" in printed
     with pytest.raises(EvalError, match="imported history"):
         await capture_session(client, name)
 

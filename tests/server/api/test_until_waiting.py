@@ -7,7 +7,7 @@ import pytest
 
 from perdure.client import RefusedError, SyncClient
 from tests.support.daemon import eventually
-from tests.support.model_server import Call
+from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import pending
 
 
@@ -58,6 +58,17 @@ async def test_a_subagents_request_ends_its_parents_call(shop, client):
     assert request.ancestors == (name,)
     await client.approve(request.id)
     assert (await client.result(name, until="waiting")).text == "Done."
+
+
+async def test_a_spent_budget_and_a_joined_tasks_request_hold_a_run_up_too(shop, client):
+    name = shop.script(Reply(Call("deploy"), input_tokens=1500), "Done.")
+    result = await client.send(name, session=name, agent="frugal", until="waiting")
+    assert [request.kind for request in result.requests] == ["budget"]
+
+    name = shop.script("Done.")
+    await client.start_task(name, "refund", {"amount": 1}, kind="joinable")
+    result = await client.send(name, session=name, until="waiting")
+    assert [request.tool for request in result.requests] == ["refund"]
 
 
 async def test_a_signal_is_listed_and_one_that_has_come_is_no_wait(courier):

@@ -29,6 +29,19 @@ async def test_a_viewer_elsewhere_gets_the_text_so_far_and_then_live_deltas(pair
     assert (await finished(pair.on_b, name))[-1].text == "One two three four."
 
 
+async def test_a_caller_elsewhere_learns_what_a_run_waits_for(pair):
+    gate = pair.shop.new_gate()
+    name = pair.shop.script(Call("deploy", {"gate": gate}), Call("refund", {"amount": 1}), "Done.")
+    await pair.on_a.start(name, session=name)
+
+    async with pair.on_b.watch(name, until="waiting") as events:
+        async for event in events:
+            if event.type == "tool_call_start":
+                pair.shop.open_gate(gate)
+
+    assert [request.tool for request in events.waiting.requests] == ["refund"]
+
+
 async def test_a_viewer_elsewhere_gets_a_tasks_output_while_it_runs(pair):
     gate, name = pair.shop.new_gate(), pair.shop.script("Noted.")
     await pair.on_a.send(name, session=name)

@@ -156,7 +156,8 @@ def summary(event: e.StoredEvent) -> str:
             documents = [f"[{document.name}]" for document in event.message.documents]
             is_prompt = isinstance(event, e.MessageEvent) and event.origin == "agent"
             author = f"{event.by} (parent agent)".lstrip() if is_prompt else event.message.role
-            return gist(" ".join([f"{author}:", event.message.text, *documents, *calls]))
+            texts = [result.content for result in event.message.tool_results] or [event.message.text]
+            return gist(" ".join([f"{author}:", *texts, *documents, *calls]))
         case e.ToolUse():
             return gist(f"{event.name} {event.arguments}")
         case e.ToolResult():

@@ -220,6 +220,8 @@ def come_to_rest(state: State, cause: str) -> None:
     """Close whatever is open, without running any of it: how a fork or a rewind begins."""
     if state.run and state.run.turn:
         _end_turn(state, cause)
+    if not state.runs:
+        _close_imported_calls(state, cause)
     for task in state.tasks.values():
         ended = notices.BackgroundCompletion(
             task.start.id, task.start.label, f"Cancelled: {cause}.", "cancelled"
@@ -230,6 +232,16 @@ def come_to_rest(state: State, cause: str) -> None:
     _deliver(state, follow_ups=True)
     state.run = state.compaction_request = None
     state.calls, state.waits, state.tasks, state.signals = {}, {}, {}, {}
+
+
+def _close_imported_calls(state: State, cause: str) -> None:
+    """A cut in an imported history may part calls from their results, which every provider refuses."""
+    unanswered: list[ToolCall] = []
+    for message in state.view.messages:
+        unanswered = unanswered[1:] if message.role == "tool" else message.tool_calls
+    for call in unanswered:
+        block = ToolResultBlock(call.id, f"The result is not known: {cause} before it.", is_error=True)
+        state.view.add(Entry(Message("tool", (block,)), "tool"))
 
 
 def _add_message(state: State, event: e.MessageEvent) -> None:
