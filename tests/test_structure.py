@@ -41,6 +41,7 @@ def test_the_small_install_imports_only_what_it_has():
     graph = grimp.build_graph("perdure", include_external_packages=True, cache_dir=None)
     parts = ("kernel", "client", "wire", "v1", "machine", "cli.small", "cli.failures", "cli.commands.worker")
     small = {name for name in graph.modules if f"{name}.".startswith(tuple(f"perdure.{it}." for it in parts))}
+    small.discard("perdure.machine.logs")  # Only the daemon imports it.
     used = {name for module in small for name in graph.find_modules_directly_imported_by(module)} - small
     declared = {"docstring_parser", "google", "grpc", "lazy_loader", "packaging", "platformdirs"}
     declared |= {"pydantic", "pydantic_core", "typing_extensions"}
