@@ -121,6 +121,21 @@ groups:
           summary: "A schedule started no run: its firing has the outcome {{ $labels.perdure_outcome }}."
           description: "`perdure schedules` says which and why. A run that waits for approval makes later firings skip."
 
+      - alert: PerdurePoolNotKeepingUp
+        expr: max by (job, perdure_pool) (perdure_cluster_pool_oldest_waiting_seconds) > 60
+        labels: { severity: warning }
+        annotations:
+          summary: A call has waited over a minute for a worker of the pool {{ $labels.perdure_pool }}.
+          description: "`perdure pools` says whether its workers are away, busy, or of another version."
+
+      - alert: PerdureWorkersMismatched
+        expr: max by (job, perdure_pool) (perdure_cluster_pool_workers_mismatched) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: Workers of the pool {{ $labels.perdure_pool }} have different versions of a tool.
+          description: Only those with the listed version get its calls. Stop the old workers to switch.
+
       - alert: PerdureBackgroundWorkFailing
         expr: sum by (job, perdure_activity) (increase(perdure_failures_total[5m])) > 0
         for: 15m

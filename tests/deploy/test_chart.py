@@ -106,6 +106,32 @@ def test_the_migration_job_and_the_probes_work_on_a_real_daemon(helm, start_daem
             assert any(answer.status == answer.SERVING for answer in answers)
 
 
+def test_a_worker_pod_is_valid_lacks_the_daemons_secret_and_its_command_serves(helm, start_daemon, tmp_path):
+    billing = {
+        "tools": ["shop:refund"],
+        "secretName": "billing",
+        "files": EVERYTHING["files"],
+        "env": {"N": 3},
+    }
+    workers = {"billing": billing, "mail": billing | {"caSecretName": "authority", "image": "mail:1"}}
+    done = helm(EVERYTHING | {"workers": workers}, "template", "shop", "-s", "templates/workers.yaml")
+    made = sorted(yaml.safe_load_all(done.stdout), key=lambda each: (each["metadata"]["name"], each["kind"]))
+    assert [each["kind"] for each in made] == ["ConfigMap", "Deployment"] * 2, done.stderr
+    for each in made:
+        kubernetes_validate.validate(each, "1.30", strict=True)
+    pod = made[1]["spec"]["template"]
+    assert not render(helm, PLAIN)["Service"]["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert "PERDURE_DATABASE_URL" not in done.stdout and 'name: "perdure"' not in done.stdout
+
+    (tmp_path / "shop.py").write_text(made[0]["data"]["shop.py"])
+    command, env = [*PERDURE, *pod["spec"]["containers"][0]["args"]], start_daemon("").env
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as worker:
+        greeting = worker.stderr.readline()
+        worker.terminate()
+        worker.communicate()
+    assert (greeting, worker.returncode) == ("Serving refund to the pool billing.\n", 0)
+
+
 @pytest.mark.parametrize(
     ("values", "words"), [({}, "Set tlsSecretName, or insecure=true"), (PLAIN | {"replica": 3}, "replica")]
 )

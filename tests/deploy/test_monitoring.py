@@ -35,7 +35,9 @@ def prometheus(program, tmp_path):
 
 async def test_every_panel_has_data_and_the_alerts_notice_a_dead_daemon(prometheus, start_daemon, own_shop):
     address, target = prometheus
-    daemon = start_daemon(own_shop.config(), **own_shop.daemon_options(metrics=target))
+    daemon = start_daemon(
+        own_shop.config() + '[agents.remote]\ntools = "billing/*"', **own_shop.daemon_options(metrics=target)
+    )
     name = own_shop.script(
         Reply("On it.", Call("deploy"), input_tokens=9, cache_read_tokens=5),
         "Done.",

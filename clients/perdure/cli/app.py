@@ -58,6 +58,7 @@ COMMANDS = {
         ("web", "web:web", "Serve the web console by itself."),
         ("usage", "usage:usage", "Show tokens and cost by day, user, agent, model or label."),
         ("agents", "admin:agents", "List the daemon's agents."),
+        ("pools", "pools:app", "List the pools of workers, and their calls."),
         ("token", "admin:app", "Create, list and revoke tokens."),
         ("whoami", "admin:whoami", "Show the daemon and the token in use."),
         ("doctor", "doctor:doctor", "Check the config, models, database and logs."),

@@ -45,6 +45,22 @@ class Pool:
     oldest_waiting_at: float | None
     oldest_running_at: float | None
 
+    @property
+    def oldest_call_at(self) -> float | None:
+        return min(filter(None, (self.oldest_waiting_at, self.oldest_running_at)), default=None)
+
+    @property
+    def problems(self) -> list[str]:
+        """Why some of its calls would wait, or some of its workers get none."""
+        if not self.workers:
+            return ["No worker is connected."]
+        unserved = ", ".join(tool.name for tool in self.tools if not tool.workers)
+        return [f"No connected worker has {unserved}."] * bool(unserved) + [
+            f"{it.name or it.id} has another version of {', '.join(it.mismatched)}, and gets no calls of it."
+            for it in self.workers
+            if it.mismatched
+        ]
+
 
 @dataclass(frozen=True, slots=True)
 class ClientCall:

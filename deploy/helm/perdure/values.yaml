@@ -41,6 +41,20 @@ workspaces:
 # For agents that have the bash tool. See "The sandbox in a container" in docs/operations.md.
 sandbox: false
 
+# Workers, by the name of their pool. The first two keys are required.
+workers: {}
+#  billing:
+#    tools: [billing] # As `perdure worker` takes them.
+#    secretName: billing # It holds PERDURE_TOKEN, with the role work, and the tools' own secrets.
+#    files: {} # Modules to put in its working folder, by name.
+#    image: "" # The daemon's, unless you name one that has your packages. Its entrypoint is perdure.
+#    caSecretName: "" # A Secret whose ca.crt signed the daemon's certificate, if that is not a public authority.
+#    replicas: 1
+#    concurrency: 10
+#    drainSeconds: 25
+#    env: {}
+#    resources: {}
+
 migrationJob: true
 
 disruptionBudget:

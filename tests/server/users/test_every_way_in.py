@@ -20,6 +20,7 @@ pytestmark = pytest.mark.system
 SECRET = "planted words"
 OPEN_TO_CUSTOMERS = """
     WhoAmI ListAgents ListSessions GetSession ReadLog ReadEvent ListQueued ListApprovals Watch Converse
+    Heartbeat TakeCalls ReturnCall ListClientCalls
     ListFiles ReadFile CreateSession GiveFeedback Rewind Steer Withdraw Answer Send Run Cancel
 """.split()  # noqa: SIM905 - In an order in which the owner's calls work.
 CLOSED_TO_CUSTOMERS = """
@@ -28,7 +29,7 @@ CLOSED_TO_CUSTOMERS = """
     ListSchedules GetSchedule ListFirings CreateSchedule PauseSchedule ResumeSchedule TriggerSchedule
     DeleteSchedule SignIn SignOut CreateToken ListTokens RevokeToken EraseUser ListErasures
     PutFiles RunCommand StartRecorded MoveClock AnswerCallback Complete RelayDeltas RelayOutput
-    GetUsage ListFeedback ListIssuers BeginSignIn FinishSignIn
+    GetUsage ListFeedback ListIssuers BeginSignIn FinishSignIn ListPools ForgetTool
 """.split()  # noqa: SIM905
 PUBLIC_ROUTES = {"/sign-in", "/sign-out", "/static", "/callbacks/{secret}"}
 PUBLIC_ROUTES |= {"/sign-in/{issuer}", "/sign-in/{issuer}/done"}
@@ -38,7 +39,7 @@ STAFF_ROUTES = """
     /schedules /schedules/{name} /new-schedule /sessions/{session} /sessions/{session}/eval
     /sessions/{session}/events/{seq} /sessions/{session}/events/{seq}/outcome
     /sessions/{session}/events/{seq}/images/{index} /sessions/{session}/events/{seq}/documents/{index}
-    /sessions/{session}/files /sessions/{session}/file /sessions/{session}/patch /usage
+    /sessions/{session}/files /sessions/{session}/file /sessions/{session}/patch /usage /workers
 """.split()  # noqa: SIM905
 
 
@@ -74,6 +75,9 @@ async def test_each_rpc(storefront, people, theirs):
         "user": "ann",
         "name": "x",
         "score": 1,
+        "executor": "tab",
+        "claim": "c",
+        "count": 1,
         "path": "own.txt",
     }
     values |= dict.fromkeys(("seq", "at_seq", "to_seq"), theirs.seq)
@@ -116,6 +120,7 @@ async def test_each_rpc(storefront, people, theirs):
     refused = {name: it.code for name, it in outcomes.items() if it.code != "OK"}
     assert refused == {
         "CreateSession": "FAILED_PRECONDITION",
+        "ReturnCall": "NOT_FOUND",  # No call is open.
         "Rewind": "PERMISSION_DENIED",  # Without `own_only`.
         "Withdraw": "FAILED_PRECONDITION",
     }

@@ -143,6 +143,11 @@ async def rewind(client: Client, form: Form) -> str:
     return url("sessions", form["session"], unrestored=len(done.unrecorded_files))
 
 
+async def forget_tool(client: Client, form: Form) -> str:
+    await client.forget_tool(form["pool"], form["name"])
+    return url("workers")
+
+
 ACTIONS: dict[str, Action] = {
     action.__name__.replace("_", "-"): action
     for action in (
@@ -155,6 +160,7 @@ ACTIONS: dict[str, Action] = {
         cancel_task,
         fork,
         rewind,
+        forget_tool,
         *SCHEDULE_ACTIONS,
     )
 }

@@ -25,6 +25,7 @@ from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.one_request import RequestPage
 from perdure.web.console.outcomes import outcome
+from perdure.web.console.pools import PoolsPage
 from perdure.web.console.schedules import NewSchedulePage, SchedulePage, SchedulesPage
 from perdure.web.console.session import SessionPage
 from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
@@ -101,6 +102,7 @@ def _app(clients: Clients, sign_in: SignIn) -> Starlette:
         signed_in("/schedules", _showing(SchedulesPage)),
         signed_in("/schedules/{name}", _showing(SchedulePage)),
         signed_in("/new-schedule", _showing(NewSchedulePage)),
+        signed_in("/workers", _showing(PoolsPage)),
         signed_in("/usage", _showing(UsagePage)),
         signed_in("/new", _showing(NewSessionPage)),
         signed_in("/sessions/{session}", _showing(SessionPage)),

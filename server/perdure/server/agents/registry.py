@@ -158,8 +158,8 @@ class Agents:
     def have_remote_tools(self) -> bool:
         return any(settings.has_remote_tools for settings in self._site.config.agents.values())
 
-    def pool_names(self, tenant: str) -> set[str]:
-        tables = [self.settings(name) for name in self.names if serves(self, name, tenant)]
+    def pool_names(self, tenant: str = "") -> set[str]:
+        tables = [self.settings(name) for name in self.names if not tenant or serves(self, name, tenant)]
         return {reference.partition("/")[0] for table in tables for reference in table.pool_tools}
 
     def check_client_tools(self, name: str, tenant: str, tools: Sequence[RemoteToolSpec]) -> None:

@@ -12,6 +12,7 @@ from opentelemetry.metrics import CallbackOptions, Meter, Observation
 from perdure.kernel.internal import stuck_threads
 from perdure.server import failures
 from perdure.server.api.services import Backend
+from perdure.server.observability.pools import POOL_GAUGES, read_pools
 from perdure.storage import StorageError
 from perdure.storage.queries.listings import counts
 from perdure.storage.queries.schedules import count_overdue
@@ -36,6 +37,7 @@ _GAUGES = {
     "perdure.cluster.schedules.overdue": ("{schedule}", "Schedules that have been due for over a minute."),
     "perdure.cluster.replicas": ("{replica}", "Replicas with a live lease."),
 }
+_Reading = dict[str, float | dict[str, float]]  # A gauge has one value, or one for each pool.
 _COMMIT_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _BATCH_SIZES = tuple(2**step for step in range(11))
 _READING_LASTS_S = 0.5  # Long enough for one collection to ask for every gauge.
@@ -52,10 +54,10 @@ class DaemonMetrics:
         self._backend = backend
         self._database = backend.runtime.replica.database
         self._loop = asyncio.get_running_loop()
-        self._reading: dict[str, float] = {}
+        self._reading: _Reading = {}
         self._read_at = -math.inf
         self._one_reader = threading.Lock()
-        for name, (unit, about) in _GAUGES.items():
+        for name, (unit, about) in (_GAUGES | POOL_GAUGES).items():
             meter.create_observable_gauge(name, [functools.partial(self._observe, name)], unit, about)
 
         self._commit_seconds = meter.create_histogram(
@@ -99,12 +101,15 @@ class DaemonMetrics:
                     with failures.reported("reading metrics", TimeoutError):
                         self._reading = reading.result(_LOOP_TIMEOUT_S)
                 self._read_at = time.monotonic()
-            return [Observation(self._reading[name])] if name in self._reading else []
+            value = self._reading.get(name, {})
+        if isinstance(value, dict):
+            return [Observation(each, {"perdure.pool": pool}) for pool, each in value.items()]
+        return [Observation(value)]
 
-    async def _read(self) -> dict[str, float]:
+    async def _read(self) -> _Reading:
         viewers = self._backend.feeds.viewers
         lags = (viewer.feed.head - viewer.cursor for viewer in viewers if viewer.cursor is not None)
-        reading: dict[str, float] = {
+        reading: _Reading = {
             "perdure.sessions.owned": self._backend.runtime.owned,
             "perdure.sessions.capacity": self._backend.access.config.server.max_sessions,
             "perdure.viewers": len(viewers),
@@ -117,6 +122,7 @@ class DaemonMetrics:
         try:
             async with asyncio.timeout(_DATABASE_TIMEOUT_S):
                 cluster, overdue = await counts(self._database), await count_overdue(self._database)
+                reading |= await read_pools(self._database, self._backend.runtime.agents)
         except (StorageError, TimeoutError):
             return reading | {"perdure.database.up": 0}
         return reading | {
