@@ -29,7 +29,7 @@ from .core.history import (
     creation as creation,
     to_messages as to_messages,
 )
-from .core.limits import SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
+from .core.limits import COMMENT_CHARS_MAX as COMMENT_CHARS_MAX, SIGNAL_BYTES_MAX as SIGNAL_BYTES_MAX
 from .core.notices import outcome_unknown as outcome_unknown
 from .core.state import Call as Call, Run as Run, Wait as Wait
 from .core.waiting import holding_up as holding_up
@@ -124,6 +124,7 @@ from .types.text import (
 )
 from .types.users import (
     TITLE_CHARS_MAX as TITLE_CHARS_MAX,
+    USER_ID_CHARS_MAX as USER_ID_CHARS_MAX,
     checked_labels as checked_labels,
     checked_user as checked_user,
     labels_by_key as labels_by_key,

@@ -6,7 +6,7 @@ import pytest
 
 from perdure.client import UnauthenticatedError
 from perdure.kernel import RefusedError
-from perdure.server.access import SIGN_INS_PER_TOKEN_MAX
+from perdure.server.access.authentication import SIGN_INS_PER_TOKEN_MAX
 from tests.server.access.test_two_replicas import pair  # noqa: F401
 from tests.support.daemon import TOKEN, agent_table
 

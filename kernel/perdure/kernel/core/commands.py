@@ -82,10 +82,13 @@ class SendSignal(_Command):
 
 @dataclass(frozen=True, slots=True)
 class CallBack(_Command):
-    """Give `data`, which is JSON text, to a callback. Give it an `id` that derives from the callback's."""
+    """Give `data`, which is JSON text, to a callback. A repeat is known, even after the call has ended."""
 
     callback_id: str
     data: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "id", self.id or f"callback-{self.callback_id}")
 
 
 @dataclass(frozen=True, slots=True)

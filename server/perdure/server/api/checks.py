@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast, get_args
 
 from perdure.kernel import RefusedError
-from perdure.kernel.internal import IMAGE_TYPES, JSON_DEPTH_MAX, parse_object, shorten
+from perdure.kernel.internal import (
+    COMMENT_CHARS_MAX,
+    IMAGE_TYPES,
+    JSON_DEPTH_MAX,
+    USER_ID_CHARS_MAX,
+    parse_object,
+    shorten,
+)
 from perdure.server.config import LimitsConfig
 
 _T = TypeVar("_T")
@@ -21,7 +28,7 @@ _LONG_TEXT = frozenset(
 )
 SHORT_TEXT_CHARS_MAX = {
     "reason": 4_000,
-    "comment": 4_000,
+    "comment": COMMENT_CHARS_MAX,
     "label": 1_000,
     "topic": 1_000,
     "search": 1_000,
@@ -30,7 +37,7 @@ SHORT_TEXT_CHARS_MAX = {
     "title": 1_000,
     "path": 20_000,
     "after_path": 20_000,
-    "user": 255,
+    "user": USER_ID_CHARS_MAX,
     "issuer": 1_000,
     "redirect_uri": 1_000,
     "code": 8_000,

@@ -21,10 +21,11 @@ from perdure.kernel import RefusalCode, RefusedError
 from perdure.kernel.internal import shorten
 from perdure.machine import SetupError
 from perdure.machine.logs import get_logger
-from perdure.server.access import Access, Caller, Role, UnauthenticatedError
+from perdure.server.access import Access, Caller, Role
 from perdure.server.api.call import Call as Call
 from perdure.server.api.checks import check_sizes, checked_traceparent
 from perdure.server.api.customer_view import VIEWS
+from perdure.server.identity.errors import UnauthenticatedError
 from perdure.server.streaming.viewers import LostEventsError
 from perdure.storage import Database, DatabaseUnavailableError
 

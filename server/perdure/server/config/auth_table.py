@@ -11,7 +11,7 @@ from perdure.server.config import values
 
 ISSUERS_MAX = 100
 URL_CHARS_MAX = 1000
-TENANT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,127}")
+ID_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,127}")
 
 # Only public keys. With a shared secret, whoever can check a token can forge one.
 _Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
@@ -42,7 +42,7 @@ def _auth_name(name: str) -> str:
 
 
 def _tenant(name: str) -> str:
-    if not TENANT.fullmatch(name):
+    if not ID_PATTERN.fullmatch(name):
         raise ValueError("a tenant's name has up to 128 letters, digits and _.:@-")
     return name
 

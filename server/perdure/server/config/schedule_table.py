@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from perdure.server.config.auth_table import ID_PATTERN
 from perdure.server.config.mistakes import did_you_mean
 from perdure.server.config.timetable import checked_cron, zone_names
 from perdure.server.config.values import Table
@@ -21,7 +22,7 @@ def _schedule_name(name: str) -> str:
 
 
 def _id(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,127}", value):
+    if not ID_PATTERN.fullmatch(value):
         raise ValueError("an id has 1 to 128 letters, digits and _.:@-, and starts with a letter or digit")
     return value
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.kernel import RefusedError, User, Voter
 from perdure.kernel.internal import checked_user
-from perdure.server.config.auth_table import TENANT
+from perdure.server.config.auth_table import ID_PATTERN
 from perdure.server.identity.errors import UnauthenticatedError
 from perdure.server.identity.issuer import Issuer
 from perdure.storage.queries.tokens import Token
@@ -30,7 +30,7 @@ def person_in(claims: Mapping[str, Any], issuer: Issuer, expires_at: float) -> P
     """The claims must have been verified."""
     table = issuer.table
     tenant = _claim(claims, table.tenant_claim) if table.tenant_claim else table.tenant
-    if not (isinstance(tenant, str) and TENANT.fullmatch(tenant)):
+    if not (isinstance(tenant, str) and ID_PATTERN.fullmatch(tenant)):
         raise UnauthenticatedError(f"the JWT has no tenant's name in its claim {table.tenant_claim!r}")
     groups = _groups(_claim(claims, table.groups_claim), table.groups_claim)
     try:

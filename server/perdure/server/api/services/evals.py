@@ -128,8 +128,7 @@ class EvalService(Service):
         self, request: pb.AnswerCallbackRequest, call: Call
     ) -> pb.AnswerCallbackResponse:
         await self.existing(key := call.key(request.session))
-        # A POST has the same id, so whichever comes second is a repeat.
-        command = CallBack(request.id, request.data, id=f"callback-{request.id}", by=call.by)
+        command = CallBack(request.id, request.data, by=call.by)
         return pb.AnswerCallbackResponse(seq=await self.runtime.submit(key, command))
 
     async def _idle_state(self, session: str, call: Call) -> kernel.State:

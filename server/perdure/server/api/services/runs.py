@@ -99,8 +99,7 @@ class RunService(Service):
     async def call_back(self, request: pb.CallBackRequest, call: Call) -> pb.CallBackResponse:
         target = call.caller.callback
         assert target, "only a callback's secret has this role"
-        # By this id a repeat is known, even after the call has ended.
-        command = CallBack(target.id, request.data, id=f"callback-{target.id}", by=call.by)
+        command = CallBack(target.id, request.data, by=call.by)
         await self.runtime.submit(call.key(target.session), command)
         return pb.CallBackResponse()
 

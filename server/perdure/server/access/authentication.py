@@ -1,23 +1,22 @@
-"""Who is calling, and whether they may: tokens, roles, and each token's share of the daemon."""
+"""From a bearer secret to a caller, and that caller's share of the daemon."""
 
 import asyncio
 import contextlib
-import hashlib
 import hmac
 import secrets
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
 
 from perdure.kernel import RefusedError, User
 from perdure.kernel.internal import checked_user
-from perdure.server.callbacks import SECRET_PREFIX, Callbacks, CallbackTarget
+from perdure.server.access.callers import OWNER, Caller
+from perdure.server.access.token_secrets import digest
+from perdure.server.callbacks import SECRET_PREFIX, Callbacks
 from perdure.server.config import Config
 from perdure.server.failures import reported
-from perdure.server.identity.errors import BadCredentialError, UnauthenticatedError as UnauthenticatedError
+from perdure.server.identity.errors import BadCredentialError, UnauthenticatedError
 from perdure.server.identity.issuers import Issuers
 from perdure.server.identity.jwts import bearer_of, looks_like_jwt
 from perdure.server.identity.people import Person, admitted
@@ -26,12 +25,6 @@ from perdure.storage import Database, DatabaseUnavailableError, StorageError
 from perdure.storage.queries import sign_ins
 from perdure.storage.queries.tokens import Token, find_tokens
 
-Role: TypeAlias = Literal["chat", "view", "run", "approve", "admin", "work", "replica", "callback"]
-ROLES: tuple[Role, ...] = ("chat", "view", "run", "approve", "admin", "work")
-DEFAULT_TENANT = "default"
-OWNER = Token("admin", DEFAULT_TENANT, ("admin",))
-"""The daemon's own token. It alone manages the tokens of other tenants."""
-
 SIGN_IN_LIFE_S = 7 * 86_400
 SIGN_INS_PER_TOKEN_MAX = 200
 
@@ -39,63 +32,7 @@ _REPLICA = Token("replica", "", ("replica",))
 _SHARE = Token("a person", "", ("chat",))  # It only counts, and never makes a call.
 _SIGN_IN_PREFIX = "ps_"
 _PERSON_PREFIX = "pp_"
-_CONFINED_PREFIX = "pl_"
 _RECENT_CALLS_MAX = 20_000  # More than a replica takes in the second after which an allowance is full again.
-
-
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Caller:
-    """A token, a JWT, or a sign-in that stands for either, that has been used on this replica."""
-
-    token: Token
-    digest: bytes = b""  # As it is stored. The daemon's own token is not.
-    parent: "Caller | None" = None  # Whose limits it shares: a sign-in's token, or all of one person's calls.
-    streams: set[asyncio.Timeout] = field(default_factory=set)  # Rescheduling one ends its stream.
-    streams_shared: int = 0  # Its own, and those of all whose parent it is.
-    revoked: bool = False
-    allowance: float = float("inf")
-    allowance_at: float = 0.0
-    callback: CallbackTarget | None = None  # All that the secret of a callback URL is good for.
-    person: Person | None = None  # If an issuer vouches for it. The token then has their name and groups.
-
-    @property
-    def user(self) -> User | None:
-        return self.person.user if self.person else None
-
-    @property
-    def life_s(self) -> float | None:
-        """How long its token has left, if that expires."""
-        return None if self.token.expires_at is None else self.token.expires_at - time.time()
-
-    def check_expiry(self) -> None:
-        if (life_s := self.life_s) is not None and life_s <= 0:
-            raise UnauthenticatedError(f"the token {self.token.name!r} has expired; ask for a new one")
-
-    def has(self, role: Role) -> bool:
-        roles = self.token.roles
-        if role in ("replica", "callback") or {"replica", "callback", "work"}.intersection(
-            roles
-        ):  # Each goes with no other.
-            return role in roles
-        if self.only_chats:
-            return role in ("chat", "view", "run")  # In the few RPCs that are open to a customer at all.
-        return role in roles or "admin" in roles or role == "view"
-
-    @property
-    def only_chats(self) -> bool:
-        """Whether this is a customer, who reaches only their own conversations."""
-        return self.token.roles == ("chat",)
-
-    def require(self, role: Role) -> None:
-        if not self.has(role):
-            raise RefusedError(
-                "forbidden", f"this needs the role {role!r}, which token {self.token.name!r} lacks"
-            )
-
-    def end_streams(self) -> None:
-        for stream in self.streams:
-            if not stream.expired():
-                stream.reschedule(0)
 
 
 class Access:
@@ -331,15 +268,3 @@ def _end(callers: dict[bytes, Caller], key: bytes) -> None:
     if caller := callers.pop(key, None):
         caller.revoked = True
         caller.end_streams()
-
-
-def new_secret(token: Token = OWNER) -> str:
-    is_confined = token.agents or token.pool or "chat" in token.roles
-    return (_CONFINED_PREFIX if is_confined else "pd_") + secrets.token_hex(24)
-
-
-def digest(secret: str) -> bytes:
-    """Secrets are long and random, so a fast hash is enough."""
-    if secret.startswith(_CONFINED_PREFIX):  # Or a replica of release 0.1.0 would show it the whole tenant.
-        return hashlib.blake2s(secret.encode(errors="replace")).digest()
-    return hashlib.sha256(secret.encode(errors="replace")).digest()
