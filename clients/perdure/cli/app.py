@@ -31,10 +31,10 @@ COMMANDS = {
         ("tasks", "tasks:app", "List, start, follow and cancel background tasks."),
     ),
     "Approvals": (
-        ("approvals", "approvals:approvals", "List what waits for a person."),
-        ("approve", "approvals:approve", "Allow a call."),
-        ("deny", "approvals:deny", "Deny a call or decline a question."),
-        ("answer", "approvals:answer", "Answer a question, or give a call's real result."),
+        ("approvals", "inbox.approvals:approvals", "List what waits for a person."),
+        ("approve", "inbox.approvals:approve", "Allow a call."),
+        ("deny", "inbox.approvals:deny", "Deny a call or decline a question."),
+        ("answer", "inbox.approvals:answer", "Answer a question, or give a call's real result."),
     ),
     "Sessions": (
         ("sessions", "sessions:sessions", "List sessions."),

@@ -19,10 +19,15 @@ from .errors import (
     UnauthenticatedError as UnauthenticatedError,
     UnreachableError as UnreachableError,
 )
+from .executors.calls import (
+    ClientCall as ClientCall,
+    Pool as Pool,
+    PoolTool as PoolTool,
+    PoolWorker as PoolWorker,
+)
 from .executors.worker import Worker as Worker
 from .file_calls import File as File, FileList as FileList
 from .invisible import reveal as reveal
-from .pool_calls import ClientCall as ClientCall, Pool as Pool, PoolTool as PoolTool, PoolWorker as PoolWorker
 from .records import (
     AgentInfo as AgentInfo,
     Catalog as Catalog,

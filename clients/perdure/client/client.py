@@ -10,9 +10,9 @@ from perdure.client.approval_calls import ApprovalCalls
 from perdure.client.connection import Connection
 from perdure.client.desk.decisions import DecisionCalls
 from perdure.client.discovery import Discovery, tls_credentials
+from perdure.client.executors.calls import PoolCalls
 from perdure.client.file_calls import FileCalls
 from perdure.client.link import Tls
-from perdure.client.pool_calls import PoolCalls
 from perdure.client.run_calls import RunCalls
 from perdure.client.schedule_calls import ScheduleCalls
 from perdure.client.session_calls import SessionCalls

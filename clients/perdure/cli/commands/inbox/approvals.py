@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeAlias
 
 from cyclopts import Parameter
 
-from perdure.cli.commands.batches import answer_several
-from perdure.cli.commands.decided import export_decided, list_decided
+from perdure.cli.commands.inbox.batches import answer_several
+from perdure.cli.commands.inbox.decided import export_decided, list_decided
 from perdure.cli.common import POSITIVE, Json, JsonObject, Moment, Text, confirm, connect, unix_time
 from perdure.cli.display.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.display.wording import later_lines, request_card, standing, verdict, wanted
