@@ -9,7 +9,7 @@ import pytest
 
 from perdure.web.console.app import _app
 from perdure.web.console.clients import Clients
-from perdure.web.console.sign_in import SignIn
+from perdure.web.console.sign_in.token import SignIn
 from tests.server.access.rpcs import METHODS, call, request_for
 from tests.support.model_server import Call, Reply
 from tests.support.shop_fixtures import pending

@@ -20,7 +20,6 @@ from perdure.web.console.actions import ACTIONS, Action, perform
 from perdure.web.console.clients import Clients, while_online
 from perdure.web.console.files import FilesPage
 from perdure.web.console.inbox import InboxPage
-from perdure.web.console.issuer_sign_in import IssuerSignIn
 from perdure.web.console.lists import NewSessionPage, SessionsPage
 from perdure.web.console.live import LivePage
 from perdure.web.console.one_request import RequestPage
@@ -28,7 +27,8 @@ from perdure.web.console.outcomes import outcome
 from perdure.web.console.pools import PoolsPage
 from perdure.web.console.schedules import NewSchedulePage, SchedulePage, SchedulesPage
 from perdure.web.console.session import SessionPage
-from perdure.web.console.sign_in import CODE_LIFE_S, SignIn
+from perdure.web.console.sign_in.issuer import IssuerSignIn
+from perdure.web.console.sign_in.token import CODE_LIFE_S, SignIn
 from perdure.web.console.usage import UsagePage
 from perdure.web.failures import status_of
 from perdure.web.forms import read_form

@@ -11,7 +11,7 @@ from starlette.responses import RedirectResponse, Response
 
 from perdure.client import RefusedError, TooManyAttemptsError, UnauthenticatedError
 from perdure.web.console.clients import while_online
-from perdure.web.console.sign_in import SignIn, own_path
+from perdure.web.console.sign_in.token import SignIn, own_path
 from perdure.web.failures import status_of
 from perdure.web.rendering import url
 

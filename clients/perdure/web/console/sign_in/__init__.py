@@ -1,0 +1,1 @@
+"""Signing in to the console: with a token, or through an issuer."""
