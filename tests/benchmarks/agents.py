@@ -2,9 +2,20 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
-from perdure.kernel import Agent, Message, ModelResponse, ToolCall, ToolContext, define_tool, policy
-from tests.benchmarks.contenders.script import result_of
+from perdure.kernel import (
+    Agent,
+    Message,
+    Middleware,
+    ModelResponse,
+    ToolCall,
+    ToolContext,
+    define_tool,
+    policy,
+)
+from perdure.providers import make_provider
+from tests.benchmarks.contenders.script import MODEL_URL, SERVER, result_of
 
 
 class ScriptedModel:
@@ -49,7 +60,12 @@ def stepper(script, tool="lookup"):
         return "done"
 
     tools = {each.__name__: each for each in (lookup, refund, count_tasks, sleep, workflow)}
-    model = ScriptedModel(script, tool)
+    # Over HTTP, the window is one in which a prompt of 128,000 tokens is not compacted.
+    model = (
+        make_provider("openai:scripted", context_window=400_000, **SERVER)
+        if MODEL_URL
+        else ScriptedModel(script, tool)
+    )
     rules = policy(ask="refund*")  # A glob, as a name would warn in the agents that lack the tool.
     return Agent(
         model,
@@ -79,6 +95,15 @@ class _OneCall(_Forgetful):
         return None if done else prompt.split()[self._word]
 
 
+class _Scripted(Middleware):
+    """Gives the scripted model to an agent from the config. It calls `lookup`, or `crunch` if asked to."""
+
+    async def wrap_model_call(self, ctx, next):
+        tool = "crunch" if ctx.request.messages[0].text.startswith("crunch") else "lookup"
+        return await next(replace(ctx, model=ScriptedModel(_Forgetful(), tool)))
+
+
+scripted = _Scripted()
 sleeps = stepper(_OneCall(0), "sleep")
 workflows = stepper(_OneCall(1), "workflow")
 steps = stepper(_Forgetful())

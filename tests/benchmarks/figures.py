@@ -20,10 +20,16 @@ class Figure:
     def met(self):
         return self.target is None or _HOLDS[self.target[0]](median(self.samples), self.target[1])
 
+    @property
+    def halves(self):
+        """The medians of the earlier and the later rounds, which show how well the median repeats."""
+        middle = len(self.samples) // 2
+        return (median(self.samples[:middle]), median(self.samples[middle:])) if middle else ()
+
 
 @dataclass
 class Comparison:
-    """One measure of several contenders. Their samples pair up: each index is one interleaved round."""
+    """One measure of several contenders. One with fewer samples ran in evenly spaced rounds."""
 
     name: str
     unit: str
@@ -38,8 +44,11 @@ class Comparison:
         if not (present := [peer for peer in peers if peer in self.samples]):
             return []
         best = self.best_of(present)
+        both = self.samples[contender], self.samples[best]
+        shared = min(map(len, both))
         ratios = [
-            ours / theirs for ours, theirs in zip(self.samples[contender], self.samples[best], strict=True)
+            ours / theirs
+            for ours, theirs in zip(*(each[:: len(each) // shared] for each in both), strict=True)
         ]
         return [Figure(name, ratios, f"× {best}", target)]
 

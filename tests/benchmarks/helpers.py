@@ -1,6 +1,6 @@
 """Servers that run in processes of their own beside a benchmark. Each prints its loopback port.
 
-helpers http        a model that streams, and a collector that takes spans
+helpers http        a model that streams, and a collector that counts the spans of tool calls
 helpers delay PORT  a proxy that holds everything bound for PORT back by 2 ms
 """
 
@@ -10,11 +10,14 @@ import re
 import selectors
 import sys
 import time
+from collections import Counter
 
 import uvloop
 
 DELTAS_PER_S = 25
 ADDED_DELAY_S = 0.002
+
+_tool_spans = Counter()  # By the path that they were posted to. A GET of that path gives the count.
 
 
 async def answer_http(reader, writer):
@@ -25,9 +28,12 @@ async def answer_http(reader, writer):
             body = await reader.readexactly(int(length[1]) if length else 0)
             if b"/chat/completions" in head:
                 await stream_reply(writer, int(json.loads(body)["messages"][-1]["content"]))
+            elif (path := head.split()[1]).endswith(b"/v1/traces"):
+                _tool_spans[path] += body.count(b"execute_tool lookup")
+                reply = b"%d" % _tool_spans[path] if head.startswith(b"GET") else b""
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(reply), reply))
             else:
-                status = b"200 OK" if b"/v1/traces" in head else b"404 Not Found"
-                writer.write(b"HTTP/1.1 %b\r\ncontent-length: 0\r\n\r\n" % status)
+                writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
     except (asyncio.IncompleteReadError, ConnectionError):
         writer.close()
 

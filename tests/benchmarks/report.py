@@ -9,28 +9,78 @@ from tests.benchmarks.stage import DAEMON, LIBRARY, PEERS, PLAIN_SQL, ROOT
 
 PAGE, PLOT = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "performance.svg"
 
-_GENERATED = re.compile(r"(<!-- results -->\n).*(<!-- end of results -->)", re.DOTALL)
+HEADLINES = (
+    "50 sessions, library: steps a second",
+    "50 sessions, daemon: steps a second",
+    "1 session, daemon: time a step",
+    "Most sessions streaming within that delay",
+    "400 sessions streaming: p99 delay of a delta",
+    "400 sessions streaming: the daemon's CPU",
+    "Tracing on, 50 sessions, daemon: steps a second",
+    "500 steps: stored, against the peer",
+    "128,000-token prompt over HTTP, library: time a step",
+    "128,000-token prompt over HTTP, daemon: time a step",
+)
+
+_STEADY_SHARE = 0.1
+_GENERATED = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end of \2 -->)", re.DOTALL)
 _CONTENDERS = [LIBRARY, DAEMON, *PEERS, PLAIN_SQL]
 _COLOURS = {LIBRARY: "#1f6feb", DAEMON: "#1f6feb", PLAIN_SQL: "#d0d7de"}
 _LABEL_PX, _PANEL_PX, _BAR_PX, _LINE_PX, _TOP_PX = 215, 330, 260, 26, 62
 
 
-def write_docs(results):
-    PAGE.write_text(
-        _GENERATED.sub(lambda marks: f"{marks[1]}{tables(results)}\n{marks[2]}", PAGE.read_text())
-    )
+def write_docs(results, rows):
+    PAGE.write_text(filled(PAGE.read_text(), results, rows))
     PLOT.parent.mkdir(exist_ok=True)
     PLOT.write_text(plot([Comparison(**each) for each in results["steps"]["comparisons"][:2]]))
 
 
-def tables(results):
-    figures = [Figure(**each) for row in results.values() for each in row["figures"]]
+def filled(page, results, rows):
+    """The page with its generated parts written from the results. `rows` names every row that there is."""
+    parts = {"headlines": headlines(results), "results": tables(results, rows)}
+    return _GENERATED.sub(lambda marks: f"{marks[1]}{parts[marks[2]]}\n{marks[3]}", page)
+
+
+def headlines(results):
+    found = {each["name"]: (Figure(**each), row) for row in results.values() for each in row["figures"]}
+    lines = []
+    for name in HEADLINES:
+        figure, row = found.get(name, (None, None))
+        cells = (
+            [_median(figure), _halves(figure), *_verdict(figure), row["date"]]
+            if figure
+            else ["not measured", *[""] * 4]
+        )
+        lines.append([name, *cells])
     comparisons = [Comparison(**each) for row in results.values() for each in row["comparisons"]]
-    runs = dict.fromkeys(f"{row['machine']}, on {row['date']}" for row in results.values())
-    parts = [f"Measured on {'; and on '.join(runs)}.", _figures_table(figures)]
-    parts += [_comparisons_table(comparisons[start : start + 5]) for start in range(0, len(comparisons), 5)]
-    if wins := [win for comparison in comparisons for win in _peer_wins(comparison)]:
-        parts.append("Where a peer wins:\n\n" + "\n".join(wins))
+    wins = [win for comparison in comparisons for win in _peer_wins(comparison)]
+    return "\n\n".join(
+        [
+            _table(["measure", "median", "first and second half", "target", "", "measured"], lines),
+            "Where a peer wins:\n\n" + "\n".join(wins) if wins else "No peer has the best median in any row.",
+        ]
+    )
+
+
+def tables(results, rows):
+    machines = list(dict.fromkeys(row["machine"] for row in results.values()))
+    parts = (
+        [f"Measured on {machines[0]}, unless a row says otherwise."]
+        if machines[1:]
+        else [f"Measured on {machines[0]}."]
+    )
+    for name in rows:
+        if (row := results.get(name)) is None:
+            parts.append(f"### `{name}`\n\nIt has not been measured yet.")
+            continue
+        where = f", on {row['machine']}" if row["machine"] != machines[0] else ""
+        parts.append(f"### `{name}`\n\nRun on {row['date']}{where}.")
+        parts += [_figures_table([Figure(**each) for each in row["figures"]])]
+        parts += (
+            [_comparisons_table([Comparison(**each) for each in row["comparisons"]])]
+            if row["comparisons"]
+            else []
+        )
     return "\n\n".join(parts)
 
 
@@ -38,28 +88,58 @@ def _figures_table(figures):
     rows = []
     for figure in figures:
         low, high = _number(min(figure.samples)), _number(max(figure.samples))
-        target = f"{figure.target[0]} {figure.target[1]:g}" if figure.target else ""
-        verdict = target and ("met" if figure.met else "**missed**")
-        value = f"{_number(median(figure.samples))} {figure.unit}".strip()
-        rows.append([figure.name, value, f"{low} to {high}" if low != high else "", target, verdict])
+        rows.append(
+            [figure.name, _median(figure), f"{low} to {high}" if low != high else "", *_verdict(figure)]
+        )
     return _table(["measure", "median", "range", "target", ""], rows)
 
 
+def _median(figure):
+    return f"{_number(median(figure.samples))} {figure.unit}".strip()
+
+
+def _halves(figure):
+    if not figure.halves:
+        return "one sample"
+    first, second = figure.halves
+    is_steady = abs(first - second) <= _STEADY_SHARE * abs(median(figure.samples))
+    return f"{_number(first)} and {_number(second)}{'' if is_steady else ', unsteady'}"
+
+
+def _verdict(figure):
+    if not figure.target:
+        return "", ""
+    return f"{figure.target[0]} {figure.target[1]:g}", "met" if figure.met else "**missed**"
+
+
 def _comparisons_table(comparisons):
-    rows = [
-        [name, *(_number(median(each.samples[name])) if name in each.samples else "" for each in comparisons)]
-        for name in _CONTENDERS
-        if any(name in each.samples for each in comparisons)
-    ]
-    return _table(["", *(f"{each.name} ({each.unit})" for each in comparisons)], rows)
+    """The medians. The longer of the two lists, contenders or measures, goes down the page."""
+    present = dict.fromkeys(name for each in comparisons for name in each.samples)
+    names = [name for name in dict.fromkeys([*_CONTENDERS, *present]) if name in present]
+    cells = [["", *(f"{each.name} ({each.unit})" for each in comparisons)]]
+    for name in names:
+        cells.append(
+            [
+                name,
+                *(
+                    _number(median(each.samples[name])) if name in each.samples else ""
+                    for each in comparisons
+                ),
+            ]
+        )
+    head, *rows = cells if len(comparisons) <= max(len(names), 4) else zip(*cells, strict=True)
+    return _table(head, rows)
 
 
 def _peer_wins(comparison):
-    for name in (LIBRARY, DAEMON):
-        if name in comparison.samples:
-            best = comparison.best_of([name, *(peer for peer in PEERS if peer in comparison.samples)])
-            if best != name:
-                yield f"- {comparison.name}: {best}, over the {name}."
+    if not (peers := [peer for peer in PEERS if peer in comparison.samples]):
+        return
+    best = comparison.best_of(peers)
+    ours = [name for name in (LIBRARY, DAEMON) if name in comparison.samples]
+    if beaten := [name for name in ours if comparison.best_of([name, best]) == best]:
+        medians = {name: _number(median(samples)) for name, samples in comparison.samples.items()}
+        losers = " and ".join(f"the {name} {medians[name]}" for name in beaten)
+        yield f"- {comparison.name} ({comparison.unit}): {best} has {medians[best]}, {losers}."
 
 
 def _table(head, rows):

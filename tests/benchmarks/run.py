@@ -13,7 +13,19 @@ import uvloop
 
 from tests.benchmarks import report
 from tests.benchmarks.figures import Comparison, Figure
-from tests.benchmarks.rows import large, long_sessions, parking, search, soak, steps, streaming, timers
+from tests.benchmarks.rows import (
+    large,
+    long_sessions,
+    parking,
+    prompt,
+    replicas,
+    search,
+    soak,
+    steps,
+    streaming,
+    timers,
+    workers,
+)
 from tests.benchmarks.stage import Stage
 from tests.support.postgres import Postgres, open_folder
 
@@ -26,7 +38,10 @@ ROWS = {
         long_sessions.resume,
         steps.distant,
         steps.traced,
+        prompt.prompt,
         streaming.streaming,
+        replicas.replicas,
+        workers.workers,
         parking.parking,
         timers.timers,
         steps.durable,
@@ -54,7 +69,7 @@ def main(arguments=None):
     if (options.small or options.no_peers) and options.json == RESULTS:
         parser.error("a partial run needs a results file of its own: add --json FILE")
     if options.docs:
-        return report.write_docs(_read(options.json))
+        return report.write_docs(_read(options.json), ROWS)
     names = options.rows or list(ROWS)
     with open_folder() as folder, Postgres(folder, tcp=True) as postgres:
         stage = Stage(postgres, folder, small=options.small, peers=not options.no_peers)
@@ -63,7 +78,8 @@ def main(arguments=None):
             merged = _read(options.json) | {name: row}
             lines = [f"{json.dumps(name)}: {json.dumps(merged[name])}" for name in ROWS if name in merged]
             options.json.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    print(report.tables({name: row for name, row in _read(options.json).items() if name in names}))
+    measured = {name: row for name, row in _read(options.json).items() if name in names}
+    print(report.tables(measured, names), report.headlines(measured), sep="\n\n")
 
 
 def _measure(stage, name):

@@ -8,8 +8,10 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.benchmarks.temporal_server import temporal_server
 from tests.support.daemon import Daemon
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +19,7 @@ REQUIREMENTS = Path(__file__).parent / "contenders" / "requirements.txt"
 PEERS_ENVIRONMENT = ROOT / ".tools" / "bench-peers"
 
 LIBRARY, DAEMON, PLAIN_SQL = "perdure library", "perdure daemon", "plain asyncpg, no runtime"
-LANGGRAPH, DBOS = "LangGraph (delta)", "bare DBOS"
+LANGGRAPH, DBOS, TEMPORAL = "LangGraph (delta)", "bare DBOS", "Temporal (on SQLite)"
 PEERS = {
     LANGGRAPH: ("lang_graph", "delta"),
     "LangGraph (delta, own savers)": ("lang_graph", "delta-own-saver"),
@@ -25,6 +27,7 @@ PEERS = {
     DBOS: ("bare_dbos", ""),
     "pydantic-ai on DBOS": ("pydantic_dbos", ""),
     "openai-agents": ("openai_agents", ""),
+    TEMPORAL: ("temporal", ""),
 }
 _OURS = {LIBRARY: ("library", ""), PLAIN_SQL: ("plain_sql", "")}
 
@@ -90,25 +93,37 @@ class Stage:
             with self.daemon(url, env=env) as daemon:
                 async with daemon.client() as client:
                     yield _ThroughDaemon(daemon, client)
+        elif name == TEMPORAL:
+            folder = self.folder / f"temporal-{next(self._numbers)}"
+            async with temporal_server(folder, _environment(env)) as (address, server):
+                with _worker(name, address, env) as process:
+                    yield _InWorker(name, process, server)
         else:
-            python = _peers_python() if name in PEERS else sys.executable
-            arguments = *(PEERS | _OURS)[name], url
-            with _module(python, "tests.benchmarks.contenders.worker", *arguments, env=env) as process:
+            with _worker(name, url, env) as process:
                 yield _InWorker(name, process)
 
 
+def _worker(name, url, env):
+    python = _peers_python() if name in PEERS else sys.executable
+    return _module(python, "tests.benchmarks.contenders.worker", *(PEERS | _OURS)[name], url, env=env)
+
+
 class _InWorker:
-    def __init__(self, name, process):
-        self._name, self._process = name, process
+    def __init__(self, name, process, *servers):
+        self._name, self._process, self._servers = name, process, servers
+        self._reader = ThreadPoolExecutor(1)  # The default pool is too small to wait for all at once.
 
     async def ask(self, *request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        if not (reply := await asyncio.to_thread(self._process.stdout.readline)):
+        if not (reply := await asyncio.wrap_future(self._reader.submit(self._process.stdout.readline))):
             raise RuntimeError(f"{self._name} failed at {request[0]}; its error is above")
         return json.loads(reply)
 
+    async def settle(self):
+        pass
+
     def cpu_s(self):
-        return cpu_s(self._process.pid)
+        return sum(cpu_s(process.pid) for process in (self._process, *self._servers))
 
 
 class _ThroughDaemon:
@@ -143,12 +158,17 @@ class _ThroughDaemon:
     async def results_stored(self, session):
         return sum(event.type == "tool_result" for event in await self._client.log(session))
 
+    async def settle(self):
+        """Have it index and meter now what it would otherwise get to in another contender's turn."""
+        await self._client.sessions(search="absent", limit=1)
+        await self._client.usage()
+
     def cpu_s(self):
         return cpu_s(self._daemon.process.pid) + time.process_time()
 
 
-async def take_steps(client, session, steps):
-    run = client.run(f"{session} {steps}", session=session, agent="steps")
+async def take_steps(client, session, steps, agent="steps"):
+    run = client.run(f"{session} {steps}", session=session, agent=agent)
     results = [event.status async for event in run if event.type == "tool_result"]
     assert results == ["completed"] * steps
 

@@ -1,8 +1,17 @@
 """A bare DBOS workflow on Postgres with two steps per loop and no agent framework."""
 
-from dbos import DBOS, SetWorkflowID
+import json
 
-from tests.benchmarks.contenders.script import POOL_SIZE, Contender, call_id, script
+from dbos import DBOS, SetWorkflowID
+from openai import AsyncOpenAI
+
+from tests.benchmarks.contenders.script import MODEL_URL, POOL_SIZE, SERVER, Contender, call_id, script
+
+LOOKUP = {
+    "name": "lookup",
+    "description": "Return about 1 kB of text.",
+    "parameters": {"type": "object", "properties": {"step": {"type": "integer"}}, "required": ["step"]},
+}
 
 
 class OnDBOS(Contender):
@@ -77,4 +86,31 @@ class BareDBOS(OnDBOS):
         return sum(step["output"]["role"] == "tool" for step in steps)
 
 
-contender = BareDBOS()
+class OverHttp(BareDBOS):
+    def define(self):
+        completions, tools = (
+            AsyncOpenAI(**SERVER).chat.completions,
+            [{"type": "function", "function": LOOKUP}],
+        )
+
+        @DBOS.step()
+        async def model(messages: list[dict]) -> dict:
+            completion = await completions.create(model="scripted", messages=messages, tools=tools)
+            return completion.choices[0].message.to_dict()
+
+        @DBOS.step()
+        async def lookup(call: dict) -> dict:
+            result = await script.tool(**json.loads(call["function"]["arguments"]))
+            return {"role": "tool", "tool_call_id": call["id"], "content": result}
+
+        @DBOS.workflow()
+        async def agent(prompt: str) -> str:
+            messages = [{"role": "user", "content": prompt}]
+            while "tool_calls" in (reply := await model(messages)):
+                messages += [reply, *[await lookup(call) for call in reply["tool_calls"]]]
+            return reply["content"]
+
+        return agent
+
+
+contender = OverHttp() if MODEL_URL else BareDBOS()

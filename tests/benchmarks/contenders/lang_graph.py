@@ -12,6 +12,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.graph import END, START, StateGraph
@@ -20,7 +21,15 @@ from langgraph.prebuilt import ToolNode
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from tests.benchmarks.contenders.script import POOL_SIZE, Contender, call_id, script, step_of
+from tests.benchmarks.contenders.script import (
+    MODEL_URL,
+    POOL_SIZE,
+    SERVER,
+    Contender,
+    call_id,
+    script,
+    step_of,
+)
 
 
 class DeltaState(TypedDict):
@@ -58,8 +67,10 @@ class ScriptedModel(BaseChatModel):
 
 
 def two_node_graph(saver):
+    chat = MODEL_URL and ChatOpenAI(model="scripted", **SERVER).bind_tools([lookup])
+
     async def model(state):
-        return {"messages": [reply(state["messages"])]}
+        return {"messages": [await chat.ainvoke(state["messages"]) if chat else reply(state["messages"])]}
 
     async def route(state):
         return "tools" if state["messages"][-1].tool_calls else END

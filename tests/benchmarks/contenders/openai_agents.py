@@ -2,8 +2,18 @@
 
 import json
 
-from agents import Agent, Model, ModelResponse, RunConfig, Runner, Usage, function_tool
+from agents import (
+    Agent,
+    Model,
+    ModelResponse,
+    OpenAIChatCompletionsModel,
+    RunConfig,
+    Runner,
+    Usage,
+    function_tool,
+)
 from agents.extensions.memory import SQLAlchemySession
+from openai import AsyncOpenAI
 from openai.types.responses import (
     ResponseFunctionToolCall,
     ResponseOutputMessage,
@@ -11,7 +21,15 @@ from openai.types.responses import (
 )
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from tests.benchmarks.contenders.script import POOL_SIZE, Contender, call_id, script, step_of
+from tests.benchmarks.contenders.script import (
+    MODEL_URL,
+    POOL_SIZE,
+    SERVER,
+    Contender,
+    call_id,
+    script,
+    step_of,
+)
 
 
 @function_tool
@@ -51,7 +69,10 @@ class OpenAIAgents(Contender):
         url = url.replace("postgresql://", "postgresql+asyncpg://", 1)
         self.engine = create_async_engine(url, pool_size=POOL_SIZE, max_overflow=0)
         await SQLAlchemySession("setup", engine=self.engine, create_tables=True).get_items()
-        self.agent = Agent(name="bench", model=ScriptedModel(), tools=[lookup])
+        model = (
+            OpenAIChatCompletionsModel("scripted", AsyncOpenAI(**SERVER)) if MODEL_URL else ScriptedModel()
+        )
+        self.agent = Agent(name="bench", model=model, tools=[lookup])
 
     async def say(self, session, text):
         store = SQLAlchemySession(session, engine=self.engine)

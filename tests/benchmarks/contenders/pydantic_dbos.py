@@ -5,10 +5,12 @@ from pydantic_ai import Agent
 from pydantic_ai.durable_exec.dbos import DBOSDurability
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage, UsageLimits
 
 from tests.benchmarks.contenders.bare_dbos import OnDBOS
-from tests.benchmarks.contenders.script import call_id, script, step_of
+from tests.benchmarks.contenders.script import MODEL_URL, SERVER, call_id, script, step_of
 
 NO_LIMIT = UsageLimits(request_limit=None)
 
@@ -29,7 +31,11 @@ class PydanticDBOS(OnDBOS):
             """Return about 1 kB of text."""
             return await script.tool(step)
 
-        model = FunctionModel(reply)
+        model = (
+            OpenAIChatModel("scripted", provider=OpenAIProvider(**SERVER))
+            if MODEL_URL
+            else FunctionModel(reply)
+        )
         agent = Agent(model, name="bench", tools=[lookup], capabilities=[DBOSDurability()])
 
         @DBOS.workflow()

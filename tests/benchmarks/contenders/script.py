@@ -5,6 +5,7 @@ call. A session's prompt is its id and how many steps it is to take.
 """
 
 import asyncio
+import os
 import random
 import string
 import time
@@ -13,6 +14,11 @@ from collections import defaultdict
 
 POOL_SIZE = 20
 RESULT_BYTES = 1024
+
+# With this variable, the model is a Chat Completions server, which each contender calls in its usual way.
+MODEL_URL_VARIABLE = "BENCH_MODEL_URL"
+MODEL_URL = os.environ.get(MODEL_URL_VARIABLE)
+SERVER = {"base_url": MODEL_URL, "api_key": "none"}
 
 _random = random.Random(0)
 _WORDS = ["".join(_random.choices(string.ascii_lowercase, k=_random.randint(2, 9))) for _ in range(5000)]

@@ -11,7 +11,7 @@ import time
 
 import uvloop
 
-from tests.benchmarks.contenders.script import script
+from tests.benchmarks.contenders.script import MODEL_URL, script
 
 
 class Worker:
@@ -29,7 +29,7 @@ class Worker:
         began = time.perf_counter()
         await asyncio.gather(*(self._contender.run(session, steps) for session in sessions))
         seconds = time.perf_counter() - began
-        assert all(len(script.ticks[session]) == steps + 1 for session in sessions)
+        assert MODEL_URL or all(len(script.ticks[session]) == steps + 1 for session in sessions)
         return seconds
 
     async def run_workflows(self, sessions, steps):

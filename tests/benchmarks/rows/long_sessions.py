@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tests.benchmarks.figures import Comparison, Figure
-from tests.benchmarks.rows.steps import FORMS
+from tests.benchmarks.race import FORMS
 from tests.benchmarks.stage import DAEMON, DBOS, LANGGRAPH, LIBRARY
 
 WINDOW_STEPS = 50
@@ -22,7 +22,7 @@ async def growth(stage):
             slowing[steps, name], overall[steps, name], stored[steps, name] = await _grow(
                 stage, name, steps, rounds
             )
-    found = [
+    slower, size = (
         Comparison(
             title, unit, {name: samples for (steps, name), samples in measure.items() if steps == short}
         )
@@ -30,14 +30,15 @@ async def growth(stage):
             (f"{short} steps: last 50 over first 50", "×", slowing),
             (f"{short} steps: stored", "kB a step", stored),
         )
-    ]
+    )
+    found = [slower, size]
     for steps in (short, long):
         for form, name in FORMS.items():
             title = f"{steps:,} steps, {form}"
             found.append(Figure(f"{title}: last 50", slowing[steps, name], "× first 50", ("at most", 1.2)))
             found.append(Figure(f"{title}: all, compactions included", overall[steps, name], "× first 50"))
         found.append(Figure(f"{steps:,} steps: stored", stored[steps, DAEMON], "kB a step", ("at most", 3)))
-    return found
+    return found + size.ratio(f"{short} steps: stored, against the peer", DAEMON, [DBOS], ("under", 1))
 
 
 async def _grow(stage, name, steps, rounds):

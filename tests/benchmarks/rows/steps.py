@@ -1,39 +1,43 @@
 """The cost of a step: many sessions at once and one alone, against the peers, near and far from Postgres."""
 
-import asyncio
 import contextlib
 import itertools
 import time
-from collections import defaultdict
 from statistics import median
 
+import aiohttp
 import asyncpg
 
 from tests.benchmarks.figures import Comparison, Figure
-from tests.benchmarks.stage import DAEMON, DBOS, LANGGRAPH, LIBRARY, PEERS, PLAIN_SQL, cpu_s
+from tests.benchmarks.race import FORMS, Race
+from tests.benchmarks.stage import DAEMON, DBOS, LANGGRAPH, LIBRARY, PEERS, PLAIN_SQL, TEMPORAL
+from tests.support.daemon import eventually
 
-MANY, ONE = (50, 10), (1, 20)  # Sessions, and steps in each.
-FORMS = {"library": LIBRARY, "daemon": DAEMON}
+MANY, FEW, ONE = (50, 10), (5, 10), (1, 20)  # Sessions, and steps in each.
 
 _ONE_IN_TEN = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.1"}
-_NEXT_TRANSACTION = "select pg_snapshot_xmax(pg_current_snapshot())::text::bigint"
-_EVENT_COMMITS = "select count(distinct xmin::text) from perdure.events where xmin::text::bigint >= {}"
-_BACKENDS = "select array_agg(pid) from pg_stat_activity where datname = current_database()"
 
 
 async def steps(stage):
     """Throughput, latency and commits."""
+    shape = stage.size(MANY, FEW)
+    others = [name for name in (*PEERS, PLAIN_SQL) if name not in (DBOS, TEMPORAL)]
     async with Race(stage) as race:
-        await race.enter(stage.among(LIBRARY, DAEMON, *PEERS, PLAIN_SQL))
-        many, one = await race.rounds(MANY, stage.size(5, 1)), await race.rounds(ONE, stage.size(15, 1))
+        await race.enter(stage.among(LIBRARY, DBOS, DAEMON, *others))  # The best peer runs next to both.
+        many = await race.rounds(shape, stage.size(48, 1), others, every=16)
+        one = await race.rounds(ONE, stage.size(96, 1), others, every=16)
+    async with Race(stage) as race:  # Apart, because its server goes on working after its turn.
+        await race.enter(stage.among(TEMPORAL))
+        await race.rounds(ONE, stage.size(6, 1), laps=one)
+        await race.rounds(shape, stage.size(3, 1), laps=many)
     speed, cost = many.speed("50 sessions × 10 steps"), one.cost("1 session × 20 steps")
     found = [speed, cost]
     found.append(Comparison("CPU in the runtime, 50 sessions", "ms a step", many.runtime_cpu_ms))
     found.append(Comparison("CPU in Postgres, 50 sessions", "ms a step", many.postgres_cpu_ms))
-    for (form, name), times in zip(FORMS.items(), (6, 4), strict=True):
+    for (form, name), times in zip(FORMS.items(), (7.5, 5), strict=True):
         found += speed.ratio(f"50 sessions, {form}: steps a second", name, PEERS, ("at least", times))
-    for form, name in FORMS.items():
-        found += cost.ratio(f"1 session, {form}: time a step", name, PEERS, ("at most", 0.5))
+    for (form, name), share in zip(FORMS.items(), (0.5, 0.4), strict=True):
+        found += cost.ratio(f"1 session, {form}: time a step", name, PEERS, ("at most", share))
     for form, name in FORMS.items():
         beyond = [commits - 2 * ONE[1] for commits in one.commits[name]]
         found.append(Figure(f"1 session, {form}: commits beyond 2 a step", beyond, "a run", ("at most", 3)))
@@ -74,84 +78,56 @@ async def distant(stage):
 async def traced(stage):
     """perdure with every span sent to a collector, against itself with none."""
     with stage.helper("http") as port:
-        variables = {
-            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{port}/v1/traces",
-            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-            # A round is shorter than the usual delay, and must pay for its own export.
-            "OTEL_BSP_SCHEDULE_DELAY": "50",
-            "OTEL_BSP_MAX_QUEUE_SIZE": "20000",
-        }
+        collectors = {form: f"http://127.0.0.1:{port}/{form}/v1/traces" for form in (*FORMS, "sampled")}
         async with Race(stage) as race:
-            await race.enter([LIBRARY, DAEMON])
-            await race.enter([LIBRARY, DAEMON], ", traced", variables)
-            await race.enter([DAEMON], ", sampled", variables | _ONE_IN_TEN)
-            many, one = await race.rounds(MANY, stage.size(7, 1)), await race.rounds(ONE, stage.size(15, 1))
+            await race.enter([LIBRARY], ", traced", _tracing(collectors["library"]))
+            await race.enter([LIBRARY])
+            await race.enter([DAEMON], ", traced", _tracing(collectors["daemon"]))
+            await race.enter([DAEMON])
+            await race.enter([DAEMON], ", sampled", _tracing(collectors["sampled"]) | _ONE_IN_TEN)
+            others = LIBRARY, f"{LIBRARY}, traced", f"{DAEMON}, sampled"
+            many = await race.rounds(stage.size(MANY, FEW), stage.size(45, 1), others, every=5)
+            one = await race.rounds(ONE, stage.size(15, 1))
+            arrived = []
+            for form, name in FORMS.items():
+                # The round that warms up is traced too.
+                taken = sum(laps.steps * (len(laps.seconds[f"{name}, traced"]) + 1) for laps in (many, one))
+                arrived.append(await _spans_received(collectors[form], taken) / taken)
     speed, cost, found = many.speed(""), one.cost(""), []
     for form, name in FORMS.items():
-        found += speed.ratio(f"Tracing on, 50 sessions, {form}: steps a second", f"{name}, traced", [name])
+        title = f"Tracing on, 50 sessions, {form}: steps a second"
+        found += speed.ratio(title, f"{name}, traced", [name], ("at least", 0.75) if name == DAEMON else None)
         found += cost.ratio(f"Tracing on, 1 session, {form}: time a step", f"{name}, traced", [name])
+    found.append(
+        Figure("Tracing on: spans of tool calls received", [min(arrived)], "a step", ("at least", 1))
+    )
     title = "Tracing one run in ten, 50 sessions, daemon: steps a second"
     return found + speed.ratio(title, f"{DAEMON}, sampled", [DAEMON])
 
 
-class Race(contextlib.AsyncExitStack):
-    """Contenders that stay up, each on a new database, and take turns."""
-
-    def __init__(self, stage, port=None, method="run"):
-        super().__init__()
-        self._stage, self._port, self._method, self._entrants = stage, port, method, {}
-
-    def through_port(self, url):
-        return url.replace(f":{self._stage.postgres.port}/", f":{self._port}/") if self._port else url
-
-    async def enter(self, names, suffix="", env=None):
-        for name in names:
-            url = self.enter_context(self._stage.database())
-            contender = await self.enter_async_context(
-                self._stage.contender(name, self.through_port(url), env)
-            )
-            await contender.ask("open")
-            self._entrants[name + suffix] = contender, url
-
-    async def rounds(self, shape, count):
-        """One round to warm up and check the results, then `count` that are measured."""
-        sessions, steps = shape
-        laps = Laps(sessions * steps, self._method)
-        for number in range(count + 1):
-            ids = [f"of-{sessions}-round-{number}-{index}" for index in range(sessions)]
-            for name, (contender, url) in self._entrants.items():
-                if number:
-                    await laps.time(self._stage, name, contender, url, ids, steps)
-                else:
-                    await contender.ask(self._method, ids, steps)
-                    assert self._method != "run" or await contender.ask("results_stored", ids[-1]) == steps
-        return laps
+def _tracing(collector):
+    return {
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+        # A round is shorter than the usual delay, and must pay for its own export.
+        "OTEL_BSP_SCHEDULE_DELAY": "50",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "20000",
+    }
 
 
-class Laps:
-    def __init__(self, steps, method):
-        self.steps, self._method = steps, method
-        self.seconds, self.commits = defaultdict(list), defaultdict(list)
-        self.runtime_cpu_ms, self.postgres_cpu_ms = defaultdict(list), defaultdict(list)
+async def _spans_received(collector, steps):
+    """How many of so many tool calls' spans arrive. A contender that dropped some would look quick."""
 
-    async def time(self, stage, name, contender, url, ids, steps):
-        first, backends = stage.value(_NEXT_TRANSACTION), stage.value(_BACKENDS, url)
-        await asyncio.sleep(0.06)  # For what the last contender, or those queries, left to do.
-        postgres_s, runtime_s = {pid: cpu_s(pid) for pid in backends}, contender.cpu_s()
-        self.seconds[name].append(await contender.ask(self._method, ids, steps))
-        self.runtime_cpu_ms[name].append((contender.cpu_s() - runtime_s) * 1000 / self.steps)
-        spent_s = sum(max(cpu_s(pid) - before, 0) for pid, before in postgres_s.items())
-        self.postgres_cpu_ms[name].append(spent_s * 1000 / self.steps)
-        if name in FORMS.values():
-            self.commits[name].append(stage.value(_EVENT_COMMITS.format(first), url))
+    async def received():
+        async with aiohttp.request("GET", collector) as response:
+            return int(await response.text())
 
-    def speed(self, name):
-        samples = {who: [self.steps / each for each in laps] for who, laps in self.seconds.items()}
-        return Comparison(name, "steps a second", samples, "highest")
+    async def has_all():
+        return await received() >= steps
 
-    def cost(self, name):
-        samples = {who: [each * 1000 / self.steps for each in laps] for who, laps in self.seconds.items()}
-        return Comparison(name, "ms a step", samples)
+    with contextlib.suppress(TimeoutError):
+        await eventually(has_all, 10)
+    return await received()
 
 
 async def _round_trips_ms(url):
