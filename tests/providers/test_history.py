@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from perdure import kernel
-from perdure.kernel import Agent, Message, ModelRequest, ToolContext, define_tool
+from perdure.kernel import Agent, Message, ModelRequest, ToolContext, define_tool, policy
 from perdure.kernel.internal import provider_cache
 from perdure.providers import history, make_provider
 from tests.providers.helpers import each_api
@@ -71,7 +71,7 @@ async def take_steps(provider, model_server, steps):
         return "x" * 100
 
     model_server.script(*[Call("look", {})] * steps, "Done.")
-    await Agent(provider, tools=[look], max_turns=30).send("Go")
+    await Agent(provider, tools=[look]).send("Go")
     return seen[0][0], [size for _, size in seen]
 
 
@@ -92,3 +92,24 @@ async def test_a_history_that_is_too_large_is_not_kept(connect, model_server, mo
     monkeypatch.setattr(history, "_CACHED_BYTES_MAX", 500)
     _, sizes = await take_steps(connect("openai:gpt-5.2"), model_server, 8)
     assert (sizes[0], sizes[-1], len(model_server.requests[-1].tool_results)) == (1, 0, 8)
+
+
+async def test_a_session_that_parks_keeps_nothing(connect, model_server):
+    sessions, sizes = [], []
+
+    @define_tool
+    async def look(ctx: ToolContext, at: str) -> str:
+        """Look."""
+        sessions.append(ctx.effect.session)
+        sizes.append(len(ctx.effect.session.provider_cache))
+        return "Nothing."
+
+    @define_tool
+    async def refund() -> str:
+        """Refund."""
+
+    model_server.script(*[Call("look", {"at": at}) for at in "abc"], Call("refund", {}))
+    model = connect("openai:gpt-5.2")
+    await Agent(model, tools=[look, refund], policy=policy(ask="refund"), until="waiting").send("Go")
+
+    assert sizes == [1, 1, 1] and sessions[0].state.requests and not sessions[0].provider_cache

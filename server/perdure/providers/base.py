@@ -67,9 +67,8 @@ class Exchange:
 class SdkProvider(ABC):
     """A provider that streams through an official SDK, which is imported when first needed.
 
-    Requests and events are plain dicts: the SDK's typed layer would walk the whole
-    conversation for each call, and build a model object for each chunk. Its aiohttp transport takes a
-    quarter less time for a chunk than the default one.
+    The SDK is given bytes, and its reply is read as bytes: its typed layer would walk the whole
+    conversation for each call, and build a model object for each chunk.
     """
 
     models_path: ClassVar[str]

@@ -108,7 +108,7 @@ class EventStream:
             if kind == b"error" and not data.startswith(b"{"):
                 raise ReportedError(data.decode(errors="replace"))
             try:
-                event: Json = pydantic_core.from_json(data)
+                event: Json = pydantic_core.from_json(data, cache_strings="keys")
             except ValueError:  # The slower parser also takes half of a surrogate pair.
                 event = json.loads(data.decode(errors="replace"))
             if kind == b"error" or event.get("error"):
