@@ -37,12 +37,24 @@ class UnknownKindError(ValueError):
 
 def to_proto(value: object, message_class: type[_M]) -> _M:
     """Make a message from a dataclass. Lone surrogates in its text become U+FFFD."""
-    write = _writers(message_class.DESCRIPTOR)[type(value)]
-    try:
-        write(message := message_class(), value)
-    except ValueError:  # Looking for surrogates only once protobuf has refused one keeps the usual case fast.
-        write(message := message_class(), _cleaned(value))
+    message: _M = writer(message_class)(value)
     return message
+
+
+@functools.cache
+def writer(message_class: Any) -> Callable[[object], Any]:
+    """The function behind `to_proto`, for a caller that makes many messages of one type."""
+    writers = _writers(message_class.DESCRIPTOR)
+
+    def write(value: object) -> Any:
+        fill = writers[type(value)]
+        try:
+            fill(message := message_class(), value)
+        except ValueError:  # Surrogates are looked for only once protobuf has refused one.
+            fill(message := message_class(), _cleaned(value))
+        return message
+
+    return write
 
 
 @overload
@@ -79,13 +91,17 @@ def _compile_writer(descriptor: _Descriptor, cls: type) -> _Writer:
     if not dataclasses.is_dataclass(cls):
         raise TypeError(f"{descriptor.full_name} is made from a dataclass, not from {cls.__name__}")
     scope: dict[str, Any] = {}
+    return _compile(f"{cls.__name__} to {descriptor.name}", "m, v", _writing(descriptor, cls, scope), scope)
+
+
+def _writing(descriptor: _Descriptor, cls: type, scope: dict[str, Any]) -> list[str]:
+    """The lines that fill the message `m` from the instance `v`."""
     names = {field.name for field in dataclasses.fields(cls)} | set(dir(cls))
-    lines = ["m.SetInParent()"]
-    fields = descriptor.fields
+    lines, last_lines, fields = ["m.SetInParent()"], [], descriptor.fields
     if member := _member(descriptor.oneofs, cls):
         fields = [field for field in fields if field.containing_oneof != member.containing_oneof]
-        scope["write_member"] = _writers(member.message_type)[cls]
-        lines = [f"write_member({_attribute('m', member.name)}, v)"]
+        lines = []
+        last_lines = [f"m = {_attribute('m', member.name)}", *_writing(member.message_type, cls, scope)]
     elif tag_of(cls) == "unknown":
         fields = [field for field in fields if not field.containing_oneof]
         lines.append("m.MergeFromString(v.body)")
@@ -94,8 +110,7 @@ def _compile_writer(descriptor: _Descriptor, cls: type) -> _Writer:
             if oneof.name in names:
                 scope[f"write_{oneof.name}"] = _Lazy(functools.partial(_oneof_writer, oneof))
                 lines.append(f"if (x := v.{oneof.name}) is not None: write_{oneof.name}[type(x)](m, x)")
-    lines += [_write_field(field, scope) for field in fields if field.name in names]
-    return _compile(f"{cls.__name__} to {descriptor.name}", "m, v", lines, scope)
+    return [*lines, *(_write_field(field, scope) for field in fields if field.name in names), *last_lines]
 
 
 def _write_field(field: _Descriptor, scope: dict[str, Any]) -> str:
@@ -103,10 +118,11 @@ def _write_field(field: _Descriptor, scope: dict[str, Any]) -> str:
     if _is_map(field):
         return f"m.{name}.update(v.{name} or ())"
     if field.message_type:
-        scope[f"write_{name}"] = _writers(field.message_type)
+        write = "write_" + field.message_type.full_name.replace(".", "_")
+        scope[write] = _writers(field.message_type)
         if _is_repeated(field):
-            return f"for x in v.{name} or (): write_{name}[type(x)](m.{name}.add(), x)"
-        return f"if (x := v.{name}) is not None: write_{name}[type(x)](m.{name}, x)"
+            return f"for x in v.{name} or (): {write}[type(x)](m.{name}.add(), x)"
+        return f"if (x := v.{name}) is not None: {write}[type(x)](m.{name}, x)"
     if _is_repeated(field):
         return f"if x := v.{name}: m.{name}.extend(x)"
     return f"if (x := v.{name}){' is not None' if field.has_presence else ''}: m.{name} = x"
@@ -201,11 +217,11 @@ def _read_field(source: str, field: _Descriptor, hint: Any, default: Any, scope:
         container = choices(hint)[0]
         collect = "list" if typing.get_origin(container) is list else "tuple"
         if not field.message_type:
-            return f"{collect}({value}[:])"
+            return f"({collect}(x[:]) if (x := {value}) else {collect}())"
         scope[f"read_{name}"] = _deferred_reader(
             field.message_type, typing.get_args(container)[0], scope, name
         )
-        return f"{collect}(map(read_{name}, {value}[:]))"
+        return f"({collect}(map(read_{name}, x[:])) if (x := {value}) else {collect}())"
     if field.message_type:
         scope[f"read_{name}"] = _deferred_reader(field.message_type, hint, scope, name)
         value = f"read_{name}({value})"

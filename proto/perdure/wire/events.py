@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 from perdure.kernel import Delta, StoredEvent
 from perdure.v1 import events_pb2
-from perdure.wire.convert import UnknownKindError, reader, to_proto
+from perdure.wire.convert import UnknownKindError, reader, to_proto, writer
 
+_write_event: Callable[[StoredEvent], events_pb2.Event] = writer(events_pb2.Event)
 _read_event: Callable[[events_pb2.Event], StoredEvent] = reader(events_pb2.Event.DESCRIPTOR, StoredEvent)
 _read_delta: Callable[[events_pb2.Delta], Delta] = reader(events_pb2.Delta.DESCRIPTOR, Delta)
 
 
 def encode_event(event: StoredEvent) -> bytes:
     """The bytes that the log stores and that viewers receive: an encoded `perdure.v1.Event`."""
-    return to_proto(event, events_pb2.Event).SerializeToString()
+    return _write_event(event).SerializeToString()
 
 
 def decode_event(data: bytes) -> StoredEvent:
@@ -22,7 +23,7 @@ def decode_event(data: bytes) -> StoredEvent:
 
 def event_to_proto(event: StoredEvent) -> events_pb2.Event:
     """The event as a message. An `UnknownEvent` gives back the message that it was read from."""
-    return to_proto(event, events_pb2.Event)
+    return _write_event(event)
 
 
 def event_from_proto(message: events_pb2.Event) -> StoredEvent:

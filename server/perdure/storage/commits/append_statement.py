@@ -4,8 +4,8 @@ Each write is a compare-and-swap on its session's head and, for an owner, its ep
 of its own: `ok`, `conflict`, `fenced`, or `busy` when another transaction holds the row. Held rows are
 skipped and new ones are inserted in order, so batches neither deadlock nor wait for one slow session.
 
-$1 is the writes as JSON. $2 to $5 hold the events of all of them: kind, time, the row's bytes, and the
-whole bytes if any differ. A write's event `seq` is at index `seq + shift`.
+$1 is the writes as JSON. $2 and $3 hold the bytes of all their events: the row's, and the whole ones if any
+differ. A write's event `seq` is at index `seq + shift`.
 """
 
 import functools
@@ -54,10 +54,10 @@ _LOGGED = """logged as (
     insert into perdure.events (tenant, session_key, seq, kind, time, body, abridged)
     select w.tenant, w.key, w.head + e.n, e.kind, to_timestamp(e.time), e.body, e.whole is not null
     from won w, unnest(
-        ($2::text[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
-        ($3::float8[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
-        ($4::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
-        ($5::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count]
+        w.kinds,
+        w.times,
+        ($2::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count],
+        ($3::bytea[])[w.head + w.shift + 1 : w.head + w.shift + w.count]
     ) with ordinality as e(kind, time, body, whole, n)
 )"""
 
@@ -65,7 +65,7 @@ _CORE = f"""
 with found as materialized (
     select w.*, s.old, (select true from perdure.replicas where id = (s.old).owner) is not null as owned
     from json_to_recordset($1::json) as w(
-        n int, tenant text, session text, head int, count int, shift int,
+        n int, tenant text, session text, head int, count int, shift int, kinds text[], times float8[],
         replica int8, epoch int8, ticket int8, wakes bool, releases bool, wake_at float8, problem text,
         progressed bool, forked bool, opened json, closed text[], announced int[],
         waits jsonb, waits_ended text[], clock_moved_us int8, offers json,
@@ -110,17 +110,18 @@ _PARTS = {
     "bodies": """
 kept as (
     insert into perdure.bodies (tenant, session_key, seq, body, own, shared)
-    select w.tenant, w.key, seq, coalesce(substr($5[seq + w.shift], 1, own_at), $5[seq + w.shift]),
-        substr($5[seq + w.shift], own_at + 1, shared_at - own_at),
-        perdure.share_body(w.tenant, substr($5[seq + w.shift], shared_at + 1))
+    select w.tenant, w.key, seq, coalesce(substr($3[seq + w.shift], 1, own_at), $3[seq + w.shift]),
+        substr($3[seq + w.shift], own_at + 1, shared_at - own_at),
+        perdure.share_body(w.tenant, substr($3[seq + w.shift], shared_at + 1))
     from won w, generate_series(w.head + 1, w.head + w.count) seq,
         cast(w.cuts -> seq::text ->> 0 as int) own_at, cast(w.cuts -> seq::text ->> 1 as int) shared_at
-    where $5[seq + w.shift] is not null
+    where $3[seq + w.shift] is not null
 )""",
     "opened": """
 opened as (
     insert into perdure.requests (tenant, session_key, seq, id, time, body)
-    select w.tenant, w.key, r.seq::int, r.id, to_timestamp($3[r.seq::int + w.shift]), $4[r.seq::int + w.shift]
+    select w.tenant, w.key, r.seq::int, r.id,
+        to_timestamp(w.times[r.seq::int - w.head]), $2[r.seq::int + w.shift]
     from won w, json_each_text(w.opened) as r(id, seq)
 )""",
     "closed": """
@@ -172,6 +173,8 @@ STEP_FIELDS = {
     **dict.fromkeys(("n", "head", "count", "shift"), "int"),
     **dict.fromkeys(("epoch", "cost_nanousd", *_TOKENS), "int8"),
     "progressed": "bool",
+    "kinds": "text[]",
+    "times": "float8[]",
     "offers": "json",
 }
 """All that a write from the middle of a step has."""
@@ -194,7 +197,7 @@ with won as (
             for no key update skip locked
         ) held
     where s.key = held.key
-    returning w.n, w.tenant, s.key, w.head, w.count, w.shift, w.session, w.offers
+    returning w.n, w.tenant, s.key, w.head, w.count, w.shift, w.kinds, w.times, w.session, w.offers
 ),
 {_LOGGED}"""
 STEP_PARTS = frozenset({"offers"})

@@ -6,7 +6,6 @@ that one which can never succeed holds up no ordinary write.
 
 import asyncio
 import contextvars
-import json
 import math
 import secrets
 import time
@@ -16,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import asyncpg
+from pydantic_core import to_json
 
-from perdure.kernel import Custom, StoredEvent
+from perdure.kernel import Custom
 from perdure.storage import errors
 from perdure.storage.commits.append_statement import append_statement, step_statement
 from perdure.storage.commits.writes import Commit, Outcome, Write, prepare_write
@@ -44,13 +44,11 @@ where tenant = $1 and session_key = (select key from perdure.sessions where (ten
 order by seq
 """
 _WAITING_FOR_STANDBY = "select from pg_stat_activity where wait_event = 'SyncRep'"
-_NO_WRITES: tuple[object, ...] = ("[]", [], [], [], [])
+_NO_WRITES: tuple[object, ...] = ("[]", [], [])
 
 # Left to itself, Postgres would plan a statement anew each time, which costs more than running it. The one
 # plan may be made while the tables are small, so it must look rows up one by one.
 _PLAN_ONCE = "set plan_cache_mode = force_generic_plan; set enable_hashjoin = off; set enable_mergejoin = off"
-
-_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +71,7 @@ class Committer:
         self._shared, self._apart = _Queue("commits"), _Queue("large commits")
         self._line = Line(pool, self._shared.job, direct_setup=_PLAN_ONCE)
         self._closed = False
+        self._loop = asyncio.get_running_loop()
         self._shared.flusher = _start(self._warm_up_and_flush())
 
     @property
@@ -81,7 +80,7 @@ class Committer:
 
     def submit(self, write: Write) -> asyncio.Future[Outcome]:
         """Queue a write. Cancelling the future withdraws it, unless it has been sent already."""
-        write.outcome = asyncio.get_running_loop().create_future()
+        write.outcome = self._loop.create_future()
         write.deadline = time.monotonic() + self._patience_s
         self._enqueue(write)
         return write.outcome
@@ -156,16 +155,14 @@ class Committer:
         for write in [each for each in batch if each.server_changes not in (None, connection.server_changes)]:
             batch.remove(write)
             _settle(write, Outcome("new server", 0, None))
-        events: list[StoredEvent] = []
         rows: list[bytes] = []
         wholes: list[bytes | None] = []
         parts: set[str] = set()
         size_bytes = times_silent = 0
         for n, write in enumerate(batch):
             write.fields["n"], write.fields["shift"] = n, len(rows) - (write.head or 0)
-            events += write.events
             rows += write.rows
-            wholes += write.wholes
+            wholes += write.wholes or [None] * len(write.rows)
             parts |= write.parts
             size_bytes += write.size_bytes
             times_silent = max(times_silent, write.times_silent)
@@ -176,13 +173,11 @@ class Committer:
         only_steps, began = all(write.is_step for write in batch), time.perf_counter()
         verdicts = await connection.fetch(
             (step_statement if only_steps else append_statement)(frozenset(parts)),
-            _to_json([write.fields for write in batch]),
-            [event.type for event in events],
-            [event.time for event in events],
+            to_json([write.fields for write in batch]).decode(),
             rows,
             wholes if "bodies" in parts else [],
         )
-        tell(self.on_batch, len(batch), len(events), time.perf_counter() - began)
+        tell(self.on_batch, len(batch), len(rows), time.perf_counter() - began)
         if len(verdicts) < len(batch):
             _judge_again(queue.writes, batch, {n for n, *_ in verdicts})
         doubtful = []
@@ -201,7 +196,7 @@ class Committer:
             self._conclude(write, outcome, landed=[row[0] for row in found] == write.rows)
 
     def _conclude(self, write: Write, outcome: Outcome, *, landed: bool) -> None:
-        if landed and write.rows:
+        if landed and write.rows and self.on_commit:
             tell(self.on_commit, Commit(write.tenant, write.session, write.events, write.rows, write.change))
         # An owner must learn that it is fenced even if its events are in: it would go on to act.
         _settle(
@@ -216,7 +211,7 @@ class Committer:
         write.times_busy += 1
         if write.times_busy == _TIMES_BUSY_UNREMARKED:
             self._health.note(self._shared.job, held)
-        asyncio.get_running_loop().call_later(min(0.001 * write.times_busy, 0.1), self._enqueue, write)
+        self._loop.call_later(min(0.001 * write.times_busy, 0.1), self._enqueue, write)
 
     async def _recover(self, queue: _Queue, batch: list[Write], error: Exception) -> None:
         transient, too_much = faults.is_transient(error), faults.asked_too_much(error)
@@ -257,13 +252,11 @@ class Committer:
         """
         parts = frozenset(part for write in batch for part in write.parts)
         trial = prepare_write(batch[0].tenant, secrets.token_hex(), 0, [Custom("trial")])
-        fields, [event] = _to_json([trial.fields | {"n": 0, "shift": 0}]), trial.events
+        fields = to_json([trial.fields | {"n": 0, "shift": 0}]).decode()
         try:
             async with self._pool.connection() as connection:
                 await connection.execute("begin")  # After an error the pool closes it, which rolls back too.
-                await connection.fetch(
-                    append_statement(parts), fields, [event.type], [event.time], trial.rows, trial.wholes
-                )
+                await connection.fetch(append_statement(parts), fields, trial.rows, trial.wholes)
                 await connection.execute("rollback")
                 return not await connection.fetch(_WAITING_FOR_STANDBY)
         except (*faults.DRIVER_ERRORS, errors.StorageError):
@@ -280,7 +273,7 @@ class Committer:
             _fail(write, faults.storage_error(error, self._pool.target))
         elif (strikes := write.strikes + 1) < _STRIKES_MAX:
             write.strikes = strikes
-            asyncio.get_running_loop().call_later(0.2 * strikes, self._enqueue, write)
+            self._loop.call_later(0.2 * strikes, self._enqueue, write)
         else:
             problem = (
                 f"the database takes other writes, but failed {strikes} times to store "

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from perdure.kernel import StoredEvent, store_events
 from perdure.storage.commits.append_statement import STEP_FIELDS, STEP_PARTS
 from perdure.storage.commits.projection import Change, project
-from perdure.storage.commits.sharing import split_shared
+from perdure.storage.commits.sharing import SHARED_BYTES_MIN, split_shared
 from perdure.storage.errors import WriteTooLargeError
 from perdure.wire import abridge, encode_event
 
@@ -48,10 +48,10 @@ class Write:
     fields: dict[str, Any]
     events: Sequence[StoredEvent]
     change: Change
-    rows: list[bytes] = field(default_factory=list)
-    wholes: list[bytes | None] = field(default_factory=list)
-    parts: set[str] = field(default_factory=set)
-    size_bytes: int = 0
+    rows: list[bytes]
+    size_bytes: int
+    wholes: Sequence[bytes | None] = ()  # If any row may be a preview.
+    parts: frozenset[str] = frozenset()
     is_step: bool = False  # `step_statement` can make it, and has not been tried in vain.
 
     outcome: asyncio.Future[Outcome] = field(init=False)
@@ -74,30 +74,21 @@ def prepare_write(
     **fields: Any,
 ) -> Write:
     """Number, encode and project the events that are to follow `head`."""
-    fields = {**fields, "tenant": tenant, "session": session, "head": head}
     events = store_events(events, head or 0)
-    change = project(events)
-    write = Write(tenant, session, head, fields, events, change)
-    fields["count"] = len(write.events)
-    for event in write.events:
-        row, whole = encode_event(event), None
-        write.size_bytes += len(row)
-        if (shared := split_shared(event, row)) or len(row) > ROW_BYTES_MAX:
-            row, whole = encode_event(shared[0] if shared else abridge(event)), row
-            if shared:
-                fields.setdefault("cuts", {})[str(event.seq)] = shared[1]
-            write.size_bytes += len(row)
-            write.parts.add("bodies")
-        if write.size_bytes > WRITE_BYTES_MAX:
-            raise WriteTooLargeError(
-                f"session {session!r} has over {WRITE_BYTES_MAX // 10**6:,} MB of events to store at once, "
-                "which is more than Postgres takes"
-            )
-        write.rows.append(row)
-        write.wholes.append(whole)
-
-    fields.update(change.columns)
-    fields.update(change.added)
+    change, rows = project(events), list(map(encode_event, events))
+    fields |= {
+        "tenant": tenant,
+        "session": session,
+        "head": head,
+        "count": len(events),
+        "kinds": [event.type for event in events],
+        "times": [event.time for event in events],
+        **change.columns,
+        **change.added,
+    }
+    write = Write(tenant, session, head, fields, events, change, rows, sum(map(len, rows)))
+    if write.size_bytes >= SHARED_BYTES_MIN:
+        _set_bodies_aside(write)
     if change.progressed:
         fields["progressed"] = True
     if change.clock_moved_us:
@@ -106,17 +97,35 @@ def prepare_write(
         fields.update(waits=change.waits, waits_ended=change.waits_ended)
     if change.offers:
         fields["offers"] = [{"id": id, **columns} for id, columns in change.offers.items()]
-        write.parts.add("offers")
+        write.parts |= {"offers"}
     if change.opened:
         fields["opened"] = change.opened
-        write.parts.add("opened")
+        write.parts |= {"opened"}
     if change.closed or change.forked:
         fields.update(closed=change.closed, forked=change.forked)
-        write.parts.add("closed")
+        write.parts |= {"closed"}
     if change.announced and announce:
         fields["announced"] = change.announced
-        write.parts.add("announced")
+        write.parts |= {"announced"}
     write.is_step = (
         bool(head and write.events) and write.parts <= STEP_PARTS and fields.keys() <= STEP_FIELDS.keys()
     )
     return write
+
+
+def _set_bodies_aside(write: Write) -> None:
+    """Give each event that is large, or that sessions share, a preview for its row."""
+    wholes: list[bytes | None] = [None] * len(write.rows)
+    for index, (event, whole) in enumerate(zip(write.events, write.rows, strict=True)):
+        if (shared := split_shared(event, whole)) or len(whole) > ROW_BYTES_MAX:
+            write.rows[index], wholes[index] = encode_event(shared[0] if shared else abridge(event)), whole
+            if shared:
+                write.fields.setdefault("cuts", {})[str(event.seq)] = shared[1]
+            write.size_bytes += len(write.rows[index])
+            write.parts |= {"bodies"}
+        if write.size_bytes > WRITE_BYTES_MAX:
+            raise WriteTooLargeError(
+                f"session {write.session!r} has over {WRITE_BYTES_MAX // 10**6:,} MB of events to store at "
+                "once, which is more than Postgres takes"
+            )
+    write.wholes = wholes

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
+from pydantic_core import to_json
+
 from perdure.storage.commits.writes import Commit
 from perdure.storage.connection.connecting import Target
 from perdure.storage.connection.faults import back_off
@@ -91,7 +93,7 @@ class Notifier:
         """Tell the others of a change that is no append, such as an erasure or a handover."""
         if not self._tasks:
             return
-        if earlier := self._unsent.get(notice[:2]):
+        if (earlier := self._unsent.get(notice[:2])) and any(earlier[3:]):
             notice = notice._replace(
                 requests_changed=notice.requests_changed or earlier.requests_changed,
                 listing_changed=notice.listing_changed or earlier.listing_changed,
@@ -160,7 +162,8 @@ class Notifier:
     def _payloads(self, notices: list[Notice]) -> Iterator[str]:
         """The sender's name, then a line for each notice. The name alone is a ping."""
         payload = self._sender
-        for line in map(json.dumps, notices):
+        for notice in notices:
+            line = to_json(notice, ensure_ascii=True).decode()
             if len(payload) + len(line) >= _PAYLOAD_BYTES_MAX:
                 yield payload
                 payload = self._sender
