@@ -16,8 +16,6 @@ from perdure.telemetry.instruments import Instruments, model_labels, usage_attri
 from perdure.telemetry.spans import mark_failed, start_child
 from perdure.telemetry.turns import Turns, was_just_taken
 
-_SCOPE = "perdure"
-
 
 class Tracing(kernel.Middleware):
     """Middleware that reports each turn as a trace, and the GenAI metrics. List it first.
@@ -40,8 +38,8 @@ class Tracing(kernel.Middleware):
         if old_metric_names is None:
             old_metric_names = _is_set(names.OLD_NAMES_VARIABLE, "1")
         self._capture_content = capture_content
-        self._tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
-        meter = metrics.get_meter(_SCOPE, meter_provider=meter_provider)
+        self._tracer = trace.get_tracer(names.SCOPE, tracer_provider=tracer_provider)
+        meter = metrics.get_meter(names.SCOPE, meter_provider=meter_provider)
         self._instruments = Instruments(meter, old_metric_names)
 
     def observe(self, session_id: str) -> Turns | None:

@@ -4,6 +4,8 @@ The conventions are still in development. These follow open-telemetry/semantic-c
 stood after v1.41.0, the last version in the main repository.
 """
 
+SCOPE = "perdure"
+
 OPERATION = "gen_ai.operation.name"
 AGENT = "gen_ai.agent.name"
 CONVERSATION = "gen_ai.conversation.id"

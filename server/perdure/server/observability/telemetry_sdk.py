@@ -18,8 +18,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from perdure.machine import SetupError
 from perdure.server.api.services import Backend
 from perdure.server.observability import logs
+from perdure.server.observability.light_spans import LightTracerProvider
 from perdure.server.observability.metrics import DaemonMetrics
 from perdure.server.observability.schedules import watch_firings
+from perdure.server.observability.span_encoding import SpanEncoder
 from perdure.telemetry import Tracing, current_span_context
 
 _FLUSH_S = 1.0
@@ -77,9 +79,12 @@ def _resource() -> Resource:
 
 
 def _tracer_provider(protocol: str, resource: Resource) -> TracerProvider:
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    otlp = _otlp(protocol, "trace")
     queue_size = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUE_SPANS
-    provider.add_span_processor(BatchSpanProcessor(_otlp(protocol, "trace").OTLPSpanExporter(), queue_size))
+    provider = LightTracerProvider(resource, BatchSpanProcessor(otlp.OTLPSpanExporter(), queue_size))
+    # An exporter takes no encoder, so the one that it has imported is replaced.
+    provider.is_light &= hasattr(otlp, "encode_spans")
+    otlp.encode_spans = SpanEncoder(resource)
     return provider
 
 
