@@ -78,8 +78,9 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
         if not run.turn.replied:
             yield _model_job(run)
         ready = [call_id for call_id in run.turn.call_ids if _can_run(state.calls[call_id], at)]
-        ready.sort(key=lambda call_id: Job("call_tool", call_id) not in at.running)
-        for call_id in ready[: _room_for_calls(state, at, run.turn)]:
+        if len(ready) > 1:
+            ready.sort(key=lambda call_id: Job("call_tool", call_id) not in at.running)
+        for call_id in ready[: _room_for_calls(state, at, run.turn)] if ready else ():
             yield Job("call_tool", call_id)
     if at.shares_budgets and run and _awaits_leave(state, at, run):
         yield _budgets_job(run)

@@ -119,7 +119,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             run = _run(state)
             run.repairs += 1
             run.needs_reply = _turn(state).replied = True
-            state.view.add(Entry(Message.user(event.prompt), "notice", state.seq))
+            state.view.add_message(Message.user(event.prompt), "notice", state.seq)
         case "workspace_changed":
             if state.attachments:
                 attachments.follow_workspace(state, event)
@@ -248,8 +248,8 @@ def _add_message(state: State, event: e.MessageEvent) -> None:
     if event.origin == "model" and not state.runs:  # A conversation that was put together by hand.
         event = replace(event, origin=ORIGIN_OF_ROLE[event.message.role])
         state.calls_made += len(event.message.tool_calls)
-        return state.view.add(Entry(event.message, event.origin, state.seq))
-    state.view.add(Entry(event.message, event.origin, state.seq))
+        return state.view.add_message(event.message, event.origin, state.seq)
+    state.view.add_message(event.message, event.origin, state.seq)
     if event.origin in INPUT_ORIGINS and state.run:
         state.run.needs_reply = True
     if event.origin != "model":
@@ -266,12 +266,13 @@ def _add_message(state: State, event: e.MessageEvent) -> None:
 
 
 def _end_turn(state: State, cause: str) -> None:
-    state.unmetered_calls += _turn(state).awaits_usage
-    for call_id in _turn(state).call_ids:
+    turn = _turn(state)
+    state.unmetered_calls += turn.awaits_usage
+    for call_id in turn.call_ids:
         call = state.calls.pop(call_id)
         result = call.result or notices.closing_result(call, cause)
         block = ToolResultBlock(call_id, notices.told_to_model(call, result), result.is_error, result.images)
-        state.view.add(Entry(Message("tool", (block,)), "tool", result.seq))
+        state.view.add_message(Message("tool", (block,)), "tool", result.seq)
     _run(state).turn = None
 
 

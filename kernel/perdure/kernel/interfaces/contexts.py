@@ -55,7 +55,7 @@ class Context:
     @property
     def turn(self) -> int:
         """The number of the run's current or last turn."""
-        return self.state.run.turns if self.state.run else 0
+        return run.turns if (run := self.effect.state.run) else 0
 
     @property
     def messages(self) -> tuple[Message, ...]:

@@ -18,6 +18,7 @@ from perdure.kernel.interfaces.resumable import ResumableContext
 from perdure.kernel.interfaces.steps import ToolPass, derived_key
 from perdure.kernel.interfaces.strategies import Sandbox
 from perdure.kernel.types.errors import Park, ToolError
+from perdure.kernel.types.frozen import frozen
 from perdure.kernel.types.messages import ImageBlock, ToolCall
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
 
@@ -68,7 +69,7 @@ class ToolLike(Protocol):
 _STATUSES = get_args(ToolStatus)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ToolOutput:
     """A tool's result in full, for when plain text will not do."""
 
@@ -87,7 +88,7 @@ class ToolOutput:
         return self.status != "completed"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PreparedCall:
     """`call` has the arguments as `tool` will get them, and `sent` those that they were parsed from."""
 
@@ -243,13 +244,18 @@ def declared(tool: Tool, option: Literal["version", "paths", "commands"]) -> Any
     # A class may have an attribute of the same name for a purpose of its own.
     if option == "version":
         return str(value) if isinstance(value, str | int | float) else ""
+    if type(value) is tuple and not value:
+        return ()
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple | set) else ()
     return tuple(name for name in names if isinstance(name, str))
 
 
 def needs_approval(tool: Tool) -> bool:
     """Whether a tool, or the one whose schema it offers, demands an approval whatever the policy says."""
-    return any(getattr(it, "needs_approval", False) is True for it in (tool, defined_with(tool.parameters)))
+    return (
+        getattr(tool, "needs_approval", False) is True
+        or getattr(defined_with(tool.parameters), "needs_approval", False) is True
+    )
 
 
 def may_rerun(tool: Tool) -> bool:

@@ -152,7 +152,7 @@ class Agent(AgentParts[OutputT]):
         With `raises`, any other stop reason than `stop` raises `MaxTurnsError`, `AbortError` or the error.
         """
         async with self._sessions.open(session or self.session_id) as host:
-            feed = await self._begin(host, input, until, output)
+            feed = await self._begin(host, input, until, output, ends_only=True)
             ends: list[Done] = []  # Input that comes just as a run ends starts another.
             async with contextlib.aclosing(_follow_run(host, feed, steer)) as events:
                 async for event in events:
@@ -307,7 +307,12 @@ class Agent(AgentParts[OutputT]):
         return lifespan
 
     async def _begin(
-        self, host: LocalHost, input: Input | None, until: Until | None, output: Any = None
+        self,
+        host: LocalHost,
+        input: Input | None,
+        until: Until | None,
+        output: Any = None,
+        ends_only: bool = False,
     ) -> Feed:
         """Wait for this caller's turn, then give the session its input. Whatever is refused logs nothing."""
         session = host.session
@@ -323,7 +328,7 @@ class Agent(AgentParts[OutputT]):
         send = None if message is None else Send(message, keeps_documents=keeps_documents)
         if send and (refusal := session.commands.post(send).refusal):
             raise refusal
-        host.feed = Feed(session, until_waiting=(until or self.until) == "waiting")
+        host.feed = Feed(session, until_waiting=(until or self.until) == "waiting", ends_only=ends_only)
         host.is_left_waiting = False
         return host.feed
 
@@ -358,7 +363,7 @@ async def _follow_run(
             steer.attach(session)
         runs_before = session.state.runs - bool(session.state.run)
         session.drive()
-        while session.state.runs > runs_before and (event := await feed.get()):
+        while session.state.runs > runs_before and (event := await feed.get(runs_before)):
             yield event
             if isinstance(event, Done) and event.run == session.state.runs:
                 return

@@ -36,9 +36,13 @@ class Waiting(NamedTuple):
 
 
 class Feed:
-    """Events on their way to a caller. One that falls far behind loses deltas and rereads the log."""
+    """Events on their way to a caller. One that falls far behind loses deltas and rereads the log.
 
-    def __init__(self, session: Session, *, until_waiting: bool) -> None:
+    With `ends_only`, it has nothing but `Done` events, and its caller sleeps through the rest.
+    """
+
+    def __init__(self, session: Session, *, until_waiting: bool, ends_only: bool) -> None:
+        self._ends_only = ends_only
         self.closed = False
         self.waiting: Waiting | None = None
         self._until_waiting = until_waiting
@@ -49,7 +53,9 @@ class Feed:
         self._items: deque[AgentEvent] = deque()
 
     def put(self, items: Sequence[AgentEvent]) -> None:
-        if len(self._items) >= _FEED_EVENTS_MAX:
+        if self._ends_only:
+            items = [item for item in items if item.type == "done"]
+        elif len(self._items) >= _FEED_EVENTS_MAX:
             self._items.clear()
         self._items.extend(items)
 
@@ -69,13 +75,20 @@ class Feed:
         session = self._session
         return self._until_waiting and session.only_waits and session.state.run is not None
 
-    async def get(self) -> AgentEvent | None:
-        """The next event, or `None` once the feed is closed and empty, or the run is left to wait."""
+    async def get(self, runs_before: int) -> AgentEvent | None:
+        """The next event. `None` means a closed and empty feed, a run that is left to wait, or no run."""
+        journal = self._session.journal
         if not self._items:
-            await self._session.until(lambda: self._items or self.closed or self._can_only_wait())
+            await self._session.until(
+                lambda: (
+                    self._items or self.closed or journal.state.runs <= runs_before or self._can_only_wait()
+                )
+            )
+        if self._ends_only:
+            return self._items.popleft() if self._items else None
         while self._items and isinstance(first := self._items[0], Event) and first.seq > self._cursor + 1:
             missed = min(first.seq - self._cursor - 1, _FEED_EVENTS_MAX // 2)
-            page = await read_page(self._session.journal.log, self._session.id, self._cursor, missed)
+            page = await read_page(journal.log, self._session.id, self._cursor, missed)
             self._items.extendleft(reversed(page))
         item = self._items.popleft() if self._items else None
         if isinstance(item, Event):

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from perdure.kernel.core.fold import apply
 from perdure.kernel.core.state import State
-from perdure.kernel.events import CommandEvent, StoredEvent
+from perdure.kernel.events import CommandEvent, Compaction, Event, StoredEvent
 from perdure.kernel.interfaces.strategies import Checkpointer, SnapshotCache
 from perdure.kernel.log.checkpointer import read_page
 from perdure.kernel.log.snapshots import load_state, save_snapshot
@@ -24,6 +24,8 @@ from perdure.kernel.types.errors import CheckpointConflictError
 _LINGER_S = 0.05  # The longest that an event waits for a barrier.
 _SNAPSHOT_EVENTS_MIN = 1_000
 _SNAPSHOT_BYTES_PER_EVENT = 150  # Large snapshots are taken less often, so a step's share stays constant.
+
+_set_seq, _set_time = (vars(Event)[name].__set__ for name in ("seq", "time"))
 
 
 class JournalListener(Protocol):
@@ -51,8 +53,10 @@ class Journal:
         self._session_id = session_id
         self._listener = listener
         self._now = now
-        self._pending: list[tuple[StoredEvent, bool]] = []
-        self._barriers: list[tuple[int, asyncio.Future[bool]]] = []
+        self._loop = asyncio.get_running_loop()
+        self._pending: list[StoredEvent] = []
+        self._kept: list[bool] = []  # For each of those, whether a conflict leaves it standing.
+        self._barriers: list[tuple[int, asyncio.Future[bool]]] = []  # In the order of their seqs.
         self._catching_up: list[asyncio.Future[bool]] = []
         self._due = False
         self._writer: asyncio.Task[None] | None = None
@@ -65,35 +69,36 @@ class Journal:
 
     def is_holding(self, *types: str) -> bool:
         """Whether an event of one of these types is recorded and not yet committed."""
-        return any(event.type in types for event, _ in self._pending)
+        return any(event.type in types for event in self._pending)
 
     def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None:
         if event.seq:
             event = replace(event)
         # The event is new and nobody else holds it yet; a copy would double the cost of a step.
-        object.__setattr__(event, "seq", self.state.seq + 1)
-        object.__setattr__(event, "time", event.time or self._now())
+        _set_seq(event, self.state.seq + 1)
+        _set_time(event, event.time or self._now())
         try:
             apply(self.state, event)
         except Exception as error:
             self.fail(error)  # The state may be half changed.
             raise
-        self._pending.append((event, keep_on_conflict))
+        self._pending.append(event)
+        self._kept.append(keep_on_conflict)
         if self._linger is None:
-            self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self.flush)
+            self._linger = self._loop.call_later(_LINGER_S, self.flush)
 
     def flush(self) -> None:
         """Start committing what is recorded."""
         self._stop_lingering()
         self._due = True
         if self._writer is None and self.failure is None and (self._pending or self._catching_up):
-            self._writer = asyncio.create_task(self._write())
+            self._writer = self._loop.create_task(self._write())
 
     async def barrier(self) -> bool:
         """Wait for what is recorded to be committed. False means that its decisions were dropped."""
         if self.failure is None and not self._pending:
             return True
-        passed = asyncio.get_running_loop().create_future()
+        passed = self._loop.create_future()
         self._barriers.append((self.state.seq, passed))
         return await self._wait(passed)
 
@@ -104,14 +109,14 @@ class Journal:
 
     async def catch_up(self) -> None:
         """Take in what others have appended. Look at the state afterwards: another read may bring it."""
-        done = asyncio.get_running_loop().create_future()
+        done = self._loop.create_future()
         self._catching_up.append(done)
         await self._wait(done)
 
     def catch_up_soon(self) -> None:
         """`catch_up`, for a caller that has heard of an append and does not wait."""
         if self.failure is None and not self._catching_up:
-            self._catching_up.append(asyncio.get_running_loop().create_future())
+            self._catching_up.append(self._loop.create_future())
             self.flush()
 
     def fail(self, error: BaseException) -> None:
@@ -154,7 +159,7 @@ class Journal:
             await self._move_to(self.next_log)
         self._due = False
         self._stop_lingering()
-        batch, started = [event for event, _ in self._pending], self._now()
+        batch, started = self._pending.copy(), self._now()
         try:
             await self.log.append(self._session_id, batch, self.head)
         except CheckpointConflictError:
@@ -162,11 +167,11 @@ class Journal:
                 raise  # The log is shorter than it was: the session has been deleted.
             return
         self.head += len(batch)
-        del self._pending[: len(batch)]
+        del self._pending[: len(batch)], self._kept[: len(batch)]
         self._listener.on_committed(batch, started)
-        _resolve([future for seq, future in self._barriers if seq <= self.head], True)
-        self._barriers = [barrier for barrier in self._barriers if barrier[0] > self.head]
-        if any(event.type == "compaction" for event in batch):  # Slow to fold, and the state is now small.
+        while self._barriers and self._barriers[0][0] <= self.head:
+            _resolve([self._barriers.pop(0)[1]], True)
+        if Compaction in map(type, batch):  # Slow to fold, and the state is now small.
             self._snapshot_due_at = _SNAPSHOT_EVENTS_MIN
         if self.head >= self._snapshot_due_at and self.exclusive and not self._pending:
             await self._snapshot()
@@ -182,7 +187,8 @@ class Journal:
         for event in theirs:
             apply(self.state, event)
         self.head = self.state.seq
-        ours, self._pending = self._pending, []
+        ours = list(zip(self._pending, self._kept, strict=True))
+        self._pending, self._kept = [], []
         for event, keep in ours:
             if keep:
                 self.record(event, keep_on_conflict=True)

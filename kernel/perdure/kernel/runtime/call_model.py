@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from perdure.kernel import events as e
@@ -13,7 +14,7 @@ from perdure.kernel.interfaces.middleware import bad_return, compose, run_lifecy
 from perdure.kernel.interfaces.provider_cache import provider_cache
 from perdure.kernel.interfaces.strategies import read_stream
 from perdure.kernel.runtime.effect import Effect
-from perdure.kernel.runtime.partial import PartialReply
+from perdure.kernel.runtime.partial import NO_REPLY, PartialReply
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.prompt_log import configure, log_changes
 from perdure.kernel.types import errors
@@ -24,6 +25,7 @@ from perdure.kernel.types.text import clean_text, dump_json, parse_object
 from perdure.kernel.window.history_repairs import NO_REPAIRS, Repairs, keep_repairs_on_trial, repair_history
 
 _ATTEMPTS_MAX = 50  # In one turn, across retries and restarts.
+_NO_REQUEST = ModelRequest(())
 
 
 async def call_model(effect: Effect) -> None:
@@ -112,12 +114,12 @@ class _Attempts:
     def __init__(self, effect: Effect) -> None:
         self._effect = effect
         self._open = False
-        self._request = ModelRequest(())  # As the outermost layer got it.
+        self._request = _NO_REQUEST  # As the outermost layer got it.
         self._repairs = NO_REPAIRS
 
     @property
     def logged(self) -> int:
-        run = self._effect.session.state.run
+        run = self._effect.state.run
         return run.turn.attempts if run and run.turn else 0
 
     async def ask(self, ctx: TurnContext, specs: tuple[ToolSpec, ...]) -> ModelResponse:
@@ -150,7 +152,7 @@ class _Attempts:
             raise errors.ProviderError(f"gave up after {_ATTEMPTS_MAX} attempts at one model call")
         self._effect.announce(e.ModelCallStart(self.logged + 1))
         self._open = True
-        partial = PartialReply(self._effect.session.state.seq)
+        partial = PartialReply(self._effect.state.seq)
         await self._effect.begin()
         self._effect.session.partial = partial
 
@@ -160,12 +162,15 @@ class _Attempts:
         if log_changes(ctx, self._request):
             await ctx.commit()
         codec = ctx.plan.codec
-        visible = codec.text_filter(ctx.request)
+        visible: Callable[[str], str] | None = None  # Many replies have no text.
 
         def sink(delta: e.Delta) -> None:
+            nonlocal visible
             if not isinstance(delta, e.TextDelta):
-                ctx.sink(delta)
-            elif text := visible(delta.text):
+                return ctx.sink(delta)
+            if visible is None:
+                visible = codec.text_filter(ctx.request)
+            if text := visible(delta.text):
                 ctx.sink(delta if text is delta.text else e.TextDelta(text))
 
         usage = NO_USAGE
@@ -214,7 +219,7 @@ class _Attempts:
 
     def drop_partial(self) -> None:
         if not self._effect.closed:
-            self._effect.session.partial = PartialReply()
+            self._effect.session.partial = NO_REPLY
 
     def interrupt(self) -> None:
         """A cancelled run keeps the text so far. One that is only moving to another process does not."""

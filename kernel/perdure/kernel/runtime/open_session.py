@@ -13,7 +13,7 @@ from perdure.kernel.interfaces.thread import LoopThread
 from perdure.kernel.log.journal import Journal, JournalListener
 from perdure.kernel.runtime.host import Host
 from perdure.kernel.runtime.intake import Intake
-from perdure.kernel.runtime.partial import PartialReply
+from perdure.kernel.runtime.partial import NO_REPLY
 
 
 class OpenSession(JournalListener):
@@ -25,7 +25,7 @@ class OpenSession(JournalListener):
         self.thread = LoopThread()
         self.journal = Journal(log, id, state, self, host.now, unsnapshotted)
         self.commands = Intake(self.journal, self.record, self.advance, self.vet)
-        self.partial = PartialReply()
+        self.partial = NO_REPLY
         self.provider_cache: dict[object, object] = {}
         self.observers: list[Observer] = []
         self.error: Exception | None = None  # What ended the last run that failed here.
@@ -47,10 +47,8 @@ class OpenSession(JournalListener):
     async def vet(self, command: SessionCommand) -> SessionCommand:
         """Check what a pure function cannot, such as an approver's edit."""
 
-    def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None:
-        for observer in self.observers:
-            event = observer.on_record(event, self.state)
-        self.journal.record(event, keep_on_conflict=keep_on_conflict)
+    @abstractmethod
+    def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None: ...
 
     def new_request_id(self) -> str:
         """A request's id names its session, so that an answer needs nothing else to find it."""

@@ -31,3 +31,7 @@ class PartialReply:
         """Deltas that bring a viewer up to date."""
         whole = [kind("".join(pieces), self.call_seq) for kind, pieces in self._pieces.items()]
         return [delta for delta in whole if delta.text]
+
+
+NO_REPLY = PartialReply()
+"""Between model calls. Nothing may be added to it."""

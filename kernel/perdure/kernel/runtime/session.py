@@ -74,7 +74,9 @@ class Session(OpenSession):
     def record(self, event: StoredEvent, *, keep_on_conflict: bool) -> None:
         if event.type == "background_completed":
             event = self.tasks.with_output(event)
-        super().record(event, keep_on_conflict=keep_on_conflict)
+        for observer in self.observers:
+            event = observer.on_record(event, self.journal.state)
+        self.journal.record(event, keep_on_conflict=keep_on_conflict)
 
     # The loop
 
@@ -121,7 +123,8 @@ class Session(OpenSession):
                 break
             for event in events:
                 self.record(event, keep_on_conflict=False)
-        self._set_alarm(wake_time(state) if state.waits else None, at.now)
+        if state.waits or self._alarm:
+            self._set_alarm(wake_time(state) if state.waits else None, at.now)
         return dict.fromkeys(wanted_jobs(state, at))
 
     def _end_unplanned_run(self, error: Exception) -> None:
@@ -137,13 +140,14 @@ class Session(OpenSession):
         for job, effect in self._running.items():
             if job not in wanted or (self._draining and not self._must_finish(effect)):
                 self._cancel(effect)
-        new = [job for job in wanted if job not in self._running and job not in self._finished]
         if self._draining or self._plan is None:
             return False
-        for job in new:
-            effect = self._running[job] = Effect(self, self.tasks, job, self._plan)
-            effect.task = self.thread.loop.create_task(self._perform(effect))
-        return bool(new)
+        running_before = len(self._running)
+        for job in wanted:
+            if job not in self._running and job not in self._finished:
+                effect = self._running[job] = Effect(self, self.tasks, job, self._plan)
+                effect.task = self.thread.loop.create_task(self._perform(effect))
+        return len(self._running) > running_before
 
     async def _perform(self, effect: Effect) -> None:
         enter_session(self.state.created)

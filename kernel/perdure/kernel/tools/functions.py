@@ -7,7 +7,6 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from perdure.kernel.interfaces.calling import in_thread
@@ -15,6 +14,7 @@ from perdure.kernel.interfaces.stuck_threads import Work
 from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolLike, ToolOutput, function_tools
 from perdure.kernel.tools.arguments import as_sent, relative_paths
 from perdure.kernel.types.errors import describe
+from perdure.kernel.types.frozen import frozen
 from perdure.kernel.types.messages import ImageBlock, ToolCall
 from perdure.kernel.types.model import ToolSpec
 from perdure.kernel.types.text import dump_json, parse_object
@@ -23,7 +23,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parsed:
     """What a function's validators made of the input `sent`: `value` in Python, and `arguments` in JSON."""
 

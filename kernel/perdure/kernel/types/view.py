@@ -73,11 +73,13 @@ class View:
         self.scale = min(max((reported + 200) / (estimated + 200), 0.5), 4.0)
 
     def add(self, entry: Entry) -> None:
-        self.source_seqs.append(entry.seq)
-        number = len(self.source_seqs) if entry.seq else 0
-        self.entries.append(Entry(entry.message, entry.origin, entry.seq, number=number))
-        self._messages.append(entry.message)
-        self.estimated_tokens += estimate_tokens(entry.message)
+        self.add_message(entry.message, entry.origin, entry.seq)
+
+    def add_message(self, message: Message, origin: Origin, seq: int) -> None:
+        self.source_seqs.append(seq)
+        self.entries.append(Entry(message, origin, seq, number=len(self.source_seqs) if seq else 0))
+        self._messages.append(message)
+        self.estimated_tokens += estimate_tokens(message)
 
     def splice(self, splices: Iterable[Splice]) -> None:
         """Apply changes whose indexes all refer to the view as it is now."""
