@@ -9,9 +9,11 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, SpanKind, TraceFlags, TraceState
 
+from perdure.server.observability import telemetry_sdk
 from perdure.server.observability.light_spans import LightSpan, LightTracerProvider
 from perdure.server.observability.span_encoding import SpanEncoder
 from perdure.telemetry.spans import under
+from tests.telemetry.collector import Collector
 
 RESOURCE = Resource({"service.name": "shop"})
 CALLER = SpanContext(7, 8, True, TraceFlags(1), TraceState([("vendor", "a"), ("other", "b")]))
@@ -118,3 +120,18 @@ def test_a_processor_that_an_agent_adds_sees_every_span():
     light[0].add_span_processor(SimpleSpanProcessor(theirs))
     assert len(trace_a_turn(*light, USES["nothing"])) == 3
     assert sorted(span.name for span in theirs.get_finished_spans()) == ["call", "query", "turn"]
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_the_installed_exporters_take_light_spans(monkeypatch, protocol):
+    otlp = telemetry_sdk._otlp(protocol, "trace")
+    monkeypatch.setattr(otlp, "encode_spans", otlp.encode_spans)  # To have it put back.
+    with Collector() as collector:
+        for name, value in collector.env(protocol).items():
+            monkeypatch.setenv(name, value)
+        provider = telemetry_sdk._tracer_provider(protocol, RESOURCE)
+        span = provider.get_tracer("perdure").start_span("turn", attributes={"one": 1})
+        span.end()
+        provider.shutdown()
+    assert isinstance(span, LightSpan)
+    assert [(each.name, each.attributes) for each in collector.spans] == [("turn", {"one": 1})]

@@ -4,6 +4,8 @@ The conventions are still in development. These follow open-telemetry/semantic-c
 stood after v1.41.0, the last version in the main repository.
 """
 
+import functools
+
 SCOPE = "perdure"
 
 OPERATION = "gen_ai.operation.name"
@@ -99,6 +101,7 @@ _PROVIDER_NAMES = {
 }
 
 
+@functools.lru_cache(maxsize=256)
 def split_model(model_id: str) -> tuple[str, str]:
     """The conventions' provider and model for one of our `provider:model` ids."""
     prefix, _, model = model_id.partition(":")

@@ -19,7 +19,7 @@ def start_child(
 ) -> Span:
     """A turn is sampled whole or not at all, so one that is left out costs the SDK nothing more."""
     turn = trace.get_current_span(parent).get_span_context()
-    if turn.is_valid and not turn.trace_flags.sampled:
+    if not turn.trace_flags & TraceFlags.SAMPLED and turn.is_valid:
         return NonRecordingSpan(turn)
     return tracer.start_span(name, parent, kind, attributes, start_time=start_ns)
 
@@ -41,7 +41,7 @@ def traceparent_of(span: Span) -> str:
 
 def span_of(traceparent: str) -> Span:
     try:
-        _, trace_id, span_id, flags = (int(field, 16) for field in traceparent.split("-"))
+        _, trace_id, span_id, flags = traceparent.split("-")
+        return NonRecordingSpan(SpanContext(int(trace_id, 16), int(span_id, 16), True, TraceFlags(flags, 16)))
     except ValueError:
         return trace.INVALID_SPAN
-    return NonRecordingSpan(SpanContext(trace_id, span_id, is_remote=True, trace_flags=TraceFlags(flags)))

@@ -8,7 +8,6 @@ Parents are always named, never taken from the current context, which may belong
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 from opentelemetry import trace
@@ -124,7 +123,7 @@ class Turns:
         match event.type:
             case "turn_start" if state.run:
                 self._start_turn(state, state.run, event.turn)
-                event = replace(event, traceparent=self._traceparent)
+                event = e.TurnStart(event.turn, self._traceparent, time=event.time)
             case "model_call_end":
                 self._end_attempt(event)
             case "tool_result":
