@@ -145,6 +145,12 @@ offers_closed as (
     delete from perdure.offers o using offer_changes c
     where (o.tenant, o.session_key, o.id) = (c.tenant, c.key, c.id) and c.closed
 )""",
+    "forked": """
+offers_left_behind as (
+    delete from perdure.offers o using won w
+    where (o.tenant, o.session_key) = (w.tenant, w.key) and w.forked
+        and o.id not in (select id from json_to_recordset(w.offers) as anew(id text))
+)""",
     "announced": """
 announced as (
     insert into perdure.outbox (tenant, session_key, seq) select tenant, key, unnest(announced) from won

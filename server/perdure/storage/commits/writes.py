@@ -103,7 +103,7 @@ def prepare_write(
         write.parts |= {"opened"}
     if change.closed or change.forked:
         fields.update(closed=change.closed, forked=change.forked)
-        write.parts |= {"closed"}
+        write.parts |= {"closed", "forked"} if change.forked else {"closed"}
     if change.announced and announce:
         fields["announced"] = change.announced
         write.parts |= {"announced"}
