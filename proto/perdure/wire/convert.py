@@ -17,7 +17,7 @@ import functools
 import keyword
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from google.protobuf.message import Message
 
@@ -37,7 +37,7 @@ class UnknownKindError(ValueError):
 
 def to_proto(value: object, message_class: type[_M]) -> _M:
     """Make a message from a dataclass. Lone surrogates in its text become U+FFFD."""
-    message: _M = writer(message_class)(value)
+    message: _M = writer(cast(Any, message_class))(value)
     return message
 
 

@@ -16,7 +16,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, SpanKind, TraceFlags
 
 from perdure.telemetry.names import SCOPE
@@ -89,8 +89,9 @@ class _LightTracer(trace.Tracer):
             trace_id = parent.trace_id if parent.is_valid else random.getrandbits(128) or 1
             verdict = self.provider.sampler.should_sample(context, trace_id, name, kind, attributes, links)
             is_random = parent.trace_flags & _RANDOM_ID if parent.is_valid else _RANDOM_ID
-            flags = TraceFlags(is_random | verdict.decision.is_sampled())
-            state, attributes = verdict.trace_state, {**(attributes or {}), **verdict.attributes}
+            flags = TraceFlags(is_random | (verdict.decision is Decision.RECORD_AND_SAMPLE))
+            state = verdict.trace_state or trace.DEFAULT_TRACE_STATE
+            attributes = {**(attributes or {}), **verdict.attributes}
         ids = SpanContext(trace_id, random.getrandbits(64) or 1, False, flags, state)
         if not flags & TraceFlags.SAMPLED:
             return NonRecordingSpan(ids)
