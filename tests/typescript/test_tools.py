@@ -37,11 +37,14 @@ async def test_one_of_two_watchers_takes_over_from_a_killed_process_and_outlasts
     token = {"PERDURE_TOKEN": yard.admin_token}
     first = await app.start("tools", yard.daemon, name, "hang", **token)
     assert await first.stdout.readline() == b"painting red\n"
-    watchers = asyncio.gather(*(app.run("tools", yard.daemon, name, "watch", **token) for _ in range(2)))
+    watchers = [await app.start("tools", yard.daemon, name, "watch", **token) for _ in range(2)]
+    assert [await each.stdout.readline() for each in watchers] == [b"connected\n"] * 2
     first.kill()
     await logged(yard.client, name, "model_call_start", 2)
     await asyncio.to_thread(yard.daemon.restart)
     hold.release()
 
-    assert sorted("".join(await watchers).splitlines()) == ["painting blue", "painting red"]
+    printed = b"".join([(await each.communicate())[0] for each in watchers])
+    assert sorted(printed.splitlines()) == [b"painting blue", b"painting red"]
+    assert [each.returncode for each in watchers] == [0, 0]
     assert [status for status, _ in await results(yard, name)] == ["completed"] * 2

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.system
 SECRET = "planted words"
 OPEN_TO_CUSTOMERS = """
     WhoAmI ListAgents ListSessions GetSession ReadLog ReadEvent ListQueued ListApprovals Watch Converse
-    Heartbeat TakeCalls ReturnCall ListClientCalls
+    Heartbeat TakeCalls ReturnCall ListClientCalls DeclareClientTools
     ListFiles ReadFile CreateSession GiveFeedback Rewind Steer Withdraw Answer Send Run Cancel
 """.split()  # noqa: SIM905 - In an order in which the owner's calls work.
 CLOSED_TO_CUSTOMERS = """

@@ -22,6 +22,8 @@ const paint: ClientTool<{ colour: string }> = {
 const tools = [paint];
 
 if (mode === "watch") {
+  await client.whoami(); // A daemon that was never reached is not waited for.
+  console.log("connected");
   for await (const _ of client.watch(session, { untilIdle: true, tools }));
 } else if (mode === "cancel") {
   started = () => void client.cancel(session);
