@@ -88,7 +88,15 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not valid JSON")
 
 
-_from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+def _from_json(text: str) -> Any:
+    if text.startswith("{"):  # Half of `decode`'s time goes to looking for spaces around the value.
+        value, end = _decoder.raw_decode(text)
+        if end == len(text):
+            return value
+    return _decoder.decode(text)
+
+
+_decoder = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def same_json(left: Any, right: Any) -> bool:
