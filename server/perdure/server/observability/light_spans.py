@@ -82,10 +82,11 @@ class _LightTracer(trace.Tracer):
         if more or options or not self.provider.is_light:
             return self._full.start_span(name, context, kind, attributes, links, start_time, *more, **options)
         above = trace.get_current_span(context)
-        parent = above.get_span_context()
         if type(above) is LightSpan:  # A turn is sampled whole.
-            trace_id, flags, state = parent.trace_id, parent.trace_flags, parent.trace_state
+            parent = above.context
+            trace_id, _, _, flags, state = parent[:5]
         else:
+            parent = above.get_span_context()
             trace_id = parent.trace_id if parent.is_valid else random.getrandbits(128) or 1
             verdict = self.provider.sampler.should_sample(context, trace_id, name, kind, attributes, links)
             is_random = parent.trace_flags & _RANDOM_ID if parent.is_valid else _RANDOM_ID

@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
+from opentelemetry.trace import DEFAULT_TRACE_STATE, INVALID_SPAN_CONTEXT
 
 from perdure.kernel.internal import clean_text
 from perdure.server.observability.light_spans import LightSpan
@@ -19,7 +19,7 @@ from perdure.telemetry.names import SCOPE
 _KEPT_MAX = 4096
 _KEPT_BYTES_MAX = 256  # What is longer is content, which does not recur.
 _LOCAL = trace_pb2.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
-_REMOTE = _LOCAL | trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
+_FLAGS = {False: _LOCAL, True: _LOCAL | trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK}
 
 
 class SpanEncoder:
@@ -42,21 +42,24 @@ class SpanEncoder:
         return request
 
     def _fill(self, message: trace_pb2.Span, span: LightSpan) -> None:
-        ids, parent, values = span.context, span.parent, span.attributes.values()
+        # A `SpanContext` is a tuple, and each of its properties costs a call.
+        trace_id, span_id, _, _, state = span.context[:5]
+        _, parent_id, is_remote = span.parent[:3]
+        values = span.attributes.values()
         attributes = zip(span.attributes, values, map(type, values), strict=True)
         message.MergeFromString(b"".join(map(self._attributes.__getitem__, attributes)))
-        message.trace_id, message.span_id = ids.trace_id.to_bytes(16), ids.span_id.to_bytes(8)
-        message.name, message.flags = clean_text(span.name), _flags(parent)
+        message.trace_id, message.span_id = trace_id.to_bytes(16), span_id.to_bytes(8)
+        message.name, message.flags = clean_text(span.name), _FLAGS[is_remote]
         message.kind = span.kind.value + 1  # type: ignore[assignment]  # OTLP's zero is "unspecified".
         message.start_time_unix_nano, message.end_time_unix_nano = span.start_time, span.end_time
-        if parent.is_valid:
-            message.parent_span_id = parent.span_id.to_bytes(8)
-        if ids.trace_state:
-            message.trace_state = ids.trace_state.to_header()
+        if parent_id:
+            message.parent_span_id = parent_id.to_bytes(8)
+        if state is not DEFAULT_TRACE_STATE:
+            message.trace_state = state.to_header()
         for link in span.links:
-            to = link.context
+            trace_id, span_id, is_remote = link.context[:3]
             message.links.add(
-                trace_id=to.trace_id.to_bytes(16), span_id=to.span_id.to_bytes(8), flags=_flags(to)
+                trace_id=trace_id.to_bytes(16), span_id=span_id.to_bytes(8), flags=_FLAGS[is_remote]
             )
 
 
@@ -89,7 +92,3 @@ def _set(message: AnyValue, value: object) -> None:
                 _set(message.array_value.values.add(), item)
         case _:
             message.string_value = clean_text(str(value))
-
-
-def _flags(other: SpanContext) -> int:
-    return _REMOTE if other.is_remote else _LOCAL
