@@ -241,6 +241,11 @@ async def _daemon(config: Path | None) -> AsyncIterator[Client]:
     try:
         await daemon.start()
         async with daemon.client(patience_s=5) as client:
+            if pools := ", ".join(pool.name for pool in await client.pools()):
+                note(
+                    f"It has no workers, so it lacks the tools of: {pools}. "
+                    "For evals that call them, set PERDURE_SERVER to a daemon that has them."
+                )
             yield client
     finally:
         await daemon.stop()
