@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import subprocess
 import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from perdure.v1.runs_pb2 import WatchRequest
 from perdure.v1.runs_pb2_grpc import RunServiceStub
-from tests.support.daemon import Daemon, eventually, free_port
+from tests.support.daemon import PERDURE, Daemon, agent_table, eventually, free_port
 from tests.support.model_server import Call, HttpError, Reply, ScriptedModel
 from tests.support.shop_fixtures import Shop, finished, of_type, pending
 from tests.telemetry.collector import Collector
@@ -336,3 +337,44 @@ def check_the_dashboard_and_alerts_name_only_what_the_daemon_emits(story):
         metrics = set(words) - {"and", "or", "unless"}
         assert metrics and metrics <= emitted.keys(), query
         assert labels <= set().union(*(emitted[metric] for metric in metrics)), query
+
+
+TRACED_WORKER = """
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+_provider = TracerProvider()
+_provider.add_span_processor(SimpleSpanProcessor(OTLPSpanExporter()))
+trace.set_tracer_provider(_provider)
+
+def audit() -> str:
+    with trace.get_tracer("shop").start_as_current_span("ledger query"):
+        return "the books balance"
+"""
+
+
+@pytest.mark.system
+async def test_a_call_on_a_worker_is_in_its_turns_trace(start_daemon, own_shop):
+    with Collector() as collector:
+        env = collector.env("http/protobuf") | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+        config = agent_table(own_shop.model, tools=["books/*"])
+        daemon = start_daemon(config, env=env, files={"books.py": TRACED_WORKER})
+        command = [*PERDURE, "worker", "books", "--pool", "books"]
+        with subprocess.Popen(command, cwd=daemon.folder, env=daemon.env, stderr=subprocess.PIPE) as worker:
+            try:
+                assert worker.stderr.readline().startswith(b"Serving")
+                async with daemon.client() as client:
+                    await client.send(own_shop.script(Call("audit"), "Done."))
+                await eventually(lambda: sum(it.name == "execute_tool audit" for it in collector.spans) == 3)
+            finally:
+                worker.kill()
+        spans = collector.spans
+
+    calls = {it.attributes.get("perdure.outcome"): it for it in spans if it.name == "execute_tool audit"}
+    (wait,), (query,) = ([it for it in spans if it.name == name] for name in ("wait offer", "ledger query"))
+    assert (query.parent, calls[None].parent) == (calls[None].id, calls["waiting"].id)
+    assert len({it.trace_id for it in (wait, query, *calls.values())}) == 1
+    assert (wait.attributes["perdure.wait.pool"], wait.attributes["perdure.outcome"]) == ("books", "claimed")
+    assert calls["completed"].start < query.start < query.end < calls["completed"].end

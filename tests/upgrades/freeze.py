@@ -9,7 +9,7 @@ import shutil
 from importlib.metadata import version
 
 import tests.conftest  # noqa: F401 - It keeps the developer's own daemon, database and keys out of reach.
-from perdure.kernel import Approval
+from perdure.kernel import Approval, Message, define_tool
 from perdure.kernel.testing.sample_events import SAMPLE_EVENTS
 from perdure.storage import PostgresCheckpointer, SqliteCheckpointer
 from tests.support.postgres import Postgres, open_folder
@@ -49,6 +49,14 @@ async def log_every_type_of_event(client):
     await logged(client, session, "compaction")
     await client.send("survey", session=session)
     await client.feedback(session, 1, comment="Thorough.")
+
+
+async def run_a_client_tool(client):
+    await client.send("locate", session="frontend", tools=[define_tool(lambda: "Oslo", name="locate")])
+
+
+async def import_a_history(client):
+    await client.create_session("imported", history=[Message.user("chat"), Message.assistant("Hello.")])
 
 
 async def raise_a_budget(client, daemon):
@@ -92,6 +100,8 @@ async def write_postgres(release, postgres, folder):
         async with daemon.client() as client:
             token = await client.create_token("approver", ["view", "approve"])
             await log_every_type_of_event(client)
+            await run_a_client_tool(client)
+            await import_a_history(client)
             await raise_a_budget(client, daemon)
             manager = await leave_waits_open(client, daemon)
             await leave_work_open(client)

@@ -24,6 +24,7 @@ max_tokens = 1
 [agents.default]
 agent = "office:agent"
 subagents = ["clerk"]
+client_tools = true
 
 [agents.clerk]
 agent = "office:agent"
@@ -36,6 +37,7 @@ _FIRST_REPLIES = {
     "wire": tool_call("wire"),
     "order": tool_call("order"),
     "payout": tool_call("payout"),
+    "locate": tool_call("locate"),
     "delegate": tool_call("subagent", agent="clerk", prompt="refund"),
     "mumble": "",
     "fail": ProviderError("The request was refused.", 400),

@@ -88,14 +88,18 @@ class Tracing(kernel.Middleware):
             return await next()
         parent, call = turns.context(ctx.state), ctx.state.calls[ctx.call_id]
         turns.meet(ctx.plan, ctx.tenant)
-        if call.wait and not call.started:
+        claim = call.wait.claim if call.wait else None
+        if call.wait and (claim or not call.started):
             turns.show_wait(ctx.state, call.wait, parent)
         name = ctx.call.name
-        span = start_child(self._tracer, f"execute_tool {name}", parent, turns.tool_attributes(ctx.call))
+        ran_s = max(time.time() - claim.time, 0.0) if claim else 0.0  # Elsewhere, before this pass.
+        start_ns = time.time_ns() - int(ran_s * 1e9) if claim else None
+        attributes = turns.tool_attributes(ctx.call)
+        span = start_child(self._tracer, f"execute_tool {name}", parent, attributes, start_ns=start_ns)
         capturing = self._capture_content and span.is_recording()
         if capturing:
             span.set_attribute(names.TOOL_ARGUMENTS, content.of_arguments(ctx.call, ctx.plan.redactor))
-        outcome, error_type, began = "interrupted", "", time.perf_counter()
+        outcome, error_type, began = "interrupted", "", time.perf_counter() - ran_s
         token = context.attach(trace.set_span_in_context(span))
         turns.running_calls[ctx.call_id] = span
         try:

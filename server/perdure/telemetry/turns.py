@@ -84,6 +84,11 @@ class Turns:
             kind, ended = cause.kind, end.time if end else ended
             attributes |= {names.WAIT_NAME: cause.name, names.OUTCOME: end.outcome if end else "withdrawn"}
             attributes |= {names.WAIT_TOPIC: cause.topic} if cause.kind == "signal" else {}
+        elif isinstance(cause, e.CallOffered):  # Only until its claim: from then on the tool is running.
+            outcome = wait.result.outcome if isinstance(wait.result, e.OfferClosed) else "withdrawn"
+            attributes |= {names.WAIT_POOL: cause.pool, names.OUTCOME: "claimed" if wait.claim else outcome}
+            attributes |= {names.WAIT_ANSWERED_BY: wait.claim.by} if wait.claim else {}
+            ended = wait.claim.time if wait.claim else ended
         elif isinstance(cause, e.Request):
             decision, by = state.resolved.get(cause.id, ("withdrawn", ""))
             attributes |= {names.WAIT_REQUEST: cause.id, names.OUTCOME: decision, names.WAIT_ANSWERED_BY: by}
