@@ -48,12 +48,14 @@ async def _grow(stage, name, steps, rounds):
             await contender.ask("open")
             await contender.ask("run", ["warm"], WINDOW_STEPS)
             for number in range(rounds):
+                await contender.settle()
                 bytes_before = _stored_bytes(stage, url)
                 await contender.ask("run", [f"long-{number}"], steps)
                 ticks = await contender.ask("ticks", f"long-{number}")
                 first = ticks[WINDOW_STEPS] - ticks[0]
                 slowing.append((ticks[-1] - ticks[-1 - WINDOW_STEPS]) / first)
                 overall.append((ticks[-1] - ticks[0]) / steps / (first / WINDOW_STEPS))
+                await contender.settle()  # What it indexes and meters is stored too.
                 stored.append((_stored_bytes(stage, url) - bytes_before) / steps / 1000)
     return slowing, overall, stored
 

@@ -7,6 +7,7 @@ import subprocess
 import time
 from statistics import median
 
+from perdure.client import ClientError
 from tests.benchmarks.figures import Comparison, Figure
 from tests.benchmarks.race import event_commits
 from tests.benchmarks.stage import cpu_s, take_steps
@@ -18,6 +19,7 @@ LOCAL, REMOTE = "a local tool", "a remote tool"
 _TOOLS = "tests.benchmarks.pool_tools"
 _AGENTS = {LOCAL: "local", REMOTE: "remote"}
 _SWITCH_S = 0.5  # For every tool to see that it is to compute, or to rest.
+_STARVED_S = 40
 _ids = (f"run-{number}" for number in itertools.count())
 
 
@@ -28,8 +30,7 @@ async def workers(stage):
         spent_ms, commits = await _step_costs(stage, url, client, stage.size(40, 1))
         async with _crunching(client, REMOTE, folder, busy):
             beside_worker, cores = await _slowing(client, folder, worker, *stage.size((10, 20), (1, 1)))
-        async with _crunching(client, LOCAL, folder, busy):
-            beside_daemon, _ = await _slowing(client, folder, worker, 1, 1)
+        contrast = await _in_the_daemon(client, folder, worker, busy)
     cost = Comparison("1 session × 20 steps", "ms a step", spent_ms)
     more = [(remote - local) / STEPS for remote, local in zip(commits[REMOTE], commits[LOCAL], strict=True)]
     title = f"{busy} CPU-bound tools"
@@ -39,8 +40,19 @@ async def workers(stage):
         Figure("A remote call: commits more than a local one", more, "a step", ("at most", 1)),
         Figure(f"{title} on a worker: another run", beside_worker, "× alone", ("at most", 2)),
         Figure(f"{title} on a worker: its CPU meanwhile", cores, "cores"),
-        Figure(f"{title} in the daemon: another run", beside_daemon, "× alone"),
+        contrast,
     ]
+
+
+async def _in_the_daemon(client, folder, worker, busy):
+    """They can starve a daemon until it fails its callers, which is a result too."""
+    title = f"{busy} CPU-bound tools in the daemon: another run"
+    try:
+        async with _crunching(client, LOCAL, folder, busy), asyncio.timeout(_STARVED_S):
+            ratios, _ = await _slowing(client, folder, worker, 1, 1)
+    except (TimeoutError, ClientError) as error:
+        return Figure(f"{title} that failed, or took over {_STARVED_S} s ({type(error).__name__})", [1])
+    return Figure(title, ratios, "× alone")
 
 
 @contextlib.asynccontextmanager
