@@ -116,3 +116,26 @@ async def test_the_usual_mistakes_are_named():
         Agent(fake_provider([]), lifespan=asynccontextmanager(lambda app: undecorated()))
     with pytest.raises(TypeError, match="must return an async context manager"):
         await Agent(fake_provider([]), lifespan=lambda: "a pool").__aenter__()
+
+
+async def test_one_that_fails_while_open_says_so_at_once_and_gives_no_call_its_value(story, caplog):
+    lost = asyncio.Event()
+
+    async def listen():
+        await lost.wait()
+        raise OSError("the line is down")
+
+    @asynccontextmanager
+    async def lifespan():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(listen())
+            yield story
+
+    with pytest.raises(ExceptionGroup):
+        async with agent_with(lifespan, note, word="used") as agent:
+            lost.set()
+            await eventually(lambda: "the line is down" in caplog.text)
+            await agent.send("Go.")
+
+    [result] = agent.model.requests[-1].messages[-1].tool_results
+    assert story == [] and result.is_error and "lifespan has failed" in result.content

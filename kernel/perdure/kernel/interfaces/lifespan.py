@@ -79,6 +79,10 @@ class Lifespan(Middleware):
         """The value, held open for the block and for any thread that a call starts in it."""
         if not (self.is_open and (opened := self._opened)):
             raise ToolError(NOT_OPEN)
+        if opened.task.done():
+            raise ToolError(
+                "The agent's lifespan has failed and closed its resources, so the call was not run."
+            )
         use, outer = _Use(opened), hold_for_thread.set(lambda: _Use(opened).close)
         try:
             yield opened.ready.result()
@@ -110,6 +114,7 @@ class _Opened:
         self.unused = asyncio.Event()
         self.owner = _Use(self)
         self.task = asyncio.create_task(self._keep(function))
+        self.task.add_done_callback(self._report_early_end)
 
     async def _keep(self, function: LifespanFunction) -> None:
         if not isinstance(manager := function(), AbstractAsyncContextManager):
@@ -120,6 +125,11 @@ class _Opened:
                 await self.unused.wait()
         except SystemExit as error:  # In a task, it would stop the event loop.
             raise RuntimeError(f"the lifespan called sys.exit({error.code!r})") from error
+
+    def _report_early_end(self, task: asyncio.Task[None]) -> None:
+        """As when a task group that is open around the `yield` loses a task."""
+        if self.ready.done() and not self.unused.is_set() and not task.cancelled():
+            logger.error("a lifespan ended early, and its tools now fail", exc_info=task.exception())
 
 
 class _Use:
