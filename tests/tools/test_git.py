@@ -122,3 +122,40 @@ async def test_commits_that_the_log_could_not_keep_stop_the_run_elsewhere(tmp_pa
     assert b.outcome.stop_reason == "error" and "lacks the content of .git/objects/" in b.outcome.error
     shutil.copytree(a.path / ".git", b.path / ".git", dirs_exist_ok=True, copy_function=shutil.move)
     assert await b.text("bash", command="git log --format=%s") == "2\n1\n[exit code 0]"
+
+
+async def test_a_branch_stays_where_it_was_when_the_template_has_moved_on(tmp_path, template):
+    shell(template, "git pack-refs --all")
+    a, b = replicas(tmp_path, template)
+    await a.text("bash", command="echo 2 > b")
+    shell(template, f"echo 3 > a; {GIT} commit -qam 2; git init -q new")
+    found = await b.text("bash", command="git log --format=%s; git status -s a; ls new/.git/HEAD")
+    assert found == "1\nnew/.git/HEAD\n[exit code 0]"
+
+
+@pytest.mark.parametrize("name", ["config", "hooks"])
+async def test_commits_follow_in_a_submodule_of_any_name(tmp_path, template, name):
+    top = shutil.copytree(template, tmp_path / "top")
+    shell(top, f"git -c protocol.file.allow=always submodule add -q {template} {name}")
+    a, b = replicas(tmp_path, top)
+    await a.text("bash", command=f"cd {name}; {GIT} commit --allow-empty -qm 2")
+    assert await b.text("bash", command=f"git -C {name} log --format=%s") == "2\n1\n[exit code 0]"
+    logged = [it.path for event in await a.events("workspace_changed") for it in event.git]
+    assert not [it for it in logged if it.endswith(("/config", ".sample"))]
+
+
+async def test_a_session_moves_when_its_objects_are_behind_a_link(tmp_path, template):
+    shell(template, "mv .git/objects .git/store; ln -s store .git/objects")
+    a, b = replicas(tmp_path, template)
+    await a.text("bash", command=f"{GIT} commit --allow-empty -qm 2")
+    assert await b.text("bash", command="git log --format=%s") == "2\n1\n[exit code 0]"
+
+
+def test_a_large_attachment_is_not_compared_line_by_line(tmp_path):
+    old, new = ({"attachments/1-a.csv": line * changes.FILE_BYTES_MAX} for line in (b"1\n", b"2\n"))
+    events = [
+        WorkspaceChanged((FileChange(*it),), files is old) for files in (old, new) for it in files.items()
+    ]
+    patch = as_patch(store_events(events, 0))
+    shell(make_files(tmp_path, old), "git apply", patch)
+    assert files_in(tmp_path) == new and len(patch) < changes.FILE_BYTES_MAX

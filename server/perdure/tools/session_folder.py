@@ -18,7 +18,7 @@ from perdure.kernel import FileChange, Forked, StoredEvent, ToolError, Workspace
 from perdure.machine import make_folder
 from perdure.tools.changes import DELETED, UNRECORDED, Index, digest, last_changes, read_change
 from perdure.tools.folder import Folder, split
-from perdure.tools.git.repository import is_git, is_kept, is_object, mend_repositories
+from perdure.tools.git.repository import is_git, mend_repositories, repository_of, unlogged_state
 from perdure.tools.setup import Setup
 
 ReadLog: TypeAlias = Callable[[int, int], Awaitable[Sequence[StoredEvent]]]
@@ -155,8 +155,7 @@ class SessionFolder:
         folder = Folder(self.path, self._hidden)
         unwanted = {path for path, _ in folder.walk()} - wanted.keys()
         if any(map(is_git, wanted)):  # Otherwise the events say nothing of commits, which then stay.
-            found_in_git = (path for path, _ in folder.walk(git=True) if is_git(path) and path not in wanted)
-            unwanted.update(path for path in found_in_git if is_kept(path, None) and not is_object(path))
+            unwanted.update(unlogged_state(folder, wanted))
         if self._template:  # The events may be from before the folder's first use.
             template = Folder(self._template, self._hidden)
             for path, found in template.walk():
@@ -188,6 +187,8 @@ class SessionFolder:
     async def _fetch(self, foreign: Mapping[str, _Logged], read_log: ReadLog, made: bool) -> list[str]:
         """Write what others logged, reading one event at a time so that memory stays bounded."""
         folder = Folder(self.path, self._hidden)
+        if made:
+            await in_thread(lambda: _drop_newer_branches(folder, foreign))
         for seq in sorted({logged.seq for logged in foreign.values()}):
             (event,) = await read_log(seq - 1, 1)
             assert isinstance(event, WorkspaceChanged)
@@ -234,6 +235,14 @@ def _apply(folder: Folder, changes: Iterable[FileChange]) -> None:
     for change in sorted(changes, key=lambda change: not change.deleted):
         if change.recorded:
             folder.apply(change)
+
+
+def _drop_newer_branches(folder: Folder, logged: Mapping[str, _Logged]) -> None:
+    """A template that has moved on would move a branch under the agent, whose next commit would undo that."""
+    repositories = {repository_of(path) for path in logged if is_git(path)}
+    for path in unlogged_state(folder, logged) if repositories else ():
+        if repository_of(path) in repositories:
+            folder.apply(FileChange(path, deleted=True))
 
 
 def _lacking(folder: Folder, unrecorded: Mapping[str, _Logged], made: bool) -> list[str]:

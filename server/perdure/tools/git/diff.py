@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 
 from perdure.kernel import FileChange
+from perdure.tools.changes import FILE_BYTES_MAX
 
 _CONTEXT_LINES = 3
 _MATCHED_LINES_MAX = 20_000
@@ -33,7 +34,8 @@ def file_diff(path: str, old: FileChange | None, new: FileChange | None, deadlin
     if _blob_id(old) != _blob_id(new):
         mode = f" {_mode(new)}" if old and new and _mode(old) == _mode(new) else ""
         lines.append(f"index {_blob_id(old)}..{_blob_id(new)}{mode}")
-    is_binary = b"\0" in before or b"\0" in after
+    # Only an attachment can be larger, and as lines it would take many times its size in memory.
+    is_binary = any(b"\0" in it or len(it) > FILE_BYTES_MAX for it in (before, after))
     if before != after:
         names = [f"--- {a if old else '/dev/null'}", f"+++ {b if new else '/dev/null'}"]
         lines += ["GIT binary patch"] if is_binary else names
