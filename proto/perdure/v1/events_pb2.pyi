@@ -2562,6 +2562,7 @@ class BackgroundCompleted(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     label: _builtins.str
     content: _builtins.str
@@ -2569,6 +2570,8 @@ class BackgroundCompleted(_message.Message):
     """"completed", "partial", "failed" or "cancelled"."""
     output: _builtins.str
     """The end of its live output, unless `content` has that. It is for people: the model is not sent it."""
+    dropped: _builtins.int
+    """About how many characters of its live output neither of the two has."""
     def __init__(
         self,
         *,
@@ -2577,10 +2580,11 @@ class BackgroundCompleted(_message.Message):
         content: _builtins.str = ...,
         status: _builtins.str = ...,
         output: _builtins.str = ...,
+        dropped: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "id", b"id", "label", b"label", "output", b"output", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "dropped", b"dropped", "id", b"id", "label", b"label", "output", b"output", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

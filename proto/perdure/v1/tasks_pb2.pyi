@@ -193,7 +193,8 @@ class WatchTaskRequest(_message.Message):
     """
     filter: _builtins.str
     """An RE2 expression. With it, `output` has only the whole lines that match. If the task ends before any
-    of its output has been read, they are those of its `background_completed` event.
+    of its output has been read, they are those of its `background_completed` event, and `dropped` says how
+    much that lacks.
     """
     def __init__(
         self,

@@ -32,7 +32,10 @@ class BackgroundStarted(CommandEvent, WithArguments):
 
 @frozen
 class BackgroundCompleted(Event):
-    """A background task ended. The model is told `content` once. `output` is the end of its live output."""
+    """A background task ended. The model is told `content` once. `output` is the end of its live output.
+
+    `dropped` is about how many characters of that output neither has.
+    """
 
     type: ClassVar[Literal["background_completed"]] = "background_completed"
     id: str
@@ -40,6 +43,7 @@ class BackgroundCompleted(Event):
     content: str
     status: BackgroundStatus = "completed"
     output: str = ""
+    dropped: int = 0
 
     @property
     def is_error(self) -> bool:

@@ -60,8 +60,11 @@ class SessionTasks:
     def with_output(self, ended: BackgroundCompleted) -> BackgroundCompleted:
         """Live output goes with its process, so the log keeps the end of it."""
         task = self.handles.get(ended.id)
-        output = clean_text(task.output.read().text[-_OUTPUT_CHARS_KEPT:]) if task else ""
-        return ended if output.rstrip() in ended.content else replace(ended, output=output)
+        if not task or (live := task.output.read()).text.rstrip() in ended.content:
+            return ended
+        if (end := clean_text(live.text[-_OUTPUT_CHARS_KEPT:])).rstrip() in ended.content:
+            return replace(ended, dropped=max(live.cursor - len(ended.content), 1))
+        return replace(ended, output=end, dropped=live.cursor - len(end))
 
     def on_committed(self, events: Sequence[StoredEvent]) -> None:
         for event in events if self.handles else ():

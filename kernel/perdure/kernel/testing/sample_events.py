@@ -117,7 +117,7 @@ SAMPLE_EVENTS: tuple[e.StoredEvent, ...] = (
         (e.FileChange("a", b"\0", True, True, "b", False),), True, True, command_id="k6", by="admin"
     ),
     e.BackgroundStarted("t1", "build", "detached", "shell", "{}", "c1", True, command_id="k7", by="admin"),
-    e.BackgroundCompleted("t1", "build", "2 of 3", "partial"),
+    e.BackgroundCompleted("t1", "build", "2 of 3", "partial", dropped=12),
     e.SubagentStarted("c1", "child", "researcher", "Look it up.", _TRACE, "f1"),
     e.SubagentCompleted("c1", "child", "stop", "Found.", _USAGE, command_id="k8", by="child"),
     e.ToolResult("c1", "refund", "Interrupted.", "unknown", (_IMAGE,)),

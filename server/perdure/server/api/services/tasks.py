@@ -1,6 +1,7 @@
 """TaskService: background tasks. Their status comes from the log, their output from their owner."""
 
 import asyncio
+import contextlib
 import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
@@ -80,8 +81,9 @@ class TaskService(Service):
         if task.status == "running":
             yield pb.WatchTaskResponse(task=task, cursor=cursor)
             heartbeat = Heartbeat(self.heartbeat_s)
-            ending = self._until_ended(key, tasks, task, seen)
-            async with merged(ending, self._output(key, task, cursor)) as news:
+            ended = asyncio.Event()
+            ending = self._until_ended(key, tasks, task, seen, ended)
+            async with merged(self._output(key, task, cursor, ended), ending) as news:
                 async for output in news:
                     if output and matching:
                         text = await asyncio.to_thread(matching.feed, output.text)
@@ -90,12 +92,13 @@ class TaskService(Service):
                     if heartbeat.should_send(output and (output.text or output.dropped)):
                         text, dropped = (output.text, output.dropped) if output else ("", 0)
                         yield pb.WatchTaskResponse(output=text, cursor=cursor, dropped=dropped)
-        rest = ""
+        rest, dropped = "", 0
         if matching:
-            stored = "" if cursor else await self._stored_output(key, task)
+            stored, dropped = ("", 0) if cursor else await self._stored_output(key, task)
             rest = await asyncio.to_thread(matching.feed, stored, last=True)
         kept = rest[-_STORED_CHARS_MAX:]
-        yield pb.WatchTaskResponse(task=task, cursor=cursor, output=kept, dropped=len(rest) - len(kept))
+        dropped += len(rest) - len(kept)
+        yield pb.WatchTaskResponse(task=task, cursor=cursor, output=kept, dropped=dropped)
 
     @rpc("run")
     async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
@@ -130,7 +133,7 @@ class TaskService(Service):
         return head
 
     async def _until_ended(
-        self, key: Key, tasks: dict[str, pb.Task], task: pb.Task, seen: int
+        self, key: Key, tasks: dict[str, pb.Task], task: pb.Task, seen: int, ended: asyncio.Event
     ) -> AsyncGenerator[None, None]:
         """Yields at each look at the log, so that the stream can send its heartbeats."""
         changes, poll_s = self.runtime.changes, self.poll_interval_s
@@ -139,15 +142,22 @@ class TaskService(Service):
                 await changed.take()
                 seen = await self._read_tasks(key, tasks, seen)
                 if task.status != "running":
+                    ended.set()
                     return
                 yield None
 
-    async def _stored_output(self, key: Key, task: pb.Task) -> str:
+    async def _stored_output(self, key: Key, task: pb.Task) -> tuple[str, int]:
+        """What the log has of a task's output, and how many characters it lacks."""
         ends = await read_events(self.database, *key, task.completed_seq - 1, 1) if task.completed_seq else []
-        return "".join(_ending(end) for end in ends if isinstance(end, BackgroundCompleted))
+        return next(
+            ((_ending(it), it.dropped) for it in ends if isinstance(it, BackgroundCompleted)), ("", 0)
+        )
 
-    async def _output(self, key: Key, task: pb.Task, cursor: int) -> AsyncGenerator[TaskOutput, None]:
-        while True:
+    async def _output(
+        self, key: Key, task: pb.Task, cursor: int, ended: asyncio.Event
+    ) -> AsyncGenerator[TaskOutput, None]:
+        """Each source is read to its end, which may come after the log has the task's."""
+        while not ended.is_set():
             source: AsyncIterator[TaskOutput] = (
                 local_output(session, task.id, cursor)
                 if (session := self.runtime.driven(key))
@@ -156,7 +166,9 @@ class TaskService(Service):
             async for output in source:
                 cursor = output.cursor
                 yield output
-            await asyncio.sleep(self.poll_interval_s / 5)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.poll_interval_s / 5):
+                    await ended.wait()
 
 
 def _line_filter(pattern: str) -> LineFilter | None:
