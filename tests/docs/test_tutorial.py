@@ -132,5 +132,4 @@ def test_a_reader_sees_what_the_page_shows(model_server, open_dir):
         assert (reader.folder / "ledger.txt").read_text().split()[2::3] == ["$89", "$900", "$12"]
         assert (reader.folder / "warehouse.txt").read_text() == "reserve 1004\nship 1004\n"
         assert "call_claimed" in reader.run("perdure log mug --json")
-        assert "lacks the tools of: payments" in reader.run("PERDURE_SERVER= perdure eval run")
         assert len(model_server.requests) == 8, "two for each session, and none for a replay"

@@ -244,7 +244,7 @@ async def _daemon(config: Path | None) -> AsyncIterator[Client]:
             if pools := ", ".join(pool.name for pool in await client.pools()):
                 note(
                     f"It has no workers, so it lacks the tools of: {pools}. "
-                    "For evals that call them, set PERDURE_SERVER to a daemon that has them."
+                    "Offline replays do without. For other evals, set PERDURE_SERVER to a daemon with them."
                 )
             yield client
     finally:

@@ -50,6 +50,9 @@ class PoolTools(Middleware):
         self._globs = [(pool, glob) for pool, _, glob in (it.partition("/") for it in settings.pool_tools)]
         self._make = functools.lru_cache(1024)(self._make_tool)
 
+    def admits(self, name: str) -> bool:
+        return any(fnmatchcase(name, glob) for _, glob in self._globs)
+
     def listed_for(self, tenant: str) -> list[Tool]:
         tools: dict[str, Tool] = {}
         for pool, glob in self._globs:
@@ -93,6 +96,9 @@ class ClientTools(Middleware):
 
     def __init__(self, settings: AgentConfig) -> None:
         self._make = functools.lru_cache(256)(lambda spec: _CheckedTool(spec, "", settings, None))
+
+    def admits(self, name: str) -> bool:
+        return "." not in name
 
     async def tools(self, ctx: Context) -> Iterable[Tool]:
         return [self._make(spec) for spec in ctx.state.client_tools]

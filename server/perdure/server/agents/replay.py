@@ -14,8 +14,9 @@ from weakref import WeakKeyDictionary
 
 from perdure import kernel
 from perdure.kernel import events as e
-from perdure.kernel.internal import Cancel, declared, hooks, judge, to_tool
+from perdure.kernel.internal import Cancel, RemoteTool, declared, hooks, judge, to_tool
 from perdure.server.agents import replay_recording as steps
+from perdure.server.agents.remote import ClientTools, PoolTools
 
 _PLACE = "perdure.replay"
 _SUMMARY = kernel.Message.assistant("[No summary: this is an offline replay.]")
@@ -110,7 +111,21 @@ class _Floor(kernel.Middleware):
     above: Sequence[kernel.Middleware]
 
     async def tools(self, ctx: kernel.Context) -> Iterable[kernel.Tool]:
-        return [_StandIn(tool) for offer in hooks(self.above, "tools") for tool in await offer(ctx)]
+        offered = [tool for offer in hooks(self.above, "tools") for tool in await offer(ctx)]
+        return [_StandIn(tool) for tool in (*self._absent_remote_tools(ctx), *offered)]
+
+    def _absent_remote_tools(self, ctx: kernel.Context) -> list[kernel.Tool]:
+        """No worker or frontend need be there offline. A real tool of that name comes later, and wins."""
+        recording, sources = (
+            _recording(ctx),
+            [it for it in self.above if isinstance(it, PoolTools | ClientTools)],
+        )
+        if recording.live or not sources:
+            return []
+        replies = [step for step in recording.steps if isinstance(step, steps.ModelStep)]
+        names = dict.fromkeys(call.tool for reply in replies for call in reply.calls)
+        wanted = [name for name in names if any(source.admits(name) for source in sources)]
+        return [RemoteTool(kernel.RemoteToolSpec(name), "") for name in wanted]
 
     async def wrap_tool_call(self, ctx: kernel.ToolContext, next: kernel.NextToolCall) -> kernel.ToolOutput:
         return await next(ctx.replace(tool=_StandIn(ctx.tool)))
