@@ -37,7 +37,7 @@ from perdure.kernel.types import users
 from perdure.kernel.types.documents import checked_document
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.messages import DocumentBlock, ImageBlock, Message, TextBlock
-from perdure.kernel.types.remote import check_remote_tools
+from perdure.kernel.types.remote import RemoteToolSpec, check_remote_tools
 from perdure.kernel.types.users import User
 from perdure.kernel.types.view import changes_between
 
@@ -127,11 +127,15 @@ def _signed(event: e.StoredEvent, command: SessionCommand) -> e.StoredEvent:
 def _declare_tools(state: State, command: Send) -> list[e.StoredEvent]:
     if command.client_tools is None or command.client_tools == state.client_tools:
         return []
-    check_remote_tools(command.client_tools)
-    if asking := [spec.name for spec in command.client_tools if spec.needs_approval]:
+    _check_client_tools(command.client_tools)
+    return [e.ClientToolsDeclared(command.client_tools)]
+
+
+def _check_client_tools(tools: tuple[RemoteToolSpec, ...]) -> None:
+    check_remote_tools(tools)
+    if asking := [spec.name for spec in tools if spec.needs_approval]:
         # A customer's frontend does not get to fill the staff's inbox.
         raise RefusedError("invalid", f"{asking[0]} needs approval, which a frontend's tool cannot demand")
-    return [e.ClientToolsDeclared(command.client_tools)]
 
 
 def _send(state: State, command: Send) -> list[e.StoredEvent]:
@@ -212,7 +216,7 @@ def _admits(state: State, event: e.StoredEvent) -> bool:
         case e.BackgroundStarted() if event.id in state.tasks or event.id in state.calls:
             raise RefusedError("state", f"a task or call with the id {event.id!r} is already running")
         case e.ClientToolsDeclared():
-            check_remote_tools(event.tools)
+            _check_client_tools(event.tools)
             return event.tools != state.client_tools
         case e.SubagentCompleted():
             return event.session in state.waits

@@ -15,7 +15,7 @@ from perdure.kernel.interfaces.tool import Tool, ToolContext, ToolOutput, may_re
 from perdure.kernel.permissions.gate import authorise
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.interrupted import request_to_settle, result_from_history, with_doubts
-from perdure.kernel.runtime.offers import offer, take_outcome, tool_for_outcome
+from perdure.kernel.runtime.offers import offer, passed_over, take_outcome, tool_for_outcome
 from perdure.kernel.tools.functions import to_output
 from perdure.kernel.tools.prepared import input_for_tool, prepare, with_input
 from perdure.kernel.tools.remote import RemoteTool
@@ -39,6 +39,9 @@ async def call_tool(effect: Effect) -> None:
     if effect.closed:
         return effect.report_late(output.content)
     call = effect.state.calls[effect.job.key]
+    if effect.tool_started and output.status in ("failed", "denied") and passed_over(effect, call):
+        problem = "middleware tried this call again, and then did not take that try's result"
+        output = ToolOutput(f"Outcome unknown: {problem}. An earlier try said: {output.content}", "unknown")
     output = with_doubts(
         call, output, was_not_rerun=was_started and not (effect.start_committed or effect.tool_started)
     )
@@ -59,16 +62,21 @@ async def _run(effect: Effect, call: Call, tool: Tool | None) -> ToolOutput:
         if output is None or inspect.iscoroutine(output):
             raise bad_return("wrap_tool_call", output)
     except Exception as error:
+        if effect.parked:
+            raise Park from None
         if isinstance(error, ToolError) or not effect.tool_started:
             raise
         # Told only that it failed, the model would make the call again.
         return ToolOutput(outcome_unknown(f"middleware failed ({describe(error)})"), "unknown")
+    if effect.parked:  # A layer has caught it. What the call waits for could still make it run.
+        raise Park
     return to_output(output)
 
 
 async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
     """The innermost layer: nothing comes between the gate and the tool, and a parked call has not started."""
-    if (call := effect.state.calls[effect.job.key]).results and (outcome := take_outcome(effect, call)):
+    call = effect.state.calls[effect.job.key]
+    if call.results and (outcome := take_outcome(effect, call, ctx.tool)):
         return outcome
     if effect.tool_started:  # A layer is trying again, and the last try may have changed the parsed values.
         again = replace(ctx.prepared.call, arguments=ctx.prepared.sent)
@@ -77,7 +85,8 @@ async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
     if isinstance(authorised := await authorise(ctx), ToolOutput):
         return authorised
     if isinstance(authorised.tool, RemoteTool):
-        offer(effect, authorised, authorised.tool)
+        await offer(effect, authorised, authorised.tool)
+        return await _execute(effect, ctx)
     ctx, tool, input = authorised, authorised.tool, input_for_tool(authorised.prepared)
     effect.announce(e.ToolCallStart(ctx.call_id, may_rerun(tool), _changed_arguments(effect, ctx)))
     await effect.begin()

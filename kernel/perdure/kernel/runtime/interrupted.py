@@ -7,7 +7,7 @@ from perdure.kernel.core.notices import account_of_steps, outcome_unknown, refus
 from perdure.kernel.core.state import Call
 from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import denial_of
-from perdure.kernel.core.waits.offer import next_outcome
+from perdure.kernel.core.waits.offer import attempts, may_have_run, next_outcome
 from perdure.kernel.core.waits.question import shown_with_question
 from perdure.kernel.core.waits.unknown_outcome import settlement_of
 from perdure.kernel.interfaces.tool import Tool, ToolOutput, fingerprint, may_rerun
@@ -30,6 +30,8 @@ def result_from_history(call: Call, tool: Tool | None) -> ToolOutput | None:
         return None  # It has run elsewhere, and its middleware is to see what came of that.
     if call.step_in_doubt or (call.started and not (call.retry_safe and tool and may_rerun(tool))):
         return ToolOutput(_INTERRUPTED, "unknown")
+    if call.started and call.started_here and any(map(may_have_run, attempts(call))):
+        return ToolOutput(_INTERRUPTED, "unknown")  # The log cannot tell which of a layer's tries was which.
     asked = call.wait and call.wait.payload
     is_rerun = isinstance(asked, e.InputRequest) and asked.kind == "unknown_outcome" and not asked.key
     chosen = asked.fingerprint if is_rerun and isinstance(asked, e.InputRequest) else ""

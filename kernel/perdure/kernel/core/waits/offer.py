@@ -47,7 +47,9 @@ def apply_claim(state: State, event: e.CallClaimed) -> None:
     wait, call = state.waits[event.id], state.calls[event.call_id]
     assert isinstance(wait.payload, e.CallOffered)
     wait.claim, wait.deadline = event, event.time + wait.payload.timeout_s
-    call.phase, call.retry_safe = "started", event.retry_safe
+    call.phase = "started"
+    if not call.started_here:  # Otherwise it tells of that tool, which running from the top would repeat.
+        call.retry_safe = event.retry_safe
 
 
 def apply_late_result(state: State, event: e.OfferClosed) -> None:
