@@ -46,13 +46,13 @@ class Connection:
         self._on_connection = on_connection
         self._link: Link | None = None
         self._retired: set[Link] = set()
-        self._links_failed = 0
+        self.links_failed = 0
         self._ever_reached = False
         self._closed = False
 
     @property
     def address(self) -> str:
-        return (self._link.endpoint if self._link else self._discovery.endpoint(self._links_failed)).address
+        return (self._link.endpoint if self._link else self._discovery.endpoint(self.links_failed)).address
 
     async def call(
         self,
@@ -134,7 +134,7 @@ class Connection:
         if self._closed:
             raise ClosedError("This client is closed. Make a new one.")
         if self._link is None:
-            self._link = Link(self._discovery.endpoint(self._links_failed), self._tls, self._user)
+            self._link = Link(self._discovery.endpoint(self.links_failed), self._tls, self._user)
         self._link.users += 1
         return self._link
 
@@ -161,7 +161,7 @@ class Connection:
         if link is self._link:
             self._link = None
             self._retired.add(link)
-            self._links_failed += 1
+            self.links_failed += 1
         return cause
 
     async def _back_off(self, outage: "_Outage", link: Link, cause: str) -> None:

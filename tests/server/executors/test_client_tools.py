@@ -1,11 +1,12 @@
 """A frontend's own tools."""
 
 import asyncio
+import json
 
 import pytest
 
 from perdure.client import SyncClient
-from perdure.kernel import RefusedError, ToolContext, define_tool
+from perdure.kernel import RefusedError, RemoteToolSpec, ToolContext, define_tool
 from perdure.kernel.internal import remote_spec
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type
@@ -124,3 +125,57 @@ async def test_calls_can_be_passed_on_one_at_a_time(yard):
 
     assert second.idempotency_key == first.idempotency_key
     assert of_type(await finished(yard.client, session), "tool_result")[0].content == "Bergen"
+
+
+def schema_of(value, **more):
+    return json.dumps({"type": "object", "properties": {"a": value}, **more})
+
+
+DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
+
+
+async def test_a_customers_schema_cannot_keep_the_daemon_busy(yard):
+    token = (await yard.client.create_token("ann", "chat")).secret
+    refused = {
+        schema_of({"patternProperties": {"^(a+)+$": {}}}): "may not use patternProperties",
+        schema_of({"$ref": "#"}): "recursive or too large",
+        schema_of({"$ref": "#/$defs/d0"}, **{"$defs": DOUBLING}): "recursive or too large",
+        "[": "no schema",
+    }
+    usual = schema_of({"$ref": "#/$defs/place"}, **{"$defs": {"place": {"enum": list(range(2_000))}}})
+    async with yard.daemon.client(token) as customer:
+        await customer.start("Hi", session=(session := yard.script("Hello.")))
+        for parameters, problem in refused.items():
+            with pytest.raises(RefusedError, match=problem):
+                await customer.declare_client_tools(session, [RemoteToolSpec("t", "", parameters)])
+            with pytest.raises(RefusedError, match=problem):
+                await customer.start("Hi", client_tools=[RemoteToolSpec("t", "", parameters)])
+        await customer.declare_client_tools(session, [RemoteToolSpec("t", "", usual)])
+
+
+async def test_a_frontends_schema_that_takes_too_long_to_check_fails_the_call(yard):
+    spec = RemoteToolSpec("t", "", schema_of({"$ref": "#/$defs/d0"}, **{"$defs": DOUBLING}))
+    session = yard.script(Call("t", {"a": 1}), "Done.")
+    await yard.client.start(session, session=session, client_tools=[spec])
+
+    (result,) = of_type(await finished(yard.client, session), "tool_result")
+    assert result.status == "failed" and "takes too long to check" in result.content
+
+
+async def test_a_tool_that_demands_approval_is_refused_however_it_is_declared(yard):
+    await yard.client.create_session("s")
+    with pytest.raises(RefusedError, match="cannot demand"):
+        await yard.client.declare_client_tools("s", [RemoteToolSpec("t", needs_approval=True)])
+
+
+@pytest.mark.system
+async def test_a_claim_that_is_used_again_on_another_replica_is_not_given_its_call_twice(yard, start_daemon):
+    other = start_daemon(yard.config(), database_url=yard.database_url, **yard.daemon_options(lease_ttl_s=3))
+    session, specs = yard.script(Call("locate"), "Done."), [remote_spec(define_tool(locate))]
+    assert await yard.client.take_client_calls(session, specs) == []  # From now on it notes each offer.
+    await yard.client.start(session, session=session, client_tools=specs)
+    await logged(yard.client, session, "call_offered")
+    async with other.client(yard.admin_token) as elsewhere:
+        assert len(await elsewhere.take_client_calls(session, specs, claim="same")) == 1
+    assert await yard.client.take_client_calls(session, specs, claim="same") == []
+    assert other.stop() == 0

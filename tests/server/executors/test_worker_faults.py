@@ -5,7 +5,9 @@ import signal
 
 import pytest
 
-from tests.support.daemon import eventually
+from perdure.v1.executors_pb2 import HeartbeatRequest
+from tests.support.daemon import agent_table, eventually
+from tests.support.fault_proxy import FaultProxy
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type, pending
 
@@ -139,3 +141,27 @@ async def _has_tools(yard):
 def test_what_cannot_be_served_is_named(yard, arguments, problem):
     done = yard.daemon.cli("worker", *arguments, "--pool", "billing", check=False)
     assert done.returncode == 1 and problem in done.stderr
+
+
+@pytest.mark.system
+async def test_a_silent_worker_is_dropped_even_if_no_agent_uses_its_pool(yard, start_daemon):
+    daemon = start_daemon(agent_table(yard.model), server={"lease_ttl_s": 1})
+    async with daemon.client() as client:
+        request = HeartbeatRequest(pool="idle", executor="w", joining=True)
+        await client._connection.call(lambda to: to.executors.Heartbeat, request)
+        await eventually(lambda: daemon.logged("a worker has gone silent"))
+        assert await client.pools() == []
+
+
+@pytest.mark.system
+async def test_a_busy_worker_whose_connection_stays_silent_joins_again(yard, start_worker):
+    with FaultProxy(int(yard.daemon.address.rpartition(":")[2])) as proxy:
+        await start_worker("--concurrency", "1", server=f"127.0.0.1:{proxy.port}")
+        session = await begin(yard, Call("charge", {"amount": 5, "gate": yard.new_gate()}))
+        proxy.partition()
+        assert (await results(yard, session))["charge"][0] == "unknown"
+        proxy.heal(deliver=False)
+
+        async with asyncio.timeout(30):  # Sooner than gRPC's own pings would find out.
+            while await _no_workers(yard):
+                await asyncio.sleep(0.1)

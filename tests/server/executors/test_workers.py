@@ -8,8 +8,8 @@ import pytest
 from pydantic import AfterValidator
 
 from perdure.kernel import ImageBlock, RefusedError, ToolContext, ToolOutput, define_tool
-from perdure.storage import Database
-from perdure.storage.rebuild import check_projections
+from perdure.storage import Database, check_projections
+from perdure.storage.search.indexing import UNINDEXED
 from tests.support.daemon import eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type, pending
@@ -161,8 +161,12 @@ async def test_a_timeout_is_an_unknown_outcome_and_a_late_result_is_logged(yard)
     go = threading.Event()
     async with serving(yard, define_tool(lambda: go.wait(60) and "at last", name="slow", timeout_s=1)):
         ((status, content),) = await results_of(yard, Call("slow"))
-        go.set()
-        late = await logged(yard.client, yard.session, "diagnostic")
+        async with await Database.connect(yard.database_url) as database:
+            indexed = f"select from perdure.sessions where id = $1 and not {UNINDEXED}"
+            await eventually(lambda: database.fetch(indexed, yard.session))
+            go.set()
+            late = await logged(yard.client, yard.session, "diagnostic")
+            assert [it for it in await check_projections(database) if it.tenant == yard.tenant] == []
 
     assert status == "unknown" and "the limit of 1 s passed" in content
     assert late.code == "late_result" and late.message.endswith("at last")

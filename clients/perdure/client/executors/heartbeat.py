@@ -41,12 +41,12 @@ class Heartbeat:
         self._stopped.set()
 
     def _beat(self) -> None:
-        failures = 0
+        failures = first = self._connection.links_failed  # It begins where the executor has just joined.
         while not (self._stopped.is_set() or self.expelled):
             try:
                 channel, metadata = self._connection.blocking_channel(failures)
                 with channel:
-                    self._beat_on(ExecutorServiceStub(channel), metadata, at_once=failures > 0)
+                    self._beat_on(ExecutorServiceStub(channel), metadata, at_once=failures > first)
             except Exception as error:  # The executor's other calls fail too, and they say why.
                 logger.debug("a heartbeat failed: %s", error)
                 failures += 1

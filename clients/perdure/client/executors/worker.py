@@ -35,7 +35,8 @@ Tools = Iterable[Tool | ToolLike | Callable[..., Any]]
 _WAIT_S = 2.0  # A worker that drains lets its last request end, so that it drops no claim.
 _TAKEN_MAX = 100
 _PAUSE_S = 0.2
-_RETURN_TIMEOUT_S = 15.0
+_FIRST_TTL_S = 10.0  # Until a daemon has told it.
+_SLOWEST_BYTES_PER_S = 100_000
 _LEAVE_TIMEOUT_S = 3.0
 
 logger = logging.getLogger(__name__)
@@ -135,7 +136,14 @@ class Worker:
             async with asyncio.timeout(heartbeat.ttl_s):
                 await self._changed.wait()
         except TimeoutError:
-            await self._connection.call(lambda to: to.executors.Heartbeat, heartbeat.request)
+            await self._connection.call(
+                lambda to: to.executors.Heartbeat, heartbeat.request, timeout_s=self._timeout_s()
+            )
+
+    def _timeout_s(self, request_bytes: int = 0) -> float:
+        """Short, because only this tells it of a connection that has gone silent."""
+        ttl_s = self._heartbeat.ttl_s if self._heartbeat else _FIRST_TTL_S
+        return _WAIT_S + ttl_s + request_bytes / _SLOWEST_BYTES_PER_S
 
     async def _join(self) -> None:
         if self._heartbeat:
@@ -144,7 +152,9 @@ class Worker:
         request = pb.HeartbeatRequest(pool=self._pool, session=self._session, executor=id, name=self._name)
         joining = pb.HeartbeatRequest(joining=True, tools=self.specs)
         joining.MergeFrom(request)
-        reply = await self._connection.call(lambda to: to.executors.Heartbeat, joining)
+        reply = await self._connection.call(
+            lambda to: to.executors.Heartbeat, joining, timeout_s=self._timeout_s(joining.ByteSize())
+        )
         self._digests = list(reply.digests)
         self._heartbeat = Heartbeat(
             self._connection,
@@ -171,7 +181,7 @@ class Worker:
                 lambda to: to.executors.TakeCalls,
                 request,
                 repeatable=False,
-                timeout_s=_WAIT_S + heartbeat.ttl_s,
+                timeout_s=self._timeout_s(),
             )
         except BaseException:
             self._unanswered.append(request.claim)
@@ -202,7 +212,7 @@ class Worker:
         while True:
             try:
                 await self._connection.call(
-                    lambda to: to.executors.ReturnCall, request, timeout_s=_RETURN_TIMEOUT_S
+                    lambda to: to.executors.ReturnCall, request, timeout_s=self._timeout_s(request.ByteSize())
                 )
                 return
             except (ClientError, RefusedError) as error:

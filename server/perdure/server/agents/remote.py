@@ -1,6 +1,7 @@
 """An agent's tools that run elsewhere: those that its pools list, and those that a frontend declares."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ from perdure.tools.mcp.schemas import first_problem
 from perdure.tools.subagents import current_traceparent
 
 _UNGUARDED = "rules_without_tools"
+_CHECK_CPU_S = 0.5  # A frontend's schema may be anyone's, and every other session waits while it is checked.
 
 
 class PoolCatalog:
@@ -24,6 +26,7 @@ class PoolCatalog:
     def __init__(self) -> None:
         self.tools: dict[tuple[str, str], list[RemoteToolSpec]] = {}  # By tenant and pool.
         self.served: set[tuple[str, str, str]] = set()  # The tenant, pool and name of those with a worker.
+        self.has_had_executors = False  # Then they must be watched, even if no agent has a use for them.
         self._by_digest: dict[str, RemoteToolSpec] = {}
         self._reads_begun = self._read_applied = 0
 
@@ -118,7 +121,7 @@ class _CheckedTool(RemoteTool):
         if (arguments := dump_json(input)) == self._accepted:
             return input
         try:
-            problem = first_problem(self.parameters, input)
+            problem = first_problem(self.parameters, input, math.inf if self.pool else _CHECK_CPU_S)
         except Exception as error:
             raise ToolError(f"The schema of {self.name} cannot be used: {describe(error)}") from None
         if problem:

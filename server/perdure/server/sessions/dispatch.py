@@ -102,11 +102,14 @@ class Dispatcher:
                 if command.offer not in hosted.session.state.waits:
                     await hosted.session.journal.catch_up()
                 check(state := hosted.session.state)
-                if offer := state.offers.get(command.offer):
-                    await self._runtime.submit(hosted.key, command)
+                # It changes nothing if an earlier request with the same claim has been given the call.
+                if (offer := state.offers.get(command.offer)) and await self._runtime.submit(
+                    hosted.key, command
+                ):
+                    return Taken(session, offer, state.created)
         except RefusedError:  # Someone else has it, or it has ended.
-            return None
-        return Taken(session, offer, state.created) if offer else None
+            pass
+        return None
 
     def _on_commit(self, commit: Commit) -> None:
         for id, change in commit.change.offers.items() if self._queues else ():

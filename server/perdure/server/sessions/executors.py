@@ -21,7 +21,7 @@ async def keep_watching_executors(runtime: Runtime, settings: ServerConfig) -> N
     database, ttl_s = runtime.replica.database, settings.lease_ttl_s
     looked_at = expel_from = 0.0
     while True:
-        if runtime.agents.have_remote_tools:
+        if runtime.agents.have_remote_tools or runtime.agents.pools.has_had_executors:
             with reported("watching executors", StorageError):
                 await runtime.agents.pools.refresh(database)
                 # What kept this replica away may have kept their heartbeats away too.

@@ -7,7 +7,9 @@ certain is left to it, and the rest still holds.
 from __future__ import annotations
 
 import functools
+import math
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -22,10 +24,14 @@ _DIFFERS_BEYOND_ASCII = re.compile(r"\\[wWsSdDbB]")
 # These refuse a value because it fits a schema, which one that was not checked in full only seems to do.
 _REFUSE_WHAT_FITS = ("not", "oneOf", "if")
 _unchecked: ContextVar[int] = ContextVar("keywords_left_to_the_server")
+_give_up_at: ContextVar[float] = ContextVar("cpu_time_at_which_to_give_up")
 
 
-def first_problem(schema: Mapping[str, Any], arguments: Mapping[str, Any]) -> str:
-    """The place and the fault of what is most clearly wrong with `arguments`. Empty if nothing is."""
+def first_problem(schema: Mapping[str, Any], arguments: Mapping[str, Any], cpu_s: float = math.inf) -> str:
+    """The place and the fault of what is most clearly wrong with `arguments`. Empty if nothing is.
+
+    Raise `TimeoutError` if that takes more than `cpu_s` to find.
+    """
     from jsonschema import Draft202012Validator, validators
     from jsonschema.exceptions import best_match
     from referencing import Registry
@@ -35,6 +41,7 @@ def first_problem(schema: Mapping[str, Any], arguments: Mapping[str, Any]) -> st
     schema = {key: value for key, value in schema.items() if key != "$schema"}
     validator = _lenient(draft)(schema, registry=Registry())  # Empty, so that no `$ref` is ever fetched.
     _unchecked.set(0)
+    _give_up_at.set(time.thread_time() + cpu_s)
     if not (problem := best_match(validator.iter_errors(arguments), key=lambda error: -len(error.path))):
         return ""
     return f"{'.'.join(map(str, problem.absolute_path)) or 'the value'}: {shorten(problem.message, 500)}"
@@ -51,6 +58,8 @@ def _lenient(draft: Any) -> Any:
 
 def _skippable(name: str, check: _Keyword) -> _Keyword:
     def keyword(validator: Any, value: Any, instance: Any, schema: Any) -> list[ValidationError]:
+        if time.thread_time() > _give_up_at.get():
+            raise TimeoutError("it takes too long to check")
         if instance is None and schema.get("nullable") is True:  # OpenAPI's way to allow null.
             return []
         before = _unchecked.get()
@@ -58,7 +67,7 @@ def _skippable(name: str, check: _Keyword) -> _Keyword:
             if _is_of_another_draft(name, value):
                 raise TypeError(name)
             errors = list(check(validator, value, instance, schema) or ())
-        except RecursionError:
+        except (RecursionError, TimeoutError):
             raise
         except Exception:
             _unchecked.set(before + 1)

@@ -16,6 +16,7 @@ from perdure.kernel import (
 from perdure.kernel.internal import ClaimCall, Log, ReturnCall, Session, check_remote_tools, state_at
 from perdure.machine.logs import get_logger
 from perdure.server.api.checks import check_id, one_of
+from perdure.server.api.customer_tools import check_customers_tools
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.sessions.runtime import no_such_session
@@ -40,6 +41,7 @@ class ExecutorService(Service):
         queue, ttl_s = _queue(request, call), self.backend.access.config.server.lease_ttl_s
         who = ExecutorId(call.tenant, queue.pool, check_id("executor", request.executor))
         specs = checked_specs(request.tools) if request.joining else ()
+        self.agents.pools.has_had_executors = True
         if request.leaving:
             await executors.leave(self.database, who)
         elif request.joining:
@@ -87,7 +89,9 @@ class ExecutorService(Service):
 
         taken = await self.backend.dispatcher.take(
             queue,
-            lambda id: ClaimCall(id, queue.pool, claim, digests, executor, by=call.by),
+            lambda id: ClaimCall(
+                id, queue.pool, claim, digests, executor, id=call.command_id(""), by=call.by
+            ),
             request.count,
             request.wait_s,
             check,
@@ -132,6 +136,8 @@ class ExecutorService(Service):
                 self.agents.check_client_tools(session.state.agent, call.tenant, tools)
 
         tools = tuple(from_proto(tool, RemoteToolSpec) for tool in request.tools)
+        if call.caller.only_chats:
+            check_customers_tools(tools)
         seq = await self.submit(request, call, Log(ClientToolsDeclared(tools)), check)
         return pb.DeclareClientToolsResponse(seq=seq)
 

@@ -18,6 +18,7 @@ from perdure.kernel import (
 from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw, checked_schema
 from perdure.machine.logs import get_logger
 from perdure.server.api.checks import check_sizes, one_of
+from perdure.server.api.customer_tools import check_customers_tools
 from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
@@ -159,6 +160,8 @@ class RunService(Service):
         created = self.new_session(call, request)
         specs = tuple(from_proto(tool, RemoteToolSpec) for tool in request.client_tools.tools)
         tools = specs if request.HasField("client_tools") else None  # The command checks them.
+        if tools and call.caller.only_chats:
+            check_customers_tools(tools)
         blocks: list[ContentBlock] = [TextBlock(request.text)] if request.text else []
         blocks += [ImageBlock(image.media_type, image.data) for image in request.images]
         blocks += [DocumentBlock(each.name, each.data, each.media_type) for each in request.documents]
