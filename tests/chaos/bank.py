@@ -76,9 +76,11 @@ async def reply(request):
         return f"All of {name} is done."
     operation = f"{name}.{taken}"
     if steps[taken] == "delegate":
-        return tool_call("subagent", agent="clerk", prompt=f"plan {operation} pay refund")
+        return tool_call("subagent", agent="clerk", prompt=f"plan {operation} pay+wire refund")
     tools = enumerate(steps[taken].split("+"))
     return ["On it.", *(tool_call(tool, operation=f"{operation}/{n}") for n, tool in tools)]
 
 
-agent = Agent(FakeProvider(reply), tools=[pay, refund, look, order, crash], policy=policy(ask=["refund"]))
+agent = Agent(
+    FakeProvider(reply), tools=[pay, refund, look, order, crash], policy=policy(ask=["refund", "payout"])
+)

@@ -12,7 +12,7 @@ from perdure.kernel.events import Event
 from tests.chaos.history import Acknowledged
 from tests.support.daemon import TOKEN
 
-WORKERS = 40
+USERS = 40
 RUN_TIMEOUT_S = 240
 _RUNS_PER_SESSION = 5
 _STEPS = (
@@ -26,6 +26,13 @@ _STEPS = (
     "delegate",
     "order",
     "order+pay",
+    "wire",
+    "wire+wire",
+    "peek+wire",
+    "peek+pay",
+    "payout",
+    "transfer",
+    "transfer+payout",
 )
 
 
@@ -56,7 +63,7 @@ class Clients:
                 for client in self._clients[:2]:  # They race each other for every request.
                     group.create_task(self._approve(client, group))
                 group.create_task(self._call_back(group))
-                for _ in range(WORKERS):
+                for _ in range(USERS):
                     group.create_task(self._keep_running())
 
     def _any(self):

@@ -1,4 +1,4 @@
-"""Three daemons on a Postgres with a synchronous standby, and the faults that befall them."""
+"""Three daemons on a Postgres with a synchronous standby, two workers, and the faults that befall them."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,9 @@ import grpc
 
 from perdure.client import Client, UnreachableError
 from tests.chaos.history import Recovery
+from tests.chaos.workers import POOL, WORKER_FAULTS, Worker
 from tests.server.replicas.pair import until_ready
-from tests.support.daemon import TOKEN, Daemon
+from tests.support.daemon import TOKEN, Daemon, eventually
 from tests.support.fault_proxy import FaultProxy
 from tests.support.standby import ReplicatedPostgres
 
@@ -22,16 +23,18 @@ LEASE_TTL_S = 2.0
 DAEMON_FAULTS = {"SIGKILL": 24, "SIGSTOP": 26, "SIGTERM": 14, "partition": 11, "silent connections": 5}
 DATABASE_FAULTS = {"database restart": 4, "database crash": 4, "dropped connections": 8, "failover": 3}
 POISON = "poison session"
-FAULT_WEIGHTS = DAEMON_FAULTS | DATABASE_FAULTS | {POISON: 1}
+FAULT_WEIGHTS = DAEMON_FAULTS | DATABASE_FAULTS | WORKER_FAULTS | {POISON: 1}
 _RECOVERY_TIMEOUT_S = 120
 _POISON_TIMEOUT_S = 300
 _CONFIG = """
 [agents.teller]
 agent = "bank:agent"
 subagents = ["clerk"]
+tools = ["vault/*"]
 
 [agents.clerk]
 agent = "bank:agent"
+tools = ["vault/*"]
 """
 _DROP_CONNECTIONS = """
 select pg_terminate_backend(pid) from pg_stat_activity where datname = 'postgres' and pid <> pg_backend_pid()
@@ -40,8 +43,8 @@ select pg_terminate_backend(pid) from pg_stat_activity where datname = 'postgres
 
 
 class Cluster:
-    """Faults overlap, but each waits until it would leave one daemon unharmed. A fault is over once the
-    daemons that it touched serve again.
+    """Faults overlap, but each waits until it would leave one daemon and one worker unharmed. A fault is over
+    once the daemons or the worker that it touched serve again.
 
     A poison session may kill any daemon, so it has the cluster to itself, under the usual load.
     """
@@ -51,11 +54,11 @@ class Cluster:
         self.postgres = ReplicatedPostgres(folder / "database", synchronous=True)
         self.faults = Counter()
         self.problems = []
-        self.daemons = []
+        self.daemons, self.workers = [], []
         self._folder, self._random, self._history = folder, random, history
         self._undrawn = random.sample(list(FAULT_WEIGHTS), len(FAULT_WEIGHTS))  # So a short run has each.
         self._proxies = {}  # A daemon, to its own way to the primary.
-        self._harmed = {}  # A daemon, the database or POISON, to the task that harms and mends it.
+        self._harmed = {}  # A daemon, a worker, the database or POISON, to the task that harms and mends it.
         self._numbers = itertools.count(1)
         self._stack = contextlib.ExitStack()
 
@@ -76,13 +79,21 @@ class Cluster:
             self.daemons.append(Daemon(self._folder / name, proxy.url(), _CONFIG, **options))
             self._proxies[self.daemons[-1]] = proxy
         await asyncio.gather(*map(self._start, self.daemons))
+        async with self.daemons[0].client() as client:
+            token = (await client.create_token("worker", "work", pool=POOL)).secret
+        for number in range(2):
+            daemons = self.daemons[number:] + self.daemons[:number]
+            self.workers.append(Worker(self._folder / f"worker{number}", daemons, token, self._stack))
+        await asyncio.gather(*(worker.start() for worker in self.workers))
+        for daemon in self.daemons:
+            await self._until_it_lists_the_pool(daemon)
 
     async def stop(self):
         for task in self._harmed.values():
             task.cancel()
         await asyncio.gather(*self._harmed.values(), return_exceptions=True)
-        for daemon in self.daemons:
-            daemon.kill()
+        for process in (*self.workers, *self.daemons):
+            process.kill()
         await asyncio.to_thread(self._stack.close)
 
     async def choose_fault(self):
@@ -101,13 +112,16 @@ class Cluster:
 
     async def heal(self):
         await asyncio.gather(*self._harmed.values())
-        for daemon in self.daemons:
-            self._is_well(daemon)
+        for process in (*self.daemons, *self.workers):
+            self._is_well(process)
 
     def _targets_of(self, fault):
         if not self._is_well(POISON):
             return []
         daemons = [daemon for daemon in self.daemons if self._is_well(daemon)]
+        workers = [worker for worker in self.workers if self._is_well(worker)]
+        if fault in WORKER_FAULTS:
+            return workers if len(workers) > 1 else []
         if fault in DAEMON_FAULTS:
             return daemons if len(daemons) > 1 else []
         if not self._is_well(self.postgres):
@@ -119,11 +133,17 @@ class Cluster:
             if not task.done():
                 return False
             task.result()
-        if target in self.daemons and target.process.poll() is not None:
-            raise AssertionError(f"daemon {target.folder.name} exited unasked:\n{target.output[-3000:]}")
+        if target in (*self.daemons, *self.workers) and target.process.poll() is not None:
+            raise AssertionError(f"{target.folder.name} exited unasked:\n{target.output[-3000:]}")
         return True
 
     async def _harm(self, target, fault):
+        if fault in WORKER_FAULTS:
+            lasts_s = self._random.uniform(0.2, 2.5) * LEASE_TTL_S
+            if problem := await target.harm(fault, lasts_s, deliver=self._random.random() < 0.7):
+                self.problems.append(problem)
+            await self._timed(fault, self._until_working(target))
+            return
         if fault in DAEMON_FAULTS:
             await self._harm_daemon(target, fault)
             await self._timed(fault, self._until_serving(target))
@@ -158,6 +178,25 @@ class Cluster:
                     await client.session(name)
                 return await until_ready(daemon)
             await asyncio.sleep(0.1)
+
+    async def _until_working(self, worker):
+        """It is listed for longer than a worker can be that sends no heartbeats."""
+        addresses, seen = ",".join(daemon.address for daemon in self.daemons), {}
+        async with Client(addresses, TOKEN, patience_s=_RECOVERY_TIMEOUT_S) as client:
+            while True:
+                with contextlib.suppress(UnreachableError):
+                    for it in (it for pool in await client.pools() for it in pool.workers):
+                        listed_s = time.monotonic() - seen.setdefault(it.id, time.monotonic())
+                        if it.name == worker.folder.name and listed_s > 1.5 * LEASE_TTL_S:
+                            return
+                await asyncio.sleep(0.2)
+
+    async def _until_it_lists_the_pool(self, daemon):
+        async def is_listed():
+            return any(tool.name == "wire" for agent in await client.agents() for tool in agent.tools)
+
+        async with daemon.client() as client:
+            await eventually(is_listed)
 
     async def _harm_daemon(self, daemon, fault):
         proxy = self._proxies[daemon]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 RECOVERY_S_MAX = 15
 DEATHS_MAX = 10
+REMOTE = ("wire", "payout", "peek", "transfer")
 
 
 class Acknowledged(NamedTuple):
@@ -91,12 +92,16 @@ def lost_or_doubled_commands(history):
 
 
 def repeated_side_effects(history):
-    done = Counter(effect.operation for effect in history.effects if effect.tool != "look")
+    done = Counter(effect.operation for effect in history.effects if effect.tool not in ("look", "peek"))
+    operations = {(it.session, it.call_id): it.operation for it in history.effects if it.tool == "transfer"}
+    for session, answer in history.events("input_resolved"):
+        done[operations.get((session, answer.call_id))] -= answer.decision == "allow"  # Run it again.
     yield from (f"{operation} was done {times} times" for operation, times in done.items() if times > 1)
 
 
 def side_effects_that_the_log_belies(history):
-    started = {(session, event.call_id) for session, event in history.events("tool_call_start")}
+    starts = history.events("tool_call_start") + history.events("call_claimed")
+    started = {(session, event.call_id) for session, event in starts}
     results = {(session, event.call_id): event for session, event in history.events("tool_result")}
     done = {(effect.session, effect.call_id) for effect in history.effects}
     for call in done:
@@ -105,6 +110,14 @@ def side_effects_that_the_log_belies(history):
     for call, result in results.items():
         if result.status == "completed" and result.name != "subagent" and call not in done:
             yield f"{call} is logged as completed, and had no effect"
+
+
+def remote_runs_without_a_claim(history):
+    """A claim that was given back does not count: its worker said that the call had not run."""
+    released = {(session, e.id) for session, e in history.events("offer_closed") if e.outcome == "released"}
+    claims = Counter((s, e.call_id) for s, e in history.events("call_claimed") if (s, e.id) not in released)
+    runs = Counter((it.session, it.call_id) for it in history.effects if it.tool in REMOTE)
+    yield from (f"{call} ran {runs[call]} times on {claims[call]} claims" for call in runs - claims)
 
 
 def misjudged_waits(history):
@@ -132,7 +145,7 @@ def lost_or_doubled_callbacks(history):
 
 def unapproved_calls(history):
     for effect in history.effects:
-        if effect.tool == "refund" and (effect.session, effect.call_id) not in history.approved:
+        if effect.tool in ("refund", "payout") and (effect.session, effect.call_id) not in history.approved:
             yield f"{effect} was approved by nobody"
 
 
@@ -165,6 +178,8 @@ def stuck_or_failed_runs(history):
         count = Counter(event.type for event in log)
         if count["run_start"] != count["done"] or count["tool_use"] != count["tool_result"]:
             yield f"{session} has a run or a call with no end, or with two"
+        if count["call_offered"] != sum(event.type == "offer_closed" and not event.late for event in log):
+            yield f"{session} has an offer with no end, or with two"
     for session, done in history.events("done"):
         if done.reason not in ("stop", "aborted") and session not in history.poisons:
             yield f"{session}: {done}"
@@ -182,7 +197,7 @@ def misjudged_sessions(history):
 def slow_recoveries(history):
     for seconds, fault in history.recovery_times():
         if seconds > RECOVERY_S_MAX:
-            yield f"a daemon took {seconds:.1f} s to serve again after the fault: {fault}"
+            yield f"it took {seconds:.1f} s to serve again after the fault: {fault}"
 
 
 def stalled_runs(history):
@@ -199,6 +214,7 @@ CHECKS = (
     lost_or_doubled_commands,
     repeated_side_effects,
     side_effects_that_the_log_belies,
+    remote_runs_without_a_claim,
     misjudged_waits,
     lost_or_doubled_callbacks,
     unapproved_calls,

@@ -1,4 +1,4 @@
-"""`make chaos`: real daemons, clients and Postgres under random faults, checked against the log.
+"""`make chaos`: real daemons, workers, clients and Postgres under random faults, checked against the log.
 
 The seed fixes the random choices, but not the timing, so a failed run keeps its files for reading.
 """
@@ -48,8 +48,9 @@ async def chaos(folder, faults, runs, seed, show=print):
                 working.cancel()
     finally:
         await cluster.stop()
-    errors = [line for d in cluster.daemons for line in d.output.splitlines() if _is_an_error(line)]
-    found = violations(history) | {"errors in the daemons": [*cluster.problems, *errors]}
+    printed = [line for it in (*cluster.daemons, *cluster.workers) for line in it.output.splitlines()]
+    errors = filter(_is_an_error, printed)
+    found = violations(history) | {"errors in the daemons and workers": [*cluster.problems, *errors]}
     return history, _figures(cluster, history, time.monotonic() - began), found
 
 
@@ -94,6 +95,7 @@ def _is_an_error(line):
 def _figures(cluster, history, seconds):
     waits = Counter(event.outcome for _, event in history.events("wait_ended"))
     results = Counter(event.status for _, event in history.events("tool_result"))
+    offers = Counter("late" if it.late else it.outcome for _, it in history.events("offer_closed"))
     return {
         "seconds": round(seconds),
         "faults": sum(cluster.faults.values()),
@@ -107,6 +109,7 @@ def _figures(cluster, history, seconds):
         "side effects": len(history.effects),
         "steps": len(history.events("step_ended")),
         **{f"waits that ended as {outcome}": count for outcome, count in sorted(waits.items())},
+        **{f"offers that ended as {outcome}": count for outcome, count in sorted(offers.items())},
         "callbacks acknowledged": len(history.called_back),
         "outcomes reported unknown": results["unknown"],
         "model requests made again": len(history.requests) - len({(p, n) for p, n, _ in history.requests}),
@@ -132,7 +135,7 @@ def main():
     print(f"Seed {options.seed}. The files are in {folder}, and stay there if a check fails.", flush=True)
     _, figures, found = asyncio.run(chaos(folder, **vars(options), show=lambda line: print(line, flush=True)))
     for name, value in (figures | {name: len(each) for name, each in found.items()}).items():
-        print(f"{name:<44}{value:>9,}")
+        print(f"{name:<52}{value:>9,}")
     for name, each in found.items():
         for violation in each[:5]:
             print(f"FAILED {name}: {violation[:2000]}")

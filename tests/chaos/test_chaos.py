@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 @pytest.fixture(scope="module")
 def outcome():
     with open_folder() as folder:
-        return asyncio.run(chaos(folder, faults=12, runs=240, seed=1))
+        return asyncio.run(chaos(folder, faults=len(FAULT_WEIGHTS), runs=240, seed=1))
 
 
 def test_the_promises_hold_under_random_faults(outcome):
@@ -25,6 +25,7 @@ def test_the_promises_hold_under_random_faults(outcome):
     assert {name: each for name, each in found.items() if each} == {}
     assert figures["runs, with subagents'"] >= 240 and figures["sessions taken over"] > 0
     assert figures["waits that ended as expired"] and figures["callbacks acknowledged"]
+    assert figures["offers that ended as returned"]
     assert all(figures[f"  {fault}"] for fault in FAULT_WEIGHTS)
 
 
@@ -38,6 +39,7 @@ DAMAGE = {
     checks.side_effects_that_the_log_belies: lambda h: h.effects.append(
         first(h, "pay")._replace(call_id="x")
     ),
+    checks.remote_runs_without_a_claim: lambda h: h.effects.append(first(h, "wire")),
     checks.misjudged_waits: lambda h: h.logs["s1"].append(h.events("wait_ended")[0][1]),
     checks.lost_or_doubled_callbacks: lambda h: h.called_back.add(("s1", "x")),
     checks.unapproved_calls: lambda h: h.approved.remove(first(h, "refund")[1:3]),

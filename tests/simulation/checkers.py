@@ -8,6 +8,12 @@ from perdure.kernel import State, fold_events
 from perdure.kernel.core.fold import apply
 from perdure.kernel.window.history_repairs import Repairs
 from tests.simulation.committee import no_call_runs_short_of_its_quorum
+from tests.simulation.executors import (
+    a_remote_result_is_true,
+    no_remote_call_hangs,
+    no_remote_call_runs_twice_or_unclaimed,
+)
+from tests.simulation.history import reruns_chosen
 from tests.simulation.orders import a_signal_is_taken_once_in_order_and_in_time, no_step_runs_twice
 from tests.simulation.workload import FORBIDDEN, NEEDS_APPROVAL, RUNS_AGAIN
 from tests.support.kernel import assert_calls_have_results
@@ -41,7 +47,7 @@ def no_tool_runs_twice(history):
         starts = [e for e in log[: run.head] if e.type == "tool_call_start" and e.call_id == run.call_id]
         assert len(starts) >= runs[call], f"{run} began before its start was committed"
         if run.tool not in RUNS_AGAIN:
-            assert runs[call] <= 1 + _reruns_chosen(log[: run.head], run.call_id), f"{run} ran twice"
+            assert runs[call] <= 1 + reruns_chosen(log[: run.head], run.call_id), f"{run} ran twice"
         assert keys.setdefault(call, run.key) == run.key, f"{run} changed its idempotency key"
     assert len(set(keys.values())) == len(keys), "two calls share an idempotency key"
     for session, log in history.logs.items():
@@ -50,7 +56,7 @@ def no_tool_runs_twice(history):
         assert len(set(ids)) == len(ids), f"{session}: a call or task has two results"
         for call_id, end in zip(ids, ends, strict=True):
             if runs[session, call_id] and end.type == "tool_result" and end.name not in RUNS_AGAIN:
-                honest = end.status not in ("cancelled", "denied") or _reruns_chosen(log, call_id)
+                honest = end.status not in ("cancelled", "denied") or reruns_chosen(log, call_id)
                 assert honest, f"{session}: {end} says that a call which ran did not"
 
 
@@ -105,7 +111,7 @@ def every_viewer_sees_the_same_history(history):
 
 
 def no_tool_runs_without_its_approval(history):
-    for run in history.tool_runs:
+    for run in (*history.tool_runs, *history.remote_runs):
         assert run.tool != FORBIDDEN, f"{run} is forbidden"
         if run.tool == NEEDS_APPROVAL:
             log = history.logs[run.session][: run.head]
@@ -137,7 +143,7 @@ def nothing_starts_after_a_cancel(history):
                 doomed |= {event.task_id} if event.task_id else open_calls
             elif event.type in ("turn_start", "model_call_start"):
                 assert not stopped, f"{session}: {event} follows a cancel"
-            elif event.type == "tool_call_start":
+            elif event.type in ("tool_call_start", "call_claimed"):
                 assert event.call_id not in doomed, f"{session}: {event} follows its cancel"
 
 
@@ -173,16 +179,13 @@ def every_run_ends_or_waits_on_something_named(history):
         assert named or not state.run, f"{session}: run {state.runs} is stuck"
 
 
-def _reruns_chosen(log, call_id):
-    asked = {e.id for e in log if e.type == "input_request" and e.kind == "unknown_outcome"}
-    answers = [e for e in log if e.type == "input_resolved" and e.id in asked and e.call_id == call_id]
-    return sum(answer.decision == "allow" and not answer.text for answer in answers)
-
-
 CHECKERS = (
     nothing_acknowledged_is_lost,
     no_tool_runs_twice,
     no_step_runs_twice,
+    no_remote_call_runs_twice_or_unclaimed,
+    a_remote_result_is_true,
+    no_remote_call_hangs,
     a_signal_is_taken_once_in_order_and_in_time,
     a_resumed_run_asks_the_same,
     waiting_is_free,

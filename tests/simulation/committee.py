@@ -91,7 +91,7 @@ class Committee(Workload):
 
 
 def no_call_runs_short_of_its_quorum(history):
-    for run in history.tool_runs:
+    for run in (*history.tool_runs, *history.remote_runs):
         if run.tool == NEEDS_QUORUM:
             input, approvals = _approvals_of(history, run)
             assert run.input == input, f"{run} is not what people last saw, {input}"
@@ -109,7 +109,8 @@ def _approvals_of(history, run):
     input, approvals, asked_at = None, [], None
     log = history.logs[run.session][: run.head]
     # A frozen owner may run a call long after its start, when the log has already called it unknown.
-    start = max(it.seq for it in log if it.type == "tool_call_start" and it.call_id == run.call_id)
+    starts = [it.seq for it in log if it.type == "tool_call_start" and it.call_id == run.call_id]
+    start = max(starts or [it.seq for it in log if it.type == "call_offered" and it.id == run.offer])
     for event in log[:start]:
         if event.type == "background_started" and event.id == run.call_id:
             input = event.input

@@ -21,6 +21,20 @@ class ToolRun(NamedTuple):
     agent: str  # The name of the config that it ran under.
 
 
+class RemoteRun(NamedTuple):
+    """A `ToolRun` on a worker."""
+
+    session: str
+    call_id: str
+    tool: str
+    input: dict
+    key: str
+    head: int
+    agent: str
+    offer: str
+    claim: str
+
+
 class ModelCall(NamedTuple):
     session: str
     start_seq: int
@@ -41,6 +55,7 @@ class History:
     commands: dict = field(default_factory=dict)  # All that were sent, by id.
     acks: list = field(default_factory=list)
     tool_runs: list = field(default_factory=list)
+    remote_runs: list = field(default_factory=list)
     step_runs: list = field(default_factory=list)
     seen: list = field(default_factory=list)  # What the passes of resumable tools got.
     model_calls: list = field(default_factory=list)
@@ -53,3 +68,9 @@ class History:
     livelocked: bool = False
     errors: list = field(default_factory=list)  # Exceptions that no injected fault explains.
     faults: Counter = field(default_factory=Counter)
+
+
+def reruns_chosen(log, call_id):
+    asked = {e.id for e in log if e.type == "input_request" and e.kind == "unknown_outcome"}
+    answers = [e for e in log if e.type == "input_resolved" and e.id in asked and e.call_id == call_id]
+    return sum(answer.decision == "allow" and not answer.text for answer in answers)

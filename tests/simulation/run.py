@@ -13,6 +13,7 @@ from tests.simulation.checkers import CHECKERS
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.cluster import Cluster
 from tests.simulation.committee import Committee
+from tests.simulation.executors import Pool
 from tests.simulation.history import History
 from tests.simulation.workload import Workload
 
@@ -20,6 +21,10 @@ LONG_EVERY = 200
 _COMMITTEE_EVERY = 5
 _LONG_ROUNDS = 150
 _ITERATIONS_PER_ROUND = 20_000
+
+
+def has_workers(seed):
+    return seed % 7 < 2
 
 
 def simulate(seed):
@@ -30,7 +35,10 @@ def simulate(seed):
 
     async def begin():
         cluster = Cluster(Random(seed), history)
-        (Committee if seed % _COMMITTEE_EVERY == 0 else Workload)(cluster).start(rounds)
+        workload = (Committee if seed % _COMMITTEE_EVERY == 0 else Workload)(cluster)
+        if has_workers(seed):
+            Pool(workload)
+        workload.start(rounds)
         return cluster
 
     begun = loop.create_task(begin())
@@ -75,6 +83,7 @@ def _tally(seed):
         faults[fault] += count
     events = sum(map(len, history.logs.values()))
     sizes = Counter(events=events, commands=len(history.acks), tools=len(history.tool_runs))
+    sizes["remote tools"] = len(history.remote_runs)
     return sizes + faults + Counter({"histories of over 1,000 events": int(events > 1_000)})
 
 

@@ -7,17 +7,18 @@ import pytest
 
 from perdure.kernel.core import fold, state, waits
 from perdure.kernel.core.commands import Cancel
+from perdure.kernel.core.waits import offer
 from perdure.kernel.core.waits.question import QuestionKind
 from perdure.kernel.core.waits.timer import TimerKind
 from perdure.kernel.log.journal import Journal
 from perdure.kernel.permissions import gate
-from perdure.kernel.runtime import call_model, subagents
+from perdure.kernel.runtime import call_model, call_tool as calling, offers, subagents
 from perdure.kernel.runtime.effect import Effect
 from perdure.kernel.runtime.intake import Intake
 from perdure.kernel.runtime.jobs import JOBS
 from perdure.kernel.runtime.session import Session
-from tests.simulation import checkers, cluster
-from tests.simulation.run import LONG_EVERY, check, simulate
+from tests.simulation import checkers, cluster, executors
+from tests.simulation.run import LONG_EVERY, check, has_workers, simulate
 from tests.simulation.test_committee import stop_one_short
 
 
@@ -26,14 +27,21 @@ def short_seeds(count):
 
 
 def test_the_promises_hold_through_crashes_and_races():
-    faults, kinds = Counter(), set()
+    faults, kinds, offer_ends = Counter(), set(), set()
     for seed in short_seeds(400):
         history = check(seed)
         faults += history.faults
         kinds.update(event.type for log in history.logs.values() for event in log)
+        closed = (event for log in history.logs.values() for event in log if event.type == "offer_closed")
+        offer_ends.update("late" if event.late else event.outcome for event in closed)
 
     # A simulation that never gets anywhere would pass too.
-    assert {fault for fault, _ in faults} == {"crash", "stale owner", "drain", "unclear", "lost race"}
+    assert {fault for fault, _ in faults} == {
+        *("crash", "stale owner", "drain", "unclear", "lost race", "repeated message", *executors.FAULTS)
+    }
+    assert all(faults[fault, point] for fault in executors.FAULTS for point in executors.POINTS)
+    assert faults["repeated message", "ClaimCall"] and faults["repeated message", "ReturnCall"]
+    assert offer_ends == {"returned", "released", "lost", "expired", "withdrawn", "late"}
     assert len({place for fault, place in faults if fault == "crash"}) == 11
     assert faults["lost race", "owner"] and faults["lost race", "command"]
     assert kinds >= {
@@ -50,7 +58,7 @@ def test_the_promises_hold_over_thousands_of_events(seed):
     assert len(history.logs["root"]) > 1_000 and history.snapshots_loaded
 
 
-@pytest.mark.parametrize("seed", [873, 1122, 1138, 3819, 39556])
+@pytest.mark.parametrize("seed", [504, 873, 903, 1122, 1138, 3819, 39556])
 def test_a_seed_that_once_failed_passes(seed):
     check(seed)
 
@@ -186,7 +194,60 @@ def let_the_deadline_beat_an_earlier_signal(patch):
     patch(waits, "due", late_first)
 
 
+def let_two_workers_claim_a_call(patch):
+    claim = offer.claim
+
+    def generous(state, command):
+        wait = state.waits.get(command.offer)
+        return [] if wait and wait.claim else claim(state, command)
+
+    patch(offer, "claim", generous)
+
+
+def offer_a_lost_call_again(patch):
+    expel = offer.expel
+    patch(offer, "expel", lambda *given: [replace(it, outcome="released") for it in expel(*given)])
+
+
+def say_that_a_lost_call_did_not_run(patch):
+    output_of = offers._output_of
+    patch(offers, "_output_of", lambda wait, call: output_of(replace(wait, claim=None), call))
+
+
+def forget_the_try_that_a_layer_passes_over(patch):
+    patch(calling, "passed_over", lambda *_: False)
+
+
+def wait_for_a_dead_worker(patch):
+    patch(offer, "expel", lambda *_: [])
+
+
+def offer_a_call_unjudged(patch):
+    authorise = calling.authorise
+
+    async def lax(ctx):
+        return ctx if isinstance(ctx.tool, offers.RemoteTool) else await authorise(ctx)
+
+    patch(calling, "authorise", lax)
+
+
+def let_a_cancelled_call_be_claimed(patch):
+    claim = offer.claim
+    patch(offer, "claim", lambda state, command: claim(replace(state, run=None, tasks={}), command))
+
+
+WORKER_BREAKAGES = [
+    (let_two_workers_claim_a_call, checkers.no_remote_call_runs_twice_or_unclaimed),
+    (offer_a_lost_call_again, checkers.no_remote_call_runs_twice_or_unclaimed),
+    (say_that_a_lost_call_did_not_run, checkers.a_remote_result_is_true),
+    (forget_the_try_that_a_layer_passes_over, checkers.a_remote_result_is_true),
+    (wait_for_a_dead_worker, checkers.no_remote_call_hangs),
+    (offer_a_call_unjudged, checkers.no_tool_runs_without_its_approval),
+    (offer_a_call_unjudged, checkers.no_call_runs_short_of_its_quorum),
+    (let_a_cancelled_call_be_claimed, checkers.nothing_starts_after_a_cancel),
+]
 BREAKAGES = [
+    *WORKER_BREAKAGES,
     (run_an_interrupted_step_again, checkers.no_step_runs_twice),
     (start_a_step_before_the_commit, checkers.no_step_runs_twice),
     (let_the_deadline_beat_an_earlier_signal, checkers.a_signal_is_taken_once_in_order_and_in_time),
@@ -214,8 +275,10 @@ def test_a_checker_fails_when_its_rule_is_broken(breakage, checker, monkeypatch)
         (monkeypatch.setitem if isinstance(target, dict) else monkeypatch.setattr)(target, name, value)
 
     breakage(patch)
+    is_about_workers = (breakage, checker) in WORKER_BREAKAGES
+    seeds = [787, 504, 400, 152, 502, 328, *short_seeds(1_500)]  # The first show faults that few others do.
     with pytest.raises(AssertionError):
-        for seed in [787, *short_seeds(1_500)]:  # The first shows a fault that few others do.
+        for seed in (seed for seed in seeds if has_workers(seed) == is_about_workers):
             checker(simulate(seed))
 
 
