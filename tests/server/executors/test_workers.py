@@ -10,6 +10,7 @@ from pydantic import AfterValidator
 from perdure.kernel import ImageBlock, RefusedError, ToolContext, ToolOutput, define_tool
 from perdure.storage import Database, check_projections
 from perdure.storage.search.indexing import UNINDEXED
+from perdure.storage.usage.metering import UNMETERED
 from tests.support.daemon import eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, logged, of_type, pending
@@ -162,7 +163,7 @@ async def test_a_timeout_is_an_unknown_outcome_and_a_late_result_is_logged(yard)
     async with serving(yard, define_tool(lambda: go.wait(60) and "at last", name="slow", timeout_s=1)):
         ((status, content),) = await results_of(yard, Call("slow"))
         async with await Database.connect(yard.database_url) as database:
-            indexed = f"select from perdure.sessions where id = $1 and not {UNINDEXED}"
+            indexed = f"select from perdure.sessions where id = $1 and not ({UNINDEXED} or {UNMETERED})"
             await eventually(lambda: database.fetch(indexed, yard.session))
             go.set()
             late = await logged(yard.client, yard.session, "diagnostic")

@@ -1,5 +1,6 @@
 """Checking a session's part of the search index and of the history of requests against its log."""
 
+from perdure.storage.commits.read_marks import head_to_have_read
 from perdure.storage.connection.connecting import Connection
 from perdure.storage.search.history import History
 from perdure.storage.search.indexing import (
@@ -19,19 +20,14 @@ select head, {UNINDEXED} as is_due,
     array(select body from perdure.request_history where session_key = $1 order by seq) as history
 from perdure.sessions where key = $1
 """
-# A diagnostic, such as a tool's late result, can reach a session at rest, and does not make it due.
-_HAS_UNREAD = """
-select from perdure.events
-where (tenant, session_key) = ($1, $2) and seq > $3 and kind <> 'diagnostic' limit 1
-"""
 
 
 async def compare_index(connection: Connection, key: int) -> dict[str, tuple[object, object]]:
     """What is stored and what is expected, for as much of the log as is said to have been read."""
     [session], [stored] = await connection.fetch(SESSIONS, [key]), await connection.fetch(_STORED, key)
-    is_behind = not stored["is_due"] and stored["seq"] < stored["head"]
-    has_unread = is_behind and await connection.fetch(_HAS_UNREAD, session["tenant"], key, stored["seq"])
-    last_seq = stored["seq"] if stored["is_due"] or (is_behind and not has_unread) else stored["head"]
+    last_seq = stored["seq"]
+    if not stored["is_due"]:
+        last_seq = await head_to_have_read(connection, session["tenant"], key, last_seq, stored["head"])
     stretch = Stretch(session, History(session["id"], session["ancestors"]), 0, 0, follows_calls=True)
     while stretch.last_seq < last_seq:
         stretch.after_seq, stretch.last_seq = stretch.last_seq, last_seq

@@ -1,5 +1,6 @@
 """Checking the tables of usage against the logs, and making them again. A deleted session's rows stand."""
 
+from perdure.storage.commits.read_marks import head_to_have_read
 from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.usage.metering import (
     COLUMNS,
@@ -34,7 +35,11 @@ async def compare_usage(
         await connection.execute(TAKE_TURN)
     [session] = await connection.fetch(OF_KEYS, [key])
     is_due = await connection.fetchval(f"select {UNMETERED} from perdure.sessions where key = $1", key)
-    tally = Tally(session, min(session["seq"], session["head"]) if is_due else session["head"])
+    read, head = session["seq"], session["head"]
+    last_seq = (
+        min(read, head) if is_due else await head_to_have_read(connection, session["tenant"], key, read, head)
+    )
+    tally = Tally(session, last_seq)
     tally.seq, tally.agent, tally.model, tally.caller = 0, "", "", None
     await read_all(connection, [tally])
     whose = session["user_id"], session["user_issuer"], session["labels"]
