@@ -62,7 +62,10 @@ def story(database_url, tmp_path):
             "OTEL_SERVICE_NAME": "shop-agents",
             "OTEL_EXPORTER_OTLP_HEADERS": "x-team=refunds",
         }
-        config = shop.config(["shop_tools:refund", "shop_tools:deploy", "books:audit"])
+        config = (
+            shop.config(["shop_tools:refund", "shop_tools:deploy", "books:audit"])
+            + '[agents.far]\ntools = "far/*"'
+        )
         shop.daemon = Daemon(tmp_path / "daemon", database_url, config, **options)
         try:
             yield asyncio.run(live_through(shop, collector, metrics))

@@ -32,7 +32,7 @@ from perdure.client.records import (
     Waiting,
 )
 from perdure.client.streams import EventStream, OnNested, whole_of
-from perdure.kernel import Done, Forked, Input, RefusedError, RemoteToolSpec, TaskKind
+from perdure.kernel import Done, Forked, Input, RefusedError, Rewound, RemoteToolSpec, TaskKind
 from perdure.v1 import events_pb2, runs_pb2, sessions_pb2, tasks_pb2
 from perdure.wire import from_proto, to_proto
 
@@ -138,13 +138,15 @@ class RunCalls(ApprovalCalls):
         while True:  # Backwards, as the last run's end is seldom far from the log's.
             after_seq = max(info.head - span, 0)
             stream = self.watch(session, after_seq, until_idle=True, until=until, tools=tools)
-            ends = [event async for event in stream if isinstance(event, Done | Forked)]
+            ends = [event async for event in stream if isinstance(event, Done | Forked | Rewound)]
             if stream.waiting:
                 return await self._waiting_result(stream.session, stream.waiting)
             if ends and isinstance(done := ends[-1], Done):
                 return await self._ended_result(stream.session, done, output)
             if ends or not after_seq:
-                raise RefusedError("not_found", f"session {session!r} has had no run")
+                raise RefusedError(
+                    "not_found", f"session {session!r} has had no run, or has been rewound since"
+                )
             span *= _RECENT_EVENTS
 
     async def _ended_result(self, session: str, end: Done | None, output: Any) -> RunResult:

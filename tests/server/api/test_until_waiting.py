@@ -108,3 +108,11 @@ def test_the_sync_client_and_the_command_line_stop_at_a_wait(shop):
     as_json = shop.daemon.cli("run", name, "--until", "waiting", "--json", check=False)
     last = json.loads(as_json.stdout.splitlines()[-1])
     assert (as_json.returncode, last["type"], last["requests"][0]["tool"]) == (3, "waiting", "refund")
+
+
+async def test_a_run_that_was_rewound_away_is_no_result(shop, client):
+    name = shop.script("Taken back.")
+    await client.send(name, session=name)
+    await client.rewind(name, 1)
+    with pytest.raises(RefusedError, match="rewound"):
+        await client.result(name)
