@@ -32,7 +32,7 @@ from perdure.client.records import (
     Waiting,
 )
 from perdure.client.streams import EventStream, OnNested, whole_of
-from perdure.kernel import Done, Forked, Input, RefusedError, Rewound, RemoteToolSpec, TaskKind
+from perdure.kernel import Done, Forked, Input, RefusedError, RemoteToolSpec, Rewound, TaskKind
 from perdure.v1 import events_pb2, runs_pb2, sessions_pb2, tasks_pb2
 from perdure.wire import from_proto, to_proto
 

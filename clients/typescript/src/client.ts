@@ -152,14 +152,14 @@ export class Client {
     for (let span = 16; ; span *= 16) {
       const afterSeq = Math.max(info!.head - span, 0);
       const stream = this.watch(session, { afterSeq, untilIdle: true, until, whole: true, signal });
-      const result = await this.#resultOf<Output>(stream, false);
+      const result = await this.#resultOf<Output>(stream, false, true);
       if (result) return result;
-      if (!afterSeq) throw new RefusedError("not_found", `session ${session} has had no run`);
+      if (!afterSeq) throw new RefusedError("not_found", `session ${session} has had no run, or has been rewound since`);
     }
   }
 
-  async #resultOf<Output>(stream: EventStream, hasSchema: boolean): Promise<RunResult<Output> | undefined> {
-    const result = await resultOf<Output>(stream, hasSchema);
+  async #resultOf<Output>(stream: EventStream, hasSchema: boolean, unlessRewound = false) {
+    const result = await resultOf<Output>(stream, hasSchema, unlessRewound);
     if (result && stream.waiting?.hasMore) result.requests = await this.approvals({ session: stream.session });
     for (const request of result?.requests ?? []) {
       request.event &&= await readWhole(this.#connection, request.session, request.event);

@@ -25,12 +25,13 @@ export interface RunResult<Output = unknown> {
 export async function resultOf<Output>(
   stream: EventStream,
   hasSchema: boolean,
+  unlessRewound = false,
 ): Promise<RunResult<Output> | undefined> {
   const { session } = stream;
   let done: Extract<StoredEvent, { type: "done" }> | undefined;
   for await (const event of stream) {
     if (event.type === "done") done = event;
-    if (event.type === "forked") done = undefined;
+    if (event.type === "forked" || (unlessRewound && event.type === "rewound")) done = undefined;
     // Input from someone else may start a later run, with no schema.
     if (done && hasSchema) break;
   }

@@ -189,6 +189,7 @@ class Worker:
         self._result_bytes_max = reply.result_bytes_max
         for call in reply.calls:
             self._hold(call, call.executor, self._serve(call, heartbeat))
+        await asyncio.sleep(0)  # A quick tool's result goes out before the next request for calls.
 
     async def _serve(self, call: pb.RemoteCall, heartbeat: Heartbeat) -> None:
         def on_late(content: str) -> None:

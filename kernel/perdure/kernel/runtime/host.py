@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from perdure.kernel.core.commands import SessionCommand
 from perdure.kernel.core.state import State
 from perdure.kernel.core.waits.shared_budget import Shortfall
-from perdure.kernel.events import Delta, StoredEvent
+from perdure.kernel.events import CallOffered, Delta, StoredEvent
 from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.types.errors import ToolError
 
@@ -45,6 +45,9 @@ class Host(ABC):
         if plan.callback_url is None:
             raise ToolError("A callback needs a URL. Give the agent callback_url, a function that makes one.")
         return plan.callback_url(session_id, callback_id)
+
+    def announce_offer(self, offer: CallOffered) -> None:  # noqa: B027
+        """Told just before it is recorded, so that a waiting executor's claim can share its commit."""
 
     @abstractmethod
     def plan_for(self, state: State) -> Plan:

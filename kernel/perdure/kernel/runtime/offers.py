@@ -47,6 +47,7 @@ async def offer(effect: Effect, ctx: ToolContext, tool: RemoteTool) -> None:
         ctx.idempotency_key,
         traceparent,
     )
+    effect.session.host.announce_offer(offered)
     if not call.started_here:
         effect.park(offered)
     await effect.wait(offered)

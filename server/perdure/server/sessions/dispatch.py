@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from perdure.kernel import CallOffered, RefusedError, SessionCreated, State
 from perdure.kernel.internal import ClaimCall
+from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import Runtime
 from perdure.storage import DatabaseUnavailableError
-from perdure.storage.commits.writes import Commit
 from perdure.storage.queries.offers import Queue, unclaimed
 from perdure.storage.replicas.notifier import Notice
 
@@ -47,7 +47,7 @@ class Dispatcher:
         self._database = runtime.replica.database
         self._queues: dict[Queue, dict[frozenset[str], _Known]] = {}
         self._tidied_at = 0.0
-        self._database.on_commit.append(self._on_commit)
+        runtime.announce_offer = self._on_offer
         runtime.changes.listen_to_others(self._on_notice)
 
     async def take(
@@ -111,17 +111,14 @@ class Dispatcher:
             pass
         return None
 
-    def _on_commit(self, commit: Commit) -> None:
-        for id, change in commit.change.offers.items() if self._queues else ():
-            if "digest" not in change or change["claim"]:
-                continue
-            queue = Queue(commit.tenant, change["pool"], "" if change["pool"] else commit.session)
-            for digests, known in self._queues.get(queue, {}).items():
-                if change["digest"] in digests:
-                    known.has_more |= len(known.offers) >= _KNOWN_MAX
-                    if not known.has_more:
-                        known.offers[commit.session, id] = None
-                    known.changed.set()
+    def _on_offer(self, key: Key, offer: CallOffered) -> None:
+        queue = Queue(key[0], offer.pool, "" if offer.pool else key[1])
+        for digests, known in self._queues.get(queue, {}).items():
+            if offer.digest in digests:
+                known.has_more |= len(known.offers) >= _KNOWN_MAX
+                if not known.has_more:
+                    known.offers[key[1], offer.id] = None
+                known.changed.set()
 
     def _on_notice(self, notice: Notice | None) -> None:
         if notice and not notice.offered:

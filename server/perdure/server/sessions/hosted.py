@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeAlias
 
-from perdure.kernel import Delta, RefusedError, State, StoredEvent
+from perdure.kernel import CallOffered, Delta, RefusedError, State, StoredEvent
 from perdure.kernel.internal import Host, LeaseLost, Plan, Session, SessionCommand, Shortfall, describe
 from perdure.server.agents import Agents
 from perdure.server.callbacks import CallbackTarget
@@ -29,6 +29,7 @@ class RuntimeHandle(Protocol):
     budgets: Budgets
     slots: Slots
     show_delta: Callable[[Key, Delta], None]
+    announce_offer: Callable[[Key, CallOffered], None]
     callback_url: Callable[[CallbackTarget], str]
 
     async def submit(self, key: Key, command: SessionCommand) -> int: ...
@@ -93,6 +94,9 @@ class Hosted(Host):
     def show_events(self, events: Sequence[StoredEvent]) -> None:
         """Viewers hear of commits from the database. Here one may mean that a command claimed the session."""
         self._runtime.drive_if_owned(self)
+
+    def announce_offer(self, offer: CallOffered) -> None:
+        self._runtime.announce_offer(self.key, offer)
 
     def show_delta(self, delta: Delta) -> None:
         self._runtime.show_delta(self.key, delta)

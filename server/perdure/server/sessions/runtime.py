@@ -9,7 +9,15 @@ import contextvars
 from collections.abc import AsyncIterator, Callable
 from typing import TypeAlias
 
-from perdure.kernel import CheckpointConflictError, Delta, Diagnostic, RefusedError, SessionCreated, State
+from perdure.kernel import (
+    CallOffered,
+    CheckpointConflictError,
+    Delta,
+    Diagnostic,
+    RefusedError,
+    SessionCreated,
+    State,
+)
 from perdure.kernel.internal import Answer, Cancel, LeaseLost, Log, Send, SendSignal, Session, SessionCommand
 from perdure.machine.logs import get_logger
 from perdure.server.access import DEFAULT_TENANT
@@ -54,6 +62,7 @@ class Runtime:
         self.work = Hints[None](config.server.poll_interval_s)  # That there may be sessions to claim.
         self.driver = Driver(replica, agents, changes, self.work)
         self.show_delta: Callable[[Key, Delta], None] = lambda key, delta: None
+        self.announce_offer: Callable[[Key, CallOffered], None] = lambda key, offer: None
         self.on_takeover: list[Callable[[Key], object]] = []
         self._drain_s = config.server.drain_s
         self._open: dict[Key, Hosted] = {}

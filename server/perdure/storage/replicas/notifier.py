@@ -46,7 +46,7 @@ class Notice(NamedTuple):
     def of(cls, commit: Commit) -> Self:
         change = commit.change
         requests_changed = bool(change.opened or change.closed or change.amended or change.forked)
-        offered = bool(change.offers) and any("digest" in offer for offer in change.offers.values())
+        offered = bool(change.offers) and any(offer.get("claim") == "" for offer in change.offers.values())
         return cls(
             commit.tenant,
             commit.session,
