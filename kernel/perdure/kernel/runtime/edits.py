@@ -28,8 +28,11 @@ from perdure.kernel.types.text import dump_json, parse_object, same_json
 
 async def vetted_edit(session: OpenSession, tasks: SessionTasks, answer: Answer) -> Answer:
     """The answer with its edit unmasked, validated and judged, or without it if it changes nothing."""
-    if answer.request_id not in session.state.requests:
+    while answer.request_id not in session.state.requests:
         await session.journal.catch_up()
+        # What has closed it may yet lose a race, and the edit would then be applied unchecked.
+        if answer.request_id in session.state.requests or await session.journal.barrier():
+            break
     request = session.state.requests.get(answer.request_id)
     try:
         edit = parse_object(answer.arguments)

@@ -92,7 +92,12 @@ def _output_of(wait: Wait, call: Call) -> ToolOutput:
     offered, closed = wait.payload, wait.result
     assert isinstance(offered, e.CallOffered) and isinstance(closed, e.OfferClosed)
     if closed.outcome == "returned":
-        return ToolOutput(closed.content, closed.status, closed.images)
+        content = closed.content
+        if closed.status == "unknown" and not content.startswith(
+            "Outcome unknown"
+        ):  # A model sees no status.
+            content = f"{outcome_unknown('its executor gave up')} {content}".strip()
+        return ToolOutput(content, closed.status, closed.images)
     if not wait.claim:
         who = f"No worker of the pool {offered.pool!r}" if offered.pool else "No frontend"
         so = "it was not run again" if call.started else "it did not run"
