@@ -81,6 +81,20 @@ async def test_an_approver_is_told_what_the_agent_had_not_read_also_from_above(s
     await client.cancel(name, withdraw=True)
 
 
+async def test_an_approver_is_not_shown_what_was_rewound_before_the_call(shop, client):
+    name = shop.script("Hello.", Call("refund", {"amount": 9}))
+    await client.send(name, session=name)
+    head = (await client.session(name)).head
+    for text in ("Refund order 7.", "Refund order 8."):
+        await client.cancel(name)
+        await finished(client, name)
+        await client.rewind(name, head)
+        await client.start(text, session=name)
+        [request] = await pending(client, name)
+        assert texts((await client.inputs(name, request.event.seq)).earlier) == [name, text]
+    await client.cancel(name)
+
+
 async def test_a_message_that_starts_a_run_counts_for_a_task_that_still_waits(shop, client):
     name = shop.script("Hello.")
     await client.send(name, session=name)

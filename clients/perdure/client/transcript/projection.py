@@ -1,5 +1,6 @@
 """From events to entries. What began before a stretch of the log has as much as later events tell."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 
@@ -273,17 +274,18 @@ class Transcript:
         if not isinstance(event, e.Rewound | e.Hidden):
             return
         self._retractions.append(event)
-        rewound: list[range] = []
+        edges: list[int] = []  # Where each stretch that was rewound ends and begins, latest first.
         taken: dict[int, Standing] = {}
         for each in reversed(self._retractions):
-            stands = not rewound or each.seq < rewound[-1].start
+            stands = not edges or each.seq < edges[-1]
             if isinstance(each, e.Hidden) and (stands or each.withdrawn):
                 taken[each.target_seq] = "withdrawn" if each.withdrawn else "hidden"
             elif isinstance(each, e.Rewound) and stands:
-                rewound.append(range(each.to_seq + 1, each.seq))
+                edges += each.seq, each.to_seq + 1
+        edges.reverse()
         for entry in self.entries:
             seq = entry.reply.event.seq if isinstance(entry, Call) and entry.reply else entry.event.seq
-            standing = taken.get(seq) or ("rewound" if any(seq in gone for gone in rewound) else "current")
+            standing = taken.get(seq) or ("rewound" if bisect_right(edges, seq) % 2 else "current")
             if entry.standing != standing:
                 entry.standing = standing
                 yield entry

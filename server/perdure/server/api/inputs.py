@@ -42,7 +42,7 @@ async def inputs_around(
         has_steers = any(isinstance(event, e.Steer) for event in (*before, *after))
         queued = await queued_inputs(*place) if has_steers else []
         left_out = {event.target_seq for event in (*before, *after) if isinstance(event, e.Hidden)}
-        left_out |= {each.seq for each in queued}
+        left_out |= {each.seq for each in queued} | _rewound(before)
         if index:  # A subagent's prompt is a model's words.
             left_out |= {event.seq for event in (*before, *after) if _is_prompt(event)}
         earlier += _inputs(session, before, left_out)
@@ -57,6 +57,17 @@ async def inputs_around(
 async def _is_shared_budget_request(database: Database, tenant: str, session: str, seq: int) -> bool:
     events = await read_at(database, tenant, session, [min(seq, SEQ_MAX)])
     return any(isinstance(event, e.InputRequest) and event.budget for event in events)
+
+
+def _rewound(events: Sequence[e.StoredEvent]) -> set[int]:
+    """Walks backwards, because a rewind also undoes the rewinds that it goes back over."""
+    gone, last_kept = set(), SEQ_MAX
+    for event in reversed(events):
+        if event.seq > last_kept:
+            gone.add(event.seq)
+        elif isinstance(event, e.Rewound):
+            last_kept = event.to_seq
+    return gone
 
 
 def _is_prompt(event: e.StoredEvent) -> bool:

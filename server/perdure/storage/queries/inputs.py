@@ -10,7 +10,7 @@ from perdure.v1 import events_pb2
 # A run's first input comes straight after its start, which spares reading the model's messages.
 _INPUTS = f"""
 select body from perdure.events e where {OF_SESSION} and seq > $3 and seq <= $4 and (
-    kind in ('steer', 'hidden') or kind = 'message' and exists (
+    kind in ('steer', 'hidden', 'rewound') or kind = 'message' and exists (
         select from perdure.events before
         where (before.tenant, before.session_key, before.seq) = (e.tenant, e.session_key, e.seq - 1)
             and before.kind = 'run_start'
@@ -31,7 +31,7 @@ order by seq limit 1
 async def read_inputs(
     database: Database, tenant: str, session: str, after_seq: int, last_seq: int, limit: int
 ) -> list[StoredEvent]:
-    """The last `limit` events of a stretch that are input or that hide something, oldest first."""
+    """The last `limit` events of a stretch that are input or take some back, oldest first."""
     rows = await database.fetch(_INPUTS, tenant, session, after_seq, last_seq, limit)
     return decode_all([row[0] for row in reversed(rows)], session)
 
