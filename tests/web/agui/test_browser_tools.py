@@ -6,9 +6,9 @@ import base64
 import httpx2
 import pytest
 
-from perdure.client import Client
+from perdure.client import Client, UnreachableError
 from tests.support.daemon import eventually
-from tests.support.model_server import Call, Hold, Reply
+from tests.support.model_server import Call, Hold, HttpError, Reply
 from tests.support.shop_fixtures import finished, logged, of_type
 from tests.web.agui.ui import Ui, resolved
 
@@ -88,6 +88,55 @@ async def test_a_call_waits_for_a_page_that_has_its_tool_in_whatever_version(yar
     reloaded = page(name, tool(description="A new release."))
     [call] = await handed(reloaded)
     await answer(reloaded, call, "ok").run()
+    assert told(yard, name) == ["ok"]
+
+
+async def test_a_page_that_is_reloaded_with_other_tools_before_the_call_is_made_gets_it(yard, page):
+    name = yard.script(Reply(hold := Hold(), Call("paint")), "Done.")
+    await page(name).say(name).run(until=lambda event: True)
+    await eventually(lambda: not any("_with_pauses" in repr(task) for task in asyncio.all_tasks()))
+
+    reloaded = page(name, tool(description="A new release."))
+    async with asyncio.timeout(30):
+        end = await reloaded.run(until=lambda event: hold.release())
+    [call] = end["outcome"]["pendingToolCallIds"]
+    await answer(reloaded, call, "ok").run()
+    assert told(yard, name) == ["ok"]
+
+
+async def test_a_result_counts_though_the_pages_new_tools_are_refused(yard, page):
+    name = yard.script(Call("paint"), Call("paint"), "Done.")
+    [call] = await handed(ui := page(name).say(name))
+    ui.more["tools"].append(tool("ask_user"))
+    await answer(ui, call, "ok").run()
+    assert "kept for the agent's own" in ui.custom("perdure.tools_ignored")[0]["message"]
+    assert told(yard, name)[0] == "ok" and ui.shown[-1] == ("assistant", "Done.")
+
+
+async def test_an_unknown_outcome_is_not_posted_back_as_the_calls_late_result(yard, page):
+    name = yard.script(Call("paint"), HttpError(400, "No such model"))
+    await handed(ui := page(name, tool(graceS=0)).say(name))
+    for _ in range(2):
+        await ui.run()
+    assert "Outcome unknown" in ui.shown[-1][1]
+    assert "late_result" not in [it.code for it in of_type(await yard.client.log(name), "diagnostic")]
+
+
+async def test_a_claim_whose_reply_was_lost_in_an_outage_is_handed_out_afterwards(yard, page, monkeypatch):
+    name, take = yard.script(Call("paint"), "Done."), Client.take_client_calls
+
+    async def refuse(*arguments, **options):
+        monkeypatch.undo()
+        raise UnreachableError("The daemon is away.")
+
+    async def take_and_lose(*arguments, **options):
+        await take(*arguments, **options)
+        monkeypatch.setattr(Client, "return_call", refuse)
+        raise UnreachableError("The daemon is away.")
+
+    monkeypatch.setattr(Client, "take_client_calls", take_and_lose)
+    [call] = await handed(ui := page(name, tool(graceS=0)).say(name))
+    await answer(ui, call, "ok").run()
     assert told(yard, name) == ["ok"]
 
 

@@ -8,6 +8,7 @@ it waits a while for the result and then gives the call up as lost.
 import asyncio
 import contextlib
 import json
+import math
 import re
 import secrets
 import time
@@ -23,10 +24,11 @@ from perdure.client import Client, ClientCall, ClientError, RefusedError, Unreac
 from perdure.kernel import ImageBlock, RemoteToolSpec
 from perdure.web.agui.inputs import invalid, to_kernel
 
-_Status = Literal["completed", "failed", "lost"]
+_Status = Literal["completed", "failed", "released", "lost"]
 
 _HANDED_OUT = re.compile(r".*#call~(?P<id>[^~]+)~(?P<claim>[^~]+)")
 _RELEASE_TIMEOUT_S = 3.0
+_UNCLAIMED_S = 2.0  # Time enough for another page to take a call that this one cannot.
 _LATE_MESSAGES_MAX = 200
 
 
@@ -55,6 +57,8 @@ class BrowserTools:
         self.ignored = ""
         self.may_be_offered = True
         self._lost_at: dict[ClientCall, float] = {}
+        self._declare_at = math.inf
+        self._has_declared = False
         self._claim = secrets.token_hex(8)
         self._may_hold_unsent = False
 
@@ -68,16 +72,17 @@ class BrowserTools:
             return
         try:
             calls = await self._client.client_calls(self._session)
-            if self.specs and (calls or self._given.resume):  # Before a result lets the next turn begin.
-                await self._client.declare_client_tools(self._session, self.specs)
         except RefusedError as refusal:
-            if refusal.code == "forbidden":  # As for a viewer, or an agent that takes none.
+            if refusal.code == "forbidden":  # As for a viewer.
                 self.ignore(refusal)
             elif refusal.code != "not_found":
                 raise
             return
+        if self.specs and (calls or self._given.resume):  # Before a result lets the next turn begin.
+            await self._declare()
         held, messages = {(call.id, call.claim) for call in calls}, self._given.messages
-        results = {it.tool_call_id: it for it in messages if isinstance(it, ag.ToolMessage)}
+        written = (it for it in messages if not it.id.startswith(f"{self._session}#"))  # The rest are ours.
+        results = {it.tool_call_id: it for it in written if isinstance(it, ag.ToolMessage)}
         last = {it.role: index for index, it in enumerate(messages) if index not in posted}
         recent = max(last.get("assistant", -1), len(messages) - _LATE_MESSAGES_MAX)
         for index, call in posted.items():
@@ -103,18 +108,38 @@ class BrowserTools:
             return []  # The stream outlasts these, so this is tried again at its next pause.
 
     async def _take(self) -> list[ClientCall]:
-        calls = [it for it in await self._client.client_calls(self._session) if it.tool in self._options]
+        calls, now = await self._client.client_calls(self._session), time.monotonic()
+        for call in calls:
+            if call.claim == self._claim:  # The reply to an earlier try was lost.
+                await self._end(call, "", "released")
         self._lost_at = {
-            call: self._lost_at.get(call, time.monotonic() + self._options[call.tool].grace_s)
+            call: self._lost_at.get(call, now + self._options[call.tool].grace_s)
             for call in calls
-            if call.claim and not call.executor  # The daemon itself watches one that sends heartbeats.
+            if call.tool in self._options and call.claim not in ("", self._claim)
+            if not call.executor  # The daemon itself watches one that sends heartbeats.
         }
         taken = []
-        if not all(call.claim for call in calls):
+        if has_unclaimed := not all(call.claim for call in calls):
             self._may_hold_unsent = True
             taken = await self._client.take_client_calls(self._session, self.specs, claim=self._claim)
-        self._may_hold_unsent, self.may_be_offered = bool(taken), False
+        self._may_hold_unsent = bool(taken)
+        # What is left is for other tools, such as those that this page had before it was reloaded.
+        self.may_be_offered = has_unclaimed and not (taken or self._has_declared)
+        self._declare_at = min(self._declare_at, now + _UNCLAIMED_S) if self.may_be_offered else math.inf
+        if self._declare_at <= now:
+            await self._declare()
         return taken
+
+    async def _declare(self) -> None:
+        """Tools that are refused must not hold up a result, nor leave calls for a page that ignores them."""
+        try:
+            await self._client.declare_client_tools(self._session, self.specs)
+        except RefusedError as refusal:
+            if refusal.code not in ("forbidden", "invalid", "limit") or _is_over_rate(refusal):
+                raise
+            await self._client.declare_client_tools(self._session, [])
+            self.ignore(refusal)
+        self._has_declared = True
 
     def sent(self) -> None:
         self._may_hold_unsent = False

@@ -54,7 +54,7 @@ class Sending:
                 return await self._replace(edited, message, to_kernel(message), insists=True)
             return await self._start(message, to_kernel(message), command_id_of(message))
 
-        if self._given.resume or any(it.client_data == self._client_data(message) for it in self._inputs()):
+        if self._given.resume or self._client_data(message) in {it.client_data for it in self._inputs()}:
             return Sent(known.seq - 1)
         whole = await self._client.event(self._session, known.seq) if known.full_bytes else known
         assert isinstance(whole, _Input)
