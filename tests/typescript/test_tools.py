@@ -32,6 +32,13 @@ async def test_a_cancel_reaches_the_tool(app, yard):
     assert printed == "painting red\naborted\n"
 
 
+async def test_result_runs_the_very_call_that_send_left_at_its_approval(app, yard):
+    name = yard.script(Call("refund", {"order": 9007199254740993, "amount": 1.5}), "Done.")
+    printed = await app.run("tools", yard.daemon, name, "approve", PERDURE_TOKEN=yard.admin_token)
+    assert printed == "Done.\n"
+    assert await results(yard, name) == [("completed", '{"order":9007199254740993,"amount":1.5}')]
+
+
 async def test_one_of_two_watchers_takes_over_from_a_killed_process_and_outlasts_the_daemon(app, yard):
     name = yard.script(paint("red"), Reply(hold := Hold(), paint("blue")), "Done.")
     token = {"PERDURE_TOKEN": yard.admin_token}

@@ -145,13 +145,13 @@ export class Client {
   /** Waits as `send` does for the run that is open, as after an approval, or returns the last one's result. */
   async result<Output = unknown>(
     session: string,
-    { until, signal }: Pick<WatchOptions, "until" | "signal"> = {},
+    { until, tools, signal }: Pick<WatchOptions, "until" | "tools" | "signal"> = {},
   ): Promise<RunResult<Output>> {
     const { session: info } = await this.call((to, call) => to.sessions.getSession({ session }, call), signal);
     // Backwards, as the last run's end is seldom far from the log's.
     for (let span = 16; ; span *= 16) {
       const afterSeq = Math.max(info!.head - span, 0);
-      const stream = this.watch(session, { afterSeq, untilIdle: true, until, whole: true, signal });
+      const stream = this.watch(session, { afterSeq, untilIdle: true, until, tools, whole: true, signal });
       const result = await this.#resultOf<Output>(stream, false, true);
       if (result) return result;
       if (!afterSeq) throw new RefusedError("not_found", `session ${session} has had no run, or has been rewound since`);

@@ -21,7 +21,10 @@ export interface ClientTool<Input = any> {
   retrySafe?: boolean;
   /** Change it when the same arguments come to mean something else. */
   version?: string;
-  /** The model reads a string as it is, anything else as JSON, and what is thrown as a failure. */
+  /**
+   * The model reads a string as it is, anything else as JSON, and what is thrown as a failure. An integer that
+   * is too large for a number comes as a bigint.
+   */
   execute(input: Input, context: ClientToolContext): unknown;
 }
 
@@ -81,7 +84,10 @@ export class Frontend {
   /** Returns a signal that aborts, with the error, if it cannot go on. */
   start(): AbortSignal {
     const loops = () => Promise.all([this.#keep(() => this.#pulse()), this.#keep(() => this.#take())]);
-    this.#serving = this.#keep(() => this.#beat(this.#stopping.signal), () => !this.#executor).then(loops);
+    this.#serving = this.#keep(
+      () => this.#beat(this.#stopping.signal),
+      () => !this.#executor,
+    ).then(loops);
     return this.#failure.signal;
   }
 
@@ -96,7 +102,9 @@ export class Frontend {
     await Promise.allSettled([...this.#held.values()].map((held) => held.returned));
     const leaving = { session: this.#session, executor: this.#executor, leaving: true };
     if (this.#executor) {
-      await this.#connection.call((to, call) => to.executors.heartbeat(leaving, call), signal).catch(() => {});
+      await this.#connection
+        .call((to, call) => to.executors.heartbeat(leaving, call), signal)
+        .catch(() => {});
     }
     clearTimeout(timer);
     this.#gone.abort();
@@ -191,12 +199,14 @@ export class Frontend {
     const { session, callId, idempotencyKey } = call;
     let value: unknown;
     try {
-      value = await tool.execute(JSON.parse(call.arguments), { session, callId, idempotencyKey, signal });
+      value = await tool.execute(parseExactly(call.arguments), { session, callId, idempotencyKey, signal });
     } catch (error) {
-      return signal.aborted ? ["unknown", `Outcome unknown: it was stopped. ${error}`] : ["failed", `${error}`];
+      return signal.aborted
+        ? ["unknown", `Outcome unknown: it was stopped. ${error}`]
+        : ["failed", `${error}`];
     }
     try {
-      return ["completed", typeof value === "string" ? value : (JSON.stringify(value) ?? "")];
+      return ["completed", typeof value === "string" ? value : (JSON.stringify(value, withBigints) ?? "")];
     } catch (error) {
       return ["completed", `The call has run, so do not repeat it. Its result is not JSON: ${error}`];
     }
@@ -216,6 +226,19 @@ export class Frontend {
       }
     }
   }
+}
+
+/** With a long id rounded, the tool would run another call than the one that was judged and approved. */
+function parseExactly(text: string): unknown {
+  return JSON.parse(text, (_key, value, { source = "" }: { source?: string } = {}) =>
+    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? BigInt(source) : value,
+  );
+}
+
+function withBigints(_key: string, value: unknown): unknown {
+  return typeof value === "bigint"
+    ? (JSON as unknown as { rawJSON(text: string): unknown }).rawJSON(`${value}`)
+    : value;
 }
 
 function isOverRate(error: unknown): boolean {

@@ -25,6 +25,11 @@ if (mode === "watch") {
   await client.whoami(); // A daemon that was never reached is not waited for.
   console.log("connected");
   for await (const _ of client.watch(session, { untilIdle: true, tools }));
+} else if (mode === "approve") {
+  const asking = [{ name: "refund", execute: (input: object) => input }];
+  const { requests } = await client.send(session, { session, tools: asking, until: "waiting" });
+  await client.approve(requests![0]!.id);
+  console.log((await client.result(session, { tools: asking })).text);
 } else if (mode === "cancel") {
   started = () => void client.cancel(session);
   assert.equal((await client.send(session, { session, tools })).stopReason, "aborted");
