@@ -90,9 +90,10 @@ def test_always_covers_the_same_call_and_a_denials_reason_reaches_the_model(shop
     name = shop.script(*[Call("refund", {"amount": amount}) for amount in (1, 1, 2)], "Done")
     elsewhere.start(name, session=name)
     perdure("approve", waiting(elsewhere, name).id, "--always")
-    perdure("deny", waiting(elsewhere, name).id, "--reason", "- too much")
-    perdure("watch", name)
+    perdure("deny", (denied := waiting(elsewhere, name)).id, "--reason", "- too much")
+    shown = perdure("watch", name).out
 
+    assert f"Request {denied.id}: refund" in shown and "perdure approve" not in shown
     assert shop.journal(name) == ["refund 1 0"] * 2
     assert "too much" in shop.requests(name)[-1].tool_results[-1].content
 

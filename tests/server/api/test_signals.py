@@ -129,6 +129,11 @@ async def test_the_command_line_shows_a_wait_and_sends_its_signal(courier, clien
     shown = cli("watch", name).stdout
     assert "Waiting for the signal paid until" in shown and "Signal on paid: -5" in shown
 
+    name = courier.script(Call("sleep", {"seconds": 3600}))
+    ran = cli("run", name, "--session", name, "--until", "waiting", check=False)
+    assert (ran.returncode, ran.stderr.count("Waiting in the sleep")) == (3, 1)
+    await client.cancel(name)
+
 
 @pytest.mark.system
 async def test_a_crowd_of_timers_leaves_a_slot_for_other_runs(own_shop, start_daemon, database_url):

@@ -14,7 +14,7 @@ from perdure.cli.commands.files import read_attachment, read_schema
 from perdure.cli.common import PLAIN_SESSION, Json, NewId, NewSession, Seq, SessionId, Text, connect
 from perdure.cli.display.output import is_interactive, note, print_json, say, spent
 from perdure.cli.display.transcript import Narrator, PlainScreen, failure
-from perdure.cli.display.wording import awaited, queued_lines, waiting_line
+from perdure.cli.display.wording import awaited, queued_lines, waiting_line, wanted
 from perdure.cli.failures import CommandError
 from perdure.client import (
     Client,
@@ -142,6 +142,8 @@ async def watch(session: SessionId, /, *, after: Seq = 0, follow: bool = False, 
     """
     view = _RunView(json=json, replies_only=False)
     async with connect(view.tell) as client:
+        view.head = (await client.session(session)).head
+        view.open_requests = {request.id for request in await client.approvals(session=session)}
         stream = client.watch(session, after, not follow, whole=True, on_nested=view.show_nested)
         await view.follow(client, stream)
     if view.done and view.done.reason in ("error", "max_turns"):
@@ -206,11 +208,14 @@ class _RunView:
         typed: bool = False,
     ):
         self.done: e.Done | None = None
+        self.head = 0  # A request up to here has been closed, unless it is among `open_requests`.
+        self.open_requests: set[str] = set()
         self._json = json
         self._asks = asks
         self._screen = PlainScreen(replies_only=replies_only or json)
         self._narrator = Narrator(self._screen, own_command=own_command, typed=typed)
         self._requests_seen: set[str] = set()
+        self._waits_seen: set[tuple[str, float]] = set()
         self._quiet = True
 
     def tell(self, text: str, style: str = "dim") -> None:
@@ -263,7 +268,8 @@ class _RunView:
             if request.id not in self._requests_seen:
                 self._screen.line(waiting_line(request.event), "yellow")
         for wait in waiting.waits:
-            self.tell(f"Waiting {awaited(wait.kind, wait.name, wait.topic, wait.deadline)}.", "yellow")
+            if (wait.name, wait.since) not in self._waits_seen:
+                self.tell(f"Waiting {awaited(wait.kind, wait.name, wait.topic, wait.deadline)}.", "yellow")
         self.tell(f"The run is waiting: `perdure watch {session}` follows it.")
 
     def _show(self, event: e.AgentEvent) -> None:
@@ -272,9 +278,13 @@ class _RunView:
             self._narrator.show(event)
         elif isinstance(event, e.Event):
             print_json(event_to_json(event))
-        if isinstance(event, e.Request) and not self._asks:
+        if isinstance(event, e.Request) and event.seq <= self.head and event.id not in self.open_requests:
+            self._screen.line(f"Request {event.id}: {wanted(event)}", "dim")
+        elif isinstance(event, e.Request) and not self._asks:
             self._requests_seen.add(event.id)
             self._screen.line(waiting_line(event), "yellow")
+        elif isinstance(event, e.WaitStarted):
+            self._waits_seen.add((event.name, event.time))
         elif isinstance(event, e.RunStart) and self.done and (why := failure(self.done)) and not self._json:
             self._screen.line(f"The run before this one {why}.", "red")
         elif isinstance(event, e.Done):
