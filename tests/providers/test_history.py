@@ -1,5 +1,6 @@
 """A session's older messages are encoded once, and that never changes what is sent."""
 
+import asyncio
 import contextvars
 import json
 import math
@@ -11,7 +12,7 @@ from perdure import kernel
 from perdure.kernel import Agent, Message, ModelRequest, ToolContext, define_tool, policy
 from perdure.kernel.internal import provider_cache
 from perdure.providers import history, make_provider
-from tests.providers.helpers import each_api
+from tests.providers.helpers import ANTHROPIC, HELLO, answered, ask, each_api
 from tests.support.model_server import Call
 
 PNG = kernel.ImageBlock("image/png", b"\x89PNG....")
@@ -113,3 +114,35 @@ async def test_a_session_that_parks_keeps_nothing(connect, model_server):
     await Agent(model, tools=[look, refund], policy=policy(ask="refund"), until="waiting").send("Go")
 
     assert sizes == [1, 1, 1] and sessions[0].state.requests and not sessions[0].provider_cache
+
+
+async def test_a_task_that_outlives_the_run_keeps_nothing(connect, model_server):
+    sessions, sizes, release = [], [], asyncio.Event()
+
+    @define_tool
+    async def start(ctx: ToolContext) -> str:
+        """Start a server."""
+        sessions.append(ctx.effect.session)
+        sizes.append(len(ctx.effect.session.provider_cache))
+        ctx.background.spawn("server", release.wait, "detached")
+        return "Started."
+
+    model_server.script(Call("start", {}), "Done.")
+    await Agent(connect("openai:gpt-5.2"), tools=[start]).send("Go")
+    [session] = sessions
+
+    assert sizes == [1] and session.state.tasks and not session.provider_cache
+    release.set()
+    await session.until(lambda: session.at_rest)
+
+
+@pytest.mark.parametrize("turns_since", [0, 3], ids=["recent", "older"])
+async def test_a_number_too_large_for_a_float_does_not_end_the_conversation(
+    connect, model_server, turns_since
+):
+    call = answered(Message.assistant(kernel.ToolCall("look", '{"limit":1e999}')))
+    model_server.script("Hi")
+    reply = await ask(connect(ANTHROPIC), HELLO, *call, *[Message.assistant("So"), HELLO] * turns_since)
+
+    assert reply.message.text == "Hi"
+    assert model_server.requests[-1].body["messages"][1]["content"][0]["input"] == {"limit": "Infinity"}

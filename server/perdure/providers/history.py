@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from perdure import kernel
-from perdure.kernel.internal import provider_cache
+from perdure.kernel.internal import dump_json, provider_cache
 from perdure.providers.conversation import OwnIds, sendable
 from perdure.providers.replies import Json
 from perdure.providers.vendors import Quirks
@@ -107,4 +107,7 @@ def _turn_starts(messages: list[kernel.Message]) -> list[int]:
 
 
 def _encode(value: object) -> bytes:
-    return _to_json(value).encode()
+    try:
+        return _to_json(value).encode()
+    except ValueError:  # A call's 1e999 is read as infinity. Refusing it would fail each later request too.
+        return dump_json(value).encode()

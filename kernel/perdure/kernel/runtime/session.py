@@ -102,7 +102,7 @@ class Session(OpenSession):
                 self.journal.fail(error)
         if not started:  # A new job soon reaches a barrier of its own, and saves a commit.
             self.journal.flush()
-        if not self._running:
+        if self.provider_cache and not (self._running and self.journal.state.run):
             self.provider_cache.clear()
         self.wake_waiters()
 
