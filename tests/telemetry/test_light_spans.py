@@ -1,6 +1,7 @@
 """Whatever is done with the daemon's light spans, a collector gets what the SDK's would have sent."""
 
 import pytest
+import structlog.testing
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.resources import Resource
@@ -9,7 +10,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcess
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, SpanKind, TraceFlags, TraceState
 
-from perdure.server.observability import telemetry_sdk
+from perdure.server.observability import light_spans, telemetry_sdk
 from perdure.server.observability.light_spans import LightSpan, LightTracerProvider
 from perdure.server.observability.span_encoding import SpanEncoder
 from perdure.telemetry.spans import under
@@ -122,8 +123,8 @@ def test_a_processor_that_an_agent_adds_sees_every_span():
     assert sorted(span.name for span in theirs.get_finished_spans()) == ["call", "query", "turn"]
 
 
-@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
-def test_the_installed_exporters_take_light_spans(monkeypatch, protocol):
+def export_a_span(monkeypatch, protocol):
+    """Check that it reaches a collector, and return it."""
     otlp = telemetry_sdk._otlp(protocol, "trace")
     monkeypatch.setattr(otlp, "encode_spans", otlp.encode_spans)  # To have it put back.
     with Collector() as collector:
@@ -133,5 +134,49 @@ def test_the_installed_exporters_take_light_spans(monkeypatch, protocol):
         span = provider.get_tracer("perdure").start_span("turn", attributes={"one": 1})
         span.end()
         provider.shutdown()
-    assert isinstance(span, LightSpan)
     assert [(each.name, each.attributes) for each in collector.spans] == [("turn", {"one": 1})]
+    return span
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_the_installed_exporters_take_light_spans(monkeypatch, protocol):
+    assert isinstance(export_a_span(monkeypatch, protocol), LightSpan)
+
+
+class NoTuple(SpanContext):
+    def __getitem__(self, index):
+        if isinstance(index, slice):
+            raise TypeError("it is not subscriptable")
+        return super().__getitem__(index)
+
+
+class Reordered(SpanContext):
+    def __getitem__(self, index):
+        return (1, 2, *self[2:])[index] if index == slice(5) else super().__getitem__(index)
+
+
+def reads_the_status(self, span, on_end=BatchSpanProcessor.on_end):
+    if span.status:
+        on_end(self, span)
+
+
+def drops_what_is_not_its_own(self, span, on_end=BatchSpanProcessor.on_end):
+    if not isinstance(span, LightSpan):
+        on_end(self, span)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (light_spans, "SpanContext", NoTuple),
+        (light_spans, "SpanContext", Reordered),
+        (BatchSpanProcessor, "on_end", reads_the_status),
+        (BatchSpanProcessor, "on_end", drops_what_is_not_its_own),
+    ],
+    ids=lambda change: change[2].__name__,
+)
+def test_a_release_of_the_sdk_that_breaks_light_spans_costs_no_span(monkeypatch, change):
+    monkeypatch.setattr(*change)
+    with structlog.testing.capture_logs() as lines:
+        assert not isinstance(export_a_span(monkeypatch, "http/protobuf"), LightSpan)
+    assert [line["event"] for line in lines] == ["tracing is slower with this version of OpenTelemetry"]

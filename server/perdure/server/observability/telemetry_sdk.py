@@ -15,17 +15,22 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+from perdure.kernel.internal import describe
 from perdure.machine import SetupError
+from perdure.machine.logs import get_logger
 from perdure.server.api.services import Backend
 from perdure.server.observability import logs
 from perdure.server.observability.light_spans import LightTracerProvider
 from perdure.server.observability.metrics import DaemonMetrics
 from perdure.server.observability.schedules import watch_firings
 from perdure.server.observability.span_encoding import SpanEncoder
+from perdure.server.observability.span_trial import try_light_spans
 from perdure.telemetry import Tracing, current_span_context
 
 _FLUSH_S = 1.0
 _QUEUE_SPANS = 16_384  # The SDK's default holds less than half a second of a busy daemon.
+
+log = get_logger()
 
 
 class Exporting:
@@ -82,9 +87,15 @@ def _tracer_provider(protocol: str, resource: Resource) -> TracerProvider:
     otlp = _otlp(protocol, "trace")
     queue_size = None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _QUEUE_SPANS
     provider = LightTracerProvider(resource, BatchSpanProcessor(otlp.OTLPSpanExporter(), queue_size))
-    # An exporter takes no encoder, so the one that it has imported is replaced.
-    provider.is_light &= hasattr(otlp, "encode_spans")
-    otlp.encode_spans = SpanEncoder(resource)
+    try:
+        if not hasattr(otlp, "encode_spans"):
+            raise ValueError("its exporter has no encode_spans")
+        try_light_spans(resource, encode := SpanEncoder(resource))
+    except Exception as error:
+        provider.is_light = False
+        log.warning("tracing is slower with this version of OpenTelemetry", cause=describe(error))
+    else:
+        otlp.encode_spans = encode  # An exporter takes no encoder, so the one that it imported is replaced.
     return provider
 
 
