@@ -109,6 +109,7 @@ from .types.messages import (
 from .types.redaction import MASK as MASK
 from .types.remote import check_remote_tools as check_remote_tools
 from .types.schemas import (
+    as_parameters as as_parameters,
     choices_in as choices_in,
     resolve_reference as resolve_reference,
     with_defaults as with_defaults,

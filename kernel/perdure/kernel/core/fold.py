@@ -241,7 +241,7 @@ def _close_imported_calls(state: State, cause: str) -> None:
         unanswered = unanswered[1:] if message.role == "tool" else message.tool_calls
     for call in unanswered:
         block = ToolResultBlock(call.id, f"The result is not known: {cause} before it.", is_error=True)
-        state.view.add(Entry(Message("tool", (block,)), "tool"))
+        state.view.add_message(Message("tool", (block,)), "tool", 0)
 
 
 def _add_message(state: State, event: e.MessageEvent) -> None:

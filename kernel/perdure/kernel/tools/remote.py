@@ -5,6 +5,7 @@ from typing import Any
 from perdure.kernel.interfaces.tool import Tool, ToolContext, declared, needs_approval
 from perdure.kernel.types.errors import ToolError
 from perdure.kernel.types.remote import REMOTE_TIMEOUT_S_MAX, RemoteToolSpec
+from perdure.kernel.types.schemas import as_parameters
 from perdure.kernel.types.text import dump_json, parse_object
 
 _TIMEOUT_S = 600.0
@@ -16,7 +17,7 @@ class RemoteTool(Tool):
     def __init__(self, spec: RemoteToolSpec, pool: str) -> None:
         self.pool, self.digest = pool, spec.digest
         self.name, self.description, self.version = spec.name, spec.description, spec.version
-        self.parameters = {"type": "object", "properties": {}} | parse_object(spec.parameters)
+        self.parameters = as_parameters(parse_object(spec.parameters))
         self.timeout_s = spec.timeout_s or _TIMEOUT_S
         self.retry_safe, self.ask_if_unknown = spec.retry_safe, spec.ask_if_unknown
         self.paths, self.commands, self.needs_approval = spec.paths, spec.commands, spec.needs_approval

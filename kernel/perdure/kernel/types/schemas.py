@@ -5,6 +5,11 @@ from typing import Any
 from urllib.parse import unquote
 
 
+def as_parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """With the two keys that providers demand of a tool's schema, and that its author may leave out."""
+    return {"type": "object", "properties": {}, **schema}
+
+
 def resolve_reference(root: Mapping[str, Any], reference: str) -> object:
     """Follow a pointer into the schema. One to another document gives `None`, so nobody fetches it."""
     document, *steps = unquote(reference).split("/")

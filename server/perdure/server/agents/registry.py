@@ -18,15 +18,14 @@ from perdure.kernel import (
     compose_policies,
     to_tool_spec,
 )
-from perdure.kernel.internal import Plan, describe
-from perdure.machine import SetupError
-from perdure.machine.logs import get_logger
+from perdure.kernel.internal import Plan
 from perdure.providers import Provider
 from perdure.server.access import DEFAULT_TENANT
 from perdure.server.agents.application import Application
 from perdure.server.agents.assembly import HostedAgent, Site
 from perdure.server.agents.models import Models
 from perdure.server.agents.modules import UserModules
+from perdure.server.agents.readiness import check_sandbox, open_lifespans, warn_of_secrets_in_reach
 from perdure.server.agents.remote import PoolCatalog, PoolTools
 from perdure.server.agents.replay import replaying
 from perdure.server.agents.resources import Resources, Retirement
@@ -36,9 +35,8 @@ from perdure.server.agents.subagent_files import with_subagent_files
 from perdure.server.config import AgentConfig, Config
 from perdure.server.config.agent_tables import SubagentConfig
 from perdure.server.config.mistakes import not_among
-from perdure.tools import BubblewrapSandbox, McpTools, Workspace
+from perdure.tools import McpTools, Workspace
 
-_log = get_logger()
 _MCP_WAIT_S = 3.0
 _Variant = tuple[str, str, tuple[str, ...]]  # An agent, a model in place of its own, and its ancestors.
 
@@ -96,7 +94,7 @@ class Agents:
 
     async def start(self) -> None:
         """Open the agents' lifespans, or raise `SetupError`. A reload opens its own."""
-        await _open_lifespans(self._site)
+        await open_lifespans(self._site)
 
     async def reload(self, config: Config) -> None:
         """Swap in all of `config`'s agents, from each session's next turn, or raise and keep the old ones.
@@ -263,27 +261,18 @@ class Agents:
                     lambda: {name: HostedAgent(name, site) for name in config.agents}
                 )
                 check_rules(config, {name: agent.toolkit() for name, agent in hosted.items()})
-                await _check_sandbox(
+                await check_sandbox(
                     config, [name for name, agent in hosted.items() if agent.needs_bubblewrap]
                 )
                 if earlier:
-                    await _open_lifespans(site)
+                    await open_lifespans(site)
         except BaseException:
             resources.adopt(*modules.closable())
             self._retirement.close_when_unused(resources.closers(kept_by=earlier))
             raise
         resources.adopt(*modules.closable())
-        _warn_of_secrets_in_reach(config)
+        warn_of_secrets_in_reach(config)
         self._site, self._hosted, self._variants = site, hosted, {}
-
-
-async def _open_lifespans(site: Site) -> None:
-    for name, lifespan in site.lifespans.values():
-        site.resources.get(lifespan, lambda: lifespan)  # noqa: B023
-        try:
-            await lifespan.open()
-        except Exception as error:
-            raise site.config.mistake("agents", name, "lifespan", problem=describe(error)) from error
 
 
 async def _describe(hosted: HostedAgent, tenant: str) -> AgentInfo:
@@ -298,23 +287,6 @@ async def _describe(hosted: HostedAgent, tenant: str) -> AgentInfo:
 def _pool_tools(agent: Agent[Any], tenant: str) -> list[Tool]:
     layers, own = [layer for layer in agent.middleware if isinstance(layer, PoolTools)], agent.plan().tools
     return [tool for layer in layers for tool in layer.listed_for(tenant) if tool.name not in own]
-
-
-async def _check_sandbox(config: Config, with_commands: Sequence[str]) -> None:
-    if with_commands:
-        try:
-            await BubblewrapSandbox.check()
-        except SetupError as error:
-            what = "a set-up command" if config.agents[with_commands[0]].workspace_setup else "bash"
-            raise config.mistake("agents", with_commands[0], problem=f"it has {what}. {error}") from None
-
-
-def _warn_of_secrets_in_reach(config: Config) -> None:
-    """The file tools and the sandbox hide them, but an MCP server or a tool of the user's may read them."""
-    for name, agent in config.agents.items():
-        folder = agent.workspace or agent.workspace_template
-        if files := [str(file) for file in config.secret_files if folder and file.is_relative_to(folder)]:
-            _log.warning("an agent's workspace holds the config or its secrets", agent=name, files=files)
 
 
 def require_open(agents: Agents, name: str, tenant: str) -> None:

@@ -94,7 +94,7 @@ async def join(
         _JOIN, *who, name, [it.digest for it in specs], [it.name for it in specs], stored, ttl_s
     )
     if specs:
-        await database.fetch(_LIST_TOOLS, who.tenant, who.pool)
+        await relist_tools(database, who.tenant, who.pool)
 
 
 async def renew(database: Database, who: ExecutorId, ttl_s: float) -> list[str] | None:

@@ -3,17 +3,18 @@
 import re
 from pathlib import Path
 
-from perdure.kernel.internal import clean_text
+from perdure.kernel.internal import clean_text, shorten
 from perdure.tools.text_files import is_binary, read_config_text
 
 FILE_BYTES_MAX = 256_000
+_DESCRIPTION_CHARS_MAX = 4_000
 _HEADER = re.compile(r"\s*---[^\S\n]*\n(.*?)^(?:---|\.\.\.)[^\S\n]*$\n?(.*)", re.DOTALL | re.MULTILINE)
 _LIKE_A_HEADER = re.compile(r"\A\s*---|^\s*(?:name|description|disable.?model.?invocation)\s*:", re.I | re.M)
 _ENTRY = re.compile(r"^(?!name:)([\w-]+):[ \t]*(\S.*(?:\n[ \t]+\S.*)*)", re.MULTILINE)
 
 
-def read_text(file: Path) -> tuple[str, str]:
-    """The file's text, and any doubt about it. Raises `OSError` or `ValueError`."""
+def read_text(file: Path) -> tuple[str, list[str]]:
+    """The file's text, and any warning about it. Raises `OSError` or `ValueError`."""
     if not file.is_file():
         raise ValueError(f"{file.name} is not a file")
     if file.stat().st_size > FILE_BYTES_MAX:
@@ -21,7 +22,7 @@ def read_text(file: Path) -> tuple[str, str]:
     text, doubt = read_config_text(file.read_bytes())
     if is_binary(text):
         raise ValueError(f"{file.name} is not text. Save it as UTF-8")
-    return text, doubt
+    return text, [f"{doubt} Save it as UTF-8."] if doubt else []
 
 
 def split_header(text: str) -> tuple[dict[str, object], str]:
@@ -68,3 +69,10 @@ def text_field(header: dict[str, object], key: str) -> str:
     if not isinstance(value := header.get(key, ""), str):
         raise ValueError(f"its `{key}` must be text. Put it in quotes")
     return clean_text(" ".join(value.split()))
+
+
+def short_description(description: str, warnings: list[str]) -> str:
+    """As much of it as goes into a prompt. A cut is added to `warnings`."""
+    if len(description) > _DESCRIPTION_CHARS_MAX:
+        warnings.append(f"Its description is cut at {_DESCRIPTION_CHARS_MAX:,} characters.")
+    return shorten(description, _DESCRIPTION_CHARS_MAX)

@@ -5,10 +5,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.kernel.internal import shorten
-from perdure.tools.definitions.front_matter import parse_header, read_text, split_header, text_field
+from perdure.tools.definitions.front_matter import (
+    parse_header,
+    read_text,
+    short_description,
+    split_header,
+    text_field,
+)
 
-_DESCRIPTION_CHARS_MAX = 4_000
 _NO = ("false", "no", "off", "0")
 _FOR_PEOPLE = "disable-model-invocation"
 # Other hosts confine a skill by these. Here only the agent's own rules do.
@@ -26,8 +30,7 @@ class Skill:
 
 def read_skill(file: Path) -> Skill:
     """Raises `OSError`, or `ValueError` with the reason why the skill cannot be offered to a model."""
-    text, doubt = read_text(file)
-    warnings = [f"{doubt} Save it as UTF-8."] if doubt else []
+    text, warnings = read_text(file)
     header, body = split_header(text)
     _check_model_may_load(header, file.parent)
     if unheeded := [key for key in _NOT_ENFORCED if header.get(key)]:
@@ -38,11 +41,10 @@ def read_skill(file: Path) -> Skill:
         near = difflib.get_close_matches("description", header.keys() - {"description"}, n=1)
         hint = f" Is `{near[0]}` meant to be it?" if near else ""
         warnings.append(f"It has no `description`, so its first paragraph stands in.{hint}")
-    if len(description) > _DESCRIPTION_CHARS_MAX:
-        warnings.append(f"Its description is cut at {_DESCRIPTION_CHARS_MAX:,} characters.")
+    description = short_description(description, warnings)
     return Skill(
         text_field(header, "name") or file.parent.name,
-        shorten(description, _DESCRIPTION_CHARS_MAX),
+        description,
         body.replace("${CLAUDE_SKILL_DIR}", str(file.parent)),
         file,
         tuple(warnings),

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perdure.kernel.internal import clean_text, shorten
-from perdure.tools.definitions.front_matter import read_text, split_header, text_field
+from perdure.tools.definitions.front_matter import read_text, short_description, split_header, text_field
 
-_DESCRIPTION_CHARS_MAX = 4_000
 _NAME = re.compile(r"\w[\w .-]{0,63}")
 _TOOL = re.compile(r"[\w.*-]+")
 # Claude Code's own files run a description on over lines of dialogue, which is not YAML.
@@ -52,7 +51,7 @@ class Subagent:
 
 def read_subagent(file: Path) -> Subagent | None:
     """`None` for a file with no header, such as a README. Raises `OSError` or `ValueError`."""
-    text, doubt = read_text(file)
+    text, warnings = read_text(file)
     try:
         header, body = split_header(text)
     except ValueError:
@@ -68,16 +67,14 @@ def read_subagent(file: Path) -> Subagent | None:
         raise ValueError("it has no `description`, which tells the parent when to use it")
     if (turns := text_field(header, "max-turns")) and not re.fullmatch(r"[1-9][0-9]{0,8}", turns):
         raise ValueError("its `maxTurns` must be a whole number above 0")
-    warnings = [f"{doubt} Save it as UTF-8."] if doubt else []
     unheeded = sorted(header.keys() - _KNOWN)
     unheeded += ["permission-mode"] * (text_field(header, "permission-mode") not in ("", "default"))
     if unheeded:
         warnings.append(f"These keys have no effect: `{'`, `'.join(unheeded)}`.")
-    if len(description) > _DESCRIPTION_CHARS_MAX:
-        warnings.append(f"Its description is cut at {_DESCRIPTION_CHARS_MAX:,} characters.")
+    description = short_description(description, warnings)
     return Subagent(
         name,
-        shorten(description, _DESCRIPTION_CHARS_MAX),
+        description,
         clean_text(body),
         _tools(header, "tools" if header.get("tools", "") != "" else "allowed-tools"),
         _tools(header, "disallowed-tools") or (),

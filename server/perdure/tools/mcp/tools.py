@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure.kernel import Context, Middleware, Tool, ToolContext, ToolError, ToolOutput
-from perdure.kernel.internal import clean_text, dump_json, outcome_unknown, shorten
+from perdure.kernel.internal import as_parameters, clean_text, dump_json, outcome_unknown, shorten
 from perdure.tools.mcp.config import McpServer
 from perdure.tools.mcp.connection import McpConnection, cause_of
 from perdure.tools.mcp.http_status import HttpReplies
@@ -94,7 +94,7 @@ class _McpTool:
         self._connection, self._remote_name = connection, listed.name
         self.name = clean_text(f"{connection.name}.{listed.name}")
         self.description = clean_text(listed.description or "")
-        self.parameters: Mapping[str, Any] = {"type": "object", "properties": {}} | listed.input_schema
+        self.parameters: Mapping[str, Any] = as_parameters(listed.input_schema)
         self.timeout_s: float | None = None  # Set in `execute`, where connecting does not count.
 
     def validate(self, input: dict[str, Any]) -> dict[str, Any]:

@@ -17,11 +17,9 @@ from perdure.kernel.interfaces.tool import ToolContext, ToolOutput
 from perdure.kernel.tools.records import is_record, json_of, keys_read_by, with_json
 from perdure.kernel.tools.signatures import problems, refuse_unknown_keys
 from perdure.kernel.types.errors import ToolError
-from perdure.kernel.types.messages import ImageBlock
+from perdure.kernel.types.messages import IMAGE_TYPES, ImageBlock
 from perdure.kernel.types.schemas import with_defaults
 from perdure.kernel.types.text import dump_json
-
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 class Adapter(ABC):
@@ -102,7 +100,7 @@ def output_of(parts: Iterable[object], *, failed: bool = False) -> ToolOutput:
 
 
 def attachment(media_type: str, data: bytes) -> ImageBlock | str:
-    return ImageBlock(media_type, data) if media_type in _IMAGE_TYPES else left_out(f"data of {media_type}")
+    return ImageBlock(media_type, data) if media_type in IMAGE_TYPES else left_out(f"data of {media_type}")
 
 
 def image_at(url: str) -> ImageBlock | str:

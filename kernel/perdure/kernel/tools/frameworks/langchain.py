@@ -11,6 +11,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, create_model
 from perdure.kernel.interfaces.tool import ToolContext, ToolOutput
 from perdure.kernel.tools.frameworks.adapter import Adapter, image_at, left_out, output_of
 from perdure.kernel.tools.signatures import json_schema
+from perdure.kernel.types.schemas import as_parameters
 
 _CATCH_ALLS = {"args", "kwargs"}  # The fields that LangChain makes of `*args` and `**kwargs`.
 
@@ -31,7 +32,7 @@ class LangChainAdapter(Adapter):
         if injected := _injected(function, model):
             self.refuse_context(f"the injected argument {injected[0]!r}")
         if isinstance(model, dict):
-            self.schema = {"type": "object", "properties": {}} | copy.deepcopy(model)
+            self.schema = as_parameters(copy.deepcopy(model))
         elif issubclass(model, BaseModel):
             try:
                 self.schema = json_schema(TypeAdapter(model))

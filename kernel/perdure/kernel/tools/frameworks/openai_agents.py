@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from perdure.kernel.interfaces.tool import ToolContext, ToolOutput
 from perdure.kernel.tools.frameworks.adapter import Adapter, image_at, left_out, output_of
 from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.schemas import as_parameters
 from perdure.kernel.types.text import dump_json
 
 _HONOURED = {
@@ -41,7 +42,7 @@ class OpenAIAgentsAdapter(Adapter):
                 "Write it as a rule that asks, and list a copy without it"
             )
         self.needs_approval, self.timeout_s = tool.needs_approval, tool.timeout_seconds
-        self.schema = {"type": "object", "properties": {}} | copy.deepcopy(tool.params_json_schema)
+        self.schema = as_parameters(copy.deepcopy(tool.params_json_schema))
         self._function = getattr(tool, "__wrapped__", None)
         self.is_async = self._function is None or inspect.iscoroutinefunction(self._function)
         if self._function is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from perdure.kernel.interfaces.tool import ToolContext, ToolOutput
 from perdure.kernel.tools.frameworks.adapter import Adapter, attachment, left_out, output_of
 from perdure.kernel.types.errors import ToolError
+from perdure.kernel.types.schemas import as_parameters
 
 _HONOURED = {"name", "description", "takes_ctx", "function_schema", "requires_approval", "timeout"}
 _WITHOUT_EFFECT = {
@@ -31,7 +32,7 @@ class PydanticAIAdapter(Adapter):
             self.refuse("it overrides prepare_tool_def, which perdure cannot honour")
         self.refuse_settings(base, _HONOURED | _WITHOUT_EFFECT, _REMEDIES)
         self.needs_approval, self.timeout_s = bool(tool.requires_approval), getattr(tool, "timeout", None)
-        self.schema = {"type": "object", "properties": {}} | copy.deepcopy(signature.json_schema)
+        self.schema = as_parameters(copy.deepcopy(signature.json_schema))
         self.is_async = signature.is_async
         self._names: dict[str, str] = getattr(signature, "parameter_names", {})  # By their aliases.
         if getattr(signature.validator, "title", "") != "any":  # Or it is from `Tool.from_schema`.
