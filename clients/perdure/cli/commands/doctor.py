@@ -25,7 +25,7 @@ async def doctor(
         config: The config file, as for `serve`. Name a new one to see what it would do to waiting sessions.
         database: The Postgres URL, as for `serve`. Without one, the running daemon's own Postgres.
         data_dir: The data folder, as for `serve`.
-        rebuild: Make the session list and the approval inbox again from the logs, where they differ.
+        rebuild: Make lists, the inbox, search and usage again from the logs, where they differ.
         live: Make a few small real calls to each model, which its provider may charge for.
     """
     from perdure.server.doctor import examine
