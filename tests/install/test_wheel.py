@@ -49,7 +49,8 @@ def test_every_module_imports_with_only_the_declared_dependencies(wheel, from_wh
     names = [name[:-3] for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")]
     modules = {name.removesuffix("/__init__").replace("/", ".") for name in names}
     # These run when they are imported, or are for pytest to import.
-    modules -= {"perdure.cli.__main__", "perdure.migrations.env"}
+    modules -= {"perdure.cli.__main__", "perdure.migrations.env", "perdure.pytest_plugin"}
+    modules -= {"perdure.pytest_plugin.storage"}
     imports = "\n".join(f"import {name}" for name in sorted(modules) if not name.endswith("_suite"))
 
     subprocess.run([Path(from_wheel).with_name("python"), "-c", imports], cwd=open_dir, check=True)

@@ -147,8 +147,12 @@ def _can_size_tmpfs(bwrap: str) -> bool:
 
 
 def _python_paths() -> list[str]:
-    """A virtual environment's interpreter is a link into the installation that it was made from."""
-    return [sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)]
+    """A virtual environment's interpreter is a link into the installation that it was made from.
+
+    An editable perdure lies outside both, and pytest would fail to load its plugin.
+    """
+    ours = [path for path in sys.modules["perdure"].__path__ if not Path(path).is_relative_to(sys.prefix)]
+    return [sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix), *ours]
 
 
 def _absolute(paths: Iterable[Path | str]) -> list[Path]:

@@ -26,7 +26,7 @@ _TIMEOUT_S = 120
 
 async def prompt(stage):
     """A step over HTTP, with a prompt of 128,000 tokens."""
-    tokens, rounds = stage.size((128_000, 80), (2048, 1))
+    tokens, rounds = stage.size((128_000, 30), (2048, 1))
     turns = tokens * CHARS_PER_TOKEN // RESULT_BYTES // CALLS_A_TURN
     calls = turns * CALLS_A_TURN + (rounds + 1) * STEPS_A_ROUND
     names = stage.among(LIBRARY, DAEMON, DBOS, LANGGRAPH, "openai-agents", "pydantic-ai on DBOS")

@@ -55,7 +55,7 @@ async def test_a_planted_string_is_gone_and_the_erasure_is_on_record(storefront,
         before = holding(postgres, storefront, planted)
         assert before >= {
             "events",
-            "bodies",
+            "shared_bodies",
             "sessions",
             "requests",
             "request_history",
