@@ -8,18 +8,22 @@ from tests.benchmarks.figures import Comparison, Figure
 from tests.benchmarks.stage import DAEMON, LIBRARY, PEERS, PLAIN_SQL, ROOT
 
 PAGE, PLOT = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "performance.svg"
+ALL_RESULTS = ROOT / "tests" / "benchmarks" / "results.md"
 
 HEADLINES = (
     "50 sessions, library: steps a second",
     "50 sessions, daemon: steps a second",
+    "1 session, library: time a step",
     "1 session, daemon: time a step",
-    "Most sessions streaming within that delay",
     "400 sessions streaming: p99 delay of a delta",
+    "Most sessions streaming within that delay",
     "400 sessions streaming: the daemon's CPU",
     "Tracing on, 50 sessions, daemon: steps a second",
     "500 steps: stored, against the peer",
     "128,000-token prompt over HTTP, library: time a step",
     "128,000-token prompt over HTTP, daemon: time a step",
+    "5,000 steps, daemon: last 50",
+    "10,000 parked sessions: memory more than idle",
 )
 
 _STEADY_SHARE = 0.1
@@ -30,14 +34,19 @@ _LABEL_PX, _PANEL_PX, _BAR_PX, _LINE_PX, _TOP_PX = 215, 330, 260, 26, 62
 
 
 def write_docs(results, rows):
-    PAGE.write_text(filled(PAGE.read_text(), results, rows))
+    for page in (PAGE, ALL_RESULTS):
+        page.write_text(filled(page.read_text(), results, rows))
     PLOT.parent.mkdir(exist_ok=True)
     PLOT.write_text(plot([Comparison(**each) for each in results["steps"]["comparisons"][:2]]))
 
 
 def filled(page, results, rows):
     """The page with its generated parts written from the results. `rows` names every row that there is."""
-    parts = {"headlines": headlines(results), "results": tables(results, rows)}
+    parts = {
+        "machine": measured_on(results),
+        "headlines": headlines(results),
+        "results": tables(results, rows),
+    }
     return _GENERATED.sub(lambda marks: f"{marks[1]}{parts[marks[2]]}\n{marks[3]}", page)
 
 
@@ -62,13 +71,17 @@ def headlines(results):
     )
 
 
+def measured_on(results):
+    first, *others = _machines(results)
+    return f"Measured on {first}{', unless a row of the full results says otherwise' if others else ''}."
+
+
+def _machines(results):
+    return list(dict.fromkeys(row["machine"] for row in results.values()))
+
+
 def tables(results, rows):
-    machines = list(dict.fromkeys(row["machine"] for row in results.values()))
-    parts = (
-        [f"Measured on {machines[0]}, unless a row says otherwise."]
-        if machines[1:]
-        else [f"Measured on {machines[0]}."]
-    )
+    machines, parts = _machines(results), [measured_on(results)]
     for name in rows:
         if (row := results.get(name)) is None:
             parts.append(f"### `{name}`\n\nIt has not been measured yet.")

@@ -21,11 +21,12 @@ def test_every_row_runs_at_a_tiny_size_and_runs_merge(tmp_path, capsys):
     assert "| 20 parked sessions: memory more than idle |" in capsys.readouterr().out
 
 
-def test_the_page_shows_the_recorded_results_of_every_row():
+def test_the_pages_show_the_recorded_results_of_every_row():
     results, page = json.loads(run.RESULTS.read_text()), report.PAGE.read_text()
     assert set(results) <= set(run.ROWS)
-    for part in (report.headlines(results), report.tables(results, run.ROWS)):
+    for part in (report.measured_on(results), report.headlines(results)):
         assert part in page, "run: make bench ARGS=--docs"
+    assert report.tables(results, run.ROWS) in report.ALL_RESULTS.read_text(), "run: make bench ARGS=--docs"
 
 
 def test_a_contender_that_ran_in_fewer_rounds_is_compared_in_those_rounds():
