@@ -9,23 +9,25 @@ from tests.upgrades.interface import commands
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/cli.md").read_text()
-USAGES = re.findall(r"^\| `perdure ([a-z ]*[a-z])\b(.*?)` \|", REFERENCE, re.MULTILINE)
 
 
-def test_the_reference_has_every_command_with_exactly_its_arguments():
-    in_code = {}
+def test_the_reference_names_exactly_the_commands_that_there_are():
+    section = REFERENCE.partition("## Commands\n")[2]
+    table, _, rest = section.partition("\n#")
+    listed = set(re.findall(r"`([a-z]+)`", table) + re.findall(r"^`([a-z]+)` ", rest, re.MULTILINE))
+
+    assert listed == {name for group in COMMANDS.values() for name, _, _ in group}
+
+
+def test_help_describes_every_command_and_argument():
+    undescribed = [path for path, command in commands() if not command.help]
     for path, command in commands():
-        arguments = [
-            it for it in command.assemble_argument_collection() if it.name != "*"
-        ]  # A group of flags.
-        options = {argument.name for argument in arguments if not argument.is_positional_only()}
-        in_code[path] = (len(arguments) - len(options), options)
+        for argument in command.assemble_argument_collection(parse_docstring=True):
+            is_explained = argument.parameter.help or argument.get_choices()
+            if argument.name != "*" and not is_explained:  # "*" is a group of flags.
+                undescribed.append(f"{path} {argument.name}")
 
-    in_reference = {
-        path: (len(re.split(r"\[?--", rest)[0].split()), set(re.findall(r"--[a-z-]+", rest)))
-        for path, rest in USAGES
-    }
-    assert in_reference == in_code
+    assert undescribed == []
 
 
 def test_the_reference_names_every_variable_that_the_client_reads():

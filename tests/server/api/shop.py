@@ -1,21 +1,11 @@
 """The tools of the daemon in docs/api.md."""
 
-import asyncio
-from pathlib import Path
-
 from perdure.kernel import ToolContext
 
 
 def refund(order: int, amount: int) -> str:
     """Refund an order."""
     return f"Refunded {amount} for order {order}."
-
-
-async def wire() -> str:
-    """Send money, and never hear back."""
-    Path("wired").touch()
-    await asyncio.Event().wait()
-    return "Sent."
 
 
 async def report(ctx: ToolContext, month: str) -> str:

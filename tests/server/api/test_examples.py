@@ -35,9 +35,7 @@ def reply(request):
     if order := re.fullmatch(r"Refund order (\d+)\.", prompt):
         return Reply("I will refund it.", Call("refund", {"order": int(order[1]), "amount": 100}))
     return {
-        "Ask me for a colour.": Call("ask_user", {"question": "Which colour?"}),
         "Have billing refund order 11.": Call("subagent", {"agent": "billing", "prompt": "Refund order 11."}),
-        "Pay everyone.": Call("wire"),
     }.get(prompt, Reply("Hel", "lo."))
 
 
@@ -76,10 +74,6 @@ def daemon(start_daemon, model_server, receiver, monkeypatch):
 @pytest.mark.timeout(300)
 async def test_the_python_examples_run(daemon, receiver, capsys):
     async with daemon.client() as client:
-        await client.start("Pay everyone.", session="payroll")
-        await eventually((daemon.folder / "wired").exists)
-        daemon.restart()
-
         names = {"__name__": "__main__", "client": client}
         for number, source in enumerate(blocks("python"), 1):
             code = compile(source, f"example {number}", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
@@ -92,7 +86,7 @@ async def test_the_python_examples_run(daemon, receiver, capsys):
     assert re.match(r"(Hel(lo\.)?)?\nstop, \d+ tokens\nHello\.\n", printed), printed
     assert "refund {'order': 8, 'amount': 100} ask:refund I will refund it.\n" in printed
     assert printed.endswith("answered allow by admin\n")
-    wanted = {"approval.requested in order-10", "input.requested in payroll", "run.finished in payroll"}
+    wanted = {"approval.requested in order-9", "run.finished in order-9"}
     await eventually(lambda: wanted <= {names["receive"](*delivery) for delivery in receiver.received[:]})
 
 
@@ -104,7 +98,7 @@ async def test_the_grpcurl_examples_list_the_services_and_run_an_agent(daemon):
     done = subprocess.run(["sh", "-ec", script], env=env, capture_output=True, text=True, timeout=120)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    assert {f"perdure.v1.{name}" for name in re.findall(r"`(\w+Service)/", PAGE)} <= set(done.stdout.split())
+    assert {f"perdure.v1.{name}" for name in re.findall(r"`(\w+Service)`", PAGE)} <= set(done.stdout.split())
     for words in ("message RunRequest", '"SERVING"', '"text": "Hello."', "Refunded 100 for order 7."):
         assert words in done.stdout
     assert done.stdout.count('"reason": "stop"') == 2

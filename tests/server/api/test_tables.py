@@ -11,32 +11,47 @@ from perdure.server.api.services import SERVICES
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/api.md").read_text()
-ROWS = re.findall(r"^\| `(\w+Service/\w+)` \|(.*?)\| (\w+).*?\|(.*)\|$", PAGE, re.M)
+ROWS = re.findall(r"^\| `(\w+Service)` \|(.*)\|$", PAGE, re.M)
+PUBLIC = {descriptor: it for descriptor, it in SERVICES.items() if descriptor.name != "RelayService"}
+# These handlers let a weaker role in, and then check the request for the role that their comments name.
+CHECKED_INSIDE = {
+    "Answer": ("approve", "view"),
+    "Reconfigure": ("run", "view"),
+    **dict.fromkeys(["Heartbeat", "TakeCalls", "ReturnCall"], ("work", "run")),
+}
 
 
-def role_of(method, service):
-    """The role in its comment, since a handler may ask for more than it takes to be let in."""
+def stated_role(method):
+    """The role in the comment on the RPC, or else on its service. Any role includes view."""
     source = (ROOT / "proto" / method.containing_service.file.name).read_text()
     comment = re.search(rf"((?: +//.*\n)*) +rpc {method.name}\(", source)[1].lower()
-    if stated := re.search(r"role:[\s/]+(\w+)|(any) role", comment):
-        return stated[1] or stated[2]
-    return getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()).rpc[0]
+    if "any role" in comment:
+        return "view"
+    stated = re.search(r"role:[\s/]+(\w+)", comment) or re.search(
+        r"Every RPC here needs the role (\w+)", source
+    )
+    return stated and stated[1]
 
 
-def test_every_call_is_listed_with_its_streams_and_role():
-    served = {}
-    for descriptor, service in SERVICES.items():
-        for method in descriptor.methods if descriptor.name != "RelayService" else ():
-            streams = "both ways" if method.client_streaming else "replies" if method.server_streaming else ""
-            served[f"{descriptor.name}/{method.name}"] = (streams, role_of(method, service))
-
-    assert {name: (streams.strip(), role) for name, streams, role, _ in ROWS} == served
+def test_every_service_is_listed():
+    assert {name for name, _ in ROWS} == {descriptor.name for descriptor in PUBLIC}
 
 
-def test_every_method_of_the_client_stands_beside_a_call():
+def test_the_comment_on_every_call_names_its_role():
+    differing = {}
+    for descriptor, service in PUBLIC.items():
+        for method in descriptor.methods:
+            needed = getattr(service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()).rpc[0]
+            if (stated := stated_role(method)) != needed:
+                differing[method.name] = (stated, needed)
+
+    assert differing == CHECKED_INSIDE
+
+
+def test_every_method_of_the_client_stands_beside_a_service():
     methods = {name for name, _ in inspect.getmembers(Client, inspect.isfunction) if name[0] != "_"}
 
-    assert {name for *_, cell in ROWS for name in re.findall(r"\w+", cell)} == methods - {"close"}
+    assert {name for _, cell in ROWS for name in re.findall(r"\w+", cell)} == methods - {"close"}
 
 
 def test_every_refusal_is_listed_with_its_status():

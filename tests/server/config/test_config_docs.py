@@ -17,7 +17,8 @@ from perdure.server.config import (
 )
 from perdure.tools import BUILTIN_TOOLS
 
-PAGE = (Path(__file__).parents[3] / "docs" / "config.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "config.md").read_text()
 TABLES = {
     "[agents.NAME]": agent_tables.AgentConfig,
     "[[agents.NAME.rules]]": agent_tables.RuleConfig,
@@ -56,7 +57,7 @@ def test_each_table_lists_every_key_with_its_default(heading):
 
 def test_every_section_built_in_tool_and_hosting_key_is_named():
     assert {heading.strip("[]").partition(".")[0] for heading in TABLES} == set(Config.model_fields)
-    assert [name for name in BUILTIN_TOOLS if f"`{name}`" not in PAGE] == []
+    assert [name for name in BUILTIN_TOOLS if f"`{name}`" not in (DOCS / "tools.md").read_text()] == []
     sentence = re.search(r"Only (.*?) may stand beside", PAGE, re.DOTALL)[1]
     assert tuple(re.findall(r"`(\w+)`", sentence)) == agent_tables.HOSTING_KEYS
 
