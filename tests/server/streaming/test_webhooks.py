@@ -110,3 +110,18 @@ async def test_votes_escalations_and_decisions_are_announced_with_a_link(own_sho
     assert "hunter2" not in str(receiver.received) and own_shop.journal(name) == [
         "refund 800 0 hunter2hunter2"
     ]
+
+
+async def test_a_question_and_its_answer_are_announced(own_shop, start_daemon, receiver):
+    webhook = f'\n[webhook]\nurl = "http://127.0.0.1:{receiver.server_port}/hook"\nsecret = "{SECRET}"\n'
+    daemon, receiver.status = start_daemon(own_shop.config() + webhook, **own_shop.daemon_options()), 204
+    name = own_shop.script(Call("ask_user", {"question": "Which colour?"}), "Done.")
+
+    async with daemon.client() as client:
+        await client.start(name, session=name)
+        [question] = await pending(client, name)
+        await client.answer(question.id, "green")
+        await eventually(lambda: len({id for _, id, _ in receiver.received}) == 3)
+
+    by_seq = {body["data"]["event"]["seq"]: body["type"] for *_, body in receiver.received}
+    assert [by_seq[seq] for seq in sorted(by_seq)] == ["input.requested", "input.decided", "run.finished"]
