@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+GUIDES = ("kernel", "approvals", "approvers", "steps", "context", "models", "tools", "users")
 EXAMPLES = {
     f"{page}_{number}": code
-    for page in ("kernel", "approvals", "context", "telemetry", "storage", "models", "tools", "users")
+    for page in (*GUIDES, "telemetry", "storage")
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S), 1
     )
