@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from itertools import pairwise
 
 import pytest
@@ -203,6 +204,16 @@ async def test_a_failed_or_invalid_plan_falls_through(planner):
     await agent.send(GOAL, raises=True)
     assert await codes(agent) == ["planner_failed", "planner_stopped"]
     assert (await events_of(agent, "context_status"))[-1].level == 4
+
+
+async def test_a_plain_planner_that_never_returned_could_not_hold_up_exit():
+    def planner(request):
+        is_daemon.add(threading.current_thread().daemon)
+        return ContextPlan()
+
+    is_daemon = set()
+    await worker(90, compactor=ContextEngine(planner=planner)).send(GOAL, raises=True)
+    assert is_daemon == {True}
 
 
 async def test_a_useless_planner_is_paid_twice_and_asked_again_only_on_request_or_when_replaced():

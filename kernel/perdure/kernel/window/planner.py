@@ -1,19 +1,18 @@
 """Asking a function or a model what is worth keeping of a conversation."""
 
-import asyncio
-import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from perdure.kernel.codecs.lenient import extract_json
+from perdure.kernel.interfaces.calling import call_without_blocking
 from perdure.kernel.interfaces.contexts import CompactionContext
 from perdure.kernel.interfaces.strategies import ModelProvider
 from perdure.kernel.types.errors import AgentError
 from perdure.kernel.types.messages import Message
 from perdure.kernel.types.model import ModelRequest
 from perdure.kernel.types.tokens import estimate_tokens
-from perdure.kernel.window.archive import resolved, transcript
+from perdure.kernel.window.archive import transcript
 from perdure.kernel.window.projection import Segment
 from perdure.kernel.window.reading import start_of
 from perdure.kernel.window.room import HIGH_MARK
@@ -73,10 +72,8 @@ async def make_plan(
         plan = ContextPlan(working_state=await summarise(request, ctx))
     elif isinstance(planner, ModelProvider):
         plan = _read_plan(await _ask(_PLAN, request, ctx, planner))
-    elif inspect.iscoroutinefunction(planner):
-        plan = await planner(request)
     else:
-        plan = await resolved(await asyncio.to_thread(planner, request))
+        plan = await call_without_blocking(planner, request)
     if not isinstance(plan, ContextPlan):
         raise AgentError(f"a planner must return a ContextPlan, not {type(plan).__name__}")
     if unknown := {*plan.keep, *plan.summaries} - {segment.id for segment in request.segments}:
