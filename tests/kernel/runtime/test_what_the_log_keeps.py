@@ -46,7 +46,12 @@ def test_a_cap_must_be_above_what_is_spent():
     request = e.InputRequest("r", "Raise it?", "budget", arguments='{"max_tokens": 2400}')
     state = fold_events([*TURN, e.ModelCallStart(), e.ModelCallEnd(Usage(1200, cost_usd=0.5)), request])
     answer = Answer("r", True)
-    for caps, problem in (('{"max_tokens": 1200}', "spent 1,200"), ('{"max_cost_usd": 0.25}', "spent 0.5")):
+    for caps, problem in (
+        ('{"max_tokens": 1200}', "spent 1,200"),
+        ('{"max_cost_usd": 0.25}', "spent 0.5"),
+        ('{"max_tokens": 9223372036854775808}', "too large"),
+        ('{"max_cost_usd": 1e999}', "too large"),
+    ):
         with pytest.raises(RefusedError, match=problem):
             handle(state, replace(answer, arguments=caps))
     assert handle(state, replace(answer, arguments='{"max_tokens": 1201}'))[-1].max_tokens == 1201

@@ -10,6 +10,8 @@ from perdure.kernel.events import CancelRequested, InputRequest, Reconfigured, S
 from perdure.kernel.types.errors import RefusedError
 from perdure.kernel.types.text import dump_json, parse_object
 
+_CAP_MAX = 2**63 - 1  # The most that a stored event can hold.
+
 
 class BudgetKind(InputRequestKind):
     name = "budget"
@@ -32,8 +34,12 @@ def checked_caps(arguments: str, spender: str, tokens: int, cost_usd: float) -> 
     if not caps or any(type(cap) not in kinds.get(name, ()) or cap <= 0 for name, cap in caps.items()):
         raise RefusedError("invalid", "give a positive max_tokens, max_cost_usd or both")
     spent = {"max_tokens": tokens, "max_cost_usd": cost_usd}
-    for name in (name for name, cap in caps.items() if cap <= spent[name]):
-        raise RefusedError("invalid", f"the {spender} has spent {spent[name]:,.10g}, so {name} must be more")
+    for name, cap in caps.items():
+        if cap > _CAP_MAX:
+            raise RefusedError("invalid", f"{name} is too large: the limit is {_CAP_MAX:,}")
+        if cap <= spent[name]:
+            problem = f"the {spender} has spent {spent[name]:,.10g}, so {name} must be more"
+            raise RefusedError("invalid", problem)
     return caps
 
 
