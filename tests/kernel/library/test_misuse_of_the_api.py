@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import pytest
 
@@ -17,6 +18,7 @@ from perdure.kernel import (
     SteerController,
     ToolContext,
     ToolError,
+    ToolOutput,
     Verdict,
     checkpointer_conformance,
     create_agent,
@@ -343,3 +345,27 @@ async def test_callers_that_take_turns_each_get_their_own_error_and_messages():
     first, second, _ = await asyncio.gather(*sends, return_exceptions=True)
     assert first is refusal
     assert [message.text for message in second.messages] == ["1", "2", "b"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda ctx: ctx.background.spawn_tool("x", "pay", {}, id=ctx.call_id), "is a call's id"),
+        (lambda ctx: ctx.background.spawn_tool("x", "pay", {}, id="call00002"), "is a call's id"),
+        (lambda ctx: ctx.background.spawn_tool("x", "pay", {}, id=7), "id is text"),
+        (lambda ctx: ctx.background.spawn_tool("x", pay, {}), "a tool's name"),
+        (lambda ctx: ctx.background.spawn_tool("x", "", {}), "a tool's name"),
+        (lambda ctx: ctx.background.spawn("x", pay, timeout_s=timedelta(hours=1)), "timeout_s must be"),
+        (lambda ctx: ctx.delegate(scripted(), "Look it up."), "an agent's name"),
+        (lambda ctx: ToolOutput("A chart.", images=[b"\x89PNG"]), "images are ImageBlocks"),
+    ],
+)
+async def test_a_mistake_inside_a_tool_fails_that_call_and_not_the_session(mistake, words):
+    def start(ctx: ToolContext):
+        return mistake(ctx)
+
+    agent = scripted(tool_call("start"), tool_call("pay"), "done", tools=[start, pay])
+    result = await agent.send("go", raises=True)
+    failed, paid = [block for message in result.messages for block in message.tool_results]
+    assert failed.is_error and words in failed.content
+    assert (paid.content, result.text) == ("paid", "done")

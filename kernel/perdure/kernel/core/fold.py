@@ -9,7 +9,6 @@ Nothing here reads a clock, draws a number or does I/O, and a step's events cost
 long the log is. `decide` reads the state and says what happens next.
 """
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -19,15 +18,13 @@ from perdure.kernel.core.state import Call, Queued, Run, Shown, Signal, State, S
 from perdure.kernel.core.waits import offer
 from perdure.kernel.core.waits.approval import call_digest
 from perdure.kernel.types.errors import InvalidLogError
-from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock
+from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, ToolResultBlock, call_number
 from perdure.kernel.types.text import parse_object
 from perdure.kernel.types.tokens import estimate_tokens
 from perdure.kernel.types.view import INPUT_ORIGINS, ORIGIN_OF_ROLE, Entry
 
 DELEGATION_ID = "delegate"
 """The id of the command with which a parent starts a subagent."""
-
-_OUR_CALL_ID = re.compile(r"call[0-9]{5,12}")
 
 
 def fold_events(events: Iterable[e.StoredEvent], up_to: int | None = None) -> State:
@@ -175,7 +172,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
             state.spend(event.usage)
             if state.seq == 1:  # A conversation from a `Store`, whose call ids must not be given out again.
                 ids = [call.id for message in state.view.messages for call in message.tool_calls]
-                state.calls_made = max((int(id[4:]) for id in ids if _OUR_CALL_ID.fullmatch(id)), default=0)
+                state.calls_made = max(map(call_number, ids), default=0)
             if event.reason == "requested":
                 state.compaction_request = None
         case "hidden":

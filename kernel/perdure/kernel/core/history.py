@@ -18,6 +18,7 @@ from perdure.kernel.types.messages import (
     ToolCall,
     ToolResultBlock,
     image_type_of,
+    numbered_call_id,
 )
 from perdure.kernel.types.text import parse_object
 from perdure.kernel.types.view import ORIGIN_OF_ROLE
@@ -86,7 +87,7 @@ def _paired(messages: Sequence[Message]) -> Iterator[Message]:
                     problem = f"its call {block.id!r:.100} has no result, and an imported call is never run"
                     raise _mistake(asked_at, f"{problem}. Add the result, or leave the call out")
                 calls_made += 1
-                id = f"call{calls_made:05}"
+                id = numbered_call_id(calls_made)
                 answers.append(
                     Message("tool", (ToolResultBlock(id, found.content, found.is_error, found.images),))
                 )

@@ -10,7 +10,7 @@ from perdure.kernel.core.notices import BackgroundCompletion
 from perdure.kernel.events import BackgroundStarted, BackgroundStatus, TaskKind
 from perdure.kernel.interfaces.task_output import OutputRing, TaskOutput
 from perdure.kernel.interfaces.thread import LoopThread
-from perdure.kernel.types.messages import ToolCall
+from perdure.kernel.types.messages import ToolCall, call_number
 from perdure.kernel.types.text import clean_text, dump_json
 
 
@@ -81,12 +81,20 @@ class BackgroundTasks:
         """
         if not callable(run):
             raise TypeError(f"spawn takes a function, not {run!r}: leave out the parentheses")
+        if timeout_s is not None and not isinstance(timeout_s, int | float):
+            raise TypeError(f"timeout_s must be a number of seconds, or None, not {timeout_s!r}")
         return self._start(BackgroundStarted("", clean_text(label), kind), (run, timeout_s))
 
     def spawn_tool(
         self, label: str, tool: str, input: Mapping[str, Any], kind: TaskKind = "joinable", *, id: str = ""
     ) -> BackgroundTask:
         """Start a call of one of the agent's tools. If the tool is retry-safe, the task outlives a crash."""
+        if not (tool and isinstance(tool, str)):
+            raise TypeError(f"spawn_tool takes a tool's name, not {tool!r}")
+        if not isinstance(id, str):
+            raise TypeError(f"a task's id is text, not {id!r}")
+        if call_number(id):  # The task would take that call's place in the state.
+            raise ValueError(f"{id!r} is a call's id. Give the task another, such as 'task-{id}'")
         arguments, own = dump_json(input), self._own
         if own and (tool, arguments) == (own[0].name, own[0].arguments):
             arguments = own[1]  # `ctx.call.input` has been through the validators already.

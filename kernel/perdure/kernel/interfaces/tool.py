@@ -82,6 +82,9 @@ class ToolOutput:
             raise ValueError(f"a ToolOutput is text and one of {', '.join(_STATUSES)}")
         if not isinstance(self.images, tuple):
             object.__setattr__(self, "images", tuple(self.images))
+        for image in self.images:
+            if not isinstance(image, ImageBlock):
+                raise TypeError(f"a ToolOutput's images are ImageBlocks, not {type(image).__name__}")
 
     @property
     def is_error(self) -> bool:
@@ -200,10 +203,11 @@ class ToolContext(ResumableContext, Generic[DepsT]):
 
         The tool must be resumable or retry-safe: it parks while it waits. A call has at most one child.
         """
+        if not isinstance(agent, str):
+            raise TypeError(f"delegate takes an agent's name, not a {type(agent).__name__}")
         child = f"sub-{self._call_key[:16]}"
-        if (wait := self.state.calls[self.call_id].results.get(child)) and isinstance(
-            wait.result, SubagentCompleted
-        ):
+        wait = self.state.calls[self.call_id].results.get(child)
+        if wait and isinstance(wait.result, SubagentCompleted):
             return wait.result
         if not self.effect.durable:
             raise ToolError("Child sessions need the daemon. In a library, call the other agent's send().")

@@ -19,7 +19,7 @@ from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.prompt_log import configure, log_changes
 from perdure.kernel.types import errors
 from perdure.kernel.types.documents import is_pdf
-from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage
+from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage, numbered_call_id
 from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
 from perdure.kernel.window.history_repairs import NO_REPAIRS, Repairs, keep_repairs_on_trial, repair_history
@@ -250,7 +250,6 @@ class _Attempts:
 
 
 def _with_our_ids(message: Message, calls_made: int) -> Message:
-    """Nine letters and digits is the one shape of id that every provider accepts."""
     if not message.tool_calls:
         return message
     blocks = []
@@ -261,8 +260,7 @@ def _with_our_ids(message: Message, calls_made: int) -> Message:
             if "\\ud" in arguments.lower():  # An escaped lone surrogate would poison every later request.
                 with contextlib.suppress(ValueError):
                     arguments = dump_json(parse_object(arguments))
-            block = ToolCall(
-                block.name, arguments, f"call{calls_made:05}", block.provider_id or block.id, block.provider
-            )
+            id = numbered_call_id(calls_made)
+            block = ToolCall(block.name, arguments, id, block.provider_id or block.id, block.provider)
         blocks.append(block)
     return Message("assistant", tuple(blocks))

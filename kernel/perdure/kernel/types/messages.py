@@ -10,6 +10,7 @@ from perdure.kernel.types.text import clean_text, parse_object
 IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """What every provider takes and a browser can safely show. An SVG can hold scripts."""
 
+_NUMBERED_CALL_ID = re.compile(r"call([0-9]{5,12})")
 _IMAGE_SIGNATURE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)", re.DOTALL
 )
@@ -94,6 +95,16 @@ class ToolCall:
     def input(self) -> dict[str, Any]:
         """A fresh copy of the parsed arguments."""
         return parse_object(self.arguments)
+
+
+def numbered_call_id(number: int) -> str:
+    """Nine letters and digits is the one shape of id that every provider accepts."""
+    return f"call{number:05}"
+
+
+def call_number(id: str) -> int:
+    """The number in a `numbered_call_id`, or 0 for any other id."""
+    return int(found[1]) if (found := _NUMBERED_CALL_ID.fullmatch(id)) else 0
 
 
 @frozen
