@@ -5,7 +5,8 @@ import re
 import pytest
 from hypothesis import given, strategies as st
 
-from perdure.kernel.types.redaction import MASK, default_redactor, restore_masked
+from perdure.kernel.tools.arguments import as_sent
+from perdure.kernel.types.redaction import MASK, check_masks, default_redactor
 
 # Assembled here so that secret scanners find nothing in this file.
 TAIL = "A1B2C3D4E5F6G7H8"
@@ -130,7 +131,8 @@ HOST_A, HOST_B = SHOWN["hosts"]
     ],
 )
 def test_a_mask_left_in_place_gets_its_original_back(edit, restored):
-    assert restore_masked({**SHOWN, **edit}, SHOWN, ORIGINAL) == {**ORIGINAL, **restored}
+    check_masks({**SHOWN, **edit}, SHOWN)
+    assert as_sent({**SHOWN, **edit}, SHOWN, ORIGINAL) == {**ORIGINAL, **restored}
 
 
 @pytest.mark.parametrize(
@@ -147,4 +149,4 @@ def test_a_mask_left_in_place_gets_its_original_back(edit, restored):
 )
 def test_a_mask_that_was_altered_or_moved_is_refused_by_its_path(edit, path):
     with pytest.raises(ValueError, match=f"'{path}'"):
-        restore_masked({**SHOWN, **edit}, SHOWN, ORIGINAL)
+        check_masks({**SHOWN, **edit}, SHOWN)

@@ -22,7 +22,7 @@ from perdure.kernel.tools.arguments import as_sent, completed, left_out
 from perdure.kernel.tools.prepared import prepare
 from perdure.kernel.types.errors import RefusedError, ToolError, describe
 from perdure.kernel.types.messages import ToolCall
-from perdure.kernel.types.redaction import MASK, restore_masked
+from perdure.kernel.types.redaction import MASK, check_masks
 from perdure.kernel.types.text import dump_json, parse_object, same_json
 
 
@@ -80,7 +80,7 @@ async def _left_by_todays_rules(
 
 
 def _prepared(tool: Tool, original: ToolCall, shown: dict[str, Any], edit: dict[str, Any]) -> PreparedCall:
-    restore_masked(edit, shown, shown)  # Only to refuse a mask that was altered or moved.
+    check_masks(edit, shown)
     sent = original.input
     input = _varying_defaults(tool, original, shown) | as_sent(edit, shown, sent)
     if dump_json(input).count(MASK) > dump_json(sent).count(MASK):

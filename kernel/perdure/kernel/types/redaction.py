@@ -99,16 +99,25 @@ def default_redactor(value: Any) -> Any:
     return _redact(value, is_secret=False, depth=0)
 
 
-def restore_masked(
-    edited: Mapping[str, Any], shown: Mapping[str, Any], original: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Put the secrets back into arguments that an approver `edited` from the redacted ones `shown`.
+def check_masks(edited: Any, shown: Any, path: str = "") -> None:
+    """Raise `ValueError`, with its path, for a mask that an approver's edit has altered or moved.
 
-    A value left exactly as shown, at the same path, gets its `original` back. A value that holds a
-    mask but was altered or moved raises `ValueError` with its path.
+    Only a value that is left exactly as `shown`, in the same place, can be given its secret back.
     """
-    restored: dict[str, Any] = _restore(edited, shown, original, path="")
-    return restored
+    if same_json(edited, shown):
+        return
+    if isinstance(edited, Mapping):
+        for key, item in edited.items():
+            inner = f"{path}.{key}" if path else key
+            if MASK in key and _child(shown, key) is _ABSENT:
+                raise _altered(inner)
+            check_masks(item, _child(shown, key), inner)
+    elif isinstance(edited, list | tuple):
+        _refuse_moved_items(edited, shown, path)
+        for index, item in enumerate(edited):
+            check_masks(item, _child(shown, index), f"{path}.{index}")
+    elif _holds_mask(edited):
+        raise _altered(path)
 
 
 def _redact(value: Any, is_secret: bool, depth: int) -> Any:
@@ -136,28 +145,6 @@ def _redact_text(text: str) -> str:
         if any(clue in lowered for clue in clues):
             text = pattern.sub(replacement, text)
     return text
-
-
-def _restore(edited: Any, shown: Any, original: Any, path: str) -> Any:
-    if original is not _ABSENT and same_json(edited, shown):
-        return original
-    if isinstance(edited, Mapping):
-        restored = {}
-        for key, item in edited.items():
-            inner = f"{path}.{key}" if path else key
-            if MASK in key and _child(original, key) is _ABSENT:
-                raise _altered(inner)
-            restored[key] = _restore(item, _child(shown, key), _child(original, key), inner)
-        return restored
-    if isinstance(edited, list | tuple):
-        _refuse_moved_items(edited, shown, path)
-        return [
-            _restore(item, _child(shown, index), _child(original, index), f"{path}.{index}")
-            for index, item in enumerate(edited)
-        ]
-    if _holds_mask(edited):
-        raise _altered(path)
-    return edited
 
 
 def _refuse_moved_items(edited: Any, shown: Any, path: str) -> None:
