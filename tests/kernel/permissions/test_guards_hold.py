@@ -78,9 +78,9 @@ async def test_always_ends_with_a_rewind_or_another_agent():
 
     state = fold_events(await agent.history())
     apply(state, Reconfigured(model="other"))
-    assert state.always_allowed == ["paid"]
+    assert list(state.always_allowed) == ["paid"]
     apply(state, Reconfigured(agent="production"))
-    assert state.always_allowed == []
+    assert state.always_allowed == {}
 
 
 @pytest.mark.parametrize(("max_tokens", "codes"), [(None, ["cost_unknown"]), (10**6, [])])

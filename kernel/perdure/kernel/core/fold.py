@@ -167,7 +167,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
                 state.queue.clear()
                 state.signals.clear()
                 attachments.rewind(state, event)
-                state.always_allowed = []  # What the approver saw may have been taken back.
+                state.always_allowed = {}  # What the approver saw may have been taken back.
                 return
             state.spend(event.usage)
             if state.seq == 1:  # A conversation from a `Store`, whose call ids must not be given out again.
@@ -196,7 +196,7 @@ def apply(state: State, event: e.StoredEvent) -> None:
         case "forked":
             come_to_rest(state, "the session was forked")
             state.usage, state.unmetered_calls, state.owes_parent, state.last_done = NO_USAGE, 0, False, None
-            state.always_allowed = []  # The approver allowed it for the source alone.
+            state.always_allowed = {}  # The approver allowed it for the source alone.
             state.unsettled_claims = {}
             state.attachments = dict.fromkeys(state.attachments, False)  # Its workspace is a new one.
             if state.created:  # A subagent's fork has no parent, but is still bound by its policies.
@@ -345,7 +345,7 @@ def _complete_task(state: State, event: e.BackgroundCompleted) -> None:
 def _reconfigure(state: State, event: e.Reconfigured) -> None:
     if event.agent:
         if event.agent != state.agent:  # Another agent's tool of the same name may do something else.
-            state.always_allowed = []
+            state.always_allowed = {}
         state.agent, state.model = event.agent, ""
     state.model = event.model or state.model
     if event.max_tokens is not None:

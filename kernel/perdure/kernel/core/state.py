@@ -30,13 +30,6 @@ class Shown:
     last_voter: Voter = NOBODY
 
 
-@dataclass(frozen=True, slots=True)
-class Resolvers:
-    """Which people may resolve a wait."""
-
-    second_person: bool = False  # Whoever started the work may not allow it.
-
-
 @dataclass(slots=True)
 class Wait:
     """Something that a call waits for or, with no `call_id`, that holds up the run. See `core.waits`."""
@@ -46,7 +39,6 @@ class Wait:
     kind: str
     payload: e.WaitOpened
     deadline: float | None = None
-    resolvers: Resolvers | None = None  # No person may, if there are none.
     result: e.WaitClosed | None = None
     moved_s: float = 0.0  # How far a test has moved the clock since it opened. `deadline` allows for that.
     claim: e.CallClaimed | None = None  # Of an offer.
@@ -204,8 +196,7 @@ class State:
     calls: dict[str, Call] = field(default_factory=dict)
     calls_made: int = 0
     waits: dict[str, Wait] = field(default_factory=dict)  # The open ones, by id.
-    always_allowed: list[str] = field(default_factory=list)  # Tool names and call digests.
-    always_for: dict[str, str] = field(default_factory=dict)  # The tool's fingerprint, for each of those.
+    always_allowed: dict[str, str] = field(default_factory=dict)  # Tool name or call digest to fingerprint.
     tasks: dict[str, Task] = field(default_factory=dict)
     children_started: int = 0
     owes_parent: bool = False

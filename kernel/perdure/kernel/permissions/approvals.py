@@ -66,9 +66,9 @@ def is_always_allowed(state: State, prepared: PreparedCall) -> bool:
     # An edit, like an approval by release 0.1.0, names a call as it was sent. But 500 cents that were shown
     # are not 500 euros that are sent.
     digest, input = call_digest(replace(call, arguments=prepared.sent)), call.input
-    if not state.always_for.get(digest) or same_but_for_spelling(completed(sent, input, input), input):
+    if not state.always_allowed.get(digest) or same_but_for_spelling(completed(sent, input, input), input):
         keys.append(digest)
-    return any(key in state.always_allowed and state.always_for.get(key, "") in versions for key in keys)
+    return any(state.always_allowed.get(key) in versions for key in keys)
 
 
 def why_asked_again(state: State, call: Call, prepared: PreparedCall, approval: Shown | None) -> str:

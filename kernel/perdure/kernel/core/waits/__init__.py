@@ -45,7 +45,7 @@ def apply(state: State, event: e.WaitOpened | e.WaitProgressed | e.WaitClosed) -
     call = state.calls.get(event.call_id)
     if isinstance(event, e.WaitOpened):
         kind, deadline = _kind_of(event), getattr(event, "deadline", None)
-        wait = state.waits[id] = Wait(id, event.call_id, kind.name, event, deadline, kind.resolvers(event))
+        wait = state.waits[id] = Wait(id, event.call_id, kind.name, event, deadline)
         if call:
             call.wait = wait
             kind.on_open(state, call, event)
@@ -64,7 +64,7 @@ def apply(state: State, event: e.WaitOpened | e.WaitProgressed | e.WaitClosed) -
 def answer(state: State, command: Answer) -> list[e.StoredEvent]:
     """The events that a person's answer leads to. One that is too late is told what happened."""
     id = command.request_id
-    if (wait := state.waits.get(id)) is None or wait.resolvers is None:
+    if (wait := state.waits.get(id)) is None or not isinstance(wait.payload, e.Request):
         if id not in state.resolved:
             raise RefusedError("not_found", f"there is no request {id!r}")
         decision, by = state.resolved[id]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer
-from perdure.kernel.core.state import Call, Resolvers, Shown, State, Wait
+from perdure.kernel.core.state import Call, Shown, State, Wait
 from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.kind import Kind
 from perdure.kernel.types.errors import RefusedError
@@ -18,9 +18,6 @@ _NOT_DENIED = ("allow", "edited")  # The gate asks again about an edit that is s
 
 class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
     name = "approval"
-
-    def resolvers(self, opened: e.ApprovalRequest) -> Resolvers:
-        return Resolvers(opened.second_person)
 
     def on_open(self, state: State, call: Call, opened: e.ApprovalRequest) -> None:
         if not call.started:  # One that is asked about on its second try stays in doubt.
@@ -43,8 +40,7 @@ class ApprovalKind(Kind[e.ApprovalRequest, e.ApprovalResolved]):
         )
         if closed.always:
             allowed = opened.tool if closed.always == "tool" else digest
-            state.always_allowed.append(allowed)
-            state.always_for[allowed] = opened.fingerprint
+            state.always_allowed[allowed] = opened.fingerprint
 
     def answer(
         self, state: State, wait: Wait, opened: e.ApprovalRequest, answer: Answer

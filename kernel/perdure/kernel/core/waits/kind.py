@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, Literal, TypeVar
 
 from perdure.kernel import events as e
 from perdure.kernel.core.commands import Answer
-from perdure.kernel.core.state import Call, Resolvers, State, Wait
+from perdure.kernel.core.state import Call, State, Wait
 from perdure.kernel.types.errors import RefusedError
 
 Opened = TypeVar("Opened", bound=e.WaitOpened)
@@ -14,10 +14,6 @@ Closed = TypeVar("Closed", bound=e.WaitClosed)
 
 class Kind(ABC, Generic[Opened, Closed]):
     name: ClassVar[str]
-
-    def resolvers(self, opened: Opened) -> Resolvers | None:
-        """Which people may answer it."""
-        return None
 
     def on_open(self, state: State, call: Call, opened: Opened) -> None:
         """Fold its opening into the call that waits."""
@@ -45,9 +41,6 @@ class Kind(ABC, Generic[Opened, Closed]):
 
 class InputRequestKind(Kind[e.InputRequest, e.InputResolved]):
     """The kinds that share `input_request` and `input_resolved`."""
-
-    def resolvers(self, opened: e.InputRequest) -> Resolvers:
-        return Resolvers(opened.second_person)
 
     def answer(self, state: State, wait: Wait, opened: e.InputRequest, answer: Answer) -> list[e.StoredEvent]:
         return [e.InputResolved(opened.id, "allow" if answer.allow else "deny", answer.text, opened.call_id)]

@@ -96,7 +96,7 @@ def starter_of(state: State, call_id: str) -> str:
 def count(state: State, wait: Wait, request: e.Request, answer: Answer) -> Requirements:
     """The requirements once an approval is counted. Raise `RefusedError` if it may not be."""
     voter = Voter("" if answer.by == HANDLER else answer.by, answer.groups)
-    if answer.second_person or (wait.resolvers and wait.resolvers.second_person):
+    if answer.second_person or request.second_person:
         request = replace(request, second_person=True, started_by=starter_of(state, wait.call_id))
     _refuse(request, (why_not_edit if answer.arguments else why_not_approve)(request, voter))
     if answer.always and restricts([*request.requirements, *answer.demanded]):
