@@ -86,7 +86,7 @@ from .runtime.session import Session as Session
 from .runtime.tasks import check_room as check_room
 from .testing.fake import FakeProvider as FakeProvider
 from .tools.frameworks import is_adaptable as is_adaptable
-from .tools.functions import FunctionTool as FunctionTool, to_output as to_output, to_tool as to_tool
+from .tools.functions import to_output as to_output, to_tool as to_tool
 from .tools.prepared import input_for_tool as input_for_tool, prepare as prepare
 from .tools.remote import RemoteTool as RemoteTool, remote_spec as remote_spec
 from .types.app_context import (

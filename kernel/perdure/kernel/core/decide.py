@@ -82,7 +82,7 @@ def wanted_jobs(state: State, at: Situation) -> Iterator[Job]:
             ready.sort(key=lambda call_id: Job("call_tool", call_id) not in at.running)
         for call_id in ready[: _room_for_calls(state, at, run.turn)] if ready else ():
             yield Job("call_tool", call_id)
-    if at.shares_budgets and run and _awaits_leave(state, at, run):
+    if at.shares_budgets and run and _awaits_budget_check(state, at, run):
         yield _budgets_job(run)
     if run and run.stopping:
         yield Job("wrap_up", str(run.number))
@@ -170,8 +170,8 @@ def _start_turn(state: State, at: Situation, run: Run) -> list[e.StoredEvent]:
     return [*waits.withdraw(state, call_id=""), e.TurnStart(run.turns + 1)]
 
 
-def _awaits_leave(state: State, at: Situation, run: Run) -> bool:
-    """Whether nothing but the host's word on its budgets keeps the next turn from starting."""
+def _awaits_budget_check(state: State, at: Situation, run: Run) -> bool:
+    """Whether nothing but the host's check of its budgets keeps the next turn from starting."""
     is_held = run.turn or run.ending or state.compaction_request or (run.wait and not run.wait.result)
     return not is_held and bool(run.needs_reply or state.queue) and run.turns < at.limits.max_turns
 

@@ -71,10 +71,8 @@ class ToolPass:
         await self.until_no_step_runs()
         call = self._call()
         if (wait := call.results.get(id)) and isinstance(wait.result, e.WaitEnded):
-            if (getattr(wait.payload, "kind", ""), getattr(wait.payload, "topic", "")) != (
-                start.kind,
-                start.topic,
-            ):
+            earlier = getattr(wait.payload, "kind", ""), getattr(wait.payload, "topic", "")
+            if earlier != (start.kind, start.topic):
                 raise ToolError(f"The wait {start.name!r} was for something else on an earlier pass.")
             return wait.result.outcome, json.loads(call.received.get(id, "null"))
         self._effect.park(replace(start, id=id, fingerprint=self._version))
@@ -211,9 +209,8 @@ def _comparable(value: object) -> object:
 
     if isinstance(value, set | frozenset):
         return sorted(json.dumps(item, sort_keys=True, default=_comparable) for item in value)
-    if isinstance(value, Iterator) or hasattr(
-        value, "effect"
-    ):  # Reading one uses it up; the other is a context.
+    is_context = hasattr(value, "effect")
+    if is_context or isinstance(value, Iterator):  # To read an iterator would use it up.
         return type(value).__qualname__
     if dataclasses.is_dataclass(value) or hasattr(value, "model_dump"):  # Their fields may be sets.
         names = (

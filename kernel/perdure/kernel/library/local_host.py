@@ -62,11 +62,8 @@ class Feed:
     def close(self) -> None:
         """Keep how the run ended, as the next caller may change the session before this one has looked."""
         if not self.closed:
-            self.closed, self.error, self.messages = (
-                True,
-                self._session.error,
-                self._session.state.view.messages,
-            )
+            self.closed, self.error = True, self._session.error
+            self.messages = self._session.state.view.messages
             if self._can_only_wait() and (state := self._session.state).run:
                 waits = tuple(wait.payload for wait in state.waits.values())
                 self.waiting = Waiting(state.run.usage, waits, wake_time(state))

@@ -93,9 +93,8 @@ def _output_of(wait: Wait, call: Call) -> ToolOutput:
     assert isinstance(offered, e.CallOffered) and isinstance(closed, e.OfferClosed)
     if closed.outcome == "returned":
         content = closed.content
-        if closed.status == "unknown" and not content.startswith(
-            "Outcome unknown"
-        ):  # A model sees no status.
+        # A model sees no status, so the words must say it.
+        if closed.status == "unknown" and not content.startswith("Outcome unknown"):
             content = f"{outcome_unknown('its executor gave up')} {content}".strip()
         return ToolOutput(content, closed.status, closed.images)
     if not wait.claim:

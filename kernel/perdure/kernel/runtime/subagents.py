@@ -16,11 +16,8 @@ async def start_child(effect: Effect) -> None:
     await effect.commit()
     session = effect.session
     child = session.state.children[effect.job.key]
-    prompt, by, created = (
-        Message.user(child.prompt),
-        starter_of(session.state, child.call_id),
-        _creation(session, child),
-    )
+    prompt, created = Message.user(child.prompt), _creation(session, child)
+    by = starter_of(session.state, child.call_id)
     try:
         await session.host.send(
             child.session, Send(prompt, "steer", child.traceparent, id=DELEGATION_ID, by=by, creates=created)

@@ -21,10 +21,8 @@ class TimerKind(Kind[e.WaitStarted, e.WaitEnded]):
     def result(self, state: State, opened: e.WaitStarted) -> e.WaitEnded | None:
         """The oldest signal that came in time, however late the session looks."""
         call = state.calls[opened.call_id]
-        if call.result or state.is_giving_up(
-            opened.call_id
-        ):  # The signal is left for a call that can use it.
-            return None
+        if call.result or state.is_giving_up(opened.call_id):
+            return None  # The signal is left for a call that can use it.
         deadline = state.waits[opened.id].deadline
         for seq, signal in _queue(state, call, opened).items() if opened.topic else ():
             arrived = signal.event.time - (state.clock_offset_s - signal.clock_offset_s)
