@@ -165,6 +165,17 @@ async def test_providers_that_share_a_limit_queue_the_calls_beyond_it(connect, m
     assert [reply.message.text for reply in await calls] == ["ok"] * 6
 
 
+async def test_a_provider_serves_one_event_loop_after_another(connect, model_server):
+    model_server.always("ok")
+    provider = connect(CHAT, max_concurrent=1)
+
+    async def ask_at_once():
+        return [reply.message.text for reply in await asyncio.gather(*(ask(provider) for _ in range(3)))]
+
+    for _ in range(2):
+        assert await asyncio.to_thread(asyncio.run, ask_at_once()) == ["ok"] * 3
+
+
 @pytest.mark.parametrize("model", APIS)
 async def test_a_cancelled_call_hangs_up_and_frees_its_slot(model, connect, model_server):
     silence = Silence()

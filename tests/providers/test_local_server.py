@@ -111,6 +111,14 @@ async def test_callers_share_one_server_which_is_replaced_if_it_dies(started, we
     assert not is_running(second)
 
 
+async def test_the_server_can_be_stopped_from_a_later_event_loop(started, weights):
+    server = LocalServer(str(weights))
+    await asyncio.to_thread(asyncio.run, server.start())
+    await server.stop()
+    [pid] = started()
+    assert not is_running(pid)
+
+
 async def test_the_server_dies_with_its_parent(started, weights):
     code = """
         import asyncio, sys

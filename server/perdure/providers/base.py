@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, ClassVar, Protocol
+from weakref import WeakValueDictionary
 
 from perdure import kernel
 from perdure.providers.address import address_of
@@ -100,7 +101,7 @@ class SdkProvider(ABC):
         self._holder: AsyncGenerator[None, None] | None = None
         self._listing: Listing | None = None
         self._knows_window = False
-        self._opening = asyncio.Lock()
+        self._semaphores: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
     @abstractmethod
     def _connect(self) -> tuple[ModuleType, Any]:
@@ -132,7 +133,9 @@ class SdkProvider(ABC):
     ) -> AsyncIterator[kernel.Delta | kernel.ModelResponse]:
         await self._open()
         await self._settle_window()
-        async with self._settings.slots or contextlib.nullcontext():
+        if isinstance(slots := self._settings.slots, int):
+            slots = self._semaphore("calls", slots)
+        async with slots or contextlib.nullcontext():
             reader, http = await self._send(self._filled(request))
             try:
                 async with contextlib.aclosing(EventStream(http)) as stream:
@@ -169,8 +172,14 @@ class SdkProvider(ABC):
     def base_url(self) -> str:
         return self.endpoint.base_url
 
+    def _semaphore(self, name: str, size: int = 1) -> asyncio.Semaphore:
+        """One for each event loop, since a program may call `asyncio.run` many times with one provider."""
+        return self._semaphores.setdefault((name, asyncio.get_running_loop()), asyncio.Semaphore(size))
+
     async def _open(self) -> None:
-        async with self._opening:
+        if self._client is not None:
+            return
+        async with self._semaphore("opening"):
             if self._client is None:
                 check_access(self.endpoint, self._address, self._settings, self._vendor)
                 self._holder = self._hold(await asyncio.to_thread(self._load))

@@ -56,7 +56,6 @@ def make_provider(
     prefix, name = _split(model)
     if isinstance(max_concurrent, int):
         require_positive("max_concurrent", max_concurrent)
-        max_concurrent = asyncio.Semaphore(max_concurrent)
     settings = Settings(
         prefix=prefix,
         model=name,

@@ -1,6 +1,5 @@
 """Chat Completions servers that people run themselves. Each is asked for its context window."""
 
-import asyncio
 import re
 from dataclasses import replace
 from urllib.parse import quote
@@ -93,7 +92,6 @@ class LocalProvider(_SelfHosted):
             vendor,
         )
         self._server = LocalServer(settings.model or None)
-        self._moving = asyncio.Lock()
         self.context_window = self.context_window or self._server.context_window
 
     async def _open(self) -> None:
@@ -101,7 +99,7 @@ class LocalProvider(_SelfHosted):
             base_url = await self._server.start()
         except SetupError as error:
             raise ProviderError(str(error)) from error
-        async with self._moving:
+        async with self._semaphore("moving"):
             if base_url != self.endpoint.base_url:
                 await super().aclose()
                 self._address = parse_address(base_url, self._vendor)

@@ -34,7 +34,7 @@ class Settings:
     takes_pdfs: bool | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
-    slots: asyncio.Semaphore | None = None
+    slots: int | asyncio.Semaphore | None = None
 
     def __post_init__(self) -> None:
         for name in "context_window", "max_output_tokens", "idle_timeout_s":

@@ -1,5 +1,6 @@
 """MCP servers as they really answer: with faulty lists, odd results, refusals and tools that change."""
 
+import asyncio
 import base64
 import json
 import sys
@@ -9,9 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from perdure.kernel import ImageBlock, tool_call
-from perdure.tools import McpServer
+from perdure.tools import McpServer, McpTools
 from perdure.tools.mcp import connection as mcp_connection
 from perdure.tools.mcp.schemas import first_problem
+from tests.tools.helpers import Worker
 from tests.tools.mcp.test_tools import working
 
 PNG = base64.b64decode(
@@ -276,3 +278,11 @@ async def test_a_server_on_the_current_protocol_is_subscribed_to(tmp_path):
         await worker.text("s.grow")
         while "grown" not in await offered(worker):
             await worker.text("task_list")
+
+
+def test_the_tools_serve_one_event_loop_after_another(tmp_path, server):
+    mcp = McpTools({"s": McpServer(url=server.url)})
+    for _ in range(2):
+        results = asyncio.run(Worker(tmp_path, middleware=[mcp]).run([tool_call("s.go") for _ in range(3)]))
+        assert [result.content for result in results] == ["ok"] * 3
+    asyncio.run(mcp.aclose())

@@ -61,7 +61,7 @@ class LocalServer:
 
     async def stop(self) -> None:
         """End the server, or a fetch that is under way. `start` may be called again."""
-        if self._starting is not None:
+        if self._starting is not None and not self._starting.done():
             self._starting.cancel()
             await asyncio.wait([self._starting])
         await self._clean_up()

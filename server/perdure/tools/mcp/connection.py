@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from perdure.kernel import ToolError
 from perdure.kernel.internal import describe, shorten
@@ -51,7 +52,7 @@ class McpConnection:
         self._leave = asyncio.Event()
         self._retry_at = 0.0
         self._calls = 0
-        self._checking = asyncio.Lock()
+        self._locks: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
         self._closed = False
 
     async def discover(self) -> None:
@@ -83,7 +84,7 @@ class McpConnection:
                     if not await self._relist(probed) and replies.last != 429:
                         self.drop(probed)
             if self._keeper and self._client is None and self._attempted.is_set():
-                await asyncio.wait([self._keeper])
+                await _ended(self._keeper)
             self._start()
         if self._keeper:
             await self._attempted.wait()
@@ -107,7 +108,12 @@ class McpConnection:
             if not self._attempted.is_set():
                 self._keeper.cancel()
                 self._attempted.set()
-            await asyncio.wait([self._keeper])
+            await _ended(self._keeper)
+
+    @property
+    def _checking(self) -> asyncio.Lock:
+        """One for each event loop, since a program may call `asyncio.run` many times with the same tools."""
+        return self._locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
 
     def _start(self) -> None:
         if not self._closed and (self._keeper is None or self._keeper.done()):
@@ -191,6 +197,11 @@ class McpConnection:
         self.left_out = left_out + [f"all after the first {_PAGES_MAX} pages of its list"] * bool(cursor)
         if (listed := list(by_name.values())) != self.listed:
             self.listed = listed
+
+
+async def _ended(task: asyncio.Task[None]) -> None:
+    if not task.done():  # Otherwise its event loop may be closed.
+        await asyncio.wait([task])
 
 
 @asynccontextmanager
