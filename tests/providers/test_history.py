@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import json
 import math
 
@@ -93,6 +94,22 @@ async def test_a_history_that_is_too_large_is_not_kept(connect, model_server, mo
     monkeypatch.setattr(history, "_CACHED_BYTES_MAX", 500)
     _, sizes = await take_steps(connect("openai:gpt-5.2"), model_server, 8)
     assert (sizes[0], sizes[-1], len(model_server.requests[-1].tool_results)) == (1, 0, 8)
+
+
+def test_all_sessions_together_keep_only_so_much_and_one_that_ends_makes_room(monkeypatch):
+    provider = make_provider("openai:gpt-5.2", base_url="http://127.0.0.1:1/v1")
+    messages = (Message.user("x" * 1000), *[Message.assistant("So"), HELLO] * 2)
+    gc.collect()
+    monkeypatch.setattr(history, "_ALL_CACHED_BYTES_MAX", history.History.bytes_of_all + 2500)
+
+    def is_kept(cache):
+        assert b"x" * 1000 in contextvars.copy_context().run(sent, provider, messages, cache)
+        return bool(cache)
+
+    caches = [{}, {}, {}]
+    assert [is_kept(cache) for cache in caches * 2] == [True, True, False] * 2
+    caches[0].clear()
+    assert is_kept(caches[2])
 
 
 async def test_a_session_that_parks_keeps_nothing(connect, model_server):

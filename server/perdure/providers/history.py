@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from perdure import kernel
 from perdure.kernel.internal import dump_json, provider_cache
@@ -11,6 +12,9 @@ from perdure.providers.replies import Json
 from perdure.providers.vendors import Quirks
 
 _CACHED_BYTES_MAX = 8_000_000  # For one model in one session. A million tokens of text take half of it.
+_ALL_CACHED_BYTES_MAX = (
+    256_000_000  # In one process. Beyond it, a session encodes its whole prompt each time.
+)
 _RECENT_TURNS = 2  # A request may mark these, as Anthropic's does for its own cache.
 
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -31,6 +35,8 @@ class Format:
 class History:
     """One request's items. The `older` ones are also in `encoded`, and must not be changed."""
 
+    bytes_of_all: ClassVar[int] = 0  # Of `encoded`. The kernel drops a session's cache without telling us.
+
     quirks: Quirks
     older: list[Json] = field(default_factory=list)
     recent: list[Json] = field(default_factory=list)
@@ -43,6 +49,15 @@ class History:
         """All of them, for `encode_body`."""
         return [self.encoded, *self.recent] if self.encoded else [*self.recent]
 
+    def add_older(self, items: list[Json]) -> None:
+        added = b"," * bool(self.encoded and items) + _encode(items)[1:-1]
+        self.older += items
+        self.encoded += added
+        History.bytes_of_all += len(added)
+
+    def __del__(self) -> None:
+        History.bytes_of_all -= len(self.encoded)
+
 
 def history_of(messages: Sequence[kernel.Message], form: Format, provider_id: str, quirks: Quirks) -> History:
     """The result is good until the next `await`, since the session's next request extends it."""
@@ -52,7 +67,7 @@ def history_of(messages: Sequence[kernel.Message], form: Format, provider_id: st
     history: History | None = cache.pop(key, None)  # So that one left half extended is never used.
     if not (history and history.quirks == quirks and _extend(history, messages, form, provider_id)):
         _extend(history := History(quirks), messages, form, provider_id)
-    if len(history.encoded) <= _CACHED_BYTES_MAX:
+    if len(history.encoded) <= _CACHED_BYTES_MAX and History.bytes_of_all <= _ALL_CACHED_BYTES_MAX:
         cache[key] = history
     return history
 
@@ -89,10 +104,8 @@ def _extend(history: History, messages: tuple[kernel.Message, ...], form: Format
         return False
     cut = starts[-_RECENT_TURNS] if len(starts) >= _RECENT_TURNS else 0
     if cut and places[cut]:
-        items = list(form.convert([history.own_ids.given_to(it, provider_id) for it in new[:cut]], quirks))
-        history.older += items
-        history.encoded += b"," if history.encoded and items else b""
-        history.encoded += memoryview(_encode(items))[1:-1]
+        older = [history.own_ids.given_to(it, provider_id) for it in new[:cut]]
+        history.add_older(list(form.convert(older, quirks)))
         history.older_messages, new = messages[: places[cut]], new[cut:]
     own_ids = history.own_ids.copy()
     history.recent = list(form.convert([own_ids.given_to(it, provider_id) for it in new], quirks))
