@@ -9,6 +9,7 @@ import pytest
 from perdure.kernel import FileChange, SessionCreated, WorkspaceChanged
 from perdure.kernel.internal import fork_session
 from perdure.storage import PostgresCheckpointer, check_projections
+from perdure.storage.queries.inspection import missing_guards
 from perdure.storage.reads import read_body, read_rows
 from perdure.tools import as_events, files_at
 from perdure.wire import decode_event, encode_event
@@ -69,3 +70,12 @@ async def test_an_erasure_under_way_neither_loses_a_new_sessions_files_nor_leave
 
     assert files_at(await log.read("b")) == (FILES if rival == "append" else {})
     assert await storage_sql.fetchval(TENANTS) == (["default"] if rival == "append" else None)
+
+
+async def test_the_guard_on_shared_bodies_is_checked_with_those_on_the_rest_of_the_log(storage_database):
+    assert await missing_guards(storage_database) == []
+    await storage_database.fetch("alter table perdure.shared_bodies disable trigger append_only")
+    try:
+        assert await missing_guards(storage_database) == ["append_only on perdure.shared_bodies"]
+    finally:
+        await storage_database.fetch("alter table perdure.shared_bodies enable trigger append_only")

@@ -8,8 +8,9 @@ from perdure.storage.database import Database
 
 _MISSING_GUARDS = """
 select guard || ' on perdure.' || guarded
-from unnest(array['events', 'bodies']) guarded, unnest(array['append_only', 'whole_sessions_only']) guard
-where not exists (
+from unnest(array['events', 'bodies', 'shared_bodies']) guarded,
+    unnest(array['append_only', 'whole_sessions_only']) guard
+where (guarded, guard) <> ('shared_bodies', 'whole_sessions_only') and not exists (
     select from pg_trigger
     where tgrelid = to_regclass('perdure.' || guarded) and tgname = guard and tgenabled in ('O', 'A')
 )
