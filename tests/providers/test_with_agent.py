@@ -1,9 +1,11 @@
 """The providers and the kernel together."""
 
+import pytest
+
 from perdure.kernel import create_agent, define_tool, retry
 from perdure.providers import with_fallback
-from tests.providers.helpers import ANTHROPIC, APIS, CHAT, each_api
-from tests.support.model_server import Call, Close, StreamError, Thinking
+from tests.providers.helpers import ANTHROPIC, APIS, CHAT, ask, chunk, each_api
+from tests.support.model_server import Call, Close, Raw, StreamError, Thinking
 
 
 @define_tool(name="shop.look_up")
@@ -43,3 +45,11 @@ async def test_the_log_names_the_fallback_that_answered(connect, model_server):
     ends = [event async for event in agent.run("Hello") if event.type == "model_call_end"]
 
     assert [(bool(end.error), end.model) for end in ends] == [(True, ""), (False, CHAT)]
+
+
+@pytest.mark.parametrize("count", [-1, 2**63])
+async def test_a_count_of_tokens_that_cannot_be_true_is_left_out(connect, model_server, count):
+    usage = {"prompt_tokens": count, "completion_tokens": 3}
+    model_server.script([chunk("stop", content="Hi"), Raw({"choices": [], "usage": usage}), Close()])
+    reply = await ask(connect(CHAT))
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (0, 3)

@@ -1,11 +1,15 @@
 """The tables of usage, from logs that are written by hand."""
 
 import asyncio
+import math
 from datetime import UTC, date, datetime
+
+import pytest
 
 from perdure.kernel import Usage, User, events as e
 from perdure.kernel.internal import fork_session
 from perdure.storage import PostgresCheckpointer, check_projections, rebuild_projections
+from perdure.storage.queries.listings import get_session
 from perdure.storage.queries.usage import list_ratings, usage_report
 from perdure.storage.usage.forgetting import forget_user
 from perdure.storage.usage.metering import meter_all
@@ -148,3 +152,24 @@ async def test_a_rebuild_repairs_each_table(storage_database, storage_sql):
     first = await list_ratings(storage_database, "default", page_size=1)
     rest = await list_ratings(storage_database, "default", page_token=first.next_page_token)
     assert [it.score for it in (*first.items, *rest.items)] == [5, 2]
+
+
+@pytest.mark.parametrize(
+    ("usage", "tokens", "cost_usd"),
+    [
+        (Usage(1, 1, cost_usd=math.nan), 112, 0.25),
+        (Usage(-100, -10, cost_usd=-0.25), 110, 0.25),
+        (Usage(2**63 - 1, 0, cost_usd=math.inf), 110 + 10**13, 10_000.25),
+    ],
+)
+async def test_nonsense_from_a_provider_neither_stops_a_session_nor_refunds_it(
+    storage_database, usage, tokens, cost_usd
+):
+    log = PostgresCheckpointer(storage_database)
+    await log.append("s", [*begun(), *call()])
+    await log.append("s", call(usage))
+
+    listed = (await get_session(storage_database, "default", "s")).usage
+    assert (listed.total_tokens, listed.cost_usd) == (tokens, cost_usd)
+    assert (await rows(storage_database, "model"))["big"][:3] == (2, tokens, cost_usd)
+    assert await check_projections(storage_database) == []

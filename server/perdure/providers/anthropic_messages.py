@@ -12,7 +12,7 @@ from perdure.providers.base import Exchange, SdkProvider, Window
 from perdure.providers.conversation import base64_text, tool_choice, wire_name
 from perdure.providers.credentials import NO_KEY
 from perdure.providers.history import Format, history_of
-from perdure.providers.replies import NO_FINISH_REASON, Json, finish_reason
+from perdure.providers.replies import NO_FINISH_REASON, Json, finish_reason, token_count
 from perdure.providers.settings import Settings
 from perdure.providers.tool_schemas import described
 from perdure.providers.vendors import ANTHROPIC, Quirks, Vendor
@@ -218,7 +218,7 @@ class _Reader:
         if not (self._has_ended or self._stop_reason):
             return None
         fresh, output, read, written = (
-            int(self._counts.get(f"{kind}_tokens", 0))
+            token_count(self._counts, f"{kind}_tokens")
             for kind in ("input", "output", "cache_read_input", "cache_creation_input")
         )
         return kernel.ModelResponse(

@@ -12,6 +12,7 @@ END_OF_STREAM = "[DONE]"
 NO_FINISH_REASON = "ended its stream cleanly but gave no finish reason. The reply was taken as whole"
 
 _THINKING_PATIENCE = 6  # Times the idle timeout, for a model that is known to be reasoning.
+_TOKENS_MAX = 10**12
 
 _WORDS: dict[FinishReason, str] = {
     "stop": "stop end end_turn eos eos_token stop_sequence complete completed",
@@ -60,17 +61,23 @@ def telling_word(word: object, native_word: object) -> object:
     return native_word if is_no_stop else word
 
 
+def token_count(counts: Json, name: str) -> int:
+    """Zero if it is missing or cannot be true, as when a server says -1 for unknown."""
+    count = int(counts.get(name) or 0)
+    return count if 0 <= count <= _TOKENS_MAX else 0
+
+
 def read_usage(counts: Json, input_name: str, output_name: str) -> Usage:
     """Both of OpenAI's APIs count cached tokens as part of the input."""
-    input_tokens = int(counts.get(f"{input_name}_tokens") or 0)
+    input_tokens = token_count(counts, f"{input_name}_tokens")
     details = counts.get(f"{input_name}_tokens_details") or {}
     # Gemini counts its thinking in the total alone, and bills it as output.
-    beyond_input = int(counts.get("total_tokens") or 0) - input_tokens if input_tokens else 0
+    beyond_input = token_count(counts, "total_tokens") - input_tokens if input_tokens else 0
     return Usage(
         input_tokens,
-        max(int(counts.get(f"{output_name}_tokens") or 0), beyond_input),
-        int(details.get("cached_tokens") or 0),
-        int(details.get("cache_write_tokens") or 0),
+        max(token_count(counts, f"{output_name}_tokens"), beyond_input),
+        token_count(details, "cached_tokens"),
+        token_count(details, "cache_write_tokens"),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from perdure.kernel import State, StoredEvent
 from perdure.kernel.internal import apply, describe, too_new
+from perdure.storage.commits.counts import TOKENS
 from perdure.storage.commits.projection import Change, project
 from perdure.storage.connection.connecting import BRIEF_LOCKS, Connection
 from perdure.storage.database import Database
@@ -21,8 +22,7 @@ _PAGE = 1000
 _TIMES = ("created_at", "active_at")
 _EMPTY: dict[str, Any] = {
     **dict.fromkeys(("agent", "model", "title", "parent", "stop_reason", "forked_from"), ""),
-    **dict.fromkeys(("runs", "forked_at_seq", "pending", "input_tokens", "output_tokens"), 0),
-    **dict.fromkeys(("cache_read_tokens", "cache_write_tokens", *_TIMES), 0),
+    **dict.fromkeys(("runs", "forked_at_seq", "pending", *TOKENS, *_TIMES), 0),
     **dict.fromkeys(("running", "stopping", "internal"), False),
     **dict.fromkeys(("user_id", "user_issuer"), ""),
     "labels": [],

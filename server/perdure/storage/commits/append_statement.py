@@ -10,9 +10,8 @@ differ. A write's event `seq` is at index `seq + shift`.
 
 import functools
 
+from perdure.storage.commits.counts import TOKENS
 from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
-
-_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 # Each column's new value, from the write `w` and the row `old`, which is null for a new session.
 _COLUMNS = {
@@ -38,7 +37,7 @@ _COLUMNS = {
     "forked_from": "coalesce(w.forked_from, (old).forked_from, '')",
     **{
         name: f"coalesce(w.{name}, 0) + case when w.forked then 0 else coalesce((old).{name}, 0) end"
-        for name in ("pending", *_TOKENS)
+        for name in ("pending", *TOKENS)
     },
     "waits": """coalesce(
         case when w.forked then null when w.clock_moved_us is null then (old).waits else (
@@ -177,7 +176,7 @@ def append_statement(parts: frozenset[str]) -> str:
 STEP_FIELDS = {
     **dict.fromkeys(("tenant", "session"), "text"),
     **dict.fromkeys(("n", "head", "count", "shift"), "int"),
-    **dict.fromkeys(("epoch", "cost_nanousd", *_TOKENS), "int8"),
+    **dict.fromkeys(("epoch", "cost_nanousd", *TOKENS), "int8"),
     "progressed": "bool",
     "kinds": "text[]",
     "times": "float8[]",
@@ -192,7 +191,7 @@ with won as (
     update perdure.sessions s set
         head = s.head + w.count,
         takeovers = case when w.progressed then 0 else s.takeovers end,
-        {", ".join(f"{name} = s.{name} + coalesce(w.{name}, 0)" for name in _TOKENS)},
+        {", ".join(f"{name} = s.{name} + coalesce(w.{name}, 0)" for name in TOKENS)},
         cost_nanousd = coalesce(s.cost_nanousd + w.cost_nanousd, s.cost_nanousd, w.cost_nanousd)
     from json_to_recordset($1::json) as w({", ".join(map(" ".join, STEP_FIELDS.items()))}),
         lateral (

@@ -11,6 +11,7 @@ from typing import Any
 
 from perdure.kernel import Usage, User, events as e
 from perdure.kernel.internal import TITLE_CHARS_MAX, clean_text, shorten, without_app_context
+from perdure.storage.commits.counts import TOKENS, counted_nanousd, counted_tokens
 
 # These leave `active_at` alone. It is indexed, and a step should touch no index of the session's row.
 WITHIN_A_STEP = frozenset(
@@ -183,9 +184,7 @@ def _lineage(ancestors: tuple[str, ...], agents: tuple[str, ...]) -> dict[str, A
 
 
 def _spend(added: defaultdict[str, int], usage: Usage) -> None:
-    added["input_tokens"] += usage.input_tokens
-    added["output_tokens"] += usage.output_tokens
-    added["cache_read_tokens"] += usage.cache_read_tokens
-    added["cache_write_tokens"] += usage.cache_write_tokens
-    if usage.cost_usd is not None:
-        added["cost_nanousd"] += round(usage.cost_usd * 1e9)
+    for name in TOKENS:
+        added[name] += counted_tokens(getattr(usage, name))
+    if (cost := counted_nanousd(usage.cost_usd)) is not None:
+        added["cost_nanousd"] += cost

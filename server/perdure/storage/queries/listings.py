@@ -9,6 +9,7 @@ import asyncpg
 
 from perdure.kernel import Usage, User
 from perdure.kernel.internal import labels_by_key
+from perdure.storage.commits.counts import TOKENS
 from perdure.storage.commits.takeovers import TAKEOVERS_TRUSTED
 from perdure.storage.database import Database
 from perdure.storage.queries.hosting import missing_agent, unhosted
@@ -186,7 +187,6 @@ async def counts(database: Database) -> Counts:
 
 
 def _session_info(row: asyncpg.Record) -> SessionInfo:
-    tokens = [row[f"{kind}_tokens"] for kind in ("input", "output", "cache_read", "cache_write")]
     cost_usd = None if row["cost_nanousd"] is None else row["cost_nanousd"] / 1e9
     same = ("tenant", "id", "agent", "model", "title", "status", "stop_reason", "runs", "parent", "head")
     waits = sorted(map(_wait_info, json.loads(row["waits"]).values()), key=lambda wait: wait.since)
@@ -200,7 +200,7 @@ def _session_info(row: asyncpg.Record) -> SessionInfo:
         internal=row["internal"],
         labels=labels_by_key(row["labels"]),
         agents=(*row["ancestor_agents"], row["agent"]),
-        usage=Usage(tokens[0], tokens[1], tokens[2], tokens[3], cost_usd),
+        usage=Usage(**{name: row[name] for name in TOKENS}, cost_usd=cost_usd),
         created_at=row["created_at"].timestamp(),
         active_at=row["active_at"].timestamp(),
     )

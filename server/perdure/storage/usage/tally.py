@@ -16,6 +16,7 @@ import asyncpg
 from google.protobuf.message import DecodeError
 
 from perdure.kernel.internal import people_in
+from perdure.storage.commits.counts import TOKENS, counted_nanousd, counted_tokens
 from perdure.storage.commits.projection import as_column
 from perdure.storage.connection.connecting import Connection
 from perdure.v1 import events_pb2
@@ -23,8 +24,7 @@ from perdure.v1 import events_pb2
 Sums: TypeAlias = Counter[str]
 """By the names in `COUNTS`."""
 
-_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-COUNTS = ("calls", *_TOKENS, "cost_nanousd", "unpriced_calls", "unmetered_calls")
+COUNTS = ("calls", *TOKENS, "cost_nanousd", "unpriced_calls", "unmetered_calls")
 SPENDING_KINDS = ("model_call_start", "model_call_end", "done", "compaction", "budget_raised")
 _NAMING_KINDS = ("session_created", "configured", "reconfigured")
 _ALL_KINDS = (*SPENDING_KINDS, *_NAMING_KINDS, "feedback")
@@ -33,7 +33,6 @@ _EVENTS_AT_ONCE = 500  # Of each session.
 _BYTES_AT_ONCE = 2**21
 _ROWS_ON_THE_LOOP_MAX = 500
 _NAME_CHARS_MAX = 250  # Two of them must fit in an index's row.
-_COUNT_MAX = 10**13  # For one call, so that a provider's nonsense cannot overflow a tenant's sums.
 _REPLAYED = "recorded"  # The stand-in for a model in an offline eval, which costs nothing.
 
 SESSIONS = """
@@ -132,10 +131,10 @@ class Tally:
             return
         sums = self.sums[day, agent, model]
         sums["calls"] += 1
-        for name in _TOKENS:
-            sums[name] += min(getattr(usage, name), _COUNT_MAX)
-        if usage.HasField("cost_usd") and usage.cost_usd >= 0:
-            sums["cost_nanousd"] += round(min(usage.cost_usd * 1e9, _COUNT_MAX))
+        for name in TOKENS:
+            sums[name] += counted_tokens(getattr(usage, name))
+        if usage.HasField("cost_usd") and (cost := counted_nanousd(usage.cost_usd)) is not None:
+            sums["cost_nanousd"] += cost
         else:
             sums["unpriced_calls" if usage.input_tokens or usage.output_tokens else "unmetered_calls"] += 1
 
