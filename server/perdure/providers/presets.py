@@ -18,13 +18,7 @@ _LM_STUDIO_DEFAULT_WINDOW = 4096
 _LOCAL_OUTPUT_TOKENS = 1024
 
 
-class _SelfHosted(OpenAiProvider):
-    def _entry(self, page: Json) -> Json:
-        """This model's entry in a list of models."""
-        return next((entry for entry in page.get("data") or () if entry.get("id") == self.model_name), {})
-
-
-class OllamaProvider(_SelfHosted):
+class OllamaProvider(OpenAiProvider):
     """`ollama:MODEL`.
 
     Ollama drops the start of a prompt that is too long, in silence, and this API cannot set its window.
@@ -48,23 +42,23 @@ class OllamaProvider(_SelfHosted):
         return Window(guess=_OLLAMA_SMALLEST_DEFAULT_WINDOW)
 
 
-class VllmProvider(_SelfHosted):
+class VllmProvider(OpenAiProvider):
     """`vllm:MODEL`."""
 
     async def _learn_window(self) -> Window:
-        return Window(self._entry(await self._look_up("/v1/models")).get("max_model_len"))
+        return Window(_entry(await self._look_up("/v1/models"), self.model_name).get("max_model_len"))
 
 
-class LmStudioProvider(_SelfHosted):
+class LmStudioProvider(OpenAiProvider):
     """`lmstudio:MODEL`."""
 
     async def _learn_window(self) -> Window:
-        entry = self._entry(await self._look_up("/api/v0/models"))
+        entry = _entry(await self._look_up("/api/v0/models"), self.model_name)
         # A model that is loaded on demand gets the default window, not its largest.
         return Window(entry.get("loaded_context_length"), guess=_LM_STUDIO_DEFAULT_WINDOW)
 
 
-class LlamaCppProvider(_SelfHosted):
+class LlamaCppProvider(OpenAiProvider):
     """`llamacpp:MODEL`."""
 
     async def _learn_window(self) -> Window:
@@ -72,7 +66,7 @@ class LlamaCppProvider(_SelfHosted):
         return Window((properties.get("default_generation_settings") or {}).get("n_ctx"))
 
 
-class LocalProvider(_SelfHosted):
+class LocalProvider(OpenAiProvider):
     """`local` or `local:FILE_OR_REPO`: a llama.cpp server of our own, which `prepare` starts."""
 
     def __init__(self, settings: Settings, vendor: Vendor) -> None:
@@ -112,3 +106,8 @@ class LocalProvider(_SelfHosted):
 
     async def _learn_window(self) -> Window:
         return Window(self._server.context_window)
+
+
+def _entry(page: Json, model: str) -> Json:
+    """A model's entry in a list of models."""
+    return next((entry for entry in page.get("data") or () if entry.get("id") == model), {})

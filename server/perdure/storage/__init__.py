@@ -1,7 +1,7 @@
 """Where logs are kept: Postgres, with the leases and projections that daemons need, or one SQLite file.
 
-From the bottom up: `errors`; `connection`; `commits` and `schema`; `database`; `reads` and `erasure`;
-`postgres` and `sqlite`; `replicas`, `queries` and `rebuild`. Imports only point down.
+From the bottom up: `errors`; `connection`; `commits` and `schema`; `database`; `usage`; `reads` and
+`erasure`; `postgres`, `sqlite` and `search`; `replicas`, `queries` and `rebuild`. Imports only point down.
 """
 
 import lazy_loader

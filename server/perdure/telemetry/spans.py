@@ -1,4 +1,4 @@
-"""Small things to do with spans."""
+"""Starting and failing spans, and carrying a span's ids through the log."""
 
 from typing import Any
 

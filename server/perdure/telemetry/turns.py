@@ -251,7 +251,7 @@ class Turns:
             names.COMPACTION_TOKENS_BEFORE: event.tokens_before,
             names.COMPACTION_TOKENS_AFTER: event.tokens_after,
         }
-        if event.usage != NO_USAGE:  # A compactor may use any model, and the event does not say which.
+        if event.usage != NO_USAGE:
             attributes |= usage_attributes(event.usage)
             self.instruments.spend(event.usage, {names.OPERATION: "compaction"})
         asked_at = state.compaction_request.time if state.compaction_request else 0.0

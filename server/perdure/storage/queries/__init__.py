@@ -1,1 +1,1 @@
-"""What the daemon reads and keeps beside the log. It may import `reads` and below."""
+"""What the daemon reads and keeps beside the log. It may import `search` and below."""

@@ -9,6 +9,7 @@ from perdure.storage.commits.projection import as_column
 _T = TypeVar("_T")
 
 PAGE_SIZE_MAX = 1000
+BAD_TOKEN = "the page token is not one that this listing gave out; start again without it"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -62,6 +63,4 @@ def read_token(token: str, numbers: int) -> list[Any]:
             return [_EPOCH + microseconds * _MICROSECOND, *rest]
     except (ValueError, OverflowError):
         pass
-    raise RefusedError(
-        "invalid", "the page token is not one that this listing gave out; start again without it"
-    )
+    raise RefusedError("invalid", BAD_TOKEN)

@@ -1,4 +1,4 @@
-"""Access tokens, kept as hashes, and the secret that replicas show each other."""
+"""Access tokens, kept as hashes, the secret that replicas show each other, and the key for callback URLs."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

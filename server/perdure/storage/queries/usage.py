@@ -8,7 +8,7 @@ import asyncpg
 from perdure.kernel import Feedback, RefusedError
 from perdure.kernel.internal import checked_labels
 from perdure.storage.database import Database
-from perdure.storage.queries.paging import Conditions, Page, checked_size
+from perdure.storage.queries.paging import BAD_TOKEN, Conditions, Page, checked_size
 from perdure.storage.reads import decode_all
 from perdure.storage.usage.metering import SUMS
 from perdure.storage.usage.tally import COUNTS
@@ -135,6 +135,5 @@ def _row(key: str, issuer: str, found: asyncpg.Record, prefix: str) -> UsageRow:
 def _place(token: str) -> list[int]:
     parts = token.split(".")
     if len(parts) != 2 or not all(it.isascii() and it.isdigit() and len(it) < 19 for it in parts):
-        problem = "the page token is not one that this listing gave out; start again without it"
-        raise RefusedError("invalid", problem)
+        raise RefusedError("invalid", BAD_TOKEN)
     return [int(it) for it in parts]

@@ -9,19 +9,19 @@ from perdure.storage.connection.connecting import Connection
 from perdure.storage.replicas.lease import Lease
 from perdure.storage.replicas.membership import Membership
 
+_TAKEOVERS = "case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end"
 # A session that is ours under an abandoned ticket was claimed by a statement whose reply nobody got.
 # One that is ours in a disowned epoch was dropped without a release.
 _CLAIM = f"""
 update perdure.sessions set owner = $1, ticket = $2, epoch = nextval('perdure.epochs'), problem = '',
-    takeovers = case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end,
+    takeovers = {_TAKEOVERS},
     lone_deaths = case when owner <> $1 and takeovers >= {TAKEOVERS_ISOLATED} then lone_deaths else 0 end
 where key = any(array(
     select key from perdure.sessions
     where wake_at <= now() and agent = any($3::text[])
         and (owner is null or owner <> all(array(select id from perdure.replicas))
              or (owner = $1 and (ticket = any($4::int8[]) or epoch = any($6::int8[]))))
-        and case when owner is null then 0 when owner = $1 then takeovers else takeovers + 1 end
-            between $7 and coalesce($8, takeovers + 1)
+        and {_TAKEOVERS} between $7 and coalesce($8, takeovers + 1)
         and tenant <> all($9::text[]) and ($10 or waits = '{{{{}}}}')
         and exists (select from perdure.replicas where id = $1)
     order by {{order}} limit $5 for no key update skip locked

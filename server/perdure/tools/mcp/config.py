@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from perdure.tools.mcp import dialects as mcp_dialects
+from perdure.tools.mcp import dialects
 from perdure.tools.mcp.dialects import UnsupportedError
 from perdure.tools.text_files import read_config_text
 
@@ -77,7 +77,7 @@ def load_mcp_config(path: Path | str, *, environ: Mapping[str, str] | None = Non
             _log.warning("%s: %s Save it as UTF-8.", path, doubt)
         for extra in (_STRING_OR_EXTRA, _STRING_OR_LAST_COMMA):  # Editors allow both in such files.
             text = extra.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
-        entries = mcp_dialects.servers_in(json.loads(text, object_pairs_hook=_without_repeats))
+        entries = dialects.servers_in(json.loads(text, object_pairs_hook=_without_repeats))
         return _imported(entries, path, os.environ if environ is None else environ)
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}") from None
@@ -89,7 +89,7 @@ def load_mcp_config(path: Path | str, *, environ: Mapping[str, str] | None = Non
 
 def _imported(entries: Mapping[str, Any], path: Path, environ: Mapping[str, str]) -> dict[str, McpServer]:
     base = path.absolute().parent
-    environ = {**mcp_dialects.folder_variables(base), **environ}
+    environ = {**dialects.folder_variables(base), **environ}
     servers: dict[str, McpServer] = {}
     unsupported = []
     for name, entry in entries.items():
@@ -110,7 +110,7 @@ def _imported(entries: Mapping[str, Any], path: Path, environ: Mapping[str, str]
 
 def _foreign_keys(entry: Mapping[str, Any]) -> list[str]:
     """The keys that are for another host. One that looks like a slip for ours is not among them."""
-    known = (*_KEYS, *mcp_dialects.KEYS)
+    known = (*_KEYS, *dialects.KEYS)
     return [
         key
         for key in entry
@@ -141,9 +141,9 @@ def _parsed(name: str, entry: object, base: Path | None, environ: Mapping[str, s
     try:
         if not name or not isinstance(entry, Mapping):
             raise ValueError("a server needs a name, and an object with `command` or `url`")
-        if mcp_dialects.is_disabled(entry):
+        if dialects.is_disabled(entry):
             return {}
-        return {name: _server(mcp_dialects.in_our_words(entry), base, environ)}
+        return {name: _server(dialects.in_our_words(entry), base, environ)}
     except ValueError as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
         raise kind(f"MCP server {name!r}: {error}") from None
@@ -195,7 +195,7 @@ def _server(entry: Mapping[str, Any], base: Path | None, environ: Mapping[str, s
 def _check_keys(entry: Mapping[str, Any]) -> None:
     for key in entry:
         if key not in _KEYS:
-            raise ValueError(f"unknown key `{key}`. {_hint(key, _KEYS, mcp_dialects.KEYS)}")
+            raise ValueError(f"unknown key `{key}`. {_hint(key, _KEYS, dialects.KEYS)}")
     if "type" in entry:
         if (kind := str(entry["type"])) not in _TYPES:
             raise ValueError(f"unknown type `{kind}`. {_hint(kind, _TYPES)}")
