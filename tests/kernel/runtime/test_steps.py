@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import threading
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -201,6 +201,16 @@ async def varying(ctx):
     await ctx.sleep("nap", 0)
 
 
+@dataclasses.dataclass
+class Grant:
+    effect: str  # A context has a field of this name too, and is not compared.
+
+
+async def varying_effect(ctx):
+    await ctx.step("grant", str, Grant(f"allow {ctx.state.seq}"))
+    await ctx.sleep("nap", 0)
+
+
 def inside(inner):
     return lambda ctx: ctx.step("outer", inner, ctx)
 
@@ -209,6 +219,8 @@ def inside(inner):
     ("body", "words"),
     [
         (twice, "'email' is used twice"),
+        (varying_effect, "other arguments than when it first ran"),
+        (lambda ctx: ctx.ask("Sure?", timeout_s=float("nan")), "a number of seconds"),
         (varying, "other arguments than when it first ran"),
         (inside(lambda ctx: ctx.step("inner", int)), "has a step inside it"),
         (inside(lambda ctx: ctx.sleep("inner", 1)), "has a sleep inside it"),
@@ -411,3 +423,13 @@ async def test_a_time_that_came_from_a_step_can_be_slept_until():
         return await ctx.sleep_until("nap", await ctx.step("when", datetime.now, UTC))
 
     assert await outcome(agent_with(body)) == ("completed", "true")
+
+
+@pytest.mark.parametrize(
+    ("timeout", "has_deadline"), [(timedelta(hours=1), True), (1e18, False), (float("inf"), False)]
+)
+async def test_a_question_has_no_deadline_that_a_database_cannot_hold(timeout, has_deadline):
+    agent = agent_with(lambda ctx: ctx.ask("Sure?", timeout_s=timeout), input_handler=lambda _: "Yes.")
+    assert (await outcome(agent))[1] == "Yes."
+    [request] = await agent.logged("input_request")
+    assert (request.deadline is not None) == has_deadline

@@ -20,6 +20,7 @@ from perdure.kernel.core.signals import problem_with_name
 from perdure.kernel.core.state import Call
 from perdure.kernel.interfaces.callback_masks import CallbackMasks
 from perdure.kernel.interfaces.calling import in_thread, is_async
+from perdure.kernel.interfaces.contexts import Context
 from perdure.kernel.interfaces.handle import Handle
 from perdure.kernel.interfaces.stuck_threads import Work
 from perdure.kernel.types.errors import Park, StepError, ToolError, describe
@@ -209,8 +210,7 @@ def _comparable(value: object) -> object:
 
     if isinstance(value, set | frozenset):
         return sorted(json.dumps(item, sort_keys=True, default=_comparable) for item in value)
-    is_context = hasattr(value, "effect")
-    if is_context or isinstance(value, Iterator):  # To read an iterator would use it up.
+    if isinstance(value, Context | Iterator):  # To read an iterator would use it up.
         return type(value).__qualname__
     if dataclasses.is_dataclass(value) or hasattr(value, "model_dump"):  # Their fields may be sets.
         names = (

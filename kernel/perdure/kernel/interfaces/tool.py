@@ -11,10 +11,11 @@ from weakref import WeakValueDictionary
 
 from typing_extensions import TypeVar
 
+from perdure.kernel.core.limits import WAIT_S_MAX
 from perdure.kernel.events import InputRequest, SubagentCompleted, SubagentStarted, TaskKind, ToolStatus
 from perdure.kernel.interfaces.background import BackgroundTasks
 from perdure.kernel.interfaces.questions import ask_question
-from perdure.kernel.interfaces.resumable import ResumableContext
+from perdure.kernel.interfaces.resumable import ResumableContext, Seconds
 from perdure.kernel.interfaces.steps import ToolPass, derived_key
 from perdure.kernel.interfaces.strategies import Sandbox
 from perdure.kernel.types.errors import Park, ToolError
@@ -174,7 +175,7 @@ class ToolContext(ResumableContext, Generic[DepsT]):
             task.write(text)
 
     async def ask(
-        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: Seconds | None = None, key: str = ""
     ) -> str:
         """Ask a person and return the answer. Raise `ToolError` if they decline or time runs out.
 
@@ -184,7 +185,8 @@ class ToolContext(ResumableContext, Generic[DepsT]):
         An answer belongs to the question with the same words and options. Give a `key` to one whose
         words change from pass to pass, and the answer belongs to that.
         """
-        deadline = None if timeout_s is None else self.effect.now() + timeout_s
+        is_endless = timeout_s is None or (isinstance(timeout_s, int | float) and timeout_s > WAIT_S_MAX)
+        deadline = None if is_endless else self._deadline(prompt, timeout_s)
         choices = tuple(map(clean_text, options))
         request = InputRequest("", clean_text(prompt), "question", choices, self.call.id, self.call.name)
         request = replace(request, deadline=deadline, key=clean_text(key))
@@ -193,7 +195,7 @@ class ToolContext(ResumableContext, Generic[DepsT]):
         return await ask_question(self.effect, request, may_rerun(self.tool), self._for_a_later_pass)
 
     def ask_blocking(
-        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: Seconds | None = None, key: str = ""
     ) -> str:
         """`ask`, for a tool that is a plain function."""
         return self.effect.thread.block_on("ask", self.ask(prompt, options, timeout_s=timeout_s, key=key))
