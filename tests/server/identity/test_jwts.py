@@ -224,6 +224,18 @@ async def test_erasing_a_person_ends_their_sign_ins(mall, provider):
     assert not await is_accepted(mall, made.secret)
 
 
+async def test_staff_who_have_only_a_sign_in_are_erased_without_naming_their_issuer(provider, start_daemon):
+    staff = f'[auth.staff]\nissuer = "{provider.own}"\naudience = "perdure"\nroles = "view"\n'
+    daemon = start_daemon(staff)
+    async with daemon.client(provider.mint("leaver")) as leaver:
+        made = await leaver.sign_in()
+    async with daemon.client() as admin, daemon.client(made.secret) as signed_in:
+        await signed_in.whoami()
+        await admin.erase_user("leaver")
+        with pytest.raises(UnauthenticatedError):
+            await signed_in.whoami()
+
+
 async def test_a_reload_takes_a_role_from_jwts_sign_ins_and_their_open_streams(mall, provider):
     token = provider.mint("sam", groups="finance")
     async with mall.daemon.client() as console:

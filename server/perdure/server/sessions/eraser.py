@@ -7,7 +7,6 @@ so that the files go even if the daemon dies between the two.
 import contextlib
 import json
 import secrets
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from perdure.tools import Workspace
 
 _SWEEP_INTERVAL_MAX_S = 600.0
 _DAY_S = 86_400
+_ERASED_ELSEWHERE_MAX = 10_000
 
 log = get_logger()
 
@@ -46,7 +46,7 @@ class Eraser:
         self._notes = make_folder(data_dir / "erasing")
         self._unfinished = list(self._notes.iterdir())
         self._age_s = retention_days * _DAY_S if retention_days else None
-        self._erased_elsewhere: deque[Key] = deque(maxlen=10_000)
+        self._erased_elsewhere: set[Key] = set()  # Their workspaces may still be here.
         self._heard = Hints[None](min(_SWEEP_INTERVAL_MAX_S, self._age_s or _SWEEP_INTERVAL_MAX_S))
         runtime.driver.erase = self.erase
         runtime.changes.listen_to_others(self._on_notice)
@@ -83,9 +83,10 @@ class Eraser:
         """Erase what is past the retention age, and the workspaces that erased sessions left here."""
         while True:
             await self._heard.take()
-            with reported("erasing", StorageError, OSError):
-                while self._erased_elsewhere:
-                    await self._remove_orphans([self._erased_elsewhere.popleft()])
+            for key in list(self._erased_elsewhere):
+                with reported("erasing", StorageError, OSError):
+                    await self._remove_orphans([key])
+                    self._erased_elsewhere.remove(key)
             for note in list(self._unfinished):
                 with reported("erasing", StorageError, OSError):
                     await self._remove_orphans(_read_note(note))
@@ -113,8 +114,8 @@ class Eraser:
                     await self._runtime.submit(parent, Log(gone))
 
     def _on_notice(self, notice: Notice | None) -> None:
-        if notice and notice.head == 0:
-            self._erased_elsewhere.append((notice.tenant, notice.session))
+        if notice and notice.head == 0 and len(self._erased_elsewhere) < _ERASED_ELSEWHERE_MAX:
+            self._erased_elsewhere.add((notice.tenant, notice.session))
             self._heard.add()
 
 

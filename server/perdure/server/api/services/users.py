@@ -10,6 +10,7 @@ from perdure.v1 import users_pb2 as pb
 from perdure.wire import to_proto
 
 _ERASE_TIMEOUT_S = 600.0
+_ROUNDS_MAX = 200  # Each erases a batch of sessions, and the user may be making more meanwhile.
 
 
 class UserService(Service):
@@ -23,7 +24,9 @@ class UserService(Service):
         await users.remove_sign_ins(database, tenant, user_id, issuers)
         await self.backend.access.forget_revoked()
         erased, schedules, configured = set[str](), set[int](), dict[int, str]()
-        while sessions := await users.sessions_of(database, tenant, user_id, issuers):
+        for _ in range(_ROUNDS_MAX):
+            if not (sessions := await users.sessions_of(database, tenant, user_id, issuers)):
+                break
             # Schedules go first: once their session is gone, nothing says whose they are.
             for key in await users.schedules_in(database, tenant, sessions):
                 await delete_schedule(database, key)
@@ -31,6 +34,9 @@ class UserService(Service):
             configured |= await users.schedules_in(database, tenant, sessions)
             for session in sessions:
                 erased.update(await self.backend.eraser.erase((tenant, session)))
+        else:
+            remedy = "Stop whatever is making new ones, and run it again"
+            raise RefusedError("state", f"erasure {number} is unfinished, as sessions keep coming. {remedy}")
         await users.forget_usage(database, tenant, user_id, issuers)
         erasure = await users.finish_erasure(
             database, number, len(erased), len(schedules - configured.keys())
