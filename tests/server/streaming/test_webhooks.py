@@ -7,6 +7,10 @@ import threading
 import pytest
 from standardwebhooks import Webhook
 
+from perdure.embed import serve
+from perdure.kernel import Agent, fake_provider
+from perdure.kernel.events import UnknownEvent
+from perdure.storage import PostgresCheckpointer
 from tests.support.daemon import eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import logged, pending
@@ -125,3 +129,21 @@ async def test_a_question_and_its_answer_are_announced(own_shop, start_daemon, r
 
     by_seq = {body["data"]["event"]["seq"]: body["type"] for *_, body in receiver.received}
     assert [by_seq[seq] for seq in sorted(by_seq)] == ["input.requested", "input.decided", "run.finished"]
+
+
+async def test_a_newer_versions_event_is_left_for_a_replica_that_knows_it(
+    storage_database, postgres, database_url, receiver, tmp_path, caplog
+):
+    url = f"http://127.0.0.1:{receiver.server_port}/hook"
+    (config := tmp_path / "perdure.toml").write_text(f'[webhook]\nurl = "{url}"\nsecret = "{SECRET}"\n')
+    newer = UnknownEvent(informational=True, body=b"\xfa\x3e\x00")  # Field 1007 of Event.
+    await PostgresCheckpointer(storage_database, "default").append("s", [newer])
+    sql = "insert into perdure.outbox (tenant, session_key, seq) select tenant, key, 1 from perdure.sessions"
+    postgres.query(sql, url=database_url)
+
+    agents = {"default": Agent(fake_provider([]))}
+    async with serve(config, agents=agents, database=database_url, data_dir=tmp_path / "d"):
+        await eventually(lambda: "webhook failed" in caplog.text)
+
+    assert "newer version" in caplog.text and receiver.received == []
+    assert len(postgres.query("select from perdure.outbox", url=database_url)) == 1

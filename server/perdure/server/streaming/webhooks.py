@@ -72,6 +72,8 @@ class Announcer:
 
     async def _post(self, http: "httpx2.AsyncClient", entry: outbox.OutboxEntry) -> str:
         """Return what went wrong, if anything. The URL may hold a secret, so it is never named."""
+        if entry.event.type not in _TYPES:  # In a rolling upgrade, another replica may get the next attempt.
+            return "the event is from a newer version of perdure"
         id, now, body = f"msg_{entry.id}", datetime.now(UTC), _body(entry, self._console)
         headers = {
             "content-type": "application/json",
