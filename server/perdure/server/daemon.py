@@ -19,6 +19,7 @@ from pydantic import SecretStr
 
 from perdure import machine
 from perdure.client.racing import first_of
+from perdure.kernel.internal import describe
 from perdure.machine import DataFolderLock, SetupError
 from perdure.machine.logs import get_logger
 from perdure.server.access import Access
@@ -236,9 +237,10 @@ async def _keep_reloading(controls: Controls, read_config: Callable[[], Config],
         try:
             config = read_config()
             await backend.runtime.reload(config)
-        except SetupError as error:
+        except Exception as error:  # Whatever is wrong with new files, it must not stop the running agents.
             watcher.has_failed = True
-            log.error("the config was not reloaded, and the old agents stay", problem=str(error))
+            problem = str(error) if isinstance(error, SetupError) else describe(error)
+            log.error("the config was not reloaded, and the old agents stay", problem=problem)
         else:
             watcher.has_failed = False
             backend.access.reload(config)

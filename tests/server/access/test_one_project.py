@@ -151,6 +151,7 @@ async def test_sighup_reloads_the_agents_and_a_bad_file_keeps_the_old_ones(proje
         ("[agents.new\n", "not valid TOML"),
         ("[agents.new]\nsytem = ''", "Did you mean 'system'?"),
         ("[agents.new]\ntools = 'quitter:tool'", "SystemExit"),
+        (f"[agents.new]\nsubagent_files = '{'x' * 300}'", "File name too long"),
     ]:
         kept = "the config was not reloaded, and the old agents stay"
         assert words in (await reload(daemon, agents(model, "Never.") + mistake, kept))["problem"]

@@ -145,6 +145,13 @@ def test_a_mistake_is_one_line_with_the_file_the_key_and_the_remedy(load, text, 
     assert message in str(refusal.value)
 
 
+def test_a_link_that_leads_to_itself_is_a_missing_file(load, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+
+    with pytest.raises(SetupError, match="system_file: there is no file"):
+        load("[agents.a]\nsystem_file = '../loop'")
+
+
 def test_paths_are_relative_to_the_file_and_secret_files_are_listed(load, tmp_path):
     folder = tmp_path / "conf"
     config = load(

@@ -47,7 +47,8 @@ def _reading(info: ValidationInfo) -> Reading:
 def _path(value: object, info: ValidationInfo) -> Path:
     if not isinstance(value, str | Path) or not value or "\0" in str(value):
         raise ValueError("must be a path in quotes")
-    return (_reading(info).folder / os.path.expanduser(value)).resolve()
+    # Not `resolve`, which raises on a loop of links.
+    return Path(os.path.realpath(_reading(info).folder / os.path.expanduser(value)))
 
 
 def _missing(path: Path, noun: str) -> ValueError:
