@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,10 +14,12 @@ from perdure.server.migrate import migrate_database
 from perdure.storage import PostgresCheckpointer
 from perdure.storage.queries.listings import get_session
 from perdure.storage.queries.tokens import Token, add_token
+from tests.server.executors.test_client_tools import declare_and_leave, locate
 from tests.support.daemon import PERDURE, Daemon, agent_table, free_port
 from tests.support.model_server import Call, HttpError
 from tests.support.shop_fixtures import pending
 from tests.support.shop_waits_fixtures import waiting
+from tests.support.worker_fixtures import serving
 
 KEY = "hunter2-hunter2"
 
@@ -233,6 +236,26 @@ async def test_it_lists_the_waiting_sessions_that_a_new_config_would_ask_again_o
         "warning: default/spare would be stuck, unless another replica can run it: this session's agent",
     ]
     assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
+
+
+@pytest.mark.system
+async def test_it_knows_the_tools_of_workers_and_frontends(doctor, model_server, start_daemon, database_url):
+    def charge(amount: int) -> str: ...
+
+    config = agent_table(model_server, tools=["billing/*"], client_tools=True, ask=["charge"])
+    daemon = start_daemon(config)
+    async with daemon.client() as client:
+        token = (await client.create_token("billing", "work", pool="billing")).secret
+        async with serving(SimpleNamespace(daemon=daemon, token=token), charge):
+            model_server.script(Call("charge", {"amount": 5}))
+            await client.start("Go.", session="worker")
+            await pending(client, "worker")
+        model_server.script(Call("locate"))
+        await declare_and_leave(SimpleNamespace(client=client), "frontend", locate)
+
+    assert (await doctor(config, database=database_url))["waiting"].endswith("any of 2 open sessions.")
+    found = (await doctor(agent_table(model_server), database=database_url))["waiting"]
+    assert found.count("there is no such tool") == 2
 
 
 ORDERS = """

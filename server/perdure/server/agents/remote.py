@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from perdure.kernel import Context, Middleware, RemoteToolSpec, Tool, ToolContext, ToolError
+from perdure.kernel import Context, Middleware, RemoteToolSpec, State, Tool, ToolContext, ToolError
 from perdure.kernel.internal import RemoteTool, describe, dump_json
 from perdure.server.agents.tool_settings import adjusted
 from perdure.server.config import AgentConfig
@@ -103,8 +103,11 @@ class ClientTools(Middleware):
     def admits(self, name: str) -> bool:
         return "." not in name
 
+    def declared_in(self, state: State) -> list[Tool]:
+        return [self._make(spec) for spec in state.client_tools]
+
     async def tools(self, ctx: Context) -> Iterable[Tool]:
-        return [self._make(spec) for spec in ctx.state.client_tools]
+        return self.declared_in(ctx.state)
 
 
 class _CheckedTool(RemoteTool):

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from perdure.kernel import ApprovalRequest, InputRequest, RefusedError, State, Tool, internal
 from perdure.machine import SetupError
 from perdure.server.agents import Agents
+from perdure.server.agents.remote import ClientTools, PoolTools
 from perdure.server.config import Config
 from perdure.server.doctor.findings import Finding, counted
 from perdure.storage import Database, PostgresCheckpointer, StorageError
@@ -31,8 +32,10 @@ async def examine_waiting(database: Database, config: Config, data_dir: Path) ->
             except SetupError:
                 yield Finding("waiting", "skipped", "The agents must load first.")
                 return
+            if not count:
+                await agents.pools.refresh(database)
             count += 1
-            async for status, words in _outcomes(agents, PostgresCheckpointer(database, tenant), session):
+            async for status, words in _outcomes(agents, database, tenant, session):
                 affected = True
                 yield Finding("waiting", status, f"{tenant}/{session} {words}")
     if not affected:
@@ -40,9 +43,9 @@ async def examine_waiting(database: Database, config: Config, data_dir: Path) ->
         yield Finding("waiting", "ok", words)
 
 
-async def _outcomes(agents: Agents, log: PostgresCheckpointer, session: str) -> AsyncIterator[_Outcome]:
+async def _outcomes(agents: Agents, database: Database, tenant: str, session: str) -> AsyncIterator[_Outcome]:
     try:
-        state, _ = await internal.load_state(log, session)
+        state, _ = await internal.load_state(PostgresCheckpointer(database, tenant), session)
     except StorageError:
         raise
     except Exception as error:
@@ -58,13 +61,13 @@ async def _outcomes(agents: Agents, log: PostgresCheckpointer, session: str) -> 
         return
     for call in state.calls.values():
         is_answered = call.wait and (call.result or internal.denial_of(call) or internal.settlement_of(call))
-        if call.wait and not is_answered and (outcome := await _outcome(plan, state, call)):
+        if call.wait and not is_answered and (outcome := await _outcome(plan, tenant, state, call)):
             yield outcome
 
 
-async def _outcome(plan: internal.Plan, state: State, call: internal.Call) -> _Outcome | None:
+async def _outcome(plan: internal.Plan, tenant: str, state: State, call: internal.Call) -> _Outcome | None:
     name, remedy = call.call.name, "Settle the call first."
-    if (tool := await _find_tool(plan, name)) is None:
+    if (tool := await _find_tool(plan, tenant, state, name)) is None:
         if any(map(_adds_unknown_tools, plan.middleware)):
             return "skipped", f"waits on {name}, which only a run can tell whether its middleware offers."
         return "fault", f"would break: it waits on {name}, and there is no such tool. {remedy}"
@@ -95,13 +98,18 @@ async def _outcome(plan: internal.Plan, state: State, call: internal.Call) -> _O
     return None
 
 
-async def _find_tool(plan: internal.Plan, name: str) -> Tool | None:
+async def _find_tool(plan: internal.Plan, tenant: str, state: State, name: str) -> Tool | None:
     if name in plan.tools:
         return plan.tools[name]
-    remote = [
-        await layer.known_tools(_MCP_WAIT_S) for layer in plan.middleware if isinstance(layer, McpTools)
-    ]
-    return next((tool for tools in remote for tool in tools if tool.name == name), None)
+    tools: list[Tool] = []
+    for layer in plan.middleware:
+        if isinstance(layer, McpTools):
+            tools += await layer.known_tools(_MCP_WAIT_S)
+        elif isinstance(layer, PoolTools):
+            tools += layer.listed_for(tenant)
+        elif isinstance(layer, ClientTools):
+            tools += layer.declared_in(state)
+    return {tool.name: tool for tool in tools}.get(name)  # As in a run, a later layer's wins a name.
 
 
 def _adds_unknown_tools(layer: object) -> bool:
