@@ -1,7 +1,8 @@
 """The daemon. `daemon.py` puts its parts together, and is the place to start reading.
 
-From the bottom up: `config`, `hints`, `failures` and `callbacks`; `access`; `agents`, `embedded` and
-`data_folder`; `sessions`; `streaming`; `api`; `observability`; `daemon`, `doctor` and `migrate`.
+From the bottom up: `config`, `hints`, `failures` and `callbacks`; `identity`; `access`; `agents`,
+`embedded` and `data_folder`; `sessions`; `streaming` and `schedules`; `api`; `observability`; `daemon`,
+`doctor` and `migrate`.
 """
 
 import os

@@ -8,7 +8,7 @@ they go: committer -> notifier -> sessions.changes -> feeds, which reads them fr
 import asyncio
 import gc
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,36 +131,11 @@ async def run(
                 backend.access.callbacks.base_url = config.server.public_url or console
         controls.on_ready(serving)
         log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
-        database, poll_s = backend.runtime.replica.database, config.server.poll_interval_s
         await first_of(  # A chore that fails takes the daemon down, which is safer than half working.
             _drain_when(controls.stopping, backend),
-            Claimer(backend.runtime).keep_claiming(),
-            Failovers(backend.runtime).keep_checking(),
-            keep_watching_executors(backend.runtime, config.server),
-            backend.scheduler.keep_firing(),
-            backend.feeds.keep_fresh(),
-            backend.access.keep_checking(),
-            backend.eraser.keep_sweeping(),
-            backend.indexer.keep_indexing(),
-            backend.meter.keep_indexing(),
-            backend.runtime.budgets.keep_releasing(backend.runtime.submit),
-            folder.keep_watching_space(),
             listener.keep_reporting_health(backend),
             _keep_reloading(controls, read_config, backend),
-            *(
-                [controls.watcher.keep_watching(backend.runtime.agents.sources, controls.reload_asked.set)]
-                if controls.watcher
-                else []
-            ),
-            *(
-                [
-                    Announcer(
-                        database, config.webhook, poll_s, config.server.public_url or console
-                    ).keep_announcing()
-                ]
-                if config.webhook
-                else []
-            ),
+            *_chores(backend, config, controls, console),
         )
         backend.access.end_all_streams()
         await listener.stop()
@@ -217,6 +192,29 @@ async def _start_backend(
         Indexer(database, settings.poll_interval_s, meter_batches, "metering"),
         Dispatcher(runtime, settings.poll_interval_s),
     )
+
+
+def _chores(
+    backend: Backend, config: Config, controls: Controls, console: str
+) -> Iterator[Coroutine[Any, Any, None]]:
+    """The work that goes on beside the calls. None of it ends by itself."""
+    runtime, settings = backend.runtime, config.server
+    yield Claimer(runtime).keep_claiming()
+    yield Failovers(runtime).keep_checking()
+    yield keep_watching_executors(runtime, settings)
+    yield runtime.budgets.keep_releasing(runtime.submit)
+    yield backend.scheduler.keep_firing()
+    yield backend.feeds.keep_fresh()
+    yield backend.access.keep_checking()
+    yield backend.eraser.keep_sweeping()
+    yield backend.indexer.keep_indexing()
+    yield backend.meter.keep_indexing()
+    yield backend.folder.keep_watching_space()
+    if controls.watcher:
+        yield controls.watcher.keep_watching(runtime.agents.sources, controls.reload_asked.set)
+    if config.webhook:
+        database, link = runtime.replica.database, settings.public_url or console
+        yield Announcer(database, config.webhook, settings.poll_interval_s, link).keep_announcing()
 
 
 def _revealed(secret: SecretStr | None) -> str | None:

@@ -48,9 +48,8 @@ class Caller:
 
     def has(self, role: Role) -> bool:
         roles = self.token.roles
-        if role in ("replica", "callback") or {"replica", "callback", "work"}.intersection(
-            roles
-        ):  # Each goes with no other.
+        # These roles give no other, and not even an admin has the first two.
+        if role in ("replica", "callback") or {"replica", "callback", "work"}.intersection(roles):
             return role in roles
         if self.only_chats:
             return role in ("chat", "view", "run")  # In the few RPCs that are open to a customer at all.

@@ -188,6 +188,7 @@ class HostedAgent:
             middleware.append(HostedMcpTools(self._mcp_servers, settings, self._site.resources))
         with self._blaming("skills"):
             skills = Skills(settings.skills)
+        prompts = settings.system_file or settings.system, skills.prompt * settings.offers("load_skill")
         own = [reference for reference in settings.tools if reference not in settings.pool_tools]
         with self._blaming("tools"):
             tools = [*map(self._find_tool, own), *([skills.tool] if settings.skills else [])]
@@ -197,15 +198,7 @@ class HostedAgent:
             return Agent(
                 model.provider,
                 codec=model.codec(),
-                system="\n\n".join(
-                    filter(
-                        None,
-                        [
-                            settings.system_file or settings.system,
-                            skills.prompt * settings.offers("load_skill"),
-                        ],
-                    )
-                ),
+                system="\n\n".join(filter(None, prompts)),
                 tools=[with_settings(tool, settings) for tool in tools],
                 middleware=middleware,
                 lifespan=lifespan,

@@ -31,9 +31,8 @@ class Models:
     """`choices` holds what a client may pick, and `of_agent` each agent's own model."""
 
     def __init__(self, config: Config, resources: Resources, scripted: ModelProvider | None = None) -> None:
-        self.scripted = (
-            Model(cast(Provider, scripted), "native") if scripted else None
-        )  # In every one's place.
+        # In a test, this takes the place of every model.
+        self.scripted = Model(cast(Provider, scripted), "native") if scripted else None
         self._config = config
         self._resources = resources
         self._prefixes: set[str] = set()

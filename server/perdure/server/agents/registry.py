@@ -152,12 +152,31 @@ class Agents:
     def workspace(self, name: str) -> Workspace:
         return self._hosted[self.resolve(name)].workspace
 
+    def require_open(self, name: str, tenant: str) -> None:
+        """Refuse an agent that is closed to the tenant. One that this replica lacks passes."""
+        if name in self.names and not self.serves(name, tenant):
+            problem = f"the agent {name!r} is not open to tenant {tenant!r}"
+            raise RefusedError("forbidden", f"{problem}; the config's `tenants` key says who may use it")
+
+    def serves(self, name: str, tenant: str) -> bool:
+        """Whether the agent, and every agent that it can hand work to, is open to the tenant."""
+        reached, waiting = set(), {name}
+        while waiting:
+            reached.add(name := waiting.pop())
+            settings = self.settings(name)
+            # In a folder that all its sessions share, tenants would see each other's files.
+            tenants = settings.tenants or [DEFAULT_TENANT if self.workspace(name).folder else tenant]
+            if tenant not in tenants:
+                return False
+            waiting |= set(settings.subagents) - reached
+        return True
+
     @property
     def have_remote_tools(self) -> bool:
         return any(settings.has_remote_tools for settings in self._site.config.agents.values())
 
     def pool_names(self, tenant: str = "") -> set[str]:
-        tables = [self.settings(name) for name in self.names if not tenant or serves(self, name, tenant)]
+        tables = [self.settings(name) for name in self.names if not tenant or self.serves(name, tenant)]
         return {reference.partition("/")[0] for table in tables for reference in table.pool_tools}
 
     def check_client_tools(self, name: str, tenant: str, tools: Sequence[RemoteToolSpec]) -> None:
@@ -287,24 +306,3 @@ async def _describe(hosted: HostedAgent, tenant: str) -> AgentInfo:
 def _pool_tools(agent: Agent[Any], tenant: str) -> list[Tool]:
     layers, own = [layer for layer in agent.middleware if isinstance(layer, PoolTools)], agent.plan().tools
     return [tool for layer in layers for tool in layer.listed_for(tenant) if tool.name not in own]
-
-
-def require_open(agents: Agents, name: str, tenant: str) -> None:
-    """Refuse an agent that is closed to the tenant. One that this replica lacks passes."""
-    if name in agents.names and not serves(agents, name, tenant):
-        problem = f"the agent {name!r} is not open to tenant {tenant!r}"
-        raise RefusedError("forbidden", f"{problem}; the config's `tenants` key says who may use it")
-
-
-def serves(agents: Agents, name: str, tenant: str) -> bool:
-    """Whether the agent, and every agent that it can hand work to, is open to the tenant."""
-    reached, waiting = set(), {name}
-    while waiting:
-        reached.add(name := waiting.pop())
-        settings = agents.settings(name)
-        # In a folder that all its sessions share, tenants would see each other's files.
-        tenants = settings.tenants or [DEFAULT_TENANT if agents.workspace(name).folder else tenant]
-        if tenant not in tenants:
-            return False
-        waiting |= set(settings.subagents) - reached
-    return True

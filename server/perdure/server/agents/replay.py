@@ -116,10 +116,8 @@ class _Floor(kernel.Middleware):
 
     def _absent_remote_tools(self, ctx: kernel.Context) -> list[kernel.Tool]:
         """No worker or frontend need be there offline. A real tool of that name comes later, and wins."""
-        recording, sources = (
-            _recording(ctx),
-            [it for it in self.above if isinstance(it, PoolTools | ClientTools)],
-        )
+        recording = _recording(ctx)
+        sources = [it for it in self.above if isinstance(it, PoolTools | ClientTools)]
         if recording.live or not sources:
             return []
         replies = [step for step in recording.steps if isinstance(step, steps.ModelStep)]

@@ -14,13 +14,13 @@ from perdure.kernel.internal import (
     shorten,
 )
 from perdure.server.config import LimitsConfig
+from perdure.server.config.values import ID_PATTERN
 
 _T = TypeVar("_T")
 
 ID_CHARS_MAX = 128
 FILES_MAX = 10_000
 RECORDING_BYTES_MAX = 32_000_000
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]*")
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _LONG_TEXT = frozenset(
     {"text", "data", "arguments", "instructions", "command", "system", "prompt", "response_schema", "context"}
@@ -47,7 +47,7 @@ SHORT_TEXT_CHARS_MAX = {
 def check_id(what: str, value: str) -> str:
     if len(value) > ID_CHARS_MAX:
         raise RefusedError("limit", f"the {what} id is over the limit of {ID_CHARS_MAX} characters")
-    if not _ID.fullmatch(value):
+    if not ID_PATTERN.fullmatch(value):
         raise RefusedError(
             "invalid",
             f"{value!r} is no {what} id: use letters, digits and _.:@-, starting with a letter or digit",

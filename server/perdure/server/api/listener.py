@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import ipaddress
 import socket
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from perdure.server.api.rpc import service_handler
 from perdure.server.api.services import SERVICES, Backend
 from perdure.server.config import ServerConfig
 from perdure.server.config.files import read_text
+from perdure.server.config.values import is_loopback
 from perdure.server.identity.jwts import JWT_CHARS_MAX
 
 MESSAGE_BYTES_MAX = 64 * 2**20
@@ -105,13 +105,6 @@ class Listener:
         authority = _read(settings.tls_client_ca) if settings.tls_client_ca else None
         pair = (_read(settings.tls_key), _read(settings.tls_cert))
         return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _check_free(host: str, port: int) -> None:

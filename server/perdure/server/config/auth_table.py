@@ -1,6 +1,5 @@
 """`[auth.NAME]`: an OpenID Connect issuer whose JWTs are accepted."""
 
-import ipaddress
 import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -11,24 +10,15 @@ from perdure.server.config import values
 
 ISSUERS_MAX = 100
 URL_CHARS_MAX = 1000
-ID_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,127}")
 
 # Only public keys. With a shared secret, whoever can check a token can forge one.
 _Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 _Role = Literal["chat", "view", "run", "approve", "admin"]
 
 
-def is_on_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _secure(url: str) -> str:
     parts = urlsplit(url)
-    if parts.scheme != "https" and not is_on_loopback(url):
+    if parts.scheme != "https" and not values.is_on_loopback(url):
         raise ValueError("must be an https URL, unless it is on loopback")
     if "@" in parts.netloc or len(url) > URL_CHARS_MAX:
         raise ValueError(f"must have no user or password, and at most {URL_CHARS_MAX} characters")
@@ -38,12 +28,6 @@ def _secure(url: str) -> str:
 def _auth_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):  # It is part of a URL of the console's.
         raise ValueError("an issuer's name has 1 to 64 letters, digits, _ and -")
-    return name
-
-
-def _tenant(name: str) -> str:
-    if not ID_PATTERN.fullmatch(name):
-        raise ValueError("a tenant's name has up to 128 letters, digits and _.:@-")
     return name
 
 
@@ -72,7 +56,7 @@ class AuthConfig(values.Table):
     audience: _Text
     jwks_url: _SecureUrl | None = None
     algorithms: Annotated[list[_Algorithm], pydantic.Field(min_length=1), values.OneOrMore] = ["RS256"]  # noqa: RUF012
-    tenant: Annotated[str, pydantic.AfterValidator(_tenant)] = "default"
+    tenant: values.Id = "default"
     tenant_claim: _Text | None = None
     user_claim: Annotated[_Text, pydantic.AfterValidator(_stable)] = "sub"
     groups_claim: _Text = "groups"

@@ -5,10 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from perdure.server.config.auth_table import ID_PATTERN
 from perdure.server.config.mistakes import did_you_mean
 from perdure.server.config.timetable import checked_cron, zone_names
-from perdure.server.config.values import Table
+from perdure.server.config.values import Id, Table
 
 SCHEDULES_MAX = 1000
 PROMPT_BYTES_MAX = 32_000
@@ -19,12 +18,6 @@ def _schedule_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):  # It goes into session ids.
         raise ValueError("a name has 1 to 64 letters, digits, _ and -, and starts with a letter or digit")
     return name
-
-
-def _id(value: str) -> str:
-    if not ID_PATTERN.fullmatch(value):
-        raise ValueError("an id has 1 to 128 letters, digits and _.:@-, and starts with a letter or digit")
-    return value
 
 
 def _prompt(text: str) -> str:
@@ -58,8 +51,8 @@ class ScheduleConfig(Table):
     timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
     overlap: Literal["skip", "queue", "replace", "allow"] = "skip"
     catch_up_s: Annotated[int, Field(ge=0, le=_TEN_YEARS_S)] = 3600
-    session: Annotated[str, AfterValidator(_id)] | None = None
-    tenant: Annotated[str, AfterValidator(_id)] = "default"
+    session: Id | None = None
+    tenant: Id = "default"
 
     @model_validator(mode="after")
     def _has_one_timing(self) -> Self:

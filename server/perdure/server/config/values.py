@@ -1,5 +1,6 @@
 """The kinds of value in the config: secrets, paths, addresses and lists of names."""
 
+import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from perdure.machine import SetupError
 from perdure.server.config.files import read_text
 from perdure.server.config.mistakes import did_you_mean
 
+ID_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@-]{0,127}")
 _NAME_CHARS_MAX = 128
 
 
@@ -147,6 +149,23 @@ def _url(value: str) -> str:
     return value
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_on_loopback(url: str) -> bool:
+    return is_loopback(urlsplit(url).hostname or "")
+
+
+def _id(value: str) -> str:
+    if not ID_PATTERN.fullmatch(value):
+        raise ValueError("an id has 1 to 128 letters, digits and _.:@-, and starts with a letter or digit")
+    return value
+
+
 def _name(value: str) -> str:
     if not 0 < len(value) <= _NAME_CHARS_MAX or not value.isprintable() or value != value.strip():
         raise ValueError(f"a name has 1 to {_NAME_CHARS_MAX} printable characters and no space at its ends")
@@ -185,6 +204,7 @@ Folder = Annotated[AnyPath, AfterValidator(_folder)]
 Address = Annotated[str, AfterValidator(_address)]
 AddressOrOff = Annotated[str, AfterValidator(_address_or_off)]
 Url = Annotated[str, AfterValidator(_url)]
+Id = Annotated[str, AfterValidator(_id)]
 Name = Annotated[str, AfterValidator(_name)]
 Names = Annotated[list[Name], OneOrMore]
 Reference = Annotated[str, AfterValidator(_reference)]

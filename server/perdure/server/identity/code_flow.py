@@ -18,9 +18,7 @@ from perdure.server.identity.issuer import Issuer
 from perdure.server.identity.jwts import verified
 from perdure.server.identity.people import Person, person_in
 
-_EXCHANGES_MAX = (
-    8  # At once. Anyone can bring a made-up code, and the issuer should not feel a flood of them.
-)
+_EXCHANGES_MAX = 8  # At once. Anyone can bring a made-up code, and the issuer should not be flooded.
 
 
 @dataclass(frozen=True, slots=True)

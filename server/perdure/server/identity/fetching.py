@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from perdure.server.config.auth_table import is_on_loopback
+from perdure.server.config.values import is_on_loopback
 from perdure.server.identity.errors import IssuerError
 
 if TYPE_CHECKING:

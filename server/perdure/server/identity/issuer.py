@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import jwt
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 
-from perdure.server.config.auth_table import URL_CHARS_MAX, AuthConfig, is_on_loopback
+from perdure.server.config.auth_table import URL_CHARS_MAX, AuthConfig
+from perdure.server.config.values import is_on_loopback
 from perdure.server.failures import reported
 from perdure.server.identity.errors import IssuerError
 from perdure.server.identity.fetching import fetch_json

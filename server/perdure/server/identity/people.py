@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.kernel import RefusedError, User, Voter
 from perdure.kernel.internal import checked_user
-from perdure.server.config.auth_table import ID_PATTERN
+from perdure.server.config.values import ID_PATTERN
 from perdure.server.identity.errors import UnauthenticatedError
 from perdure.server.identity.issuer import Issuer
 from perdure.storage.queries.tokens import Token

@@ -56,9 +56,8 @@ class Strangers:
             finally:
                 self._held -= 1
         problem = f"over {self.rate} calls a second have had a credential that is not valid, as this one has"
-        refusal = RefusedError("limit", f"{problem}; that is the limit bad_credentials_per_s")
-        refusal.details["limit"] = "bad_credentials_per_s"
-        raise refusal
+        limit = "bad_credentials_per_s"
+        raise RefusedError("limit", f"{problem}; that is the limit {limit}", limit=limit)
 
     def _has_room(self) -> bool:
         now = time.monotonic()

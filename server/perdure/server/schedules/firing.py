@@ -12,7 +12,6 @@ from dataclasses import replace
 from perdure.kernel import Message, RefusedError, SessionCreated
 from perdure.kernel.internal import Cancel, Send, Session, load_state
 from perdure.machine.logs import get_logger
-from perdure.server.agents.registry import require_open
 from perdure.server.schedules import rules
 from perdure.server.sessions.runtime import Runtime
 from perdure.storage import DatabaseUnavailableError, PostgresCheckpointer
@@ -73,7 +72,7 @@ class Firer:
             self._require_lease(owner)
             if firing.command_id in (state := session.state).commands:
                 return
-            require_open(self._runtime.agents, schedule.agent, schedule.tenant)
+            self._runtime.agents.require_open(schedule.agent, schedule.tenant)
             if state.seq and not schedule.session:
                 raise RefusedError("state", f"someone else has made a session named {firing.session}")
             if state.seq and state.agent != schedule.agent:

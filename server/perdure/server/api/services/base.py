@@ -1,12 +1,13 @@
 """What the services share."""
 
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from perdure.kernel import Message, RefusedError, SessionCreated, User
 from perdure.kernel.internal import Session, SessionCommand, checked_user, creation, session_created
 from perdure.server.access import Access
-from perdure.server.agents.registry import require_open
 from perdure.server.api.rpc import Call
 from perdure.server.data_folder import DataFolder
 from perdure.server.schedules.scheduler import Scheduler
@@ -18,6 +19,8 @@ from perdure.server.sessions.runtime import Check, Runtime, no_such_session
 from perdure.server.streaming.feeds import Feeds
 from perdure.server.streaming.inbox import Inbox
 from perdure.server.streaming.relay import Relay
+from perdure.server.streaming.streams import chunks
+from perdure.server.streaming.viewer_memory import Account
 from perdure.storage import PostgresCheckpointer
 from perdure.storage.queries.listings import SessionInfo, get_session
 from perdure.wire import from_proto
@@ -56,6 +59,11 @@ class Service:
     def log_of(self, call: Call) -> PostgresCheckpointer:
         return PostgresCheckpointer(self.database, call.tenant)
 
+    def in_chunks(
+        self, read: Callable[[], Awaitable[bytes]], call: Call
+    ) -> aclosing[AsyncGenerator[bytes, None]]:
+        return aclosing(chunks(read, Account(self.backend.feeds.memory, call.tenant), self.heartbeat_s))
+
     async def submit(self, request: Any, call: Call, command: SessionCommand, check: Check = None) -> int:
         """Commit a command to the request's `session`, under its `command_id` and the caller's name."""
         command = replace(command, id=call.command_id(request.command_id), by=call.by)
@@ -69,7 +77,7 @@ class Service:
     def require_agent(self, call: Call, name: str) -> None:
         if call.agents and name and name not in call.agents:
             raise RefusedError("forbidden", f"this caller may use only the agents {', '.join(call.agents)}")
-        require_open(self.agents, name, call.tenant)
+        self.agents.require_open(name, call.tenant)
 
     def default_agent(self, call: Call) -> str:
         return call.agents[0] if len(call.agents) == 1 else self.agents.default

@@ -3,14 +3,11 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
 from perdure.kernel import RefusedError
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.base import Service
 from perdure.server.api.workspace_files import Listing, read_content, read_listing, read_patch
-from perdure.server.streaming.streams import chunks
-from perdure.server.streaming.viewer_memory import Account
 from perdure.v1 import files_pb2 as pb
 from perdure.wire import to_proto
 
@@ -43,9 +40,7 @@ class FileService(Service):
         if not (file := (await self._listing(request.session, call)).files.get(request.path)):
             problem = f"session {request.session!r} has no file {request.path!r:.200}"
             raise RefusedError("not_found", f"{problem}; `perdure files` lists them")
-        account = Account(self.backend.feeds.memory, call.tenant)
-        pieces = chunks(lambda: read_content(self.database, key, file), account, self.heartbeat_s)
-        async with aclosing(pieces):
+        async with self.in_chunks(lambda: read_content(self.database, key, file), call) as pieces:
             async for chunk in pieces:
                 yield pb.ReadFileResponse(chunk=chunk)
 
@@ -56,9 +51,7 @@ class FileService(Service):
         if len(request.exclude) > _GLOBS_MAX or any(len(it) > _GLOB_CHARS_MAX for it in request.exclude):
             raise RefusedError("limit", f"exclude takes {_GLOBS_MAX} globs of {_GLOB_CHARS_MAX} characters")
         await self.existing(key := call.key(request.session))
-        account = Account(self.backend.feeds.memory, call.tenant)
-        pieces = chunks(lambda: read_patch(self.database, key, request.exclude), account, self.heartbeat_s)
-        async with aclosing(pieces):
+        async with self.in_chunks(lambda: read_patch(self.database, key, request.exclude), call) as pieces:
             async for chunk in pieces:
                 yield pb.ReadPatchResponse(chunk=chunk)
 

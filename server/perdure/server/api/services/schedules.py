@@ -44,10 +44,8 @@ class ScheduleService(Service):
 
     @rpc("view")
     async def list_firings(self, request: pb.ListFiringsRequest, call: Call) -> pb.ListFiringsResponse:
-        schedule, limit = (
-            await self._named(request.name, call),
-            min(request.limit or 50, firings.FIRINGS_KEPT),
-        )
+        schedule = await self._named(request.name, call)
+        limit = min(request.limit or 50, firings.FIRINGS_KEPT)
         found = await firings.list_firings(self.database, schedule.key, limit)
         return pb.ListFiringsResponse(firings=[to_proto(firing, pb.Firing) for firing in found])
 

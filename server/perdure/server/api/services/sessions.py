@@ -1,8 +1,7 @@
 """SessionService: listing and reading sessions. `history` has the half that changes them."""
 
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from perdure.kernel import Entry, RefusedError, StoredEvent, Usage
@@ -12,8 +11,7 @@ from perdure.server.api.customer_view import show_event
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.history import HistoryMethods
 from perdure.server.streaming import frames
-from perdure.server.streaming.streams import Heartbeat, chunks
-from perdure.server.streaming.viewer_memory import Account
+from perdure.server.streaming.streams import Heartbeat
 from perdure.storage.queries.listings import SessionInfo, StatusFilter, get_session, list_sessions
 from perdure.storage.queries.paging import PAGE_SIZE_MAX
 from perdure.storage.reads import read_body, read_rows, read_rows_of_kinds
@@ -157,7 +155,7 @@ class SessionService(HistoryMethods):
                 return event.SerializeToString()
             return body
 
-        async with self._chunks(read, call) as pieces:
+        async with self.in_chunks(read, call) as pieces:
             async for chunk in pieces:
                 yield pb.ReadEventResponse(chunk=chunk)
 
@@ -166,14 +164,9 @@ class SessionService(HistoryMethods):
         self, request: pb.ReadStateRequest, call: Call
     ) -> AsyncGenerator[pb.ReadStateResponse, None]:
         await self.existing(call.key(request.session))
-        async with self._chunks(lambda: self._state_bytes(request, call), call) as pieces:
+        async with self.in_chunks(lambda: self._state_bytes(request, call), call) as pieces:
             async for chunk in pieces:
                 yield pb.ReadStateResponse(chunk=chunk)
-
-    def _chunks(
-        self, read: Callable[[], Awaitable[bytes]], call: Call
-    ) -> AbstractAsyncContextManager[AsyncGenerator[bytes, None]]:
-        return aclosing(chunks(read, Account(self.backend.feeds.memory, call.tenant), self.heartbeat_s))
 
     async def _state_bytes(self, request: pb.ReadStateRequest, call: Call) -> bytes:
         state = await state_at(self.log_of(call), request.session, request.at_seq or None)
