@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import example, given, strategies as st
 
 from perdure.evals import record_sessions
 from perdure.evals.reports.masking import masked, masked_file
@@ -75,6 +75,8 @@ def test_in_source_code_only_strings_and_comments_hold_secrets():
         max_leaves=8,
     )
 )
+@example([float("inf"), "a", float("-inf"), 1])
+@example({"token": float("nan"), "a": "b"})
 def test_json_in_text_is_masked_like_the_value_itself(value):
     assert json.dumps(json.loads(masked(json.dumps([value], indent=1)))) == json.dumps(masked([value]))
 

@@ -38,7 +38,8 @@ _KEYWORD = re.compile(
     re.IGNORECASE,
 )
 _SCHEMES = ("bearer", "basic", "token")
-_JSON_PART = re.compile(r'(?P<text>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|-?\d[\d.eE+-]*+|[{}\[\]]')
+# A string or a number, as Python reads them. Each that is not a key must pair with one of `_scalars`.
+_JSON_PART = re.compile(r'"(?:[^"\\]++|\\.)*+"(?P<colon>\s*+:)?|-?\d[\d.eE+-]*+|NaN|-?Infinity')
 _LOOK_BACK_CHARS = 300
 
 
@@ -135,7 +136,7 @@ def _with_values_replaced(text: str, hidden: Any) -> str:
     values = _scalars(hidden)
 
     def replaced(part: re.Match[str]) -> str:
-        if part["colon"] or part[0] in "{}[]":
+        if part["colon"]:
             return part[0]
         value = next(values)
         return part[0] if value == json.loads(part[0]) else json.dumps(value, ensure_ascii=False)
@@ -150,7 +151,7 @@ def _scalars(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _scalars(item)
-    elif not (value is None or isinstance(value, bool) or value != value):
+    elif not (value is None or isinstance(value, bool)):
         yield value
 
 
