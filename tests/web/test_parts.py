@@ -6,6 +6,7 @@ from perdure.kernel import events as e
 from perdure.kernel.types.messages import ImageBlock, Message, ThinkingBlock, Usage
 from perdure.web.diffs import compare
 from perdure.web.outlines import outline
+from perdure.web.rendering import moment
 from perdure.web.text import as_json, exact, markdown, terminal
 from perdure.web.waterfall import Span, Waterfall, totals
 from perdure.wire import event_to_json
@@ -71,3 +72,7 @@ def test_timing_totals_count_calls_side_by_side_once():
         Span("c", "tool", 3, 5),
     )
     assert totals([Waterfall("Turn 1", spans)]) == {"Total": 5, "Model": 1, "Tools": 4}
+
+
+def test_a_deadline_beyond_any_date_is_still_drawn():
+    assert {moment(unix_s) for unix_s in (1e12, 1e18, float("inf"))} == {"in the far future"}

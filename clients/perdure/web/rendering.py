@@ -78,7 +78,7 @@ def moment(unix_s: float, form: str = "ago") -> Markup:
     """A time, which the page's script keeps in the reader's terms: `ago`, `until` or `clock`."""
     try:
         at = datetime.fromtimestamp(unix_s, UTC)
-    except (OverflowError, ValueError):
+    except (OSError, OverflowError, ValueError):
         return Markup("in the far future")
     tag = Markup('<time datetime="{}" data-form="{}">{}</time>')
     return tag.format(at.isoformat(timespec="milliseconds"), form, f"{at:%Y-%m-%d %H:%M} UTC")

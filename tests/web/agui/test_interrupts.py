@@ -95,6 +95,13 @@ async def test_an_answer_from_another_frontend_or_the_deadline_comes_first(shop,
     assert "a⟨U+202E⟩b" in to_interrupt(disguised, 0, call_is_shown=True).message
 
 
+@pytest.mark.parametrize("deadline", [1e12, 1e18, float("inf")])
+def test_a_deadline_beyond_any_date_is_left_out(deadline):
+    asked = ApprovalRequest("s.1", "c1", "refund", "{}", deadline=deadline)
+    request = PendingRequest(asked.id, "s", "default", (), asked)
+    assert to_interrupt(request, 0, call_is_shown=True).expires_at is None
+
+
 async def test_a_question_a_subagents_approval_and_a_budget(shop, chat):
     child = shop.script(refund(9), "Child done.")
     ask = Call("ask_user", {"question": "Which order?", "options": ["7", "8"]})

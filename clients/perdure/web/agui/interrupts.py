@@ -101,9 +101,16 @@ def to_interrupt(request: PendingRequest, cursor: int, *, call_is_shown: bool) -
         message=reveal(message),
         tool_call_id=event.call_id if call_is_shown else None,
         response_schema=_PAYLOADS[request.kind].model_json_schema(),
-        expires_at=datetime.fromtimestamp(event.deadline, UTC).isoformat() if event.deadline else None,
+        expires_at=_iso(event.deadline) if event.deadline else None,
         metadata=metadata,
     )
+
+
+def _iso(unix_s: float) -> str | None:
+    try:
+        return datetime.fromtimestamp(unix_s, UTC).isoformat()
+    except (OSError, OverflowError, ValueError):  # It is after the year 9999, which is as good as never.
+        return None
 
 
 def split_id(entry: ag.ResumeEntry) -> tuple[str, int] | None:
