@@ -141,6 +141,8 @@ async def test_bad_input_is_refused_in_one_line(client, chat, http, monkeypatch)
         ('{"threadId": "t", "messages": []}', 400, "runId"),
         (json.dumps(good | {"threadId": ""}), 400, "threadId is empty"),
         (json.dumps(good | {"threadId": "a b"}), 400, "no session id"),
+        (json.dumps(good | {"messages": [{}] * 50_001}), 400, "messages has 50001 entries"),
+        (json.dumps(good | {"resume": [{}] * 1001}), 400, "resume has 1001 entries"),
         (saying(" "), 400, "empty"),
         (showing(type="url", value="http://localhost/cat.png"), 400, "`data`"),
         (showing(type="data", value="é!"), 400, "base64"),

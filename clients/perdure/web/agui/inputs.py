@@ -14,14 +14,16 @@ from perdure.kernel import DocumentBlock, ImageBlock, Message, TextBlock
 from perdure.kernel.internal import clean_text, shorten
 
 BODY_BYTES_MAX = 32_000_000
-RESUME_ENTRIES_MAX = 1000
+ENTRIES_MAX = {"messages": 50_000, "tools": 1000, "context": 10_000, "resume": 1000}
 CONTEXT_CHARS_MAX = 64_000
 
 
 def parse_input(body: bytearray) -> ag.RunAgentInput:
     try:
+        posted = json.loads(body)
+        _check_lengths(posted)
         # Half an emoji is valid in a browser's JSON. Refusing it would close its thread for good.
-        text = clean_text(json.dumps(json.loads(body), ensure_ascii=False))
+        text = clean_text(json.dumps(posted, ensure_ascii=False))
     except (ValueError, RecursionError) as error:
         raise RefusedError("invalid", f"the body is not JSON: {error}") from None
     try:
@@ -30,9 +32,15 @@ def parse_input(body: bytearray) -> ag.RunAgentInput:
         raise invalid("the body is not a RunAgentInput", error) from None
     if not given.thread_id:  # The client would make up a session that the UI could never name again.
         raise RefusedError("invalid", "threadId is empty")
-    if len(given.resume or ()) > RESUME_ENTRIES_MAX:
-        raise RefusedError("invalid", f"resume has more than {RESUME_ENTRIES_MAX} entries")
     return given
+
+
+def _check_lengths(posted: object) -> None:
+    """Before validation, which holds up the daemon's event loop for as long as the lists are."""
+    for name, most in ENTRIES_MAX.items():
+        entries = posted.get(name) if isinstance(posted, dict) else None
+        if isinstance(entries, list) and len(entries) > most:
+            raise RefusedError("invalid", f"{name} has {len(entries)} entries, over the limit of {most}")
 
 
 def invalid(what: str, error: ValidationError) -> RefusedError:
