@@ -14,6 +14,7 @@ import type { Token } from "./gen/perdure/v1/tokens_pb.js";
 import type { GetUsageResponse, Rating } from "./gen/perdure/v1/usage_pb.js";
 import type { EraseUserResponse } from "./gen/perdure/v1/users_pb.js";
 import { type ChatMessage, toMessage } from "./history.js";
+import { stringifyExactly } from "./json.js";
 import { resultOf, type RunResult } from "./results.js";
 import { Schedules } from "./schedules.js";
 import { type ApprovalFilter, collect, type DecisionFilter, type SessionFilter } from "./search.js";
@@ -125,7 +126,7 @@ export class Client {
     endsAtAWait(until); // A mistake is refused before anything is sent.
     const { text, images, documents } = typeof input === "string" ? { text: input } : input;
     const outputSchema = JSON.stringify(options.outputSchema);
-    const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
+    const about = { session, agent, labels, title, context: stringifyExactly(options.context, "context") };
     const request = { ...about, ifBusy, text, images, documents, outputSchema, clientData, commandId: idOf(options) };
     const { tools } = options;
     const clientTools = tools && { tools: specsOf(tools) };
@@ -170,7 +171,7 @@ export class Client {
   /** Makes an idle session, which may begin with a `history` from elsewhere, and returns its id. */
   async createSession(options: SessionOptions = {}): Promise<string> {
     const { session, agent, labels, title, signal } = options;
-    const about = { session, agent, labels, title, context: JSON.stringify(options.context, exactly("context")) };
+    const about = { session, agent, labels, title, context: stringifyExactly(options.context, "context") };
     const request = { ...about, history: options.history?.map(toMessage), commandId: idOf(options) };
     return (await this.call((to, call) => to.sessions.createSession(request, call), signal)).session;
   }
@@ -227,7 +228,7 @@ export class Client {
   /** Queues any JSON value for the call that waits on `topic`, now or later. */
   async signal(session: string, topic: string, data: unknown = null, options: SignalOptions = {}): Promise<number> {
     const { wake, agent } = options;
-    const text = JSON.stringify(data, exactly("signal"));
+    const text = stringifyExactly(data, "signal");
     const request = { session, topic, data: text, wake, agent, commandId: idOf(options) };
     return (await this.call((to, call) => to.runs.signal(request, call), options.signal)).seq;
   }
@@ -349,7 +350,7 @@ export class Client {
     }
     const { input, always } = options;
     if (input === "") throw new RefusedError("invalid", "the edit is empty; leave input out to make none");
-    const edited = typeof input === "string" ? input : JSON.stringify(input, exactly("edit"));
+    const edited = typeof input === "string" ? input : stringifyExactly(input, "edit");
     return this.#close({ id, allow: true, arguments: edited, always }, options);
   }
 
@@ -399,24 +400,6 @@ export class Client {
     const request = { ...answer, commandId: idOf(options) };
     return (await this.call((to, call) => to.approvals.answer(request, call), options.signal)).seq;
   }
-}
-
-/** Refuses what `JSON.stringify` would drop or turn into something else, and writes a bigint in full. */
-function exactly(what: string): (key: string, value: unknown) => unknown {
-  return (key, value) => {
-    if (typeof value === "bigint")
-      return (JSON as unknown as { rawJSON(text: string): unknown }).rawJSON(`${value}`);
-    const refuse = (problem: string) =>
-      new RefusedError("invalid", `the ${what}'s ${key || "input"} ${problem}`);
-    if (typeof value === "number" && Number.isInteger(value) && !Number.isSafeInteger(value)) {
-      throw refuse("is too large for a number to hold exactly; pass a bigint, or an edit as JSON text");
-    }
-    const lost = typeof value === "number" ? !Number.isFinite(value) : key !== "" && value === undefined;
-    if (lost || value instanceof Map || value instanceof Set) {
-      throw refuse(`is ${value}, which JSON cannot hold; give it a plain value, or leave it out`);
-    }
-    return value;
-  };
 }
 
 function idOf(options: CommandOptions): string {

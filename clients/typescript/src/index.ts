@@ -8,16 +8,17 @@ export type {
   ApproveOptions,
   CancelOptions,
   CommandOptions,
+  FeedbackOptions,
   Input,
   RewindOptions,
   RunOptions,
+  SessionOptions,
   SignalOptions,
+  UsageOptions,
 } from "./client.js";
-export type { FeedbackOptions, UsageOptions } from "./client.js";
 export type { ClientOptions, Services } from "./connection.js";
 export { ClientError, LostEventsError, RefusedError, UnauthenticatedError, UnreachableError } from "./errors.js";
 export type { Delta, NestedRequests, StoredEvent, StreamItem } from "./events.js";
-export type { SessionOptions } from "./client.js";
 export type { ChatMessage } from "./history.js";
 export type { ScheduleOptions, Schedules } from "./schedules.js";
 export type { ApprovalFilter, DecisionFilter, SessionFilter } from "./search.js";

@@ -5,6 +5,7 @@ import type { StoredEvent } from "./events.js";
 import type { PendingRequest } from "./gen/perdure/v1/approvals_pb.js";
 import type { Usage } from "./gen/perdure/v1/events_pb.js";
 import type { SessionWait } from "./gen/perdure/v1/sessions_pb.js";
+import { parseExactly } from "./json.js";
 import type { EventStream } from "./stream.js";
 
 export interface RunResult<Output = unknown> {
@@ -14,7 +15,7 @@ export interface RunResult<Output = unknown> {
   /** "stop" (it answered), "aborted", "max_turns" or "error", or "waiting" for a run that is still open. */
   stopReason: string;
   error: string;
-  /** The parsed answer, if it had to fit a schema and the run reached one. */
+  /** The parsed answer, if it had to fit a schema and the run reached one. A very large integer is a bigint. */
   output?: Output;
   /** What a run that is "waiting" needs from people, and the sleeps, signals and callbacks that it waits for. */
   requests?: PendingRequest[];
@@ -44,5 +45,6 @@ export async function resultOf<Output>(
   if (hasSchema && reason === "stop" && !typed) {
     throw new ClientError(`The daemon did not hold the answer in ${session} to its schema. Upgrade it.`);
   }
-  return { session, text, usage, stopReason: reason, error, output: typed ? JSON.parse(text) : undefined };
+  const output = typed ? (parseExactly(text) as Output) : undefined;
+  return { session, text, usage, stopReason: reason, error, output };
 }

@@ -9,6 +9,7 @@ import type { Connection } from "./connection.js";
 import { RefusedError, UnreachableError } from "./errors.js";
 import type { RemoteToolSpecSchema } from "./gen/perdure/v1/events_pb.js";
 import type { HeldCall, RemoteCall } from "./gen/perdure/v1/executors_pb.js";
+import { parseExactly, withBigints } from "./json.js";
 
 export interface ClientTool<Input = any> {
   name: string;
@@ -199,6 +200,7 @@ export class Frontend {
     const { session, callId, idempotencyKey } = call;
     let value: unknown;
     try {
+      // With a long id rounded, the tool would run another call than the one that was judged and approved.
       value = await tool.execute(parseExactly(call.arguments), { session, callId, idempotencyKey, signal });
     } catch (error) {
       return signal.aborted
@@ -226,19 +228,6 @@ export class Frontend {
       }
     }
   }
-}
-
-/** With a long id rounded, the tool would run another call than the one that was judged and approved. */
-function parseExactly(text: string): unknown {
-  return JSON.parse(text, (_key, value, { source = "" }: { source?: string } = {}) =>
-    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? BigInt(source) : value,
-  );
-}
-
-function withBigints(_key: string, value: unknown): unknown {
-  return typeof value === "bigint"
-    ? (JSON as unknown as { rawJSON(text: string): unknown }).rawJSON(`${value}`)
-    : value;
 }
 
 function isOverRate(error: unknown): boolean {
