@@ -105,6 +105,7 @@ export interface FeedbackOptions extends CommandOptions {
 }
 
 const APPROVE_OPTIONS = ["input", "always", "commandId", "signal"];
+const ERASE_MS = 660_000; // The daemon gives an erasure ten minutes.
 
 /**
  * A daemon's API. Streams carry on from their cursor when the daemon restarts, and commands are sent again
@@ -328,7 +329,7 @@ export class Client {
 
   /** Deletes all of a person's sessions for good. Name their `issuer` if the id could be from several. */
   eraseUser(user: string, issuer?: string): Promise<EraseUserResponse> {
-    return this.call((to, call) => to.users.eraseUser({ user, issuer }, call));
+    return this.#connection.call((to, call) => to.users.eraseUser({ user, issuer }, call), undefined, ERASE_MS);
   }
 
   /** The client's own token, with its roles and groups. */

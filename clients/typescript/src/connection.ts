@@ -77,16 +77,20 @@ export class Connection {
   }
 
   /** Calls until there is a reply. */
-  async call<T>(rpc: Rpc<Promise<T>>, signal?: AbortSignal): Promise<T> {
-    const replies = this.stream(async function* (services, options) {
+  async call<T>(rpc: Rpc<Promise<T>>, signal?: AbortSignal, silenceMs?: number): Promise<T> {
+    async function* once(services: Services, options: CallOptions) {
       yield await rpc(services, options);
-    }, signal);
-    for await (const reply of replies) return reply;
+    }
+    for await (const reply of this.stream(once, signal, silenceMs)) return reply;
     throw new ClientError("The call ended with no reply.");
   }
 
   /** Yields the responses of the call that `start` makes, and makes it again whenever it breaks. */
-  async *stream<T>(start: Rpc<AsyncIterable<T>>, signal?: AbortSignal): AsyncGenerator<T> {
+  async *stream<T>(
+    start: Rpc<AsyncIterable<T>>,
+    signal?: AbortSignal,
+    silenceMs = this.#silenceMs,
+  ): AsyncGenerator<T> {
     const wanted = AbortSignal.any([this.#closing.signal, ...(signal ? [signal] : [])]);
     const outage: Outage = { failures: 0, since: 0 };
     while (true) {
@@ -94,7 +98,7 @@ export class Connection {
       const replica = this.#replicas[this.#inUse]!;
       const attempt = new AbortController();
       const giveUp = () => attempt.abort(new Error("it is silent"));
-      let silence = setTimeout(giveUp, this.#silenceMs);
+      let silence = setTimeout(giveUp, silenceMs);
       let failure: ConnectError;
       try {
         const options = { signal: AbortSignal.any([wanted, attempt.signal]) };
@@ -103,7 +107,7 @@ export class Connection {
           this.#everReached = true;
           outage.failures = 0;
           yield response;
-          silence = setTimeout(giveUp, this.#silenceMs);
+          silence = setTimeout(giveUp, silenceMs);
         }
         return;
       } catch (error) {

@@ -10,4 +10,6 @@ const [found] = await staff.sessions({ user, labels: about.labels });
 assert.deepEqual([found?.id, found?.user?.id, found?.title], [session, user, "Mine"]);
 await assert.rejects(new Client({ user: "other" }).queued(session), RefusedError);
 assert.throws(() => new Client({ user: undefined }), ClientError);
-console.log(text, (await staff.eraseUser(user)).erasure?.sessions, (await staff.sessions({ user })).length);
+// An erasure may take much longer than other calls are given.
+const { erasure } = await new Client({ silenceMs: 1 }).eraseUser(user);
+console.log(text, erasure?.sessions, (await staff.sessions({ user })).length);
