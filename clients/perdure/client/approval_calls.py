@@ -10,12 +10,10 @@ from perdure.client.commands import Answers
 from perdure.client.connection import Connection, build
 from perdure.client.link import Link
 from perdure.client.reads import read_event
-from perdure.client.records import ClosedRequest, InboxChange, Page, PendingRequest
+from perdure.client.records import PAGE_SIZE_MAX, ClosedRequest, InboxChange, Page, PendingRequest
 from perdure.kernel import Request
 from perdure.v1 import approvals_pb2
 from perdure.wire import from_proto
-
-PAGE_SIZE_MAX = 1000
 
 
 class ApprovalCalls(Answers):

@@ -58,6 +58,11 @@ def is_transient(error: grpc.aio.AioRpcError) -> bool:
     return error.code() in _TRANSIENT or (vague and any(sign in (error.details() or "") for sign in _BROKEN))
 
 
+def is_over_rate(error: RefusedError) -> bool:
+    """Whether the caller only called too often, so that the same call may succeed in a moment."""
+    return error.details.get("limit") == "requests_per_s"
+
+
 def translate(error: grpc.aio.AioRpcError, address: str, token_source: str) -> AgentError:
     """The error to raise for a status that no retry will change."""
     from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped,unused-ignore]

@@ -17,6 +17,7 @@ from perdure.kernel import (
     User,
 )
 
+PAGE_SIZE_MAX = 1000
 _T = TypeVar("_T")
 
 

@@ -5,12 +5,20 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from perdure.client.approval_calls import PAGE_SIZE_MAX
 from perdure.client.commands import describe
 from perdure.client.connection import Connection, build, command_id_or_new, session_or_new
 from perdure.client.link import Link
 from perdure.client.reads import read_chunks, read_event
-from perdure.client.records import Fork, LogPage, Page, Rewind, Session, SessionChanges, SessionState
+from perdure.client.records import (
+    PAGE_SIZE_MAX,
+    Fork,
+    LogPage,
+    Page,
+    Rewind,
+    Session,
+    SessionChanges,
+    SessionState,
+)
 from perdure.kernel import StoredEvent, User
 from perdure.kernel.internal import History, to_messages
 from perdure.v1 import events_pb2, sessions_pb2 as pb

@@ -57,13 +57,6 @@ def money(usd: float | None) -> str:
     return f"${usd:,.2f}" if usd >= 0.1 or not usd else f"${usd:.4f}"
 
 
-def percent(share: float | None) -> str:
-    """Never rounds to all or nothing."""
-    if share is None:
-        return "–"
-    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
-
-
 def figure(number: float) -> str:
     if number >= 999_500:
         return f"{number / 1e6:.1f}M"
@@ -95,5 +88,5 @@ _templates = jinja2.Environment(
 _templates.globals |= {"url": url, "compare": diffs.compare, "event_to_json": event_to_json}
 _templates.globals |= {"choices_for": choices_for, "still_needed": still_needed}
 _FILTERS = (text.exact, text.prose, text.markdown, text.as_json, outline, shorten)
-_FORMATS = (duration, money, percent, figure, plural, moment)
+_FORMATS = (duration, money, figure, plural, moment)
 _templates.filters |= {function.__name__: function for function in (*_FILTERS, *_FORMATS)}

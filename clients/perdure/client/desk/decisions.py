@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.client.connection import Connection, build
-from perdure.client.records import Page
+from perdure.client.records import PAGE_SIZE_MAX, Page
 from perdure.kernel import Requirement
 from perdure.kernel.events import MatchedRule
 from perdure.kernel.internal import parse_object
 from perdure.v1 import decisions_pb2 as pb
 from perdure.wire import from_proto
-
-_PAGE_SIZE = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +110,7 @@ class DecisionCalls:
                 decision=decision,
                 since=since,
                 until=until,
-                page_size=_PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(found)),
+                page_size=PAGE_SIZE_MAX if limit is None else min(PAGE_SIZE_MAX, limit - len(found)),
                 page_token=token,
             )
             found += page.whole_items()

@@ -13,6 +13,7 @@ from perdure.client.client import Client
 from perdure.client.desk.decisions import Decision
 from perdure.client.desk.wording import required, verb, voter
 from perdure.client.invisible import reveal
+from perdure.client.records import PAGE_SIZE_MAX
 from perdure.kernel import RefusedError
 
 Format: TypeAlias = Literal["jsonl", "csv"]
@@ -22,7 +23,6 @@ CSV_COLUMNS = (
     *("prompt", "rules", "decision", "by", "decided_at", "reason", "always", "votes", "escalations"),
     *("outcome", "ended_at", "shortened", "requirements"),
 )
-_PAGE_SIZE = 1000
 _FORMULA = re.compile("[\t\r\n]|\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # With the full-width signs.
 
 
@@ -36,7 +36,7 @@ async def export_decisions(
         raise RefusedError("invalid", f"limit must be at least 1, not {limit}")
     text, token = _csv([CSV_COLUMNS]) if form == "csv" else "", ""
     while True:
-        size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
+        size = min(limit or PAGE_SIZE_MAX, PAGE_SIZE_MAX)
         page = await client.decisions_page(**filters, page_size=size, page_token=token)
         entries = page.whole_items()
         yield text + (_csv(map(_cells, entries)) if form == "csv" else "".join(map(_json_line, entries)))

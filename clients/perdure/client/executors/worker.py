@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.client.connection import Connection
-from perdure.client.errors import ClientError, ClosedError, UnauthenticatedError
+from perdure.client.errors import ClientError, ClosedError, UnauthenticatedError, is_over_rate
 from perdure.client.executors.heartbeat import Heartbeat
 from perdure.client.executors.running import run_call
 from perdure.client.racing import first_of
@@ -125,7 +125,7 @@ class Worker:
                 else:
                     await self._wait_for_change(self._heartbeat)
             except (ClientError, RefusedError) as error:
-                if not (self.joined.is_set() and _is_passing(error)):
+                if not (self.joined.is_set() and _is_worth_retrying(error)):
                     raise
                 logger.info("Could not take calls, and will try again: %s", error)
                 await asyncio.sleep(_PAUSE_S)
@@ -217,7 +217,7 @@ class Worker:
                 )
                 return
             except (ClientError, RefusedError) as error:
-                if _is_passing(error):
+                if _is_worth_retrying(error):
                     await asyncio.sleep(_PAUSE_S)
                 elif getattr(error, "code", "") in ("limit", "invalid") and output:
                     request.ClearField("images")
@@ -281,9 +281,9 @@ class Worker:
                 await self._beat(leaving)
 
 
-def _is_passing(error: ClientError | RefusedError) -> bool:
+def _is_worth_retrying(error: ClientError | RefusedError) -> bool:
     if isinstance(error, RefusedError):
-        return error.details.get("limit") == "requests_per_s"
+        return is_over_rate(error)
     return not isinstance(error, UnauthenticatedError | ClosedError)
 
 

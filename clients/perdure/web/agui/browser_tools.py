@@ -21,6 +21,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from perdure.client import Client, ClientCall, ClientError, RefusedError, UnreachableError
+from perdure.client.errors import is_over_rate
 from perdure.kernel import ImageBlock, RemoteToolSpec
 from perdure.web.agui.inputs import invalid, to_kernel
 
@@ -103,7 +104,7 @@ class BrowserTools:
             return await self._take() if self.specs and self.may_be_offered else []
         except (RefusedError, UnreachableError) as error:
             await self.release_unsent()
-            if isinstance(error, RefusedError) and not _is_over_rate(error):
+            if isinstance(error, RefusedError) and not is_over_rate(error):
                 raise
             return []  # The stream outlasts these, so this is tried again at its next pause.
 
@@ -135,7 +136,7 @@ class BrowserTools:
         try:
             await self._client.declare_client_tools(self._session, self.specs)
         except RefusedError as refusal:
-            if refusal.code not in ("forbidden", "invalid", "limit") or _is_over_rate(refusal):
+            if refusal.code not in ("forbidden", "invalid", "limit") or is_over_rate(refusal):
                 raise
             await self._client.declare_client_tools(self._session, [])
             self.ignore(refusal)
@@ -175,7 +176,7 @@ class BrowserTools:
             await self._end(call, "\n".join(filter(None, [content.text, error])), status, images)
         except RefusedError as refusal:
             # The UI posts it again with every run, so to refuse the request would close the thread for good.
-            if refusal.code not in ("limit", "invalid") or _is_over_rate(refusal):
+            if refusal.code not in ("limit", "invalid") or is_over_rate(refusal):
                 raise
             text = f"The call has run, so do not repeat it. Its result was refused: {refusal}"
             await self._end(call, text, status)
@@ -188,10 +189,6 @@ class BrowserTools:
         except RefusedError as refusal:
             if refusal.code not in ("not_found", "state"):  # It has ended, and the stream says how.
                 raise
-
-
-def _is_over_rate(refusal: RefusedError) -> bool:
-    return refusal.details.get("limit") == "requests_per_s"
 
 
 def _options_of(tool: ag.Tool) -> _Options:

@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from perdure.client import Client, ClientError, RefusedError, TooManyAttemptsError, UnauthenticatedError
+from perdure.client import Client, ClientError, RefusedError
 from perdure.web.agui.inputs import BODY_BYTES_MAX, parse_input
 from perdure.web.agui.runs import Run
-from perdure.web.failures import code_of, status_of
+from perdure.web.failures import refusal_of
 from perdure.web.forms import bearer_token, read_body
 
 # No cookie is read or allowed here, so a page of another origin can do only what its own token can.
@@ -33,16 +33,8 @@ def routes(client_for_token: Callable[[str], Client]) -> list[Route]:
                 return _refusal(413, "limit", f"the request is over the limit of {BODY_BYTES_MAX} bytes")
             run = Run(client, parse_input(body))
             await run.submit(request.path_params.get("agent", ""))
-        except TooManyAttemptsError:
-            message = "this token is not accepted, and too many calls have had one that is not"
-            return _refusal(429, "limit", message, {"Retry-After": "1"})
-        except UnauthenticatedError as error:
-            message = "send a token that the daemon accepts, as `Authorization: Bearer TOKEN`"
-            return _refusal(401, code_of(error), message, {"WWW-Authenticate": "Bearer"})
-        except (RefusedError, ClientError) as error:
-            return _refusal(status_of(error), code_of(error), str(error))
-        except ClientDisconnect:
-            return _refusal(400, "invalid", "the request was cut short")
+        except (RefusedError, ClientError, ClientDisconnect) as error:
+            return _refusal(*refusal_of(error))
         headers = {"X-Accel-Buffering": "no"}
         return StreamingResponse(_server_sent(run), media_type="text/event-stream", headers=headers)
 

@@ -167,6 +167,20 @@ class StillPage(LivePage):
         return await super().respond()
 
 
+class PolledPage(LivePage):
+    """A page of something for which the daemon has no stream, so it is loaded again and again."""
+
+    poll_interval_s = 1.0
+
+    async def follow(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            await asyncio.sleep(self.poll_interval_s)
+            shown = self._draw()
+            await self.load()
+            if self._draw() != shown:
+                self.changed.set()
+
+
 def _wants_stream(request: Request) -> bool:
     return "text/event-stream" in request.headers.get("accept", "")
 

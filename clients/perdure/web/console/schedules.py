@@ -1,41 +1,32 @@
 """The list of schedules, one schedule with its firings, the page that makes one, and their forms."""
 
-import asyncio
 from collections.abc import Iterable, Mapping
 from typing import cast
 
 from perdure.client import Client, Overlap
-from perdure.web.console.live import LivePage, Part
+from perdure.web.console.live import LivePage, Part, PolledPage
 from perdure.web.forms import number
 from perdure.web.rendering import url
 
 FIRINGS_STEP, FIRINGS_MAX = 50, 1000
 
 _PARTS = "console/schedule_parts.html"
-_READ_INTERVAL_S = 1.0
-_SCHEDULES_PER_INTERVAL = 100  # A longer list is read less often.
+_SCHEDULES_PER_S = 100  # A longer list is read less often.
 
 
-class SchedulesPage(LivePage):
+class SchedulesPage(PolledPage):
     template = "console/schedules.html"
 
     async def load(self) -> None:
         self._schedules = await self.client.schedules()
-
-    async def follow(self, tasks: asyncio.TaskGroup) -> None:
-        while True:
-            await asyncio.sleep(_READ_INTERVAL_S * (1 + len(self._schedules) // _SCHEDULES_PER_INTERVAL))
-            shown = self._schedules
-            await self.load()
-            if self._schedules != shown:
-                self.changed.set()
+        self.poll_interval_s = 1 + len(self._schedules) // _SCHEDULES_PER_S
 
     def regions(self) -> Mapping[str, Iterable[Part]]:
         cards = [self.part(f"schedule-{it.name}", _PARTS, "card", it, self.person) for it in self._schedules]
         return {"schedules": cards or [self.part("no-schedules", _PARTS, "no_schedules", self.person)]}
 
 
-class SchedulePage(LivePage):
+class SchedulePage(PolledPage):
     template = "console/schedule.html"
 
     async def load(self) -> None:
@@ -45,14 +36,6 @@ class SchedulePage(LivePage):
         )
         self._schedule = await self.client.schedule(self.name)
         self._firings = await self.client.firings(self.name, limit=self._limit)
-
-    async def follow(self, tasks: asyncio.TaskGroup) -> None:
-        while True:
-            await asyncio.sleep(_READ_INTERVAL_S)
-            shown = self._schedule, self._firings
-            await self.load()
-            if (self._schedule, self._firings) != shown:
-                self.changed.set()
 
     def regions(self) -> Mapping[str, Iterable[Part]]:
         more = FIRINGS_MAX if len(self._firings) == self._limit < FIRINGS_MAX else 0

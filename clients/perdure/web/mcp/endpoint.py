@@ -11,16 +11,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from perdure.client import (
-    Client,
-    ClientError,
-    RefusedError,
-    Token,
-    TooManyAttemptsError,
-    UnauthenticatedError,
-)
+from perdure.client import Client, ClientError, RefusedError, Token
 from perdure.client.racing import first_of
-from perdure.web.failures import status_of
+from perdure.web.failures import refusal_of
 from perdure.web.forms import bearer_token, read_body
 from perdure.web.guard import is_same_origin
 
@@ -70,16 +63,9 @@ class _Endpoint:
                 caller = await client.whoami()  # A stranger's body is never read.
             if (body := await read_body(request, BODY_BYTES_MAX)) is None:
                 return _refusal(413, f"the request is over the limit of {BODY_BYTES_MAX} bytes")
-        except TooManyAttemptsError:
-            message = "this token is not accepted, and too many calls have had one that is not"
-            return _refusal(429, message, {"Retry-After": "1"})
-        except UnauthenticatedError:
-            message = "send a token that the daemon accepts, as `Authorization: Bearer TOKEN`"
-            return _refusal(401, message, {"WWW-Authenticate": "Bearer"})
-        except (RefusedError, ClientError) as error:
-            return _refusal(status_of(error), str(error))
-        except ClientDisconnect:
-            return _refusal(400, "the request was cut short")
+        except (RefusedError, ClientError, ClientDisconnect) as error:
+            status, _, message, headers = refusal_of(error)
+            return _refusal(status, message, headers)
         return client, caller, bytes(body)
 
 
