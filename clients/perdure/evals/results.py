@@ -28,7 +28,7 @@ class Assertion:
 
     @property
     def is_judged(self) -> bool:
-        """False until its judge has answered. So long it has neither passed nor missed."""
+        """False until its judge has answered. Until then it has neither passed nor missed."""
         return self.detail != NOT_JUDGED
 
     @property

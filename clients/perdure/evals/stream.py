@@ -48,8 +48,8 @@ def _timed(log: SessionLog, places: Mapping[int, Json]) -> list[tuple[float, Jso
         seq, time = entry.event.seq, entry.event.time
         mark = {"standing": entry.standing} if entry.standing in ("hidden", "rewound") else {}
         if isinstance(started := entry.event, e.SubagentStarted) and started.session in log.children:
-            deeds = _deeds(log.children[started.session], started.agent)
-            below.append([(max(at, time), event | mark) for at, event in deeds])
+            nested = _subagent_events(log.children[started.session], started.agent)
+            below.append([(max(at, time), event | mark) for at, event in nested])
         if seq <= log.after_seq:
             continue
         events = [*_translate(entry)]
@@ -63,7 +63,7 @@ def _timed(log: SessionLog, places: Mapping[int, Json]) -> list[tuple[float, Jso
     return list(heapq.merge(own, *below, key=lambda timed: timed[0]))
 
 
-def _deeds(log: SessionLog, agent: str) -> Iterator[tuple[float, Json]]:
+def _subagent_events(log: SessionLog, agent: str) -> Iterator[tuple[float, Json]]:
     """A subagent's calls, requests and errors, and people's answers to it."""
     for time, event in _timed(log, {}):
         if event["type"] not in ("thinking", "compaction") and event.get("role") != "assistant":
@@ -145,11 +145,8 @@ def _translate(entry: t.Entry) -> Iterator[Json]:
         case t.Answer() if entry.event.decision == "allow":
             yield {"type": "message", "role": "user", "text": entry.text or "approve"} | _author(entry)
         case t.Answer() if entry.event.decision == "deny":
-            yield {
-                "type": "message",
-                "role": "user",
-                "text": "deny" + (entry.text and f": {entry.text}"),
-            } | _author(entry)
+            text = f"deny: {entry.text}" if entry.text else "deny"
+            yield {"type": "message", "role": "user", "text": text} | _author(entry)
         case t.Note(e.SubagentStarted() as started):
             yield {"type": "subagent.called", "callId": started.session, "name": started.agent}
         case t.Note(e.SubagentCompleted(session=session, text=text, reason=reason)):

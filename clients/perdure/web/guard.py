@@ -45,9 +45,8 @@ class Guard:
         await (self._refusal(scope) or self._app)(scope, receive, send_guarded)
 
     def _refusal(self, scope: Scope) -> ASGIApp | None:
-        if scope["path"].startswith(
-            f"{callbacks.PREFIX}/"
-        ):  # Its secret is in the path, so any host will do.
+        # A callback's secret is in its path, so any host or origin will do.
+        if scope["path"].startswith(f"{callbacks.PREFIX}/"):
             return None
         headers = Headers(scope=scope)
         if self._local_only and not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):

@@ -164,7 +164,7 @@ def _case(cell: Group) -> str:
 
 @dataclass
 class _Search:
-    """For each of `cells`, the likest earlier one so far. Of two as like, the newer stays."""
+    """For each of `cells`, the most similar earlier one so far. Of two equally similar, the newer stays."""
 
     cells: Sequence[Group]
     _best: dict[int, tuple[int, Group, str]] = field(default_factory=dict)

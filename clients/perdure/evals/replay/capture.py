@@ -169,7 +169,8 @@ def _answer(request: e.Request, answer: e.Resolved, hide: Callable[[Any], Any], 
 
 
 def _assertions(steps: Sequence[Json], log: SessionLog) -> Iterator[str]:
-    if log.done.reason == "stop" if log.done else steps[-1].keys() == {"model"}:
+    is_answered = log.done.reason == "stop" if log.done else steps[-1].keys() == {"model"}
+    if is_answered:
         yield "succeeded()"
     calls = [call for step in steps for call in step.get("calls", ())]
     for tool, count in Counter(call["tool"] for call in calls).items():

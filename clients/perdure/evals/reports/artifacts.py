@@ -149,11 +149,10 @@ def _result(attempt: Attempt, strict: bool) -> Json:
     verdict, events, stream = attempt.verdict, attempt.log.events, _stream(attempt)
     # The classic viewers know no `scored`, and the page has no `errored`, so each gets its own key.
     outcome = ("failed" if strict else "passed") if verdict == "scored" else verdict
+    model_id = attempt.log.model if attempt.log.is_configured else ""
     optional = {
         "model": attempt.model,
-        "modelId": attempt.log.model
-        if attempt.log.model != attempt.model and attempt.log.is_configured
-        else "",
+        "modelId": model_id if model_id != attempt.model else "",
         "description": attempt.description,
         "row": attempt.row,
         "rowKey": attempt.row_key,

@@ -65,12 +65,8 @@ class Translation:
                 self._client_tools |= {tool.name for tool in tools}
             case t.Call(name=name) if name in self._client_tools:
                 pass  # A UI runs any call of its tools that it is shown without a result.
-            case t.Result(call=call) if call.name in self._client_tools and not self.messages.has_call(
-                call.id
-            ):
-                if (
-                    call.reply
-                ):  # Otherwise it began before this stream, and the UI has nothing to put it under.
+            case t.Result(call=call) if self._was_held_back(call):
+                if call.reply:  # Otherwise it began before this stream, so the UI has no message for it.
                     yield from self.messages.ended_call(self._id(call.reply), id, entry)
             case t.Call(reply=t.Said() as reply):
                 yield from self.messages.call(self._id(reply), entry)
@@ -96,11 +92,14 @@ class Translation:
                 for unread in self.transcript.queued:
                     yield from self.messages.move_to_end(self._id(unread))
 
+    def _was_held_back(self, call: t.Call) -> bool:
+        return call.name in self._client_tools and not self.messages.has_call(call.id)
+
     def _id(self, entry: t.Entry) -> str:
         """A reply has the id of its model call, which its deltas already know."""
         event = ((isinstance(entry, t.Said) and entry.model_call) or entry).event
         if isinstance(entry, t.Result) and isinstance(event, e.Forked):  # One event closes several calls.
             return f"{self._session}#{event.seq}-{entry.call.id}"
-        is_input = isinstance(entry, t.Said)
-        sent_as = getattr(event, "command_id", "").partition(".")[0] if is_input else ""  # Or replaced as.
+        # The command that replaces a message has that message's id, then a dot and the old `seq`.
+        sent_as = getattr(event, "command_id", "").partition(".")[0] if isinstance(entry, t.Said) else ""
         return self._own_inputs.get(sent_as, f"{self._session}#{event.seq}")

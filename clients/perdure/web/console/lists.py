@@ -45,12 +45,12 @@ class SessionsPage(LivePage):
 
     async def _list(self) -> None:
         filters = self.filters
+        default_parent = None if any(filters.values()) else ""  # Only a filter finds subagents too.
         self._sessions = await self.client.sessions_page(
             search=filters["search"],
             agent=filters["agent"],
             status=filters["status"],
-            parent=filters["parent"]
-            or (None if any(filters.values()) else ""),  # A filter finds subagents too.
+            parent=filters["parent"] or default_parent,
             user=filters["user"],
             labels=labels_by_key([filters["label"]] if filters["label"] else []),
             page_size=SESSIONS_PER_PAGE,
