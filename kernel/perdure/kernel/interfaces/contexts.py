@@ -10,7 +10,7 @@ from perdure.kernel.core.state import State
 from perdure.kernel.events import Custom, Diagnostic, MessageEvent, StoredEvent
 from perdure.kernel.interfaces.handle import Handle, Parts
 from perdure.kernel.interfaces.strategies import ModelProvider, Sink, read_stream
-from perdure.kernel.types.messages import NO_USAGE, Input, Message, Usage, to_message
+from perdure.kernel.types.messages import NO_USAGE, Input, Message, Usage, countable, to_message
 from perdure.kernel.types.model import ModelRequest, ModelResponse
 from perdure.kernel.types.text import clean_text, dump_json
 from perdure.kernel.types.users import User
@@ -111,7 +111,7 @@ class CompactionContext(Context):
         model = model or self.plan.model
         response = await read_stream(model, request)
         self.model_called = response.model or model.id
-        self.usage += response.usage
+        self.usage += countable(response.usage)
         return response
 
 

@@ -79,7 +79,7 @@ class _ScriptedContext(ToolContext[Any]):
         pass
 
     async def ask(
-        self, prompt: str, options: Sequence[str] = (), *, timeout_s: float | None = None, key: str = ""
+        self, prompt: str, options: Sequence[str] = (), *, timeout_s: Seconds | None = None, key: str = ""
     ) -> str:
         if not self.script.answers:
             raise AssertionError(f"tool_context has no answer left for {prompt!r}")

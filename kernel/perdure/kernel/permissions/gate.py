@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NoReturn
 
+from perdure.kernel.core.limits import WAIT_S_MAX
 from perdure.kernel.core.state import Call, Shown
 from perdure.kernel.core.waits import votes
 from perdure.kernel.core.waits.approval import call_digest
@@ -56,6 +58,8 @@ class PermissionGate(Middleware):
     def __post_init__(self) -> None:
         if not isinstance(self.dry_run, bool):  # Or "false" would turn the gate off.
             raise TypeError(f"dry_run must be True or False, not {self.dry_run!r}")
+        if self.deadline_s is not None and math.isnan(self.deadline_s):
+            raise ValueError("deadline_s must be a number of seconds, or None, not nan")
 
     async def wrap_tool_call(self, ctx: ToolContext, next: NextToolCall) -> ToolOutput:
         """Guard the layers below as well, since one of them may do the tool's work itself."""
@@ -203,7 +207,7 @@ async def _ask(
         rule=rules[0].id,
         reason=rules[0].reason,
         preamble=shorten(redact(said), _PREAMBLE_CHARS_MAX),
-        deadline=None if deadline_s is None else ctx.effect.now() + deadline_s,
+        deadline=None if deadline_s is None or deadline_s > WAIT_S_MAX else ctx.effect.now() + deadline_s,
         second_person=second_person,
         fingerprint=fingerprint(ctx.tool),
         rules=tuple(rule for rule in rules if rule.id or rule.reason),

@@ -19,7 +19,7 @@ from perdure.kernel.runtime.plan import Plan
 from perdure.kernel.runtime.prompt_log import configure, log_changes
 from perdure.kernel.types import errors
 from perdure.kernel.types.documents import is_pdf
-from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage, numbered_call_id
+from perdure.kernel.types.messages import NO_USAGE, Message, ToolCall, Usage, countable, numbered_call_id
 from perdure.kernel.types.model import ModelRequest, ModelResponse, ToolSpec
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
 from perdure.kernel.window.history_repairs import NO_REPAIRS, Repairs, keep_repairs_on_trial, repair_history
@@ -143,7 +143,8 @@ class _Attempts:
             raise
         if not isinstance(response, ModelResponse):
             raise bad_return("wrap_model_call", response)
-        self.end(response.usage, response.finish_reason)  # If a layer answered in the model's place.
+        if self._open:  # A layer answered in the model's place.
+            self.end(countable(response.usage), response.finish_reason)
         keep_repairs_on_trial(ctx, response.model)
         return response
 
@@ -177,7 +178,7 @@ class _Attempts:
         provider_cache.set(self._effect.session.provider_cache)
         try:
             response = await read_stream(ctx.model, self._repairs.arranged(codec.encode(ctx.request)), sink)
-            usage = response.usage
+            usage = countable(response.usage)
             message = codec.decode(response, ctx.request)
         except Exception as error:
             broke_off = usage is NO_USAGE and any(self._effect.session.partial.lengths.values())

@@ -228,3 +228,13 @@ class Usage:
 
 
 NO_USAGE = Usage()
+
+
+def countable(usage: Usage) -> Usage:
+    """Without a negative count or a cost that is not a number, either of which would turn a cap off."""
+    tokens = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+    has_cost = usage.cost_usd is not None and usage.cost_usd >= 0
+    if min(tokens) >= 0 and (has_cost or usage.cost_usd is None):
+        return usage
+    sent, made, read, written = (max(count, 0) for count in tokens)
+    return Usage(sent, made, read, written, usage.cost_usd if has_cost else None)
