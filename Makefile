@@ -13,8 +13,14 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml requirements-dev.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+# Not its python, which a failed attempt leaves behind.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"perdure needs Python 3.11 or later. Name one, as in: make setup PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	@echo "Installing the dependencies into .venv. The first time, this takes a few minutes."
 	$(BIN)/python -m pip install --quiet --no-deps -r requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
