@@ -151,8 +151,9 @@ def test_the_starter_eval_runs_on_a_temporary_daemon_that_leaves_the_real_databa
 
     real = f"postgresql://127.0.0.1:{free_port()}/real"
     monkeypatch.setenv("PERDURE_DATABASE_URL", real)
-    project.write("perdure.toml", f'[server]\ndatabase = "{real}"\n{agent_table(model_server)}')
-    model_server.always("Paris.")
+    agent = agent_table(model_server, tools=["shop:refund"], ask=["refund"])
+    project.write("perdure.toml", f'[server]\ndatabase = "{real}"\n{agent}')
+    model_server.script(Call("refund", {"order": 1002}), "Refunded order 1002.")
 
     assert project.eval("run", "--strict").run.results["starter"]["verdict"] == "passed"
     assert not [*open_dir.iterdir()]

@@ -39,14 +39,17 @@ def refund(order: int) -> str:
 _EVAL = '''\
 """Run it with `perdure eval run`, then look at the result with `perdure eval view`."""
 
-from perdure.evals import Eval, define_eval, includes
+from perdure.evals import Eval, define_eval
 
 
 @define_eval
-async def knows_a_capital(t: Eval) -> None:
-    turn = await t.send("What is the capital of France?")
-    t.succeeded()
-    t.check(turn.message, includes("Paris")).at_least(1)  # Soft: a miss fails only under --strict.
+async def a_refund_waits_for_a_person(t: Eval) -> None:
+    await t.send("Refund order 1002.")
+    t.parked()
+
+    turn = await t.approve("refund")
+    t.called_tool("refund", input={"order": 1002}, status="completed")
+    turn.message_includes("1002").at_least(1)  # Soft: a miss fails only under --strict.
 '''
 
 
