@@ -2,15 +2,16 @@
 
 import io
 import json
-import re
 import shlex
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from perdure.client import Client
 from tests.support.daemon import PERDURE, free_port
 from tests.support.model_server import Call, Close, Hold, HttpError, Reply, wait_for
 
@@ -111,6 +112,33 @@ def test_cancel_reports_or_withdraws_queued_input_and_rewind_checks_the_head(sho
     assert "Nothing was left" in perdure("withdraw", name).out
     assert "read what is new" in perdure("rewind", name, "--to", 1, "--head", seq, status=1).err
     perdure("rewind", name, "--to", 1, "--head", elsewhere.session(name).head)
+
+
+def test_a_prompt_to_a_waiting_run_is_said_to_be_queued(shop, perdure, elsewhere, spawn):
+    name = shop.script(Call("refund", {"amount": 1}), "Done")
+    elsewhere.start(name, session=name)
+    waiting(elsewhere, name)
+    _, err = spawn("run", "and hurry", "--session", name, "--until", "waiting").communicate()
+
+    [queued] = elsewhere.queued(name)
+    assert f"your message is queued as #{queued.seq}." in err
+    elsewhere.cancel(name, withdraw=True)
+
+
+def test_a_long_request_whose_session_goes_while_it_is_listed_is_left_out(
+    shop, perdure, elsewhere, monkeypatch
+):
+    name = shop.script(Call("refund", {"amount": 1}), "Done")
+    elsewhere.start(name, session=name)
+    waiting(elsewhere, name)
+    whole_request = Client.whole_request
+
+    async def just_too_late(client, request):
+        await client.delete(name)
+        return await whole_request(client, replace(request, event=replace(request.event, full_bytes=2**20)))
+
+    monkeypatch.setattr(Client, "whole_request", just_too_late)
+    assert perdure("approvals", "--session", name, "--json").objects == []
 
 
 def test_a_question_is_answered_with_text(shop, perdure, elsewhere):
@@ -237,10 +265,10 @@ def test_a_closed_pipe_is_quiet(shop, elsewhere, spawn):
 )
 def test_output_that_is_closed_or_full_gives_no_traceback(shop, words, status, said):
     command = f"{shlex.join(PERDURE)} {words}"
-    done = subprocess.run(command, shell=True, env=shop.daemon.env, capture_output=True, text=True)
+    buffered = shop.daemon.env | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, shell=True, env=buffered, capture_output=True, text=True)
 
-    # With buffered output, the note on models comes before the failed write is noticed.
-    assert (done.returncode, re.sub(r"\AModels: .*\n", "", done.stderr)) == (status, said)
+    assert (done.returncode, done.stderr) == (status, said)
 
 
 def test_ctrl_c_ends_the_reading_of_a_prompt(perdure, monkeypatch):

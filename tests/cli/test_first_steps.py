@@ -1,6 +1,9 @@
 """From `perdure init` to a daemon with its own Postgres, and the mistakes that people make on the way."""
 
 import subprocess
+import sys
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -55,7 +58,7 @@ def test_the_starter_project_runs_and_each_mistake_gets_one_line(starter, offlin
         perdure("approve", client.approvals()[0].id)
     assert says(perdure("watch", session).out, "lost in the post", "Refunded order 1002.")
 
-    model_server.always("It is Paris.")
+    model_server.script(Call("refund", {"order": 1002}), "Refunded order 1002.")
     perdure("eval", "run", "--strict")
     assert len(list(folder.glob(".niceeval/*/summary.json"))) == 1
 
@@ -81,3 +84,39 @@ def test_a_database_out_of_reach_is_an_error_at_once(tmp_path):
     line = refusal_of_serve(tmp_path, "--database", f"postgresql://ada:hunter2@{place}/agents")
 
     assert says(line, place, "refused", "Check the URL") and "hunter2" not in line
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("approve", "ID is missing. The request's id, as `perdure approvals` lists it."),
+        ("token create ann", "--role is missing."),
+        ("log s --after", "--after requires an argument."),
+        ("start", "`perdure serve`"),
+        ("stop", "SIGTERM"),
+        ("status", "`perdure doctor`"),
+    ],
+)
+def test_a_first_guess_at_a_command_is_told_what_to_type(offline_perdure, words, said):
+    assert said in offline_perdure(*words.split(), status=2).err
+
+
+def test_a_worker_in_the_wrong_folder_says_where_it_looked(offline_perdure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "needy.py").write_text("import not_installed")
+
+    assert str(tmp_path) in offline_perdure("worker", "absent.tools", "--pool", "p", status=1).err
+    line = offline_perdure("worker", "needy", "--pool", "p", status=1).err
+    assert "not_installed" in line and str(tmp_path) not in line
+
+
+def test_make_finishes_a_virtual_environment_that_was_left_without_pip(tmp_path):
+    """Debian's Python leaves one when the package python3-venv is missing."""
+    for name in ("pyproject.toml", "requirements-dev.txt"):
+        (tmp_path / name).touch()
+    venv.create(tmp_path / ".venv", symlinks=True)
+    make = ["make", "--dry-run", "-f", Path(__file__).parents[2] / "Makefile", "setup", "PYTHON=python3"]
+
+    planned = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert "python3 -m venv .venv" in planned.splitlines()

@@ -10,7 +10,15 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Group, Parameter, UnknownCommandError, UnusedCliTokensError
+from cyclopts import (
+    App,
+    CycloptsError,
+    Group,
+    MissingArgumentError,
+    Parameter,
+    UnknownCommandError,
+    UnusedCliTokensError,
+)
 
 COMMANDS = {
     "Start here": (
@@ -68,6 +76,11 @@ COMMANDS = {
 }
 
 _USAGE_STATUS = 2
+_EXPECTED_COMMANDS = {  # Other daemons have these.
+    "start": "`perdure serve` runs the daemon.",
+    "stop": "Ctrl-C or SIGTERM stops the daemon, and `perdure cancel` stops a run.",
+    "status": "`perdure doctor` checks the daemon, and `perdure sessions` lists what it is doing.",
+}
 
 
 def build_app() -> App:
@@ -135,10 +148,14 @@ def _usage_mistake(error: CycloptsError) -> str:
     typed = next(iter(error.unused_tokens or ()), None)
     if isinstance(error, UnusedCliTokensError):
         mistake = f"{typed!r} is one argument too many. Text with spaces goes in quotes."
+    elif isinstance(error, MissingArgumentError) and error.argument and typed is None:
+        mistake = f"{error.argument.name} is missing. {error.argument.parameter.help or ''}".rstrip()
     elif error.command_chain or not isinstance(error, UnknownCommandError) or typed is None:
         mistake = str(error)
     elif typed.startswith("-"):
         mistake = f"Name a command first. Options such as {typed} come after it."
+    elif typed in _EXPECTED_COMMANDS:
+        mistake = f"There is no command {typed!r}. {_EXPECTED_COMMANDS[typed]}"
     else:  # Cyclopts would import every command to word this.
         from difflib import get_close_matches
 

@@ -4,7 +4,8 @@ import re
 import sys
 import termios
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Any, TypeAlias
@@ -12,18 +13,24 @@ from typing import Annotated, Any, TypeAlias
 from cyclopts import Parameter, validators
 
 from perdure.cli.display.output import note, one_line
-from perdure.client import Client
+from perdure.client import Client, RefusedError
 from perdure.kernel import User
 from perdure.kernel.internal import labels_by_key, parse_object
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 7 * 86_400}
 
 
+def seconds_in(span: str) -> int | None:
+    """The length of a span such as `2h`, or `None` if the text is not one."""
+    match = re.fullmatch(r"([0-9]{1,9})([smhdw])", span)
+    return int(match[1]) * _UNITS_S[match[2]] if match else None
+
+
 def unix_time(text: str) -> float:
     """The time of a date, which is local unless it names a zone, or of an age such as `2h`. Empty is 0."""
     try:
-        if age := re.fullmatch(r"([0-9]{1,9})([smhdw])", text):
-            return max(time.time() - int(age[1]) * _UNITS_S[age[2]], 1)
+        if (age_s := seconds_in(text)) is not None:
+            return max(time.time() - age_s, 1)
         return max(datetime.fromisoformat(text).timestamp(), 1) if text else 0
     except (ValueError, OverflowError):
         raise ValueError(
@@ -110,6 +117,16 @@ def connect(tell: Callable[[str, str], None] = note, user: User | None = None) -
         tell("Reconnected." if online else "Lost the daemon. Reconnecting…", "yellow")
 
     return Client(user=user, on_connection=on_connection)
+
+
+@contextmanager
+def unless_not_found() -> Iterator[None]:
+    """Skip the rest of the block if what it asks for is not there, such as a session deleted just now."""
+    try:
+        yield
+    except RefusedError as refusal:
+        if refusal.code != "not_found":
+            raise
 
 
 def confirm(question: str) -> bool:

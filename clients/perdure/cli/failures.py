@@ -4,7 +4,7 @@ from perdure.kernel import AgentError, RefusedError
 from perdure.machine import SetupError
 
 _REMEDIES = {
-    "forbidden": "`perdure whoami` shows your token's roles.",
+    "forbidden": "`perdure whoami` shows your name, roles and groups.",
     "answered": "`perdure approvals` lists what still waits.",
 }
 

@@ -1,21 +1,18 @@
 """`perdure agents`, `token` and `whoami`."""
 
 import dataclasses
-import re
 import time
 from typing import Annotated, Literal, TypeAlias
 
 from cyclopts import App, Parameter
 
-from perdure.cli.common import Json, connect
+from perdure.cli.common import Json, connect, seconds_in
 from perdure.cli.display.output import ago, note, print_fields, print_json, print_table, say, span
 from perdure.client import Token
 
 Tenant: TypeAlias = Annotated[
     str, Parameter(help="Another tenant than yours. It takes the daemon's own token.")
 ]
-
-_UNITS_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400}
 
 app = App(name="token")
 
@@ -61,8 +58,8 @@ def _expiry(token: Token) -> str:
 
 
 def _is_a_span(_: object, text: str | None) -> None:
-    if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}[smhd]", text):
-        raise ValueError("Give a whole number and one of the units s, m, h and d, such as 30d.")
+    if text is not None and not seconds_in(text):
+        raise ValueError("Give a whole number and one of the units s, m, h, d and w, such as 30d.")
 
 
 @app.command
@@ -88,7 +85,7 @@ async def create(
         group: A group that its holder is in, which rules name as approvers. Repeat this for several.
         expires_in: How long it works, such as 12h or 30d. Without this it works until it is revoked.
     """
-    life_s = int(expires_in[:-1]) * _UNITS_S[expires_in[-1]] if expires_in else None
+    life_s = seconds_in(expires_in) if expires_in else None
     async with connect() as client:
         made = await client.create_token(
             name, role, tenant=tenant, groups=group or (), expires_in_s=life_s, agents=agent or (), pool=pool

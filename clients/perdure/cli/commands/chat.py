@@ -11,7 +11,7 @@ from prompt_toolkit import ANSI, PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
-from perdure.cli.common import NewId, connect
+from perdure.cli.common import NewId, connect, unless_not_found
 from perdure.cli.display.asking import Asker
 from perdure.cli.display.keyboard import InterruptError
 from perdure.cli.display.markdown import MarkdownScreen
@@ -55,12 +55,9 @@ async def chat(*, agent: str = "", session: NewId = None) -> None:
 
 
 async def _existing_or_new(client: Client, session: str | None, agent: str) -> Session:
-    try:
+    found = None
+    with unless_not_found():
         found = await client.session(session) if session else None
-    except RefusedError as refusal:
-        if refusal.code != "not_found":
-            raise
-        found = None
     if found and agent not in ("", found.agent):
         raise CommandError(f"Session {found.id} belongs to the agent {found.agent!r}. Leave out --agent.")
     if found:

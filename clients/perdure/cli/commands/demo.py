@@ -89,7 +89,7 @@ class _Viewer:
 async def _ask_for_a_file(viewer: _Viewer, daemon: DemoDaemon, model: str) -> e.ApprovalRequest:
     about = f"The model is {model}, and a rule says that each write needs approval."
     if model.partition(":")[0] == "local":
-        about += " It is fetched the first time, and runs on this machine, so give it a minute."
+        about += " It runs on this machine. The first time, it takes several minutes to fetch."
     _step(2, "Ask the agent to write a file", about)
     request = await viewer.until_it_waits_or_ends()
     if isinstance(request, e.Done):

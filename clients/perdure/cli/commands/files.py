@@ -67,9 +67,7 @@ async def fetch(
     note(f"Saved {len(data):,} bytes as {target}.")
 
 
-async def patch(
-    session: SessionId, /, *, exclude: Annotated[tuple[str, ...], Parameter(negative=())] = ()
-) -> None:
+async def patch(session: SessionId, /, *, exclude: tuple[str, ...] = ()) -> None:
     """Print the agent's changes as a patch, for `git apply`.
 
     Args:

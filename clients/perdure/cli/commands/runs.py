@@ -11,7 +11,17 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from perdure.cli.commands.files import read_attachment, read_schema
-from perdure.cli.common import PLAIN_SESSION, Json, NewId, NewSession, Seq, SessionId, Text, connect
+from perdure.cli.common import (
+    PLAIN_SESSION,
+    Json,
+    NewId,
+    NewSession,
+    Seq,
+    SessionId,
+    Text,
+    connect,
+    unless_not_found,
+)
 from perdure.cli.display.output import is_interactive, note, print_json, say, spent
 from perdure.cli.display.transcript import Narrator, PlainScreen, failure
 from perdure.cli.display.wording import awaited, queued_lines, waiting_line, wanted
@@ -93,7 +103,9 @@ async def _run(
             print_json(receipt) if json else say(receipt.session)
             return 0
         if session and is_interactive():
-            await _tell_queued(client, session)
+            with unless_not_found():
+                for line, style in queued_lines(await client.queued(session)):
+                    note(line, style)
         stream = client.run(
             input,
             session=session,
@@ -120,17 +132,6 @@ async def _run(
     if view.done and (not session or sys.stderr.isatty()):
         note(f"Session {stream.session} · {spent(view.done.usage)}")
     return 0
-
-
-async def _tell_queued(client: Client, session: str) -> None:
-    try:
-        queued = await client.queued(session)
-    except RefusedError as refusal:
-        if refusal.code != "not_found":
-            raise
-        return
-    for line, style in queued_lines(queued):
-        note(line, style)
 
 
 async def watch(session: SessionId, /, *, after: Seq = 0, follow: bool = False, json: Json = False) -> None:

@@ -108,7 +108,9 @@ def _find(reference: str) -> list[Any]:
         module = importlib.import_module(name.removesuffix(".py"))
         value = operator.attrgetter(attribute)(module) if attribute else None
     except Exception as error:
-        raise CommandError(f"Cannot load {reference}: {describe(error)}") from None
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+        why = f"there is no such module in {os.getcwd()}, or installed." if is_absent else describe(error)
+        raise CommandError(f"Cannot load {reference}: {why}") from None
     if attribute:
         return list(value) if isinstance(value, list | tuple) else [value]
     listed = getattr(module, "__all__", None)

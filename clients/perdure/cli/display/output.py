@@ -70,6 +70,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, emp
         last = row[-1] if cell_len(row[-1]) <= room else set_cell_size(row[-1], room - 1) + "…"
         line = "  ".join([*map(set_cell_size, row, widths), last]).rstrip()
         print(paint(line, "bold") if row is table[0] else line)
+    sys.stdout.flush()  # Or a note about the table could come before it.
 
 
 def print_fields(fields: dict[str, object]) -> None:
@@ -77,7 +78,7 @@ def print_fields(fields: dict[str, object]) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
         if value != "":
-            print(f"{paint(name.ljust(width), 'dim')}  {one_line(str(value))}")
+            print(f"{paint(name.ljust(width), 'dim')}  {one_line(str(value))}", flush=True)
 
 
 def terminal_width() -> int:

@@ -93,6 +93,10 @@ class Narrator:
                 case t.Said(e.CommandEvent(command_id=id), origin="user") if id != self._own_command:
                     queued = f" (queued as #{entry.event.seq})" if entry.mode else ""
                     self._screen.line(_said((entry.by or "user") + queued, entry), "cyan")
+                case t.Said(origin="user") if entry.mode:
+                    self._screen.line(
+                        f"A run is open, so your message is queued as #{entry.event.seq}.", "dim"
+                    )
                 case _ if activity := _activity(entry):
                     self._screen.line(*activity)
 
@@ -155,9 +159,9 @@ def _activity(entry: t.Entry) -> tuple[str, str] | None:
         case e.StepEnded() if event.error_kind:
             return "  " + gist(f"Step {event.name} failed: {event.error}"), "red"
         case e.StepEnded():
-            return "  " + gist(
-                f"Step {event.name}{event.by and f', as {event.by} recorded it'}: {event.result}"
-            ), "dim"
+            step = f"Step {event.name}{event.by and f', as {event.by} recorded it'}"
+            has_result = event.result != "null" or event.by
+            return "  " + gist(f"{step}: {event.result}" if has_result else f"{step} is done."), "dim"
         case e.SignalReceived():
             what = "A callback came" if event.call_id else f"Signal on {event.topic}"
             return "  " + gist(f"{what}: {event.data}"), "dim"

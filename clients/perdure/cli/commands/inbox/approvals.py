@@ -9,11 +9,21 @@ from cyclopts import Parameter
 
 from perdure.cli.commands.inbox.batches import answer_several
 from perdure.cli.commands.inbox.decided import export_decided, list_decided
-from perdure.cli.common import POSITIVE, Json, JsonObject, Moment, Text, confirm, connect, unix_time
+from perdure.cli.common import (
+    POSITIVE,
+    Json,
+    JsonObject,
+    Moment,
+    Text,
+    confirm,
+    connect,
+    unix_time,
+    unless_not_found,
+)
 from perdure.cli.display.output import ago, is_interactive, note, print_json, print_table, say
 from perdure.cli.display.wording import later_lines, request_card, standing, verdict, wanted
 from perdure.cli.failures import CommandError
-from perdure.client import Client, Inputs, PendingRequest, RefusedError
+from perdure.client import Client, Inputs, PendingRequest
 from perdure.client.racing import first_of
 from perdure.kernel import Always, events as e, still_needed
 from perdure.kernel.events import Resolution
@@ -218,20 +228,19 @@ def _as_json(request: PendingRequest) -> dict[str, Any]:
 
 
 async def _print(client: Client, request: PendingRequest, json: bool) -> None:
-    request = await client.whole_request(request)
-    if json:
-        return print_json(_as_json(request))
-    for line, style in request_card(request, await _inputs(client, request)):
-        say(line, style)
+    with unless_not_found():
+        request = await client.whole_request(request)
+        if json:
+            return print_json(_as_json(request))
+        for line, style in request_card(request, await _inputs(client, request)):
+            say(line, style)
 
 
 async def _inputs(client: Client, request: PendingRequest) -> Inputs:
-    try:
-        return await client.inputs(request.session, request.event.seq)
-    except RefusedError as refusal:
-        if refusal.code != "not_found":  # Otherwise its session was deleted just now.
-            raise
-        return Inputs((), (), has_more=False)
+    inputs = Inputs((), (), has_more=False)
+    with unless_not_found():
+        inputs = await client.inputs(request.session, request.event.seq)
+    return inputs
 
 
 async def _with_later_input(client: Client, requests: list[PendingRequest]) -> set[str]:
