@@ -100,7 +100,12 @@ from .types.documents import (
     is_pdf as is_pdf,
     text_encoding as text_encoding,
 )
-from .types.errors import LeaseLost as LeaseLost, Park as Park, describe as describe
+from .types.errors import (
+    LeaseLost as LeaseLost,
+    Park as Park,
+    describe as describe,
+    log_tool_fault as log_tool_fault,
+)
 from .types.messages import (
     IMAGE_TYPES as IMAGE_TYPES,
     image_type_of as image_type_of,

@@ -369,3 +369,17 @@ async def test_a_mistake_inside_a_tool_fails_that_call_and_not_the_session(mista
     failed, paid = [block for message in result.messages for block in message.tool_results]
     assert failed.is_error and words in failed.content
     assert (paid.content, result.text) == ("paid", "done")
+
+
+async def test_a_bug_in_a_tool_is_logged_with_its_line_and_without_its_data(caplog):
+    def look_up(customer: str):
+        return {}[customer]
+
+    def refuse():
+        raise ToolError("Not today.")
+
+    calls = tool_call("look_up", customer="Ann Secret"), tool_call("refuse")
+    await scripted(*calls, "done", tools=[look_up, refuse]).send("go", raises=True)
+    [said] = caplog.messages
+    assert said.startswith("the tool look_up raised KeyError") and "return {}[customer]" in said
+    assert "Secret" not in said

@@ -310,3 +310,19 @@ def test_messages_put_together_by_hand_fold_and_an_event_out_of_place_is_named()
         fold_events([e.ToolResult("c1", "read", "")])
     with pytest.raises(TypeError, match="takes events, such as MessageEvent"):
         fold_events(messages)
+
+
+async def test_a_source_that_is_deleted_as_it_is_forked_leaves_no_fork(monkeypatch):
+    log = memory_checkpointer()
+    agent = scripted("hello", checkpointer=log)
+    await agent.send("hi")
+    read = log.read
+
+    async def read_too_late(session, *arguments, **options):
+        await log.delete(session)
+        return await read(session, *arguments, **options)
+
+    monkeypatch.setattr(log, "read", read_too_late)
+    with pytest.raises(RefusedError, match="deleted as it was forked"):
+        await agent.fork(2, into="fork")
+    assert await log.head("fork") == 0

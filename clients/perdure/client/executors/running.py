@@ -14,6 +14,7 @@ from perdure.kernel.internal import (
     describe,
     dump_json,
     input_for_tool,
+    log_tool_fault,
     outcome_unknown,
     prepare,
     same_json,
@@ -48,6 +49,7 @@ async def run_call(
     except (Exception, SystemExit) as error:
         if timeout.expired():
             return ToolOutput(outcome_unknown(f"the limit of {call.timeout_s:g} s passed"), "unknown")
+        log_tool_fault(tool.name, error)
         return ToolOutput(describe(error), "failed")
 
 

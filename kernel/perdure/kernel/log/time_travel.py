@@ -24,6 +24,8 @@ async def fork_session(
     await _check_place(log, source, at_seq)
     forked = Forked(source, at_seq, command_id=command_id, by=by)
     events: list[StoredEvent] = [*await read_page(log, source, 0, at_seq), forked]
+    if len(events) <= at_seq:
+        raise RefusedError("not_found", f"there is no session {source!r}: it was deleted as it was forked")
     try:
         return await log.append(into, events, expected_head=0)
     except CheckpointConflictError:

@@ -19,7 +19,7 @@ from perdure.kernel.runtime.offers import offer, passed_over, take_outcome, tool
 from perdure.kernel.tools.functions import to_output
 from perdure.kernel.tools.prepared import input_for_tool, prepare, with_input
 from perdure.kernel.tools.remote import RemoteTool
-from perdure.kernel.types.errors import Park, ToolError, describe
+from perdure.kernel.types.errors import Park, ToolError, describe, log_tool_fault
 from perdure.kernel.types.text import clean_text, dump_json, parse_object
 
 _TASK_STATUS: dict[e.ToolStatus, e.BackgroundStatus] = {"completed": "completed", "cancelled": "cancelled"}
@@ -107,6 +107,7 @@ async def _execute(effect: Effect, ctx: ToolContext) -> ToolOutput:
             return _unwound(effect, Park())
         if timeout.expired():
             return ToolOutput(outcome_unknown(f"the limit of {timeout_s:g} s passed"), "unknown")
+        log_tool_fault(tool.name, error)
         return ToolOutput(describe(error), "failed")
     except (Park, BaseExceptionGroup) as unwinding:
         return _unwound(effect, unwinding)

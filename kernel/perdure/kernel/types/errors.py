@@ -1,5 +1,7 @@
 """Every exception that the kernel raises on purpose."""
 
+import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, TypeAlias
@@ -9,6 +11,10 @@ from perdure.kernel.types.text import clean_text
 ProviderFault: TypeAlias = Literal["response", "connection", "overflow", "quota"]
 RefusedPart: TypeAlias = Literal["", "images", "pdfs", "reasoning", "roles", "settings"]
 RefusalCode: TypeAlias = Literal["invalid", "not_found", "busy", "answered", "limit", "forbidden", "state"]
+
+_FRAMES_LOGGED = 10
+
+logger = logging.getLogger(__name__)
 
 
 class AgentError(Exception):
@@ -128,6 +134,13 @@ def needs_packages(what: str, packages: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         message = f"{what} needs more than perdure's small install has: pip install {packages}"
         raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def log_tool_fault(tool: str, error: BaseException) -> None:
+    """Say where a tool's own code failed. Its message stays out, since an erasure cannot reach this log."""
+    if not isinstance(error, AgentError):
+        frames = "".join(traceback.format_tb(error.__traceback__, limit=-_FRAMES_LOGGED)).rstrip()
+        logger.warning("the tool %s raised %s at\n%s", tool, type(error).__name__, frames)
 
 
 def describe(error: BaseException) -> str:

@@ -23,8 +23,8 @@ class HistoryMethods(Service):
         workspace = await self._workspace_to_restore(source) if request.restore_files else None
         log, command_id = self.log_of(call), call.command_id(request.command_id)
         head = await fork_session(log, source[1], request.at_seq, into[1], command_id=command_id, by=call.by)
-        # The source may have gone before it was read, or have been erased since, along with its user.
-        if head <= request.at_seq or (not await log.head(source[1]) and (await self.existing(into)).user):
+        # The source may have been erased since it was read, along with its user.
+        if not await log.head(source[1]) and (await self.existing(into)).user:
             await self.backend.eraser.erase(into)
             raise no_such_session(source[1])
         unrecorded = await self._restore(workspace, into, head, head, call) if workspace else []
