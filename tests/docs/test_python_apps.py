@@ -31,6 +31,8 @@ def test_its_tests_pass_and_reach_nothing_that_the_config_names(project, monkeyp
     monkeypatch.setenv("PERDURE_DATABASE_URL", "postgresql://127.0.0.1:1/production")
     unset = (
         'api_key = { env = "UNSET_KEY" }\n[webhook]\nurl = "http://127.0.0.1:1"\nsecret = { env = "UNSET" }\n'
+        '[auth.staff]\nissuer = "http://127.0.0.1:1"\naudience = "perdure"\nroles = "view"\n'
+        'client_id = "console"\nclient_secret = { env = "UNSET" }\n'
     )
     (project / "perdure.toml").write_text(FILES["perdure.toml"] + unset)
 

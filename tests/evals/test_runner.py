@@ -211,7 +211,7 @@ def test_evals_are_found_by_path_and_filtered(person, project):
 
 
 def test_a_mistake_is_one_line_before_anything_runs(person, project):
-    assert "There is no evals" in project.refusal("run")
+    assert "no file or folder named evals" in project.refusal("run")
     project.write_eval("a", "pass")
     assert "No eval matches 'b'" in project.refusal("run", "--only", "b")
     assert "No eval has the tag" in project.refusal("run", "--tag", "b")

@@ -62,3 +62,9 @@ async def test_the_wait_for_a_lock_is_bounded(tmp_path):
         with pytest.raises(SetupError, match="still taken"):
             async with file_lock(tmp_path / "lock", timeout_s=0.05, refusal="still taken"):
                 pass
+
+
+def test_a_released_folder_names_no_pid(tmp_path):
+    with DataFolderLock(tmp_path):
+        assert int((tmp_path / "daemon.lock").read_text()) == os.getpid()
+    assert not (tmp_path / "daemon.lock").read_text().strip()

@@ -1,6 +1,5 @@
 """Finding the daemon, the token to show it, and the certificates."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from perdure.client.errors import ClientError
-from perdure.machine import data_dir
+from perdure.machine import data_dir, is_loopback
 
 DEFAULT_ADDRESS = "127.0.0.1:7437"
 
@@ -26,12 +25,8 @@ class Endpoint:
 
     @property
     def is_loopback(self) -> bool:
-        host = self.address.rpartition(":")[0].strip("[]").lower()
-        try:
-            ip = ipaddress.ip_address(host)
-        except ValueError:
-            return host == "localhost"
-        return ip.is_loopback or ip.is_unspecified
+        host = self.address.rpartition(":")[0]
+        return is_loopback(host) or host in ("0.0.0.0", "[::]")
 
 
 class Discovery:

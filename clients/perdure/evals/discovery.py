@@ -28,7 +28,7 @@ def discover(path: Path) -> tuple[list[Definition], Experiment]:
     """
     path = path / "evals" if (path / "evals").is_dir() and not any(path.glob(f"*{_EVAL}")) else path
     if not path.exists():
-        raise EvalError(f"There is no {path}. `perdure init` writes a first eval.")
+        raise EvalError(f"There is no file or folder named {path}. `perdure init` writes a first eval.")
     if not (path.is_dir() or path.name.endswith((_EVAL, _EXPERIMENT))):
         raise EvalError(f"{path} is not an eval: its name must end in {_EVAL} or {_EXPERIMENT}.")
     given, path = path, path.resolve()

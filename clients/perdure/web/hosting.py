@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import ipaddress
 import re
 import signal
 import socket
@@ -74,13 +73,6 @@ def split_address(address: str, flag: str) -> tuple[str, int]:
     if not (match := _ADDRESS.fullmatch(address)) or int(match["port"]) > 65535:
         raise SetupError(f"{flag}: {address!r} is not an address. Write HOST:PORT, as in 127.0.0.1:7438.")
     return match["host"], int(match["port"])
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 @contextlib.asynccontextmanager

@@ -37,7 +37,7 @@ def cut_off(document: dict[str, Any]) -> None:
         document.pop(key, None)
     if isinstance(server := document.get("server"), dict):
         document["server"] = {key: server[key] for key in server.keys() & _KEPT_SERVER_KEYS}
-    for tables in (document.get("agents"), document.get("models")):
+    for tables in map(document.get, ("agents", "models", "auth")):
         for table in tables.values() if isinstance(tables, dict) else ():
-            for key in ("api_key", "headers") if isinstance(table, dict) else ():
+            for key in ("api_key", "headers", "client_secret") if isinstance(table, dict) else ():
                 table.pop(key, None)

@@ -15,6 +15,11 @@ def hold(descriptor: int) -> int:
     return descriptor
 
 
+def is_held(descriptor: int) -> bool:
+    """False in a forked child, where the number may by now be another file's."""
+    return descriptor in _held
+
+
 def release(descriptor: int) -> None:
     """Close a descriptor given to `hold`, unless a fork has closed it already."""
     if descriptor in _held:

@@ -41,21 +41,24 @@ class DataFolderLock:
                     "Stop it, or give this one its own folder with --data-dir."
                 )
             time.sleep(_POLL_S)
-        self._descriptor = descriptor
         try:  # Over the old one, which takes no new space in a full folder.
             os.ftruncate(descriptor, os.pwrite(descriptor, b"%d\n" % os.getpid(), 0))
         except OSError as error:
-            self.release()
+            descriptors.release(descriptor)
             raise SetupError(
                 f"Cannot write in the data folder {self._path.parent}: {error.strerror}. "
                 "Make room there, or choose another with --data-dir."
             ) from error
+        self._descriptor = descriptor
 
     def release(self) -> None:
         """Unlock. The file stays: removing it would let two daemons lock two different files."""
-        if self._descriptor is not None:
-            descriptors.release(self._descriptor)
-            self._descriptor = None
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None and descriptors.is_held(descriptor):
+            try:  # Blank the pid, or a script would signal whoever gets that number next.
+                os.pwrite(descriptor, b" " * os.fstat(descriptor).st_size, 0)
+            finally:
+                descriptors.release(descriptor)
 
     def __enter__(self) -> Self:
         self.acquire()

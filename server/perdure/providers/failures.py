@@ -76,7 +76,10 @@ class Endpoint:
 
     def check_key(self, *, is_required: bool) -> None:
         if is_required and not self.key:
-            raise ProviderError(f"{self.model_id} needs an API key. Set {self.key_source}.")
+            raise ProviderError(
+                f"{self.model_id} needs an API key. Set {self.key_source} where the agent runs. "
+                "A daemon also reads the .env file beside its config."
+            )
         if not (self.key.isascii() and self.key.isprintable()):
             raise ProviderError(
                 f"The key in {self.key_source} holds characters that no key has. Copy it again."

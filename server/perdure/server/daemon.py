@@ -7,6 +7,7 @@ they go: committer -> notifier -> sessions.changes -> feeds, which reads them fr
 
 import asyncio
 import gc
+import os
 import signal
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -98,6 +99,11 @@ def serve(
 
     settings = read_config()
     configure_logging(settings.server.log_level, settings.server.log_format)
+    if settings.path is None:
+        log.warning(
+            "there is no perdure.toml here, so the only agent is the built-in one; `perdure init` writes one",
+            folder=str(settings.folder),
+        )
     folder = DataFolder((settings.server.data_dir or machine.data_dir()).absolute())
     with start_telemetry(settings.server) as telemetry, DataFolderLock(folder.path):
         uvloop.run(run_with_signals())
@@ -130,7 +136,8 @@ async def run(
             if console and not config.server.web.startswith(("0.0.0.0:", "[::]:")):
                 backend.access.callbacks.base_url = config.server.public_url or console
         controls.on_ready(serving)
-        log.info("ready", listen=listener.local_address, agents=list(backend.runtime.agents.names))
+        agents = list(backend.runtime.agents.names)
+        log.info("ready", listen=listener.local_address, agents=agents, pid=os.getpid())
         await first_of(  # A chore that fails takes the daemon down, which is safer than half working.
             _drain_when(controls.stopping, backend),
             listener.keep_reporting_health(backend),

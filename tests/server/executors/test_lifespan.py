@@ -1,7 +1,10 @@
 """A worker's lifespan, and calls that run elsewhere under `until="waiting"`."""
 
+import asyncio
 import signal
 
+from perdure.client import SyncClient
+from tests.support.daemon import eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import of_type
 
@@ -38,3 +41,16 @@ async def test_a_workers_call_gets_its_lifespans_value_and_counts_as_work(yard, 
     assert not (tmp_path / "closed").exists()
     worker.send_signal(signal.SIGTERM)
     assert (worker.wait(60), (tmp_path / "closed").exists()) == (0, True)
+
+
+async def test_another_thread_drains_a_blocking_clients_worker(yard):
+    def refund() -> str:
+        return "paid"
+
+    with SyncClient(yard.daemon.address, yard.daemon.token) as client:
+        client._loop.set_debug(True)  # It then raises at any call from the wrong thread.
+        worker = client.worker([refund], pool="billing")
+        running = asyncio.create_task(asyncio.to_thread(worker.run))
+        await eventually(worker.joined.is_set)
+        worker.drain()
+        assert await running is None

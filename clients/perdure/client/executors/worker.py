@@ -88,11 +88,16 @@ class Worker:
         self._late_results: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._draining = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None  # While it runs.
 
     async def run(self) -> None:
         """Serve until `drain`, waiting for a lost daemon however long. To cancel this stops all calls."""
-        async with self._lifespan or contextlib.nullcontext():
-            await self._serve_until_drained()
+        self._loop = asyncio.get_running_loop()
+        try:
+            async with self._lifespan or contextlib.nullcontext():
+                await self._serve_until_drained()
+        finally:
+            self._loop = None
 
     async def _serve_until_drained(self) -> None:
         try:
@@ -106,7 +111,16 @@ class Worker:
             await self._leave()
 
     def drain(self) -> None:
-        """Take no more calls, and have `run` return once those under way have ended, or after `drain_s`."""
+        """Take no more calls, and have `run` return once those under way have ended, or after `drain_s`.
+
+        Any thread may call this.
+        """
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._start_draining)
+        else:
+            self._start_draining()
+
+    def _start_draining(self) -> None:
         self._draining.set()
         self._changed.set()
 

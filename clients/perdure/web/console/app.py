@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from perdure.client import Client, ClientError, RefusedError, UnauthenticatedError, UnreachableError
-from perdure.machine import SetupError
+from perdure.machine import SetupError, is_loopback
 from perdure.web import agui, callbacks, mcp
 from perdure.web.console import batches, decided, downloads
 from perdure.web.console.actions import ACTIONS, Action, perform
@@ -33,7 +33,7 @@ from perdure.web.console.usage import UsagePage
 from perdure.web.failures import status_of
 from perdure.web.forms import read_form
 from perdure.web.guard import Guard
-from perdure.web.hosting import Port, Tls, hosting, is_loopback, split_address
+from perdure.web.hosting import Port, Tls, hosting, split_address
 from perdure.web.rendering import page, static_files, url
 
 _Handler: TypeAlias = Callable[[Request, Client], Awaitable[Response]]

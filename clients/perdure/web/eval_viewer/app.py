@@ -21,12 +21,13 @@ from perdure.evals.comparison.groups import VERDICTS, Group, group_of
 from perdure.evals.comparison.records import Result, Summary
 from perdure.evals.errors import EvalError
 from perdure.evals.reports import figures
+from perdure.machine import is_loopback
 from perdure.web.eval_viewer.attempt import VIEWS, waterfall_of
 from perdure.web.eval_viewer.conversation import conversation, side_by_side
 from perdure.web.eval_viewer.plot import plot
 from perdure.web.forms import number
 from perdure.web.guard import Guard
-from perdure.web.hosting import Port, hosting, is_loopback, until_stopped
+from perdure.web.hosting import Port, hosting, until_stopped
 from perdure.web.rendering import page, static_files, url
 
 _DEFAULT_ADDRESS = "127.0.0.1:7439"

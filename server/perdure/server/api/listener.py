@@ -9,12 +9,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from perdure.machine import SetupError
+from perdure.machine import SetupError, is_loopback
 from perdure.server.api.rpc import service_handler
 from perdure.server.api.services import SERVICES, Backend
 from perdure.server.config import ServerConfig
 from perdure.server.config.files import read_text
-from perdure.server.config.values import is_loopback
 from perdure.server.identity.jwts import JWT_CHARS_MAX
 
 MESSAGE_BYTES_MAX = 64 * 2**20

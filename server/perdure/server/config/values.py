@@ -1,6 +1,5 @@
 """The kinds of value in the config: secrets, paths, addresses and lists of names."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationInfo
 
 from perdure.kernel.internal import checked_schema, parse_object
-from perdure.machine import SetupError
+from perdure.machine import SetupError, is_loopback
 from perdure.server.config.files import read_text
 from perdure.server.config.mistakes import did_you_mean
 
@@ -147,13 +146,6 @@ def _url(value: str) -> str:
     if not is_valid or not value.isprintable() or " " in value:
         raise ValueError("must be an http or https URL")
     return value
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def is_on_loopback(url: str) -> bool:

@@ -30,7 +30,10 @@ async def bearer_of(token: str, issuers: Iterable[Issuer]) -> Person:
         if issuer.table.issuer == claims.get("iss") and issuer.table.audience in audiences:
             claims = await verified(token, issuer, issuer.table.audience)
             return person_in(claims, issuer, float(min(claims["exp"], _TIME_MAX)))
-    raise BadCredentialError("the JWT is not for an issuer and audience that this daemon accepts")
+    raise BadCredentialError(
+        "the JWT is not for an issuer and audience that this daemon accepts: "
+        f"its iss is {claims.get('iss')!a:.200} and its aud is {named!a:.200}"
+    )
 
 
 async def verified(token: str, issuer: Issuer, audience: str, gap_s: float = REFETCH_GAP_S) -> dict[str, Any]:
