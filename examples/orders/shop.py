@@ -8,6 +8,7 @@ from perdure.kernel import ToolContext, ToolError, WaitTimeoutError, define_tool
 
 LEDGER = Path(__file__).with_name("ledger.jsonl")
 PRICES_CENTS = {"mug": 1200, "kettle": 8900}
+OPTIONS = ["ship", "refund"]
 
 
 @define_tool(resumable=True, ask_if_unknown=True)
@@ -17,7 +18,7 @@ async def order(item: str, ctx: ToolContext) -> str:
         raise ToolError(f"We sell only these: {', '.join(PRICES_CENTS)}.")
     charge = await ctx.step("charge", charge_card, PRICES_CENTS[item])
 
-    if await ctx.ask(f"The {item} is paid for. Ship it?", ["ship", "refund"]) != "ship":
+    if not await should_ship(item, ctx):
         await ctx.step("refund", write, "refund", charge=charge)
         return "The order was not approved, and has been refunded."
 
@@ -36,6 +37,18 @@ async def order(item: str, ctx: ToolContext) -> str:
     except WaitTimeoutError:
         return f"Shipped as {parcel}. The customer gave no rating."
     return f"Shipped as {parcel}. The customer gave it {stars} stars."
+
+
+async def should_ship(item: str, ctx: ToolContext) -> bool:
+    """A person may answer with any text, so ask until it is one of the options."""
+    answer, asked = "", 0
+    while answer not in OPTIONS:
+        asked += 1
+        try:
+            answer = await ctx.ask(f"The {item} is paid for. Ship it?", OPTIONS, key=f"ship {asked}")
+        except ToolError:  # They declined to answer.
+            return False
+    return answer == "ship"
 
 
 def charge_card(cents: int) -> str:

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import runpy
+import shutil
 from pathlib import Path
 
 import httpx2
 import pytest
 
+from perdure.kernel import create_agent, fake_provider, tool_call
 from tests.support.daemon import eventually, free_port
 from tests.support.model_server import Call, by_turn
 from tests.support.shop_fixtures import finished, logged, of_type
@@ -66,3 +69,17 @@ async def test_an_order_has_each_effect_once_though_the_daemon_is_killed_at_each
 
     assert (result.status, result.content) == ("completed", "Shipped as P-17. The customer gave it 5 stars.")
     assert [effect["effect"] for effect in effects()] == ["charge", "book", "email"]
+
+
+async def test_a_mistyped_answer_is_asked_about_again_and_a_declined_question_refunds(tmp_path):
+    shop = runpy.run_path(shutil.copy(EXAMPLE / "shop.py", tmp_path))
+    answers = ["shipp", None]
+    model = fake_provider([tool_call("order", item="mug"), "Refunded."])
+
+    async def answer(_):
+        return answers.pop(0)
+
+    await create_agent(model, tools=[shop["order"]], input_handler=answer).send("One mug.")
+
+    effects = [json.loads(line)["effect"] for line in shop["LEDGER"].read_text().splitlines()]
+    assert (answers, effects) == ([], ["charge", "refund"])
