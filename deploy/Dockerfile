@@ -22,6 +22,6 @@ USER 10001:10001
 # Mount perdure.toml, and the modules that it names, here.
 WORKDIR /etc/perdure
 EXPOSE 7437 7438 9464
-# tini reaps what tools leave behind, and passes signals to the daemon alone.
-ENTRYPOINT ["tini", "--", "perdure"]
+# tini reaps what tools leave behind, with -s even if it is not process 1, and passes signals to the daemon alone.
+ENTRYPOINT ["tini", "-s", "--", "perdure"]
 CMD ["serve"]
