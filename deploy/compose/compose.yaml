@@ -1,10 +1,19 @@
-# Postgres, two replicas and Jaeger, on this machine's loopback. See docs/operations.md.
+# Postgres, two replicas, a worker and Jaeger, on this machine's loopback. See docs/operations.md.
 name: perdure
 
-x-replica: &replica
+x-container: &container
   build:
     context: ../..
     dockerfile: deploy/Dockerfile
+  restart: unless-stopped
+  stop_grace_period: 35s # Time to drain, and to close.
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-replica: &replica
+  <<: *container
   environment:
     PERDURE_TOKEN: ${PERDURE_TOKEN:?set PERDURE_TOKEN to a long random text}
     PERDURE_DATABASE_URL: postgresql://perdure@postgres/perdure
@@ -20,12 +29,6 @@ x-replica: &replica
     test: [CMD, perdure, agents]
     interval: 30s
     start_period: 30s
-  restart: unless-stopped
-  stop_grace_period: 35s # drain_s, and time to close.
-  read_only: true
-  tmpfs: [/tmp]
-  cap_drop: [ALL]
-  security_opt: ["no-new-privileges:true"]
 
 services:
   # A replica tells the others its host name, so that must be its service's name.
@@ -48,6 +51,20 @@ services:
       - data-2:/var/lib/perdure
       - workspaces:/var/lib/perdure/workspaces
       - cache:/var/cache/perdure
+
+  # It starts only when named, because a running daemon has to make its token:
+  #   echo "PERDURE_TOKEN=$(perdure token create billing --role work --pool billing)" > worker/.env
+  #   docker compose up --build --detach worker
+  worker:
+    <<: *container
+    profiles: [worker]
+    command: [worker, billing, --pool, billing, --drain-s, "25"]
+    environment:
+      PERDURE_SERVER: perdure-1:7437,perdure-2:7437
+    env_file:
+      - path: worker/.env # Its token and its tools' secrets. The other .env has the admin's and the database's.
+        required: false
+    volumes: ["./worker:/etc/perdure:ro"]
 
   postgres:
     image: postgres:18

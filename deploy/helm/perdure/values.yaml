@@ -20,7 +20,7 @@ config: |
   [agents.default]
   model = "local"
 
-# More keys for [server], such as max_sessions or retention_days.
+# More keys for [server], such as max_sessions or retention_days. Callback URLs and the webhook's links need public_url.
 server: {}
 
 # Files to put beside perdure.toml, by name, such as the modules that hold your tools.
