@@ -24,7 +24,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value }} sessions have work to do and no replica."
-          description: Every replica is at max_sessions, or none has their agent in its config.
+          description: They are `queued` if every replica is at max_sessions, and `stuck` if none has their agent.
 
       - alert: PerdureSessionsStuck
         expr: max by (job) (perdure_cluster_sessions_stuck) > 0

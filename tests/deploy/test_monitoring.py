@@ -1,6 +1,7 @@
 """The alert rules and the dashboard's queries, in a real Prometheus that scrapes a real daemon."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -67,10 +68,13 @@ async def test_every_panel_has_data_and_the_alerts_notice_a_dead_daemon(promethe
         async def alerting(names):
             return await rules() == names
 
-        for panel in json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]:
+        dashboard = (DEPLOY / "grafana-dashboard.json").read_text()
+        for panel in json.loads(dashboard)["panels"]:
             for each in panel.get("targets", ()):
                 print(each["expr"])
                 await eventually(lambda each=each: has_data(each["expr"]))
+        shared = {name for name in await ask("/label/__name__/values") if name.startswith("perdure_cluster_")}
+        assert shared == set(re.findall(r"perdure_cluster_\w+", dashboard))
         await eventually(lambda: alerting(set()))
         daemon.kill()
         await eventually(lambda: alerting({"PerdureDown"}))
