@@ -9,7 +9,7 @@ generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS) && \
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-all test-live chaos simulate fuzz bench check format proto lock
+.PHONY: setup demo test test-all test-live chaos simulate fuzz bench check format proto freeze lock
 
 setup: .venv/.installed
 
@@ -71,6 +71,10 @@ format: setup
 
 proto: setup
 	$(call generate,proto)
+
+freeze: setup
+	$(BIN)/buf build proto --exclude-source-info -o proto/baseline.binpb
+	$(BIN)/python -m tests.upgrades.freeze
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

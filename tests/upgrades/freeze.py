@@ -1,4 +1,4 @@
-"""`python -m tests.upgrades.freeze`: store what this version writes. Run it as the last step of a release."""
+"""`make freeze`: store what this version writes. Run it as the last step of a release."""
 
 import asyncio
 import contextlib

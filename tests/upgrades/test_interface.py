@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,10 @@ def test_the_manual_and_the_examples_import_only_public_names():
     }
     assert "perdure.kernel.create_agent" in imported
     assert imported - public_names().keys() == set()
+
+
+def test_the_chart_and_the_typescript_package_have_the_version_of_the_release():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert f"\nversion: {version}\n" in (ROOT / "deploy/helm/perdure/Chart.yaml").read_text()
+    assert json.loads((ROOT / "clients/typescript/package.json").read_text())["version"] == version
+    assert f"perdure-{version}.tgz" in (ROOT / "docs/typescript.md").read_text()

@@ -2,6 +2,6 @@ apiVersion: v2
 name: perdure
 description: A daemon that hosts AI agents whose whole state is an append-only Postgres event log.
 type: application
-version: 0.1.0
-appVersion: 0.2.0.dev1
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"
