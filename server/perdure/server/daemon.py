@@ -85,8 +85,7 @@ def serve(
     config: Path | None = None, *, frontend: Frontend | None = None, reload: bool = False, **flags: Any
 ) -> None:
     """Run the daemon until SIGTERM or Ctrl-C. `flags` that are set override the keys under [server]."""
-    # What start-up made is there for good, and need not be searched for garbage.
-    controls = Controls(lambda _: gc.freeze(), watcher=Watcher() if reload else None)
+    controls = Controls(_on_ready, watcher=Watcher() if reload else None)
 
     def read_config() -> Config:
         return load_config(config).with_server(**{name: value for name, value in flags.items() if value})
@@ -99,14 +98,18 @@ def serve(
 
     settings = read_config()
     configure_logging(settings.server.log_level, settings.server.log_format)
-    if settings.path is None:
-        log.warning(
-            "there is no perdure.toml here, so the only agent is the built-in one; `perdure init` writes one",
-            folder=str(settings.folder),
-        )
     folder = DataFolder((settings.server.data_dir or machine.data_dir()).absolute())
     with start_telemetry(settings.server) as telemetry, DataFolderLock(folder.path):
         uvloop.run(run_with_signals())
+
+
+def _on_ready(serving: Serving) -> None:
+    gc.freeze()  # What start-up made is there for good, and need not be searched for garbage.
+    if serving.config.path is None:
+        log.warning(
+            "there is no perdure.toml here, so the only agent is the built-in one; `perdure init` writes one",
+            folder=str(serving.config.folder),
+        )
 
 
 async def run(
