@@ -6,13 +6,15 @@ import time
 
 import pytest
 
-from perdure.kernel import ClockMoved, RefusedError
+from perdure.kernel import ClockMoved, RefusedError, SignalReceived
 from perdure.storage import Database, PostgresCheckpointer, check_projections
 from perdure.storage.erasure import erase, expired
 from tests.support.daemon import agent_table, eventually
 from tests.support.model_server import Call
 from tests.support.shop_fixtures import finished, of_type
 from tests.support.shop_waits_fixtures import waiting
+
+_AT_REST = "select from perdure.sessions where owner is null and wake_at is null"
 
 
 @pytest.fixture
@@ -188,3 +190,18 @@ async def test_a_subagent_beside_a_sleep_does_not_cut_it_short(start_daemon, mod
         await waiting(client, "s", "sleep")
         await client.move_clock("s")
         assert of_type(await finished(client, "s"), "tool_result")[0].content == '[true,"Helped."]'
+
+
+async def test_a_watch_until_idle_stays_for_the_run_that_a_signal_is_about_to_start(
+    start_daemon, model_server, postgres, database_url
+):
+    daemon = start_daemon(agent_table(model_server.always("Noted.")))
+    async with daemon.client() as client, await PostgresCheckpointer.connect(database_url) as log:
+        await client.send("Hello.", session="s")
+        await eventually(lambda: postgres.query(_AT_REST, url=database_url))
+        head = await log.append("s", [SignalReceived("news", wakes=True)])  # No daemon is woken.
+
+        async with client.watch("s", head - 1, until_idle=True) as events:
+            assert (await anext(events)).type == "signal_received"
+            postgres.query("update perdure.sessions set wake_at = now()", url=database_url)
+            assert [it.run async for it in events if it.type == "done"] == [2]

@@ -132,6 +132,7 @@ class Viewer:
     def __init__(self, feed: Feed, memory: ViewerMemory | None = None) -> None:
         self.feed = feed
         self.until_idle = False
+        self.waking_seq = -1  # A signal that is about to start a run, so the session is not idle there.
         self.cursor: int | None = None  # The last event that its client has taken.
         self._queue: deque[Item] = deque()
         self._queued_bytes = 0
@@ -197,7 +198,7 @@ class Viewer:
             elif self._behind:
                 self._behind = False
                 self._queue.extend([Item.of_delta(cursor, delta) for delta in feed.text_so_far()])
-            elif all_sent and self.until_idle and not feed.run_open:
+            elif all_sent and self.until_idle and not feed.run_open and feed.head > self.waking_seq:
                 return
             elif self.is_gathering:
                 await self._sleep(_ROUTINE_GAP_S)

@@ -13,6 +13,7 @@ from perdure.kernel import (
     Message,
     RefusedError,
     RemoteToolSpec,
+    SignalReceived,
     TextBlock,
 )
 from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw, checked_schema
@@ -121,6 +122,10 @@ class RunService(Service):
         with self.backend.feeds.attach(key) as viewer:
             await self._check_cursor(viewer, request.after_seq, request.after_time, must_exist=True)
             viewer.until_idle = request.until_idle or request.until_waiting
+            if viewer.until_idle and not viewer.feed.run_open:
+                match await self.log_of(call).read(key[1], viewer.feed.head - 1, 1):
+                    case [SignalReceived(wakes=True, seq=seq)]:
+                        viewer.waking_seq = seq
             async with contextlib.aclosing(
                 self._frames(viewer, call, request.after_seq, request.until_waiting)
             ) as stream:
