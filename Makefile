@@ -32,7 +32,7 @@ test: setup
 	$(BIN)/pytest -q -n 3
 
 test-all: test
-	$(BIN)/pytest -q -n 2 -m system
+	$(BIN)/pytest -q -n 3 -m system
 
 test-live: setup
 	$(BIN)/pytest -q -m live --timeout 3600

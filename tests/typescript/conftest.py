@@ -1,6 +1,7 @@
 """The client, built and installed as docs/typescript.md says, with the tests' programs beside it."""
 
 import asyncio
+import fcntl
 import json
 import os
 import re
@@ -61,9 +62,21 @@ class App:
 
 
 @pytest.fixture(scope="session")
-def _built_app(tmp_path_factory):
+def _built_app(tmp_path_factory, worker_id):
+    """Built once for all of pytest's processes."""
+    own = tmp_path_factory.getbasetemp()
+    checkout = (own if worker_id == "master" else own.parent) / "typescript"
+    with checkout.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (checkout / "built").exists():
+            shutil.rmtree(checkout, ignore_errors=True)
+            build(checkout)
+            (checkout / "built").touch()
+    return App(checkout)
+
+
+def build(checkout):
     """Fails unless the client, the programs and the docs' examples all pass `tsc` in strict mode."""
-    checkout = tmp_path_factory.mktemp("checkout")
     built = shutil.ignore_patterns("node_modules", "dist", "gen", "*.tgz", "__pycache__")
     for part in ("proto", "clients/typescript"):
         shutil.copytree(ROOT / part, checkout / part, ignore=built)
@@ -78,7 +91,6 @@ def _built_app(tmp_path_factory):
     (app.folder / "tsconfig.json").write_text(json.dumps(config | {"include": ["*.ts"]}))
     (app.folder / "package.json").write_text('{"type": "module"}')
     app.shell("npm install --prefer-offline --no-audit ../*.tgz && ../node_modules/.bin/tsc", app.folder)
-    return app
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ SCREENS = {
 }
 
 _AXE = "axe-core@4.14.1"
+_HEADLESS = "chromium-headless-shell"  # The same engine with no window around it, which costs far less CPU.
 _CHROMIUMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 # A control that has just moved is dimmed for a moment, so it is not judged.
 _AUDIT = """async () => {
@@ -30,9 +31,10 @@ _AUDIT = """async () => {
 
 def chromium_path():
     """`None` stands for Playwright's own build."""
-    if not _found(_CHROMIUMS, "chromium"):
+    path = _found([_HEADLESS], _HEADLESS) or _found(_CHROMIUMS)
+    if not path:
         subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
-    return _found(_CHROMIUMS)
+    return path
 
 
 def firefox_path():
