@@ -106,7 +106,7 @@ def no_call_runs_short_of_its_quorum(history):
 
 def _approvals_of(history, run):
     """The call's arguments, and who approved just those for this run, and after how long a wait."""
-    input, approvals, asked_at = None, [], None
+    input, approvals, asked_at, before_doubt = None, [], None, None
     log = history.logs[run.session][: run.head]
     # A frozen owner may run a call long after its start, when the log has already called it unknown.
     starts = [it.seq for it in log if it.type == "tool_call_start" and it.call_id == run.call_id]
@@ -121,7 +121,9 @@ def _approvals_of(history, run):
         elif event.type == "approval_request":
             asked_at = asked_at or event.time
         elif event.type == "input_request":  # It may have run, so what was approved is spent.
-            approvals, asked_at = [], event.time
+            before_doubt, approvals, asked_at = (approvals, asked_at), [], event.time
+        elif event.type == "offer_closed" and event.late:  # Its result has come, as if it had been on time.
+            approvals, asked_at = before_doubt
         elif answer := history.commands.get(getattr(event, "command_id", "")):
             assert answer.allow, f"{run} was denied by {answer.by}"
             if answer.arguments and json.loads(answer.arguments) != input:

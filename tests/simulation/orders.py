@@ -127,11 +127,10 @@ def no_step_runs_twice(history):
 
 
 def _was_to_run_again(log, run):
-    """Whether a person's last word on the step was that it had not happened."""
+    """Whether a person has said, since the step last began, that it had not happened."""
     own = [event for event in log if getattr(event, "call_id", "") == run.call_id]
-    own = [event for event in own if getattr(event, "decision", "") != "withdrawn"]  # That is nobody's word.
-    last = [event for event in own if event.type in ("step_started", "input_resolved")][-1]
-    return last.type == "input_resolved" and last.decision == "allow"
+    began = max(event.seq for event in own if event.type == "step_started")
+    return any(it.type == "input_resolved" and it.decision == "allow" and it.seq > began for it in own)
 
 
 def a_signal_is_taken_once_in_order_and_in_time(history):

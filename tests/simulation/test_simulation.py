@@ -58,7 +58,7 @@ def test_the_promises_hold_over_thousands_of_events(seed):
     assert len(history.logs["root"]) > 1_000 and history.snapshots_loaded
 
 
-@pytest.mark.parametrize("seed", [504, 873, 903, 1122, 1138, 3819, 5845, 6146, 39556])
+@pytest.mark.parametrize("seed", [504, 873, 903, 1122, 1138, 3819, 5845, 6146, 39556, 52095, 148151, 149485])
 def test_a_seed_that_once_failed_passes(seed):
     check(seed)
 
