@@ -62,3 +62,11 @@ def test_the_files_that_the_architecture_page_names_exist():
     named = re.findall(r"`([\w/]+\.pyi?)`", (root / "docs/architecture.md").read_text())
     assert len(named) > 20
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_every_possessive_group_reads_alike_on_the_oldest_python():
+    """Before 3.11.5, one keeps what its last, failed try had read, unless its last choice is `(?!)`."""
+    bare = re.compile(r"(?<!\|\(\?!\))\)(?:[+*?]|\{[\d,{}]+\})\+")
+    sources = list(Path(__file__).parents[1].glob("[a-z]*/perdure/**/*.py"))
+    assert sources and bare.search("(?:ab)*+") and not bare.search("(?:ab|(?!))*+")
+    assert [path for path in sources if bare.search(path.read_text())] == []

@@ -25,7 +25,7 @@ from perdure.kernel.internal import JSON_DEPTH_MAX, MASK, text_encoding
 _SOURCE_FILE = re.compile(r"\.(?:pyi?|[cm]?[jt]sx?|go|rs|java|kt|scala|swift|cs|rb|php|lua|[ch](?:pp)?|cc)\Z")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-]) (?P<name>[\w-]{1,80}+) (?P<sign> \\?["']?:[ ]?+ | [ ]=[ ] | = )
-    (?= (?P<quote>\\?["'])?+ (?P<value>[^\s"'`;|&<>(){}\[\]\\,]{0,200}+) (?P<next>.?) )""",
+    (?= (?>(?P<quote>\\?["'])?) (?P<value>[^\s"'`;|&<>(){}\[\]\\,]{0,200}+) (?P<next>.?) )""",
     re.VERBOSE,
 )
 _CHOSEN_BY_PEOPLE = re.compile(r"passw|passphrase|secret|(?:\A|[_-]|db|pg)pass\d*\Z", re.IGNORECASE)
@@ -39,7 +39,7 @@ _KEYWORD = re.compile(
 )
 _SCHEMES = ("bearer", "basic", "token")
 # A string or a number, as Python reads them. Each that is not a key must pair with one of `_scalars`.
-_JSON_PART = re.compile(r'"(?:[^"\\]++|\\.)*+"(?P<colon>\s*+:)?|-?\d[\d.eE+-]*+|NaN|-?Infinity')
+_JSON_PART = re.compile(r'"(?:[^"\\]++|\\.|(?!))*+"(?P<colon>\s*+:)?|-?\d[\d.eE+-]*+|NaN|-?Infinity')
 _LOOK_BACK_CHARS = 300
 
 

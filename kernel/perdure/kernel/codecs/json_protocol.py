@@ -46,7 +46,7 @@ _DECODABLE = re.compile(
           | \\u[dD][89abAB][0-9a-fA-F]{2} (?: \\u[dD][c-fC-F][0-9a-fA-F]{2} | (?=.{6}) )
           | \\u(?![dD][89abAB])[0-9a-fA-F]{4}
           | \\u(?=.{4})(?![0-9a-fA-F]{4})
-          | \\[^u] )*+""",
+          | \\[^u] |(?!))*+""",
     re.VERBOSE | re.DOTALL,
 )
 

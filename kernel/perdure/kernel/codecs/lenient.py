@@ -13,7 +13,7 @@ from perdure.kernel.types.text import JSON_DEPTH_MAX, clean_text
 
 CUT_OFF = "the reply was cut off before it was complete"
 OPENER = re.compile(r"[{\[]")
-STRING_BODY = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.)*+", re.DOTALL) for quote in "\"'"}
+STRING_BODY = {quote: re.compile(rf"(?:[^{quote}\\]++|\\.|(?!))*+", re.DOTALL) for quote in "\"'"}
 
 _SPACE = re.compile(r"\s*+")
 _WORD = re.compile(r"[\w.+-]++")

@@ -17,7 +17,7 @@ _UNFINISHED_TOKEN = re.compile(rf"(?:`+|~+|{'|'.join(map(re.escape, _MARKER_STAR
 _TOKEN_CHARS_MAX = max(map(len, _MARKERS))
 # What tells a call from a mere mention of its tag.
 _PAYLOAD = re.compile(r"\s*+(?:[{\[<]|\Z)|[\w.-]++\s*+[>{\[(<]")
-_BETWEEN_CALLS = re.compile(r"(?:\s|</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>)*+")
+_BETWEEN_CALLS = re.compile(r"(?:\s|</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|(?!))*+")
 _BARE_CALL = re.compile(
     rf'\s*+\[?\s*+\{{\s*+"name"\s*+:\s*+"([^"]++)"\s*+,\s*+"(?:{"|".join(ARGUMENT_KEYS)})"\s*+:'
 )

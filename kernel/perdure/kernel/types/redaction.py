@@ -3,6 +3,9 @@
 An approver must still see what a call does. So, but for the lines of a private key, a mask inside text
 never covers a space, a quote, a shell operator or a substitution: where a secret holds one, the
 mask ends there. Each pattern starts at a boundary and never rereads a run, which keeps time linear.
+
+A possessive group ends in `|(?!)`, which never matches. Without it, Python before 3.11.5, which Debian 12
+has, keeps what the group's last, failed try had read.
 """
 
 import re
@@ -26,7 +29,7 @@ _SECRET_NAME = (
 _SECRET_KEY = re.compile(rf"{_SECRET_NAME}\Z", re.IGNORECASE)
 _SUBSTITUTION = re.compile(r"\$\(|`[^`]++`")
 
-_LINE_BREAK = r"(?:\s|\\++[nr]|\d{1,6}\t)*+"  # Also as escaped in JSON, or numbered by `cat -n`.
+_LINE_BREAK = r"(?:\s|\\++[nr]|\d{1,6}\t|(?!))*+"  # Also as escaped in JSON, or numbered by `cat -n`.
 _KEY_LINE = r"""(?:
     (?=[a-z0-9+/]*+[A-Z=]) (?:
         [A-Za-z0-9+/]{40,}+ ={0,2}+
@@ -35,7 +38,7 @@ _KEY_LINE = r"""(?:
 )"""
 _KEY_LABEL = r"[A-Z0-9 ]{0,20}PRIVATE[ ]KEY(?:[ ]BLOCK)?-----"
 _PRIVATE_KEY = re.compile(
-    rf"-----BEGIN{_KEY_LABEL} (?:{_LINE_BREAK}{_KEY_LINE})++ (?:{_LINE_BREAK}-----END{_KEY_LABEL})?",
+    rf"-----BEGIN{_KEY_LABEL} (?:{_LINE_BREAK}{_KEY_LINE}|(?!))++ (?:{_LINE_BREAK}-----END{_KEY_LABEL})?",
     re.VERBOSE,
 )
 
@@ -54,7 +57,7 @@ _API_KEY = re.compile(
 _INERT = r"""(?:[^\s"'`;|&<>(){}\\$]|\$(?![({A-Z_]))"""  # A character that a shell would not act on.
 _URL_PASSWORD = re.compile(
     rf"""(?P<lead>://[^\s:/?\#\\"']*+:) (?=[^\s/?\#\\"']*@) (?!\$)
-    (?: (?:(?![/?\#]){_INERT})+(?=@) | (?:(?![/?\#@]){_INERT})++ )""",
+    (?: (?:(?![/?\#]){_INERT})+(?=@) | (?:(?![/?\#@]){_INERT}|(?!))++ )""",
     re.VERBOSE,
 )
 _CREDENTIAL = re.compile(
@@ -69,9 +72,9 @@ _ASSIGNMENT = re.compile(
     rf"""(?P<lead>
         (?i:{_SECRET_NAME}) (?: \\?["']?:[ ]?+(?![/~.-]|[\w.+-]{{1,64}}+{_AT_HOST}) | = | [ ]=[ ] )
         | --(?i:password|token|api-key|secret)[ ](?![/~.-]) )
-    (?P<quote>\\?["'])?+
+    (?>(?P<quote>\\?["'])?)
     (?! [$\[] | (?i:bearer|basic|token)[ ] | (?:true|false|null|None)\b )
-    (?(quote) (?:(?!{_AT_HOST}){_INERT})++ | (?:(?!{_AT_HOST}|,|://){_INERT})++ )""",
+    (?(quote) (?:(?!{_AT_HOST}){_INERT}|(?!))++ | (?:(?!{_AT_HOST}|,|://){_INERT}|(?!))++ )""",
     re.VERBOSE,
 )
 
