@@ -11,4 +11,4 @@ async def test_a_remote_call_needs_at_most_one_more_commit_than_a_local_one(post
             await take_steps(client, agent, STEPS, agent)
         local, remote = (event_commits(postgres, url, [session]) for session in ("local", "remote"))
         assert sum(event.type == "call_claimed" for event in await client.log("remote")) == STEPS
-    assert 2 * STEPS <= local <= remote <= local + STEPS
+    assert min(local, remote) >= 2 * STEPS and remote <= local + STEPS

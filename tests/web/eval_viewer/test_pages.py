@@ -3,7 +3,7 @@
 import html
 import json
 import re
-import tarfile
+import subprocess
 
 import httpx2
 import pytest
@@ -100,8 +100,7 @@ def test_rates_leave_out_skips_and_plot_against_cost_or_else_tokens():
 
 
 async def test_a_run_that_release_0_1_0_wrote_reads_as_it_happened(tmp_path, read):
-    with tarfile.open(RELEASED / "results.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "-xzf", RELEASED / "results.tar.gz", "-C", tmp_path], check=True)
     [run] = tmp_path.iterdir()
 
     assert "1 of 1 attempt passed" in await read("/")
