@@ -1,6 +1,7 @@
 """Any replica takes any call, whichever one runs the session."""
 
 import asyncio
+import contextlib
 import itertools
 
 import asyncpg
@@ -177,6 +178,43 @@ async def test_a_reader_across_sessions_does_not_skip_a_commit_that_was_overtake
     await watch_until(slow)
     await changes.aclose()
     assert (seen.count(slow), seen.count(quick)) == (1, 1)
+
+
+STALL_CHILDREN_OF = """
+create function stall() returns trigger language plpgsql as $$
+begin
+    if new.parent = '{session}' then perform pg_advisory_xact_lock(7); end if;
+    return new;
+end $$;
+create trigger stall after insert or update on perdure.sessions for each row execute function stall();
+select pg_advisory_lock(7);
+"""
+
+
+@pytest.mark.parametrize("replica", ["on_a", "on_b"])
+async def test_a_viewer_who_comes_while_a_subagent_is_made_is_shown_its_request(pair, replica):
+    child = pair.shop.script(Call("refund", {"amount": 5}), "Refunded.")
+    name = pair.shop.script(Call("subagent", {"agent": "helper", "prompt": child}), "Done.")
+    sql, shown = await asyncpg.connect(pair.database_url), []
+    await sql.execute(STALL_CHILDREN_OF.format(session=name))
+
+    async with contextlib.AsyncExitStack() as attached:
+        try:
+            await pair.on_a.start(name, session=name)
+            await eventually(lambda: sql.fetch("select from pg_locks where objid = 7 and not granted"))
+            viewer = getattr(pair, replica).converse(name, on_nested=shown.append)
+            await attached.enter_async_context(viewer)
+            async for event in viewer:
+                if event.type == "subagent_started":
+                    break
+        finally:
+            await sql.execute("select pg_advisory_unlock(7)")
+            await sql.execute("drop function stall cascade")
+            await sql.close()
+        [(request,)] = await eventually(lambda: shown)
+        await viewer.approve(request.id)
+
+    assert (await finished(pair.on_b, name))[-1].text == "Done."
 
 
 async def test_one_command_sent_to_both_replicas_at_once_applies_once(pair):

@@ -84,12 +84,17 @@ class Feeds:
                 self.close(feed.key, interrupted=True)
                 continue
             feed.incarnation = position.incarnation
+            if position.may_have_subagents:  # The feed may have skipped the event that started them.
+                feed.subagents_seen.set()
             if position.head > feed.head:
                 await self._read_up_to(feed, position)
             if feed.run_open and feed.viewers and position.owner_address:
                 self._relay.follow(feed.key, position.owner_address, self._on_delta)
             else:
                 self._relay.stop_following(feed.key)
+
+    def refresh_soon(self, key: Key) -> None:
+        self._stale.add(key)
 
     async def keep_fresh(self) -> None:
         while True:

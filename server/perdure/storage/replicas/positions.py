@@ -7,7 +7,8 @@ from perdure.storage.database import Database
 
 _POSITIONS = """
 select k.tenant, k.id, s.key, s.head, s.running, s.epoch,
-    (select address from perdure.replicas r where r.id = s.owner and r.expires_at > now())
+    (select address from perdure.replicas r where r.id = s.owner and r.expires_at > now()),
+    exists(select from perdure.sessions below where parent <> '' and ancestors @> array[k.id])
 from unnest($1::text[], $2::text[]) as k(tenant, id),
     lateral (select * from perdure.sessions s where (s.tenant, s.id) = (k.tenant, k.id) limit 1) s
 """
@@ -21,6 +22,7 @@ class Position(NamedTuple):
     run_open: bool
     epoch: int | None
     owner_address: str | None  # Of a live owner.
+    may_have_subagents: bool  # They may be those of another tenant's session with the same id.
 
 
 async def positions(database: Database, keys: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Position]:

@@ -33,7 +33,7 @@ from perdure.server.streaming.inbox import take_batch
 from perdure.server.streaming.streams import merged
 from perdure.server.streaming.viewers import LostEventsError, Viewer
 from perdure.storage import StorageError
-from perdure.storage.queries.listings import get_session, list_sessions
+from perdure.storage.queries.listings import get_session
 from perdure.storage.queries.requests import PendingRequest
 from perdure.storage.replicas.lost_events import is_kept
 from perdure.v1 import runs_pb2 as pb
@@ -55,12 +55,14 @@ class RunService(Service):
             seq = await self._send(key, request, call)
             if not (head_before < seq <= viewer.feed.head and self.runtime.driven(key)):
                 await feeds.refresh([key])
+            elif seq > 1:
+                feeds.refresh_soon(key)  # To learn of the subagents that earlier runs left working.
             if viewer.feed.deleted:  # That may have been an earlier session with this id.
                 viewer = attached.enter_context(feeds.attach(key))
                 await self._check_cursor(viewer, seq, 0.0, must_exist=True)
             viewer.until_idle = True
             async with contextlib.aclosing(
-                self._frames(viewer, call, seq - 1, request.until_waiting, may_have_subagents=seq > 1)
+                self._frames(viewer, call, seq - 1, request.until_waiting)
             ) as stream:
                 async for frame in stream:
                     yield frame
@@ -211,12 +213,7 @@ class RunService(Service):
             raise RefusedError("invalid", f"the cursor {after_seq} is past the log's end, {feed.head}")
 
     async def _frames(
-        self,
-        viewer: Viewer,
-        call: Call,
-        cursor: int,
-        until_waiting: bool = False,
-        may_have_subagents: bool = True,
+        self, viewer: Viewer, call: Call, cursor: int, until_waiting: bool = False
     ) -> AsyncGenerator[bytes, None]:
         session = viewer.feed.key[1]
         may_be_new = call.is_confined
@@ -227,7 +224,7 @@ class RunService(Service):
             parts = UntilWaiting(viewer, self.backend.feeds, self.runtime.changes, self.poll_interval_s).cut(
                 parts
             )
-        async with contextlib.aclosing(parts), self._nested_requests(viewer, may_have_subagents):
+        async with contextlib.aclosing(parts), self._nested_requests(viewer):
             async for part in parts:
                 if may_be_new and viewer.feed.head:  # Someone else may have made it since it was admitted.
                     may_be_new = False
@@ -237,20 +234,19 @@ class RunService(Service):
                 del part  # Or it would stay while the stream is quiet.
 
     @contextlib.asynccontextmanager
-    async def _nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> AsyncIterator[None]:
-        watcher = asyncio.create_task(self._show_nested_requests(viewer, may_have_subagents))
+    async def _nested_requests(self, viewer: Viewer) -> AsyncIterator[None]:
+        watcher = asyncio.create_task(self._show_nested_requests(viewer))
         try:
             yield
         finally:
             watcher.cancel()
 
-    async def _show_nested_requests(self, viewer: Viewer, may_have_subagents: bool) -> None:
+    async def _show_nested_requests(self, viewer: Viewer) -> None:
         tenant, session = viewer.feed.key
         shown: list[str] = []
+        await viewer.feed.subagents_seen.wait()
         while True:
             with reported("watching subagents", StorageError):
-                if not (may_have_subagents and await self._has_subagents(tenant, session)):
-                    await viewer.feed.subagents_seen.wait()
                 pending: dict[str, PendingRequest] = {}
                 async with contextlib.aclosing(self.backend.inbox.watch(tenant, session=session)) as changes:
                     async for change in changes:
@@ -263,9 +259,6 @@ class RunService(Service):
                             nested = pb.NestedRequests(requests=take_batch(deque(pending.values())))
                             viewer.put_latest("nested", frames.nested_part(nested))
             await asyncio.sleep(self.poll_interval_s)
-
-    async def _has_subagents(self, tenant: str, session: str) -> bool:
-        return bool((await list_sessions(self.database, tenant, parent=session, page_size=1)).items)
 
     async def _replies(
         self, requests: AsyncIterator[pb.ConverseRequest], viewer: Viewer, agent: str, call: Call
