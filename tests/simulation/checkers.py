@@ -1,7 +1,7 @@
 """One checker for each rule. Each holds what was seen from outside against the logs, and asserts."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from perdure.kernel import State, fold_events
@@ -20,9 +20,12 @@ from tests.support.kernel import assert_calls_have_results
 
 
 def nothing_acknowledged_is_lost(history):
+    logged_at = defaultdict(list)
+    for session, log in history.logs.items():
+        for event in log:
+            logged_at[session, getattr(event, "command_id", "")].append(event.seq)
     for ack in history.acks:
-        log = history.logs.get(ack.session, [])
-        seqs = [event.seq for event in log if getattr(event, "command_id", "") == ack.command_id]
+        log, seqs = history.logs.get(ack.session, []), logged_at[ack.session, ack.command_id]
         assert seqs and seqs[0] == ack.seq, f"{ack} is in the log at {seqs}"
         kinds = Counter((log[seq - 1].type, getattr(log[seq - 1], "id", "")) for seq in seqs)
         assert seqs[-1] - seqs[0] < len(seqs) == len(kinds), f"{ack} was applied twice, at {seqs}"
