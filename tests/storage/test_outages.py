@@ -11,6 +11,7 @@ from perdure.kernel.types.errors import CheckpointConflictError, LeaseLost
 from perdure.kernel.types.messages import Usage
 from perdure.storage import Database, DatabaseUnavailableError, PostgresCheckpointer
 from perdure.storage.queries.listings import get_session
+from perdure.storage.queries.users import list_erasures, start_erasure
 from perdure.storage.replicas.replica import Replica
 from tests.support.postgres import Postgres, open_folder
 from tests.support.storage_fixtures import ReplyLosingProxy, owned_lease, until
@@ -60,6 +61,13 @@ async def test_an_owner_that_is_fenced_during_an_unclear_append_does_not_go_on(s
     )
     with pytest.raises(LeaseLost):
         await lease.append("s", [e.ToolCallStart("unclear")], 1)
+
+
+async def test_an_erasure_whose_reply_is_lost_is_recorded_once(stage):
+    stage.proxy.lose_reply_to(b"rare-admin")
+    number = await start_erasure(stage.database, "default", "rare-admin")
+    assert [each.number for each in await list_erasures(stage.database, "default")] == [number]
+    assert stage.proxy.replies_lost == 1
 
 
 async def test_claims_and_releases_survive_a_lost_reply(stage):

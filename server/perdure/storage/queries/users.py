@@ -65,8 +65,12 @@ async def forget_usage(database: Database, tenant: str, user_id: str, issuers: S
 
 
 async def start_erasure(database: Database, tenant: str, by: str) -> int:
-    sql = "insert into perdure.erasures (tenant, by) values ($1, $2) returning number"
-    return int((await database.fetch(sql, tenant, by))[0][0])
+    """The number is drawn first, so that an insert whose reply is lost is safe to repeat."""
+    [(number,)] = await database.fetch("select nextval(pg_get_serial_sequence('perdure.erasures', 'number'))")
+    sql = """insert into perdure.erasures (number, tenant, by) overriding system value values ($1, $2, $3)
+        on conflict do nothing"""
+    await database.fetch(sql, number, tenant, by)
+    return int(number)
 
 
 async def finish_erasure(database: Database, number: int, sessions: int, schedules: int) -> Erasure:
