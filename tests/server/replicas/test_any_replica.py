@@ -144,73 +144,61 @@ async def test_an_answer_wakes_the_only_replica_with_the_agent_after_it_lost_its
     assert pair.shop.journal(name) == ["refund 5 0"]
 
 
-STALL_REQUESTS_OF = """
-create function stall() returns trigger language plpgsql as $$
-begin
-    if new.id like '{session}.%' then perform pg_advisory_xact_lock(7); end if;
-    return new;
-end $$;
-create trigger stall after insert on perdure.requests for each row execute function stall();
-select pg_advisory_lock(7);
-"""
+@contextlib.asynccontextmanager
+async def stalled(url, table, condition):
+    """Hold up the commits that write such a row, and give a check for whether one is being held."""
+    sql = await asyncpg.connect(url)
+    await sql.execute(
+        f"""
+        create function stall() returns trigger language plpgsql
+            as 'begin perform pg_advisory_xact_lock(7); return new; end';
+        create trigger stall after insert or update on perdure.{table} for each row
+            when ({condition}) execute function stall();
+        select pg_advisory_lock(7)
+        """
+    )
+    try:
+        yield lambda: sql.fetch("select from pg_locks where objid = 7 and not granted")
+    finally:
+        await sql.execute("select pg_advisory_unlock(7)")
+        await sql.execute("drop function stall cascade")
+        await sql.close()
 
 
 async def test_a_reader_across_sessions_does_not_skip_a_commit_that_was_overtaken(pair):
     slow, quick = (pair.shop.script(Call("refund", {"amount": 5}), "Done.") for _ in range(2))
-    sql = await asyncpg.connect(pair.database_url)
-    await sql.execute(STALL_REQUESTS_OF.format(session=slow))
     seen, changes = [], pair.on_b.watch_approvals()
 
     async def watch_until(session):
         while session not in seen:
             seen.extend(request.session for request in (await anext(changes)).opened)
 
-    try:
+    async with stalled(pair.database_url, "requests", f"new.id like '{slow}.%'") as is_held:
         await pair.on_a.start(slow, session=slow)
-        await eventually(lambda: sql.fetch("select from pg_locks where objid = 7 and not granted"))
+        await eventually(is_held)
         await pair.on_b.start(quick, session=quick)
         await watch_until(quick)
         assert slow not in seen
-    finally:
-        await sql.execute("select pg_advisory_unlock(7)")
-        await sql.execute("drop function stall cascade")
-        await sql.close()
     await watch_until(slow)
     await changes.aclose()
     assert (seen.count(slow), seen.count(quick)) == (1, 1)
-
-
-STALL_CHILDREN_OF = """
-create function stall() returns trigger language plpgsql as $$
-begin
-    if new.parent = '{session}' then perform pg_advisory_xact_lock(7); end if;
-    return new;
-end $$;
-create trigger stall after insert or update on perdure.sessions for each row execute function stall();
-select pg_advisory_lock(7);
-"""
 
 
 @pytest.mark.parametrize("replica", ["on_a", "on_b"])
 async def test_a_viewer_who_comes_while_a_subagent_is_made_is_shown_its_request(pair, replica):
     child = pair.shop.script(Call("refund", {"amount": 5}), "Refunded.")
     name = pair.shop.script(Call("subagent", {"agent": "helper", "prompt": child}), "Done.")
-    sql, shown = await asyncpg.connect(pair.database_url), []
-    await sql.execute(STALL_CHILDREN_OF.format(session=name))
+    shown = []
 
     async with contextlib.AsyncExitStack() as attached:
-        try:
+        async with stalled(pair.database_url, "sessions", f"new.parent = '{name}'") as is_held:
             await pair.on_a.start(name, session=name)
-            await eventually(lambda: sql.fetch("select from pg_locks where objid = 7 and not granted"))
+            await eventually(is_held)
             viewer = getattr(pair, replica).converse(name, on_nested=shown.append)
             await attached.enter_async_context(viewer)
             async for event in viewer:
                 if event.type == "subagent_started":
                     break
-        finally:
-            await sql.execute("select pg_advisory_unlock(7)")
-            await sql.execute("drop function stall cascade")
-            await sql.close()
         [(request,)] = await eventually(lambda: shown)
         await viewer.approve(request.id)
 
