@@ -192,16 +192,37 @@ async def test_a_subagent_beside_a_sleep_does_not_cut_it_short(start_daemon, mod
         assert of_type(await finished(client, "s"), "tool_result")[0].content == '[true,"Helped."]'
 
 
-async def test_a_watch_until_idle_stays_for_the_run_that_a_signal_is_about_to_start(
-    start_daemon, model_server, postgres, database_url
-):
+@pytest.fixture
+async def signalled(start_daemon, model_server, postgres, database_url):
+    """A client, the log and its head, where session "s" has a waking signal and no daemon has been woken."""
     daemon = start_daemon(agent_table(model_server.always("Noted.")))
     async with daemon.client() as client, await PostgresCheckpointer.connect(database_url) as log:
         await client.send("Hello.", session="s")
         await eventually(lambda: postgres.query(_AT_REST, url=database_url))
-        head = await log.append("s", [SignalReceived("news", wakes=True)])  # No daemon is woken.
+        yield client, log, await log.append("s", [SignalReceived("news", wakes=True)])
 
-        async with client.watch("s", head - 1, until_idle=True) as events:
-            assert (await anext(events)).type == "signal_received"
-            postgres.query("update perdure.sessions set wake_at = now()", url=database_url)
-            assert [it.run async for it in events if it.type == "done"] == [2]
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (1, 0), (0, 1)])
+async def test_a_watch_until_idle_stays_for_the_run_that_a_signal_is_about_to_start(
+    signalled, postgres, database_url, before, after
+):
+    client, log, head = signalled
+    if before:
+        await log.append("s", [SignalReceived("other")])
+    async with client.watch("s", head - 1, until_idle=True) as events:
+        assert (await anext(events)).topic == "news"
+        if after:
+            await log.append("s", [SignalReceived("other")])
+        if before or after:
+            assert (await anext(events)).topic == "other"
+        postgres.query("update perdure.sessions set wake_at = now()", url=database_url)
+        assert [it.run async for it in events if it.type == "done"] == [2]
+
+
+async def test_a_watch_until_idle_ends_when_the_waking_signal_is_withdrawn(signalled):
+    client, _, head = signalled
+    async with asyncio.timeout(30), client.watch("s", head - 1, until_idle=True) as events:
+        assert (await anext(events)).topic == "news"
+        await client.withdraw("s", head)
+        assert len([it async for it in events]) == 1
+    assert (await client.session("s")).runs == 1

@@ -1,4 +1,4 @@
-"""Ending a stream once its run can only wait, with a last frame that says for what."""
+"""When a stream ends: once its run can only wait, and not while a signal is about to start one."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,14 @@ from perdure.kernel.internal import holding_up, state_at
 from perdure.server.failures import reported
 from perdure.server.hints import Hints
 from perdure.server.sessions.changes import Changes
+from perdure.server.sessions.hosted import Key
 from perdure.server.streaming import frames
 from perdure.server.streaming.feeds import Feeds
 from perdure.server.streaming.inbox import take_batch
 from perdure.server.streaming.viewers import Viewer
-from perdure.storage import PostgresCheckpointer, StorageError
+from perdure.storage import Database, PostgresCheckpointer, StorageError
 from perdure.storage.queries.requests import RequestFilter, is_anything_pending, pending_requests
+from perdure.storage.reads import read_latest
 from perdure.storage.replicas.notifier import Notice
 from perdure.v1 import events_pb2, runs_pb2, sessions_pb2
 from perdure.wire import to_proto
@@ -24,8 +26,17 @@ from perdure.wire import to_proto
 _GAP_S = 0.05  # Between two looks, each of which may fold a log.
 
 
+async def is_woken_by_signal(database: Database, key: Key, seq: int) -> bool:
+    """Whether a signal is about to start a run at `seq`. Only a signal since the last run costs a fold."""
+    latest = await read_latest(database, *key, ("signal_received", "done"), seq, 1)
+    if not latest or latest[0].type == "done":
+        return False
+    state = await state_at(PostgresCheckpointer(database, key[0]), key[1], seq)
+    return any(signal.wakes for signal in state.signals.values())
+
+
 class UntilWaiting:
-    """It goes by the log, and so gives the same answer on every replica."""
+    """The last frame says what the run waits for. It goes by the log, so every replica says the same."""
 
     def __init__(self, viewer: Viewer, feeds: Feeds, changes: Changes, poll_s: float) -> None:
         self._viewer, self._feeds, self._changes, self._poll_s = viewer, feeds, changes, poll_s

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from perdure.kernel import AgentError, Delta, RefusedError
@@ -132,7 +132,7 @@ class Viewer:
     def __init__(self, feed: Feed, memory: ViewerMemory | None = None) -> None:
         self.feed = feed
         self.until_idle = False
-        self.waking_seq = -1  # A signal that is about to start a run, so the session is not idle there.
+        self.is_run_due: Callable[[int], Awaitable[bool]] | None = None  # If so at a seq, it is not idle.
         self.cursor: int | None = None  # The last event that its client has taken.
         self._queue: deque[Item] = deque()
         self._queued_bytes = 0
@@ -180,7 +180,7 @@ class Viewer:
 
     async def parts(self, cursor: int, heartbeat_s: float) -> AsyncGenerator[bytes, None]:
         """Each event after `cursor` once and in order, deltas between them, and b"" as a heartbeat."""
-        feed = self.feed
+        feed, run_due_at = self.feed, -1
         if not self._queue or self._queue[0].after_seq != cursor:
             self.fall_behind()
         while True:
@@ -198,8 +198,10 @@ class Viewer:
             elif self._behind:
                 self._behind = False
                 self._queue.extend([Item.of_delta(cursor, delta) for delta in feed.text_so_far()])
-            elif all_sent and self.until_idle and not feed.run_open and feed.head > self.waking_seq:
-                return
+            elif all_sent and self.until_idle and not feed.run_open and feed.head > run_due_at:
+                run_due_at = feed.head
+                if not (self.is_run_due and await self.is_run_due(run_due_at)):
+                    return
             elif self.is_gathering:
                 await self._sleep(_ROUTINE_GAP_S)
                 self.is_gathering = False

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Literal
@@ -13,7 +14,6 @@ from perdure.kernel import (
     Message,
     RefusedError,
     RemoteToolSpec,
-    SignalReceived,
     TextBlock,
 )
 from perdure.kernel.internal import CallBack, Cancel, Send, SendSignal, Session, Withdraw, checked_schema
@@ -24,7 +24,7 @@ from perdure.server.api.inputs import inputs_around, queued_inputs
 from perdure.server.api.rpc import Call, rpc
 from perdure.server.api.services.approvals import ApprovalService
 from perdure.server.api.services.base import Service
-from perdure.server.api.waiting import UntilWaiting
+from perdure.server.api.waiting import UntilWaiting, is_woken_by_signal
 from perdure.server.failures import reported
 from perdure.server.sessions.hosted import Key
 from perdure.server.sessions.runtime import no_such_session
@@ -125,9 +125,7 @@ class RunService(Service):
             await self._check_cursor(viewer, request.after_seq, request.after_time, must_exist=True)
             viewer.until_idle = request.until_idle or request.until_waiting
             if viewer.until_idle and not viewer.feed.run_open:
-                match await self.log_of(call).read(key[1], viewer.feed.head - 1, 1):
-                    case [SignalReceived(wakes=True, seq=seq)]:
-                        viewer.waking_seq = seq
+                viewer.is_run_due = functools.partial(is_woken_by_signal, self.database, key)
             async with contextlib.aclosing(
                 self._frames(viewer, call, request.after_seq, request.until_waiting)
             ) as stream:
