@@ -1,7 +1,6 @@
 """The compose file, the image's sources and the systemd unit, as far as needs no container engine."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ import pytest
 
 from perdure.server.config import ServerConfig, load_config
 from perdure.server.observability.telemetry import Destinations, find_destinations
+from tests.support import debian
 from tests.support.daemon import PERDURE, agent_table
 from tests.support.model_server import Call
 
@@ -104,9 +104,7 @@ def test_what_the_dockerfile_copies_builds_the_whole_package(tmp_path):
 
 def test_the_systemd_unit_passes_verify(tmp_path):
     if not shutil.which("systemd-analyze"):
-        apt = [*["sudo"] * bool(os.geteuid()), "apt-get", "-qq"]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "-y", "--no-install-recommends", "systemd"], check=True)
+        debian.install("systemd")
     unit = (DEPLOY / "perdure.service").read_text()
     (tmp_path / "perdure.service").write_text(unit.replace("/opt/perdure", sys.prefix))
 

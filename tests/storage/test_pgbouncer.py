@@ -13,6 +13,7 @@ from perdure.kernel import events as e
 from perdure.storage import Database, check_projections
 from perdure.storage.replicas.notifier import Notifier
 from perdure.storage.replicas.replica import Replica
+from tests.support import debian
 from tests.support.postgres import Postgres
 from tests.support.storage_fixtures import owned_lease, until
 
@@ -35,9 +36,7 @@ server_login_retry = 0.2
 
 def pgbouncer_program():
     if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
-        apt = [*["sudo"] * bool(os.geteuid()), "apt-get", "-qq"]
-        subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "-y", "--no-install-recommends", "pgbouncer"], check=True)
+        debian.install("pgbouncer")
     return program or "/usr/sbin/pgbouncer"
 
 

@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 from perdure.machine.conda import conda_prefix
 from perdure.machine.folders import cache_dir
+from tests.support import debian
 
 SCREENS = {
     "desk": {"viewport": {"width": 1280, "height": 720}},
@@ -19,6 +21,14 @@ SCREENS = {
 _AXE = "axe-core@4.14.1"
 _HEADLESS = "chromium-headless-shell"  # The same engine with no window around it, which costs far less CPU.
 _CHROMIUMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+_FONTS = "fonts-dejavu-core"
+# conda-forge's Firefox takes these from the machine. Each has its Debian package, which brings the rest.
+_FIREFOX_LIBRARIES = {
+    "gtk-3": "libgtk-3-0",
+    "asound": "libasound2",
+    "dbus-1": "libdbus-1-3",
+    "X11-xcb": "libx11-xcb1",
+}
 # A control that has just moved is dimmed for a moment, so it is not judged.
 _AUDIT = """async () => {
     const options = { preload: false, resultTypes: ["violations"] };
@@ -31,7 +41,9 @@ _AUDIT = """async () => {
 
 def chromium_path():
     """`None` stands for Playwright's own build."""
-    path = _found([_HEADLESS], _HEADLESS) or _found(_CHROMIUMS)
+    if not shutil.which(_HEADLESS) and os.geteuid() == 0 and debian.has_apt():
+        debian.install(_HEADLESS, _FONTS)
+    path = next(filter(None, map(shutil.which, (_HEADLESS, *_CHROMIUMS))), None)
     if not path:
         subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
     return path
@@ -39,6 +51,8 @@ def chromium_path():
 
 def firefox_path():
     """Debian's is too old for the WebDriver BiDi commands that Playwright sends."""
+    if missing := [package for name, package in _FIREFOX_LIBRARIES.items() if not find_library(name)]:
+        debian.install(*missing, _FONTS)
     return asyncio.run(conda_prefix("firefox 157.*")) / "bin/firefox"
 
 
@@ -77,22 +91,6 @@ async def _audit(tab, axe, name):
         await tab.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
     await tab.evaluate(f"() => {{ {axe} }}")
     return [f"{tab.url}: {fault}" for fault in await tab.evaluate(_AUDIT)]
-
-
-def _found(names, package=""):
-    """The first of these programs, after installing Debian's `package` if there is none and we may."""
-    path = next(filter(None, map(shutil.which, names)), None)
-    if path or not package or os.geteuid() or not shutil.which("apt-get"):
-        return path
-    install = ("install", "--yes", "--no-install-recommends", package, "fonts-dejavu-core")
-    if not _apt(*install) and _apt("update"):
-        _apt(*install)
-    return _found(names)
-
-
-def _apt(*arguments):
-    command = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300", *arguments]
-    return subprocess.run(command, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}).returncode == 0
 
 
 async def edit(field, text):
