@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from ctypes.util import find_library
 from pathlib import Path
 
@@ -42,7 +43,10 @@ _AUDIT = """async () => {
 def chromium_path():
     """`None` stands for Playwright's own build."""
     if not shutil.which(_HEADLESS) and os.geteuid() == 0 and debian.has_apt():
-        debian.install(_HEADLESS, _FONTS)
+        try:
+            debian.install(_HEADLESS, _FONTS)
+        except subprocess.CalledProcessError as error:  # Not every system with apt has the package.
+            warnings.warn(f"Using another Chromium: {error}", stacklevel=1)
     path = next(filter(None, map(shutil.which, (_HEADLESS, *_CHROMIUMS))), None)
     if not path:
         subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
